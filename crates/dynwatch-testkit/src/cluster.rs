@@ -1,0 +1,281 @@
+//! The control plane's processes.
+
+use std::{
+    net::TcpListener,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+use kube::{Client, Config};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::{Error, Result, assets, error::Doing, janitor::Janitor, within};
+
+const ETCD: &str = "etcd";
+const API_SERVER: &str = "kube-apiserver";
+const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+
+/// Options for a [`Cluster`].
+#[derive(Debug, Default)]
+#[must_use]
+pub struct ClusterBuilder {
+    controller_manager: Option<Vec<String>>,
+    api_server_args: Vec<String>,
+}
+
+impl ClusterBuilder {
+    /// Also runs kube-controller-manager, for garbage collection, namespace deletion, ReplicaSets and
+    /// Pods. `args` are added to its flags. Off by default; envtest archives do not include it.
+    pub fn controller_manager(mut self, args: &[&str]) -> Self {
+        self.controller_manager = Some(args.iter().map(ToString::to_string).collect());
+        self
+    }
+
+    /// Adds flags for kube-apiserver.
+    pub fn api_server_args(mut self, args: &[&str]) -> Self {
+        self.api_server_args.extend(args.iter().map(ToString::to_string));
+        self
+    }
+
+    /// Starts the servers and waits until they are ready.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] if the binaries cannot be had or a server exits; it quotes the server's log.
+    pub async fn start(self) -> Result<Cluster> {
+        let assets = tokio::task::spawn_blocking(assets::locate).await.doing("find the binaries")??;
+        if self.controller_manager.is_some() && !assets.join(CONTROLLER_MANAGER).is_file() {
+            return Err(Error::Setup(format!(
+                "no {CONTROLLER_MANAGER} in {}: point KUBEBUILDER_ASSETS at a folder that has one",
+                assets.display()
+            )));
+        }
+        let cluster = Cluster::launch(assets, self.api_server_args)?;
+        cluster.start_api_server().await?;
+        if let Some(extra) = self.controller_manager {
+            let mut args = vec![
+                format!("--kubeconfig={}", cluster.kubeconfig(&cluster.config())?.display()),
+                "--secure-port=0".into(),
+                "--leader-elect=false".into(),
+                "--service-account-private-key-file=tls.key".into(),
+                "--flex-volume-plugin-dir=volume-plugins".into(),
+            ];
+            args.extend(extra);
+            cluster.janitor.lock().spawn(&cluster.assets, CONTROLLER_MANAGER, &args)?;
+        }
+        Ok(cluster)
+    }
+}
+
+/// How to stop the API server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// SIGKILL.
+    Kill,
+    /// SIGTERM, then SIGKILL after five seconds, as a kubelet would.
+    Graceful,
+}
+
+/// A running etcd and kube-apiserver.
+///
+/// They end, and their folder goes, when this is dropped or the process ends in any way. A cluster is
+/// tied to no tokio runtime, so tests can share one in a `static`.
+pub struct Cluster {
+    janitor: Mutex<Janitor>,
+    assets: PathBuf,
+    api_server_args: Vec<String>,
+    admin: Config,
+    certificate: PathBuf,
+    kubeconfigs: AtomicU32,
+}
+
+impl std::fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Cluster({})", self.admin.cluster_url)
+    }
+}
+
+impl Cluster {
+    /// Starts a cluster with the default options.
+    ///
+    /// # Errors
+    /// As [`ClusterBuilder::start`].
+    pub async fn start() -> Result<Self> {
+        Self::builder().start().await
+    }
+
+    /// Options to start a cluster with.
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder::default()
+    }
+
+    fn launch(assets: PathBuf, extra_args: Vec<String>) -> Result<Self> {
+        let mut janitor = Janitor::start()?;
+        let identity = rcgen::generate_simple_self_signed(["localhost".into(), "127.0.0.1".into()])
+            .doing("make a certificate")?;
+        let secret =
+            ring::rand::generate::<[u8; 24]>(&ring::rand::SystemRandom::new()).doing("make a token")?;
+        let token = assets::hex(&secret.expose());
+        for (name, text) in [
+            ("tls.crt", identity.cert.pem()),
+            ("tls.key", identity.signing_key.serialize_pem()),
+            ("tls.pub", identity.signing_key.public_key_pem()),
+("tokens.csv", format!("{token},admin,admin,system:masters\n")),
+        ] {
+            write_private(&janitor.folder().join(name), &text)?;
+        }
+
+        let (etcd, peer, port) = (free_port()?, free_port()?, free_port()?);
+        let etcd_args = format!(
+            "--data-dir=etcd --unsafe-no-fsync --quota-backend-bytes=8000000000 \
+             --listen-client-urls=http://127.0.0.1:{etcd} --advertise-client-urls=http://127.0.0.1:{etcd} \
+             --listen-peer-urls=http://127.0.0.1:{peer} --initial-advertise-peer-urls=http://127.0.0.1:{peer} \
+             --initial-cluster=default=http://127.0.0.1:{peer}"
+        );
+        janitor.spawn(&assets, ETCD, &words(&etcd_args))?;
+
+        // ServiceAccount admission is off because no controller makes the accounts that it asks for.
+        let mut api_server_args = words(&format!(
+            "--etcd-servers=http://127.0.0.1:{etcd} --bind-address=127.0.0.1 --secure-port={port} \
+             --advertise-address=127.0.0.1 --endpoint-reconciler-type=none \
+             --service-cluster-ip-range=127.10.0.0/16 --tls-cert-file=tls.crt --tls-private-key-file=tls.key \
+             --cert-dir=. --token-auth-file=tokens.csv --authorization-mode=RBAC \
+             --service-account-key-file=tls.pub --service-account-signing-key-file=tls.key \
+             --service-account-issuer=https://127.0.0.1:{port} --disable-admission-plugins=ServiceAccount"
+        ));
+        api_server_args.extend(extra_args);
+
+        let mut admin = Config::new(format!("https://127.0.0.1:{port}").parse().doing("form a URL")?);
+        admin.root_cert = Some(vec![identity.cert.der().to_vec()]);
+        admin.auth_info.token = Some(token.into());
+        let certificate = janitor.folder().join("tls.crt");
+        let janitor = Mutex::new(janitor);
+        Ok(Self { janitor, assets, api_server_args, admin, certificate, kubeconfigs: AtomicU32::new(0) })
+    }
+
+    /// Connection settings with every right.
+    pub fn config(&self) -> Config {
+        self.admin.clone()
+    }
+
+    /// A new client with every right.
+    ///
+    /// # Errors
+    /// [`Error::Api`] if kube cannot build it.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime, as kube's client does.
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::try_from(self.config())?)
+    }
+
+    /// For polling: kube's own retries would hide a 429 or a 503 for minutes.
+    pub(crate) fn impatient_client(&self) -> Result<Client> {
+        let mut config = self.config();
+        config.default_retry = false;
+        Ok(Client::try_from(config)?)
+    }
+
+    /// Writes a kubeconfig file for `config`, which comes from this cluster, a [`User`](crate::User) or
+    /// a [`Proxy`](crate::Proxy). The file goes with the cluster.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] if it cannot be written.
+    pub fn kubeconfig(&self, config: &Config) -> Result<PathBuf> {
+        let server = config.cluster_url.to_string();
+        let cluster =
+            json!({"server": server.trim_end_matches('/'), "certificate-authority": self.certificate});
+        let context = json!({"cluster": "test", "user": "test", "namespace": config.default_namespace});
+        let text = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": config.auth_info}],
+            "contexts": [{"name": "test", "context": context}],
+        });
+        let number = self.kubeconfigs.fetch_add(1, Ordering::Relaxed);
+        let path = self.certificate.with_file_name(format!("kubeconfig-{number}"));
+        write_private(&path, &text.to_string())?;
+        Ok(path)
+    }
+
+    /// Stops the API server. etcd keeps the data.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] if the process cannot be signalled.
+    pub async fn stop_api_server(&self, how: Stop) -> Result<()> {
+        if how == Stop::Graceful {
+            self.janitor.lock().terminate(API_SERVER)?;
+            // Open watches hold a graceful exit up for a minute.
+            let exited = || async { self.janitor.lock().exited(API_SERVER) };
+            let _ = within(Duration::from_secs(5), "the API server's exit", exited).await;
+        }
+        self.janitor.lock().kill(API_SERVER);
+        Ok(())
+    }
+
+    /// Starts the API server on the same port, unless it runs, and waits until it is ready.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] if it exits or is not ready in three minutes; it quotes the server's log.
+    pub async fn start_api_server(&self) -> Result<()> {
+        {
+            let mut janitor = self.janitor.lock();
+            if janitor.exited(API_SERVER) {
+                janitor.spawn(&self.assets, API_SERVER, &self.api_server_args)?;
+            }
+        }
+        let client = self.impatient_client()?;
+        let dead = || [ETCD, API_SERVER].into_iter().find(|name| self.janitor.lock().exited(name));
+        let answers = async |path| crate::objects::get_text(&client, path).await.is_ok();
+        let settled = || async {
+            dead().is_some() || (answers("/readyz").await && answers("/api/v1/namespaces/default").await)
+        };
+        let waited = within(Duration::from_secs(180), "the API server", settled).await;
+        match dead().or(waited.err().map(|_| API_SERVER)) {
+            Some(name) => {
+                let log = self.janitor.lock().log_tail(name);
+                Err(Error::Setup(format!("{name} did not start; its log ends:\n{log}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Stops the API server and starts it again.
+    ///
+    /// # Errors
+    /// As [`Self::stop_api_server`] and [`Self::start_api_server`].
+    pub async fn restart_api_server(&self, how: Stop) -> Result<()> {
+        self.stop_api_server(how).await?;
+        self.start_api_server().await
+    }
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(String::from).collect()
+}
+
+fn write_private(path: &Path, text: &str) -> Result<()> {
+    use std::{io::Write, os::unix::fs::OpenOptionsExt};
+    let file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path);
+    file.and_then(|mut file| file.write_all(text.as_bytes())).doing(format_args!("write {}", path.display()))
+}
+
+/// A port that stays free while its server is down. It lies below the range that the system gives to
+/// outgoing connections, and no process that uses this kit picks it twice.
+pub(crate) fn free_port() -> Result<u16> {
+    // The UDP port of the same number is held as a claim until the process ends.
+    static CLAIMS: Mutex<Vec<std::net::UdpSocket>> = Mutex::new(Vec::new());
+    let claim = |port: u16| {
+        let socket = std::net::UdpSocket::bind(("127.0.0.1", port)).ok()?;
+        TcpListener::bind(("127.0.0.1", port)).ok()?;
+        CLAIMS.lock().push(socket);
+        Some(port)
+    };
+    (0..1000)
+        .find_map(|_| claim(fastrand::u16(15000..32000)))
+        .ok_or_else(|| Error::Setup("no free loopback port".into()))
+}

@@ -1,0 +1,116 @@
+//! Ends a cluster's processes and removes its folder, however the test process ends.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Write,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use crate::{Result, error::Doing};
+
+/// Destructors do not run for statics, or on Ctrl-C or kill -9, but a pipe always closes. Each line
+/// lists the processes that are alive; the last list is killed when the pipe closes.
+const SCRIPT: &str = r#"
+trap '' INT TERM HUP
+while read -r line; do alive=$line; done
+[ -z "$alive" ] || kill -9 $alive
+rm -rf "$1" || { sleep 1; rm -rf "$1"; }
+"#;
+
+#[derive(Debug)]
+pub(crate) struct Janitor {
+    folder: PathBuf,
+    shell: Child,
+    processes: BTreeMap<&'static str, Child>,
+}
+
+impl Janitor {
+    pub fn start() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("dynwatch-testkit-").tempdir().doing("make a folder")?;
+        let shell = Command::new("/bin/sh")
+            .args(["-c", SCRIPT, "janitor"])
+            .arg(folder.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .doing("start /bin/sh")?;
+        Ok(Self { folder: folder.keep(), shell, processes: BTreeMap::new() })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn spawn(&mut self, assets: &Path, name: &'static str, args: &[String]) -> Result<()> {
+        let log = File::create(self.log_path(name)).doing("create a log file")?;
+        let binary = assets.join(name);
+        let child = Command::new(&binary)
+            .args(args)
+            // No proxy setting, kubeconfig or ETCD_* variable of the user's may reach the servers.
+            .env_clear()
+            .current_dir(&self.folder)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()
+            .doing(format_args!("start {}", binary.display()))?;
+        self.processes.insert(name, child);
+        self.report();
+        Ok(())
+    }
+
+    /// Asks a process to exit; [`Self::exited`] tells when it has.
+    pub fn terminate(&mut self, name: &str) -> Result<()> {
+        let Some(child) = self.processes.get(name) else { return Ok(()) };
+        rustix::process::kill_process(rustix::process::Pid::from_child(child), rustix::process::Signal::TERM)
+            .doing(format_args!("signal {name}"))
+    }
+
+    pub fn kill(&mut self, name: &str) {
+        if let Some(mut child) = self.processes.remove(name) {
+            let _ = child.kill();
+            // Before the id is freed for reuse by the wait.
+            self.report();
+            let _ = child.wait();
+        }
+    }
+
+    pub fn exited(&mut self, name: &str) -> bool {
+        let running = self.processes.get_mut(name).is_some_and(|child| matches!(child.try_wait(), Ok(None)));
+        if !running && self.processes.remove(name).is_some() {
+            self.report();
+        }
+        !running
+    }
+
+    pub fn log_tail(&self, name: &str) -> String {
+        let log = std::fs::read(self.log_path(name)).unwrap_or_default();
+        String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..]).into_owned()
+    }
+
+    fn log_path(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}.log"))
+    }
+
+    fn report(&mut self) {
+        let ids: Vec<String> = self.processes.values().map(|child| child.id().to_string()).collect();
+        if let Some(pipe) = &mut self.shell.stdin {
+            let _ = pipe.write_all(format!("{}\n", ids.join(" ")).as_bytes());
+        }
+    }
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        while let Some(&name) = self.processes.keys().next() {
+            self.kill(name);
+        }
+        // Closes the pipe first, so the shell removes the folder.
+        let _ = self.shell.wait();
+    }
+}

@@ -1,0 +1,39 @@
+//! A real Kubernetes control plane for tests: etcd and kube-apiserver on loopback, with RBAC on.
+//!
+//! ```no_run
+//! use dynwatch_testkit::{Cluster, Crd};
+//!
+//! # async fn test() -> dynwatch_testkit::Result<()> {
+//! let cluster = Cluster::start().await?;
+//! let widgets = Crd::new("example.com", "Widget", "widgets");
+//! cluster.install(&widgets).await?;
+//! cluster.apply(&widgets.object("default", "first")).await?;
+//! // Run your operator with `cluster.config()`.
+//! cluster.uninstall(&widgets).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! The binaries come from the folder named by `KUBEBUILDER_ASSETS`, or else from a per-user cache
+//! that is filled on first use. Linux and macOS are supported.
+
+#![warn(missing_docs)]
+
+mod aggregated;
+mod assets;
+mod cluster;
+mod crd;
+mod error;
+mod janitor;
+mod objects;
+mod proxy;
+mod relay;
+mod user;
+mod wait;
+
+pub use aggregated::AggregatedApi;
+pub use cluster::{Cluster, ClusterBuilder, Stop};
+pub use crd::Crd;
+pub use error::{Error, Result};
+pub use proxy::{Fault, FaultGuard, Proxy, Request};
+pub use user::User;
+pub use wait::{eventually, within};

@@ -1,0 +1,67 @@
+//! What the proxy and the aggregated API share: passing HTTP on to the API server.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use http::{Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Frame, Incoming};
+use hyper_util::rt::TokioIo;
+use kube::{Client, Config};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::rustls::crypto::CryptoProvider;
+use tracing::{Dispatch, instrument::WithSubscriber};
+
+use crate::Result;
+
+pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+#[allow(deprecated, reason = "ring is what kube links by default, and a second provider makes it panic")]
+pub(crate) fn crypto() -> Arc<CryptoProvider> {
+    tokio_rustls::rustls::crypto::ring::default_provider().into()
+}
+
+pub(crate) fn upstream(mut config: Config) -> Result<Client> {
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}
+
+pub(crate) fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
+    StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
+}
+
+pub(crate) fn whole(code: StatusCode, body: Bytes) -> Response<Body> {
+    let mut response = Response::new(streamed(futures::stream::iter([Ok(body)])));
+    *response.status_mut() = code;
+    response
+}
+
+/// Sends a request on. Framing headers go both ways, since the body may be rewritten.
+pub(crate) async fn forward(
+    client: &Client,
+    mut request: Request<Bytes>,
+) -> io::Result<Response<kube::client::Body>> {
+    let framing = [header::HOST, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::ACCEPT_ENCODING];
+    for name in &framing {
+        request.headers_mut().remove(name);
+    }
+    let mut response = client.send(request.map(Into::into)).with_subscriber(Dispatch::none()).await.map_err(io::Error::other)?;
+    for name in &framing {
+        response.headers_mut().remove(name);
+    }
+    Ok(response)
+}
+
+/// Serves one connection. A handler's error drops the connection, as a dead server would.
+pub(crate) async fn serve<F: Future<Output = io::Result<Response<Body>>>>(
+    connection: impl AsyncRead + AsyncWrite + Unpin,
+    handle: impl Fn(Request<Bytes>) -> F,
+) {
+    let service = hyper::service::service_fn(|request: Request<Incoming>| async {
+        let (head, body) = request.into_parts();
+        handle(Request::from_parts(head, body.collect().await.map_err(io::Error::other)?.to_bytes())).await
+    });
+    let _ =
+        hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(connection), service).await;
+}

@@ -1,0 +1,216 @@
+//! Runs the machine against a simple model of a server that installs, upgrades, restarts and forbids.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use proptest::prelude::*;
+
+use super::{machine::BETWEEN_MISSES, *};
+use crate::{
+    kind::Served,
+    testing::{seeded, widgets},
+};
+
+const ACCEPTED: [&str; 2] = ["v2", "v1"];
+
+#[derive(Clone, Debug)]
+enum Happening {
+    /// Installs the CRD, or changes its versions.
+    Serve(Vec<&'static str>),
+    Remove,
+    /// For a while, discovery leaves the kind out and lists fail.
+    Restart,
+    Forbid(bool),
+    Lookup,
+    Request,
+    Wait(u64),
+}
+
+fn happening() -> impl Strategy<Value = Happening> {
+    prop_oneof![
+        2 => prop::sample::subsequence(vec!["v2", "v1", "v0"], 1..=3).prop_map(Happening::Serve),
+        1 => Just(Happening::Remove),
+        1 => Just(Happening::Restart),
+        1 => any::<bool>().prop_map(Happening::Forbid),
+        5 => Just(Happening::Lookup),
+        5 => Just(Happening::Request),
+        3 => (1..4000u64).prop_map(Happening::Wait),
+    ]
+}
+
+struct World {
+    machine: Machine,
+    now: Instant,
+    sees_crds: bool,
+    versions: Vec<&'static str>,
+    installs: u32,
+    generation: i64,
+    forbidden: bool,
+    restart_ends: Instant,
+    /// What the driver has been told to do.
+    feed: Option<Arc<Served>>,
+    switch: Option<Arc<Served>>,
+    watching: bool,
+    confirm: bool,
+    probe: bool,
+    /// The install that the cache was last listed from.
+    listed: Option<u32>,
+    saw_not_found: bool,
+    /// Whether no accepted version was served at the last lookup.
+    truly_missing: bool,
+    removed_since_list: bool,
+}
+
+impl World {
+    fn input(&mut self, input: Input) {
+        self.now += Duration::from_millis(1);
+        let before = self.machine.status().0;
+        for order in self.machine.step(input, self.now) {
+            match order {
+                Order::Start(served) => {
+                    (self.feed, self.switch, self.watching, self.listed) = (Some(served), None, false, None);
+                }
+                Order::Switch(served) => self.switch = Some(served),
+                Order::Retry => {}
+                Order::Relist => self.watching = false,
+                Order::Confirm => self.confirm = true,
+                Order::Probe => self.probe = true,
+                Order::Stop { deleted } => {
+                    assert!(self.listed.is_none() || self.saw_not_found, "stopped without a 404");
+                    assert!(self.listed.is_none() || !deleted || self.removed_since_list, "a false delete");
+                    (self.feed, self.switch, self.listed) = (None, None, None);
+                }
+            }
+        }
+        let state = self.machine.status().0;
+        assert!(state != State::Absent || before == State::Absent || self.truly_missing, "a false Absent");
+        assert!(!state.is_readable() || self.listed.is_some(), "readable without a list");
+    }
+
+    fn lookup(&mut self) {
+        self.probe = false;
+        let shown = if self.now < self.restart_ends { vec![] } else { self.versions.clone() };
+        let stamp = CrdStamp {
+            uid: self.installs.to_string().into(),
+            generation: self.generation,
+            terminating: false,
+        };
+        let crds: Crds = (!self.versions.is_empty()).then(|| ("widgets".into(), stamp)).into_iter().collect();
+        self.truly_missing = self.best().is_none();
+        self.input(Input::Lookup(Lookup {
+            asked: self.now,
+            answered: self.now,
+            served: ACCEPTED
+                .iter()
+                .filter(|name| shown.contains(name))
+                .map(|name| widgets(name).into())
+                .collect(),
+            gap: None,
+            offer: String::new(),
+            in_other_versions: shown.contains(&"v0"),
+            ruled_out: self.sees_crds && crds.is_empty(),
+            crds: self.sees_crds.then(|| crds.into()),
+        }));
+    }
+
+    fn best(&self) -> Option<&'static str> {
+        ACCEPTED.into_iter().find(|name| self.versions.contains(name))
+    }
+
+    fn refusal(&self, served: &Served) -> Option<Input> {
+        if self.forbidden || self.now < self.restart_ends {
+            return Some(Input::Failed(Trouble { forbidden: self.forbidden, message: String::new() }));
+        }
+        (!self.versions.contains(&served.version.as_str())).then_some(Input::NotFound)
+    }
+
+    fn request(&mut self) {
+        let Some(feed) = self.feed.clone() else { return };
+        if let Some(next) = self.switch.take() {
+            if self.refusal(&next).is_some() {
+                return self.input(Input::SwitchFailed(Trouble { forbidden: false, message: String::new() }));
+            }
+            (self.feed, self.watching) = (Some(next.clone()), false);
+            return self.input(Input::Switched(next));
+        }
+        if std::mem::take(&mut self.confirm) || !self.watching {
+            let refusal = self.refusal(&feed);
+            (self.watching, self.saw_not_found) =
+                (refusal.is_none(), matches!(refusal, Some(Input::NotFound)));
+            if refusal.is_none() {
+                (self.listed, self.removed_since_list) = (Some(self.installs), false);
+            }
+            self.input(refusal.unwrap_or(Input::Watching));
+        }
+    }
+
+    fn wait(&mut self, time: Duration) {
+        self.now += time;
+        if self.machine.deadline().is_some_and(|at| at <= self.now) {
+            self.input(Input::Timer);
+        }
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        match happening {
+            Happening::Serve(versions) if self.now >= self.restart_ends => {
+                self.installs += u32::from(self.versions.is_empty());
+                (self.versions, self.generation) = (versions, self.generation + 1);
+            }
+            Happening::Remove => (self.versions, self.removed_since_list) = (vec![], true),
+            // The model's premise: a healthy lookup lies between two restarts.
+            Happening::Restart if self.now >= self.restart_ends => {
+                self.lookup();
+                if self.best().is_some() || self.versions.is_empty() {
+                    (self.restart_ends, self.watching) = (self.now + BETWEEN_MISSES * 2 / 3, false);
+                    self.request();
+                }
+            }
+            Happening::Serve(_) | Happening::Restart => {}
+            Happening::Forbid(forbidden) => self.forbidden = forbidden,
+            Happening::Lookup => self.lookup(),
+            Happening::Request => self.request(),
+            Happening::Wait(millis) => self.wait(Duration::from_millis(millis)),
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(3000))]
+
+    #[test]
+    fn no_false_verdict_and_the_truth_in_the_end(
+        sees_crds in any::<bool>(),
+        happenings in prop::collection::vec(happening(), 0..60),
+    ) {
+        let now = Instant::now();
+        let mut world = World {
+            machine: Machine::new(now), now, sees_crds, versions: vec![], installs: 0, generation: 0,
+            forbidden: false, restart_ends: now, feed: None, switch: None, watching: false, confirm: false,
+            probe: true, listed: None, saw_not_found: false, truly_missing: true, removed_since_list: false,
+        };
+        for happening in happenings {
+            world.happen(happening);
+        }
+        world.forbidden = false;
+        world.wait(BETWEEN_MISSES);
+        // One hint, and after it only what the machine asks for.
+        world.lookup();
+        for _ in 0..40 {
+            world.request();
+            if world.probe {
+                world.lookup();
+            }
+            world.wait(Duration::from_secs(1));
+        }
+        let expected = if world.best().is_some() { State::Ready } else { State::Absent };
+        prop_assert_eq!(world.machine.status().0, expected);
+        prop_assert_eq!(world.feed.as_ref().map(|served| served.version.as_str()), world.best());
+        prop_assert_eq!(world.machine.deadline(), None);
+        if sees_crds && world.best().is_some() {
+            prop_assert_eq!(world.listed, Some(world.installs));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Records by name, by owner and by user-defined index.
+
+use std::{
+    collections::BTreeMap,
+    hash::BuildHasher,
+    sync::{Arc, Weak},
+};
+
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+
+use crate::object::{NamedOwner, Record};
+
+type Indexer = Box<dyn Fn(&Record) -> Vec<String> + Send + Sync>;
+
+pub(crate) struct Index {
+    pub name: String,
+    pub values: Indexer,
+}
+
+#[derive(Clone)]
+struct IndexTable {
+    /// Weak, so that the table goes with the handle that defined it.
+    index: Weak<Index>,
+    records: BTreeMap<(Arc<str>, usize), Record>,
+    /// Kept, since a user's function need not give the same values twice.
+    values: HashMap<usize, Box<[Arc<str>]>>,
+}
+
+impl IndexTable {
+    /// False if the index is no longer in use.
+    fn add(&mut self, record: &Record) -> bool {
+        let Some(index) = self.index.upgrade() else { return false };
+        let values: Box<[Arc<str>]> = (index.values)(record).into_iter().map(Into::into).collect();
+        self.records.extend(values.iter().map(|value| ((value.clone(), record.address()), record.clone())));
+        if !values.is_empty() {
+            self.values.insert(record.address(), values);
+        }
+        true
+    }
+
+    fn remove(&mut self, record: &Record) {
+        for value in self.values.remove(&record.address()).into_iter().flatten() {
+            self.records.remove(&(value, record.address()));
+        }
+    }
+}
+
+/// Cloning copies pointers, never bodies.
+#[derive(Clone, Default)]
+pub(super) struct Tables {
+    hasher: DefaultHashBuilder,
+    /// The names are not stored again: the table hashes those in the records.
+    by_namespace: HashMap<Box<str>, HashTable<Record>>,
+    /// By a hash of the owner, then by the record's address. Readers check for collisions.
+    by_owner: BTreeMap<(u64, usize), Record>,
+    indexes: Vec<IndexTable>,
+    pub len: usize,
+    pub bytes: usize,
+}
+
+impl Tables {
+    pub fn get(&self, namespace: &str, name: &str) -> Option<&Record> {
+        self.by_namespace.get(namespace)?.find(self.hasher.hash_one(name), |record| record.name() == name)
+    }
+
+    /// Stores or removes an object, and gives back what was there.
+    pub fn set(&mut self, namespace: &str, name: &str, new: Option<Record>) -> Option<Record> {
+        let (hasher, hash) = (&self.hasher, self.hasher.hash_one(name));
+        let table = self.by_namespace.entry_ref(namespace).or_default();
+        let old = match (table.find_entry(hash, |record| record.name() == name), new.clone()) {
+            (Ok(mut found), Some(new)) => Some(std::mem::replace(found.get_mut(), new)),
+            (Ok(found), None) => Some(found.remove().0),
+            (Err(absent), Some(new)) => {
+                absent.into_table().insert_unique(hash, new, |record| hasher.hash_one(record.name()));
+                None
+            }
+            (Err(_), None) => None,
+        };
+        if table.is_empty() {
+            self.by_namespace.remove(namespace);
+        }
+        if let Some(old) = &old {
+            (self.len, self.bytes) = (self.len - 1, self.bytes - old.json().len());
+            for owner in old.owners() {
+                self.by_owner.remove(&(self.owner_hash(&owner), old.address()));
+            }
+            self.indexes.iter_mut().for_each(|table| table.remove(old));
+        }
+        if let Some(new) = &new {
+            (self.len, self.bytes) = (self.len + 1, self.bytes + new.json().len());
+            for owner in new.owners() {
+                self.by_owner.insert((self.owner_hash(&owner), new.address()), new.clone());
+            }
+            self.indexes.retain_mut(|table| table.add(new));
+        }
+        old
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Record> {
+        self.by_namespace.values().flatten()
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> Option<&HashTable<Record>> {
+        self.by_namespace.get(namespace)
+    }
+
+    fn owner_hash(&self, owner: &NamedOwner<'_>) -> u64 {
+        self.hasher.hash_one(if owner.uid.is_empty() { owner.name } else { owner.uid })
+    }
+
+    /// A superset of the children of the owner with this UID, or with this name if they give no UID.
+    pub fn maybe_owned_by(&self, uid_or_name: &str) -> impl Iterator<Item = &Record> {
+        let hash = self.hasher.hash_one(uid_or_name);
+        self.by_owner.range((hash, 0)..).take_while(move |(key, _)| key.0 == hash).map(|(_, record)| record)
+    }
+
+    fn table_of(&self, index: &Arc<Index>) -> Option<&IndexTable> {
+        self.indexes.iter().find(|table| std::ptr::eq(table.index.as_ptr(), &**index))
+    }
+
+    pub fn add_index(&mut self, index: &Arc<Index>) {
+        if self.table_of(index).is_none() {
+            let mut table =
+                IndexTable { index: Arc::downgrade(index), records: BTreeMap::new(), values: HashMap::new() };
+            self.all().for_each(|record| _ = table.add(record));
+            self.indexes.push(table);
+        }
+    }
+
+    /// `None` if the index was never added.
+    pub fn indexed(&self, index: &Arc<Index>, value: &str) -> Option<Vec<Record>> {
+        let found = self.table_of(index)?.records.range((value.into(), 0)..);
+        Some(found.take_while(|(key, _)| &*key.0 == value).map(|(_, record)| record.clone()).collect())
+    }
+}

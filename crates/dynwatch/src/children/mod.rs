@@ -1,0 +1,179 @@
+//! All that an object owns, and whether it is running.
+
+mod readiness;
+
+use std::{collections::HashSet, fmt, sync::Arc};
+
+use kube::core::DynamicObject;
+pub use readiness::Readiness;
+
+use crate::{
+    Condition, Entry, State,
+    cache::Store,
+    error::Result,
+    object::Record,
+    text::{one_line, some_of},
+    watch::Member,
+    writes::Scope,
+};
+
+/// Keeps a condition's message readable when a Deployment has a thousand Pods.
+const NAMED_IN_MESSAGE: usize = 10;
+/// Deeper levels print at this depth, so that a long chain does not print in quadratic space.
+const DEEPEST_INDENT: usize = 32;
+
+/// One object in a tree of [`Children`].
+#[derive(Clone, Debug)]
+pub struct Child {
+    entry: Entry<DynamicObject>,
+    depth: usize,
+    readiness: Readiness,
+    /// It is finished history under a parent that is ready, so it does not hold the root back.
+    excused: bool,
+    is_last: bool,
+}
+
+impl Child {
+    /// The object.
+    pub fn entry(&self) -> &Entry<DynamicObject> {
+        &self.entry
+    }
+
+    /// 1 for a direct child, 2 for a grandchild, and so on.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// The object's own readiness, whatever its children's.
+    pub fn readiness(&self) -> &Readiness {
+        &self.readiness
+    }
+}
+
+impl fmt::Display for Child {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ({})", self.entry.kind(), one_line(self.entry.name()), self.readiness)
+    }
+}
+
+/// All that an object owns, directly or not, in the kinds that its controller declares with `owns` and
+/// `descendants`. It comes from [`Context::children`](crate::Context::children), and prints as a tree.
+#[derive(Clone, Debug)]
+pub struct Children {
+    root: String,
+    /// Each parent before its children.
+    tree: Vec<Child>,
+    /// The watches that may hide children or show them out of date.
+    doubts: Vec<String>,
+}
+
+impl Children {
+    pub(crate) fn find(scope: &Scope, members: &[Arc<Member>]) -> Result<Self> {
+        let root = scope.object()?;
+        let (mut stores, mut doubts) = (Vec::<(&Member, Arc<Store>)>::new(), Vec::new());
+        for member in members {
+            let view = member.view();
+            let lanes = scope.lanes_with_children(&view);
+            let states: Vec<State> = lanes
+                .as_ref()
+                .map_or(vec![view.state()], |lanes| lanes.iter().map(|lane| lane.state()).collect());
+            if let Some(state) =
+                states.into_iter().find(|state| !matches!(state, State::Ready | State::Absent))
+            {
+                doubts.push(format!("{} is {state}", member.kind()));
+                scope.wait_for(view.wait);
+            }
+            let readable = lanes.into_iter().flatten().filter(|lane| lane.state().is_readable());
+            stores.extend(readable.map(|lane| (&**member, lane.store.clone())));
+        }
+
+        let mut seen = HashSet::from([root.uid().to_owned()]);
+        let mut below = |parent: &Record, depth: usize, parent_is_fine: bool| {
+            let found = stores.iter().flat_map(|(member, store)| {
+                store.owned_by(parent).into_iter().map(move |child| (child, *member))
+            });
+            let mut found: Vec<_> = found.filter(|(child, _)| seen.insert(child.uid().to_owned())).collect();
+            // Backwards, because they are taken from a stack.
+            found.sort_by(|(a, _), (b, _)| {
+                (b.kind(), b.namespace(), b.name()).cmp(&(a.kind(), a.namespace(), a.name()))
+            });
+            let judge = |(position, (record, member)): (usize, (Record, &Member))| {
+                let (readiness, is_history) = judge(&record, member);
+                let excused = parent_is_fine && (is_history || readiness == Readiness::Terminating);
+                Child { entry: Entry::new(record, false), depth, readiness, excused, is_last: position == 0 }
+            };
+            found.into_iter().enumerate().map(judge).collect::<Vec<_>>()
+        };
+        let (mut stack, mut tree) = (below(root, 1, false), Vec::new());
+        while let Some(child) = stack.pop() {
+            stack.extend(below(
+                &child.entry.record,
+                child.depth + 1,
+                child.excused || child.readiness == Readiness::Ready,
+            ));
+            tree.push(child);
+        }
+        Ok(Self { root: format!("{root:?}"), tree, doubts })
+    }
+
+    /// Each object once, parents before their children, siblings by kind and name.
+    pub fn iter(&self) -> impl Iterator<Item = &Child> {
+        self.tree.iter()
+    }
+
+    /// The `Ready` condition: True if every object in the tree is ready, and else False, naming those
+    /// that are not. It is Unknown while a watch is neither `Ready` nor `Absent`.
+    ///
+    /// Below a ready parent, a failed Pod or Job and anything being deleted do not count: a Job that
+    /// succeeded on its second try is done. The reason is `ChildrenReady`, `ChildrenNotReady`,
+    /// `ChildrenFailed` or `ChildrenUnknown`.
+    pub fn ready_condition(&self) -> Condition {
+        let unready: Vec<&Child> =
+            self.iter().filter(|child| !child.excused && child.readiness != Readiness::Ready).collect();
+        let any = |test: fn(&Readiness) -> bool| unready.iter().any(|child| test(&child.readiness));
+        let (status, reason) = if !self.doubts.is_empty() {
+            (None, "ChildrenUnknown")
+        } else if any(|readiness| matches!(readiness, Readiness::Failed(_))) {
+            (Some(false), "ChildrenFailed")
+        } else if any(|readiness| !matches!(readiness, Readiness::Unknown(_))) {
+            (Some(false), "ChildrenNotReady")
+        } else if unready.is_empty() {
+            (Some(true), "ChildrenReady")
+        } else {
+            (None, "ChildrenUnknown")
+        };
+        let causes: Vec<String> =
+            self.doubts.iter().cloned().chain(unready.iter().map(ToString::to_string)).collect();
+        Condition::new("Ready", status, reason, some_of(&causes, NAMED_IN_MESSAGE, "; "))
+    }
+}
+
+/// Also tells whether the object is finished history.
+fn judge(record: &Record, member: &Member) -> (Readiness, bool) {
+    let readiness = match &member.readiness {
+        _ if record.is_deleting() => Readiness::Terminating,
+        Some(rule) => rule(record),
+        None if readiness::is_inert(record.group(), record.kind()) => Readiness::Ready,
+        None if member.informer().identity.selection.metadata_only => {
+            Readiness::Unknown("only its metadata is watched".into())
+        }
+        None => match record.parse() {
+            Ok(object) => return (readiness::judge(&object), readiness::is_history(&object)),
+            Err(error) => Readiness::Unknown(error.to_string()),
+        },
+    };
+    (readiness, false)
+}
+
+impl fmt::Display for Children {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&one_line(&self.root))?;
+        let mut rails: Vec<&str> = Vec::new();
+        for child in &self.tree {
+            rails.truncate((child.depth - 1).min(DEEPEST_INDENT));
+            write!(f, "\n{}{} {child}", rails.concat(), if child.is_last { "└─" } else { "├─" })?;
+            rails.push(if child.is_last { "   " } else { "│  " });
+        }
+        self.doubts.iter().try_for_each(|doubt| write!(f, "\n(incomplete: {doubt})"))
+    }
+}

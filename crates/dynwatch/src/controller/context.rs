@@ -1,0 +1,228 @@
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{Client, runtime::events::Event};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::{Role, Settings, Station};
+use crate::{
+    Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Error, Handle, Key, Kind,
+    Owner, State, Unavailable,
+    error::Result,
+    text::cut,
+    watch::{Group, Member},
+    writes::{Direction, Scope, change_ownership},
+};
+
+/// The API server's limit on an Event's note.
+const MAX_NOTE: usize = 1024;
+
+pub(crate) struct Pass {
+    pub station: Arc<Station>,
+    pub scope: Arc<Scope>,
+    pub member: Arc<Member>,
+    pub key: Key,
+    pub needed: Mutex<Vec<Arc<Member>>>,
+}
+
+/// Writes on behalf of one object, during one pass.
+///
+/// It is cheap to clone. Once the pass has ended, or the Lease is lost, its writes fail with
+/// [`Error::PassEnded`] or [`Error::NotLeader`].
+pub struct Context<K> {
+    pass: Arc<Pass>,
+    reconciles: PhantomData<fn() -> K>,
+}
+
+impl<K> Context<K> {
+    pub(crate) fn new(station: Arc<Station>, scope: Arc<Scope>, member: Arc<Member>, key: Key) -> Self {
+        Self::resume(Arc::new(Pass { station, scope, member, key, needed: Mutex::default() }))
+    }
+
+    pub(crate) fn resume(pass: Arc<Pass>) -> Self {
+        Self { pass, reconciles: PhantomData }
+    }
+
+    /// The object's namespace and name.
+    pub fn key(&self) -> &Key {
+        &self.pass.key
+    }
+
+    /// The object's kind, as its watch names it. For a set of kinds, that is the server's spelling.
+    pub fn kind(&self) -> &Kind {
+        self.pass.member.kind()
+    }
+
+    /// The manager's client, for anything else. Its writes have none of this context's guards, and
+    /// reach the caches only with their events.
+    pub fn client(&self) -> Client {
+        self.pass.station.client.clone()
+    }
+
+    /// Server-side applies a child, forcing its fields. The controller must [own](crate::Controller::owns)
+    /// the watch. The namespace defaults to the object's, and `apiVersion` and `kind` to the watch's.
+    ///
+    /// The child gets a controller reference. Where that is not legal (another namespace, or a
+    /// cluster-scoped child of a namespaced owner) it gets annotations instead, and the owner gets a
+    /// finalizer that deletes it. No request is sent if neither the body nor the child has changed since
+    /// the last apply. The next read of the watch sees the write.
+    ///
+    /// # Errors
+    /// When awaited: [`Error::Ownership`] if the child exists and is not this controller's,
+    /// [`Error::NotWatched`] if the watch would not see it, [`Error::Unavailable`] if its kind is not
+    /// installed or not known to be, [`Error::Invalid`] for a malformed body, and the request's errors.
+    pub fn apply<C>(&self, watch: &Handle<C>, desired: impl Desired<C>) -> Apply<C> {
+        Apply::new(self.pass.scope.clone(), watch, desired)
+    }
+
+    /// Spares a child from [pruning](crate::Action::prune) in this pass, without applying it.
+    pub fn keep<C>(&self, child: &Entry<C>) {
+        self.pass.scope.keep(&child.record);
+    }
+
+    /// Deletes an object of an owned watch, if it is still as `entry` shows it. One that is gone is no
+    /// error.
+    ///
+    /// # Errors
+    /// [`Error::Api`] with code 409 if it has changed, and the request's errors.
+    pub async fn delete<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
+        self.pass.scope.delete(&watch.member, &entry.record).await
+    }
+
+    /// Makes this object the owner of existing ones, changing nothing else. It never takes one from
+    /// another controller, and can be repeated. Adopted objects are not pruned until they have been
+    /// applied.
+    ///
+    /// # Errors
+    /// If the choice is malformed or the watch cannot be read. Each object's own fate is in the report.
+    pub async fn adopt<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
+        self.change_ownership(&watch.member, adoption, Direction::Adopt).await
+    }
+
+    /// The reverse of [`Self::adopt`]: the objects stay, and outlive this one.
+    ///
+    /// # Errors
+    /// As [`Self::adopt`].
+    pub async fn release<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
+        self.change_ownership(&watch.member, adoption, Direction::Release).await
+    }
+
+    async fn change_ownership(
+        &self,
+        member: &Member,
+        adoption: Adoption,
+        direction: Direction,
+    ) -> Result<Vec<AdoptionReport>> {
+        let scope = &self.pass.scope;
+        scope.writer.check_owned(member)?;
+        let owner = Owner::of(scope.object()?);
+        change_ownership(scope.requests(), &scope.writer.field_manager, &owner, member, adoption, direction)
+            .await
+    }
+
+    /// All that the object owns, from the caches, this pass's applies included.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] in [`Reconciler::deleted`](crate::Reconciler::deleted), where there is no object.
+    pub fn children(&self) -> Result<Children> {
+        let groups = Settings::distinct(self.pass.station.settings.with(&[Role::Owned, Role::Descendant]));
+        Children::find(&self.pass.scope, &groups.iter().flat_map(Group::members).collect::<Vec<_>>())
+    }
+
+    /// Like [`Handle::installed`], and notes for [`Self::dependencies_condition`] that this object needs
+    /// the kind.
+    ///
+    /// # Errors
+    /// As [`Handle::installed`].
+    pub fn needs<C>(&self, watch: &Handle<C>) -> Result<Option<Cache<C>>, Unavailable> {
+        self.pass.needed.lock().push(watch.member.clone());
+        watch.installed()
+    }
+
+    /// The `DependenciesReady` condition, over the kinds that the controller requires and those given to
+    /// [`Self::needs`] so far.
+    ///
+    /// It is False (`KindsMissing`) if one is absent, Unknown (`KindsUnknown`) if one is not known, and
+    /// else True (`KindsInstalled`). The message names them.
+    pub fn dependencies_condition(&self) -> Condition {
+        let needed: Vec<Group> = self.pass.needed.lock().iter().cloned().map(Group::One).collect();
+        let groups = Settings::distinct(self.pass.station.settings.with(&[Role::Required]).chain(&needed));
+        dependencies_condition(&lacking(&groups))
+    }
+
+    /// Sets a condition in the object's status.
+    ///
+    /// The status is written once, when the pass ends, also if it fails, and not at all if nothing has
+    /// changed. Conditions that a pass does not set stay as they are. That write does not cause another
+    /// reconcile. The kind needs a status subresource.
+    pub fn set_condition(&self, condition: Condition) {
+        self.pass.scope.set_condition(&condition);
+    }
+
+    /// Sets the other fields of the status, in the same write as [`Self::set_condition`].
+    ///
+    /// Fields that an earlier call set and this one leaves out are removed. A pass that does not call it
+    /// leaves them as they are. A `conditions` list in it is merged by type.
+    pub fn set_status(&self, status: impl Serialize) {
+        self.pass.scope.set_status(&status);
+    }
+
+    /// Publishes a Kubernetes Event about the object through kube's recorder. The note is cut to 1,024
+    /// bytes.
+    ///
+    /// # Errors
+    /// The request's errors.
+    pub async fn publish(&self, mut event: Event) -> Result<()> {
+        let Pass { station, scope, .. } = &*self.pass;
+        scope.requests().check()?;
+        let object = scope.object()?;
+        let regarding = ObjectReference {
+            api_version: Some(object.api_version().into()),
+            kind: Some(object.kind().into()),
+            namespace: Some(object.namespace().to_owned()).filter(|namespace| !namespace.is_empty()),
+            name: Some(object.name().into()),
+            uid: Some(object.uid().into()),
+            ..ObjectReference::default()
+        };
+        event.note = event.note.map(|note| cut(note, MAX_NOTE));
+        match tokio::time::timeout(station.request_timeout, station.recorder.publish(&event, &regarding))
+            .await
+        {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(kube::Error::Api(status))) => Err(Error::Api(status)),
+            Ok(Err(error)) => Err(Error::Connection(crate::error::with_causes(&error))),
+            Err(_) => {
+                Err(Error::Connection(format!("an Event timed out after {:?}", station.request_timeout)))
+            }
+        }
+    }
+}
+
+/// The availability of each watch that is not known to be installed.
+pub(crate) fn lacking<'a>(groups: impl IntoIterator<Item = &'a Group>) -> Vec<crate::Availability> {
+    let all = groups.into_iter().flat_map(Group::members).map(|member| member.view().availability.clone());
+    all.filter(|availability| !availability.state().is_readable()).collect()
+}
+
+pub(crate) fn dependencies_condition(lacking: &[crate::Availability]) -> Condition {
+    let (status, reason) = match lacking.iter().any(|availability| availability.state() == State::Absent) {
+        true => (Some(false), "KindsMissing"),
+        false if lacking.is_empty() => (Some(true), "KindsInstalled"),
+        false => (None, "KindsUnknown"),
+    };
+    let causes: Vec<String> = lacking.iter().map(ToString::to_string).collect();
+    Condition::new("DependenciesReady", status, reason, causes.join("; "))
+}
+
+impl<K> Clone for Context<K> {
+    fn clone(&self) -> Self {
+        Self::resume(self.pass.clone())
+    }
+}
+
+impl<K> fmt::Debug for Context<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context({} {})", self.kind(), self.key())
+    }
+}

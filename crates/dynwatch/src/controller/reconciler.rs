@@ -1,0 +1,110 @@
+use std::sync::Arc;
+
+use crate::{Action, Context, Failure, Key};
+
+/// Brings the cluster in line with objects of type `K`. Write its methods as `async fn`.
+///
+/// One object is never in two calls at once, and one that changes during a call is reconciled again. A
+/// call is cancelled, by dropping its future, on a time-out, when its controller is stopped and when the
+/// Lease is lost. A panic fails that call alone. An object that does not decode to `K` is skipped.
+///
+/// ```
+/// # use std::sync::Arc;
+/// # use dynwatch::{Action, Context, Failure, Reconciler};
+/// # use k8s_openapi::api::core::v1::Service;
+/// struct Printer;
+///
+/// impl Reconciler<Service> for Printer {
+///     async fn reconcile(&self, service: Arc<Service>, cx: Context<Service>) -> Result<Action, Failure> {
+///         println!("{} has {:?}", cx.key(), service.spec);
+///         Ok(Action::done())
+///     }
+/// }
+/// ```
+pub trait Reconciler<K>: Send + Sync + 'static {
+    /// Called for each object, and again whenever it or something that it depends on changes.
+    ///
+    /// If the controller owns a kind or has a finalizer, it is not called for an object that is being
+    /// deleted, since it would make again what is being removed.
+    fn reconcile(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send;
+
+    /// Called instead of [`Self::reconcile`] while a kind named by
+    /// [`Controller::requires`](crate::Controller::requires) is absent, forbidden or failing. Set
+    /// [`Context::dependencies_condition`] here to tell the user. By default it does nothing.
+    fn blocked(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send {
+        drop((object, cx));
+        async { Ok(Action::done()) }
+    }
+
+    /// Called for an object that is being deleted, **if the controller has a
+    /// [`finalizer`](crate::Controller::finalizer)**. [`Action::done`] removes the finalizer;
+    /// [`Action::requeue_after`] or a failure keeps it. By default it does nothing.
+    ///
+    /// It also runs while the object's CRD is being deleted, and while a required kind is absent.
+    fn cleanup(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send {
+        drop((object, cx));
+        async { Ok(Action::done()) }
+    }
+
+    /// Called after an object has been deleted, unless a new one has its name by then. It is not called
+    /// for one that merely leaves a selector, a namespace set or the accepted versions. By default it
+    /// does nothing.
+    ///
+    /// Deletions while the operator is down are not seen; use a finalizer for what must happen.
+    fn deleted(&self, key: Key, cx: Context<K>) -> impl Future<Output = Result<Action, Failure>> + Send {
+        drop((key, cx));
+        async { Ok(Action::done()) }
+    }
+}
+
+/// A [`Reconciler`] made of a function or closure.
+///
+/// ```
+/// # use dynwatch::{Action, Controller, Manager, Watch, from_fn};
+/// # fn add(manager: Manager) -> Result<(), dynwatch::Error> {
+/// let jobs = manager.watch(Watch::dynamic("jobs.batch".parse()?))?;
+/// manager.add(
+///     Controller::new("jobs", &jobs),
+///     from_fn(|_job, cx| async move {
+///         println!("{}", cx.key());
+///         Ok(Action::done())
+///     }),
+/// )?;
+/// # Ok(()) }
+/// ```
+pub fn from_fn<K, F>(
+    reconcile: impl Fn(Arc<K>, Context<K>) -> F + Send + Sync + 'static,
+) -> impl Reconciler<K>
+where
+    F: Future<Output = Result<Action, Failure>> + Send,
+{
+    struct FromFn<R>(R);
+
+    impl<K, F, R> Reconciler<K> for FromFn<R>
+    where
+        R: Fn(Arc<K>, Context<K>) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<Action, Failure>> + Send,
+    {
+        fn reconcile(
+            &self,
+            object: Arc<K>,
+            cx: Context<K>,
+        ) -> impl Future<Output = Result<Action, Failure>> + Send {
+            self.0(object, cx)
+        }
+    }
+
+    FromFn(reconcile)
+}

@@ -1,0 +1,96 @@
+//! What the API server serves.
+//!
+//! Each watched group is described by asking the server for that group alone. The poll of all groups
+//! and the CRD watch only tell when to ask again.
+
+mod crds;
+mod group;
+mod listing;
+mod poll;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+pub(crate) use group::{Group, GroupView};
+pub(crate) use listing::NOT_INSTALLED;
+use parking_lot::Mutex;
+use poll::Catalog;
+use tokio::sync::watch;
+
+use crate::{
+    availability::Crds,
+    server::{Fault, Transport},
+    tasks::Tasks,
+};
+
+/// The latest good poll, or the failure if none has been good; `None` before the first.
+pub(crate) type Polls = Option<Result<Arc<Catalog>, Fault>>;
+
+#[derive(Default)]
+struct Known {
+    groups: HashMap<String, Weak<Group>>,
+    crds: HashMap<String, Arc<Crds>>,
+    /// Since when `crds` has been complete and watched.
+    crds_since: Option<Instant>,
+}
+
+impl Known {
+    fn groups(&mut self) -> Vec<Arc<Group>> {
+        self.groups.retain(|_, group| group.strong_count() > 0);
+        self.groups.values().filter_map(Weak::upgrade).collect()
+    }
+
+    fn tell_crds(&self, group: &Group) {
+        let crds = self.crds.get(group.name()).cloned().unwrap_or_default();
+        group.set_crds(self.crds_since.map(|since| (since, crds)));
+    }
+}
+
+pub(crate) struct Discovery {
+    transport: Arc<Transport>,
+    tasks: Arc<Tasks>,
+    interval: Duration,
+    known: Mutex<Known>,
+    catalog: watch::Sender<Polls>,
+}
+
+impl Discovery {
+    pub fn start(
+        transport: Arc<Transport>,
+        tasks: Arc<Tasks>,
+        interval: Duration,
+        watch_crds: bool,
+    ) -> Arc<Self> {
+        let discovery = Arc::new(Self {
+            transport,
+            tasks,
+            interval,
+            known: Mutex::default(),
+            catalog: watch::Sender::default(),
+        });
+        discovery.tasks.spawn(poll::run(discovery.clone()));
+        if watch_crds {
+            discovery.tasks.spawn(crds::run(discovery.clone()));
+        }
+        discovery
+    }
+
+    /// The group is followed until the last of these is dropped.
+    pub fn group(&self, name: &str) -> Arc<Group> {
+        let mut known = self.known.lock();
+        if let Some(group) = known.groups.get(name).and_then(Weak::upgrade) {
+            return group;
+        }
+        let group = Group::start(name, self.transport.clone(), &self.tasks, self.interval);
+        known.tell_crds(&group);
+        known.groups.insert(name.into(), Arc::downgrade(&group));
+        group
+    }
+
+    pub fn catalog(&self) -> watch::Receiver<Polls> {
+        self.catalog.subscribe()
+    }
+}

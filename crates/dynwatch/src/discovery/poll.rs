@@ -1,0 +1,148 @@
+//! Polls all named groups with one conditional request.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use http::{HeaderValue, StatusCode, header};
+use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery};
+use serde::Deserialize;
+use tokio::time::MissedTickBehavior;
+
+use super::{Discovery, listing::fingerprint};
+use crate::{
+    server::{Fault, Transport},
+    text::check_subdomain,
+};
+
+#[derive(Debug, PartialEq)]
+struct Summary {
+    /// `None` when the poll does not describe the group: an old server, or a dead aggregated API.
+    fingerprint: Option<u64>,
+    categories: BTreeSet<String>,
+}
+
+/// The named groups that the server lists.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Catalog(BTreeMap<String, Summary>);
+
+impl Catalog {
+    /// The groups that have, or may have, a kind in `category`.
+    pub fn groups_with<'a>(&'a self, category: &'a str) -> impl Iterator<Item = &'a str> {
+        let may_have =
+            move |summary: &Summary| summary.fingerprint.is_none() || summary.categories.contains(category);
+        self.0.iter().filter(move |(_, summary)| may_have(summary)).map(|(name, _)| name.as_str())
+    }
+
+    fn fingerprint(&self, group: &str) -> Option<u64> {
+        self.0.get(group).map_or(Some(0), |summary| summary.fingerprint)
+    }
+
+    fn parse(body: &[u8]) -> Result<Self, Fault> {
+        #[derive(Deserialize)]
+        struct Named {
+            name: String,
+        }
+        #[derive(Deserialize)]
+        struct Document {
+            items: Option<Vec<APIGroupDiscovery>>,
+            groups: Option<Vec<Named>>,
+        }
+        let undescribed =
+            |group: Named| (group.name, Summary { fingerprint: None, categories: BTreeSet::new() });
+        let mut groups: BTreeMap<_, _> = match Transport::json(body)? {
+            Document { items: Some(items), .. } => items.into_iter().map(summarise).collect(),
+            Document { groups: Some(groups), .. } => groups.into_iter().map(undescribed).collect(),
+            _ => return Err(Fault::Malformed("not a list of API groups".into())),
+        };
+        groups.retain(|name, _| check_subdomain(name).is_ok());
+        Ok(Self(groups))
+    }
+}
+
+fn summarise(group: APIGroupDiscovery) -> (String, Summary) {
+    let mut summary = Summary { fingerprint: Some(0), categories: BTreeSet::new() };
+    for version in group.versions {
+        summary.fingerprint.take_if(|_| version.freshness.as_deref() == Some("Stale"));
+        for resource in version.resources {
+            // A resource that exists only to hold subresources has no kind.
+            let kind = resource.response_kind.and_then(|kind| kind.kind).filter(|kind| !kind.is_empty());
+            let (Some(sum), Some(kind), Some(plural)) = (&mut summary.fingerprint, kind, resource.resource)
+            else {
+                continue;
+            };
+            let (name, namespaced) = (
+                version.version.as_deref().unwrap_or_default(),
+                resource.scope.as_deref() == Some("Namespaced"),
+            );
+            *sum = sum.wrapping_add(fingerprint(
+                name,
+                &plural,
+                &kind,
+                namespaced,
+                resource.verbs.len(),
+                &resource.categories,
+            ));
+            summary.categories.extend(resource.categories);
+        }
+    }
+    (group.metadata.and_then(|metadata| metadata.name).unwrap_or_default(), summary)
+}
+
+struct Polled {
+    etag: Option<HeaderValue>,
+    catalog: Arc<Catalog>,
+}
+
+async fn poll(transport: &Transport, last: Option<Polled>) -> Result<Polled, Fault> {
+    let mut request = Transport::get("/apis", ACCEPT_AGGREGATED_DISCOVERY_V2)?;
+    request
+        .headers_mut()
+        .extend(last.as_ref().and_then(|last| Some((header::IF_NONE_MATCH, last.etag.clone()?))));
+    let response = transport.fetch(request).await?;
+    match last {
+        Some(last) if response.status() == StatusCode::NOT_MODIFIED => Ok(last),
+        _ => Ok(Polled {
+            etag: response.headers().get(header::ETAG).cloned(),
+            catalog: Catalog::parse(response.body())?.into(),
+        }),
+    }
+}
+
+pub(super) async fn run(discovery: Arc<Discovery>) {
+    let mut ticks = tokio::time::interval(discovery.interval);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut last = None;
+    loop {
+        ticks.tick().await;
+        let polled = poll(&discovery.transport, last.take()).await;
+        let catalog = polled.as_ref().map(|polled| polled.catalog.clone()).map_err(Clone::clone);
+        // Asking group by group would only add to an outage or an overload.
+        if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(_)) || fault.code() == Some(429)) {
+            // Compared on every poll, changed or not: behind a load balancer, the last answer about a
+            // group may have come from a server that lagged.
+            let groups = discovery.known.lock().groups();
+            for group in groups.iter().filter(|group| !group.name().is_empty()) {
+                group.refresh_unless(
+                    catalog.as_ref().ok().and_then(|catalog| catalog.fingerprint(group.name())),
+                );
+            }
+        }
+        discovery.catalog.send_if_modified(|published| {
+            let stands = match (&*published, &catalog) {
+                (Some(Ok(old)), Ok(new)) => Arc::ptr_eq(old, new) || old == new,
+                (Some(Ok(_)), Err(_)) => true,
+                _ => false,
+            };
+            if !stands {
+                *published = Some(catalog);
+            }
+            !stands
+        });
+        match polled {
+            Ok(polled) => last = Some(polled),
+            Err(fault) => tokio::time::sleep(fault.retry_after()).await,
+        }
+    }
+}

@@ -1,0 +1,99 @@
+use std::fmt::{Display, Write};
+
+use kube::core::Status;
+
+use crate::{Key, OwnershipError, Unavailable};
+
+/// What can go wrong in dynwatch.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A kind, selector, name, object or option is malformed, or does not fit the call.
+    #[error("invalid {what} {input:?}: {reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// What the input was meant to be.
+        what: &'static str,
+        /// The input, cut to 200 characters.
+        input: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A watch cannot answer right now. A reconcile that returns this waits for the watch.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    /// A read or write lies outside the watch's namespaces or selectors.
+    #[error("{kind} {key} is outside the watch: {reason}")]
+    #[non_exhaustive]
+    NotWatched {
+        /// The object's kind.
+        kind: String,
+        /// The object.
+        key: Key,
+        /// Which limit of the watch excludes it.
+        reason: String,
+    },
+    /// A stored object does not fit the Rust type. The reason never quotes its values.
+    #[error("{kind} {key} does not decode: {reason}")]
+    #[non_exhaustive]
+    Decode {
+        /// The object's kind.
+        kind: String,
+        /// The object.
+        key: Key,
+        /// The field, and what was expected there.
+        reason: String,
+    },
+    /// An object cannot be owned as asked.
+    #[error(transparent)]
+    Ownership(#[from] OwnershipError),
+    /// The API server refused a request.
+    #[error("the API server answered {}: {}", .0.code, .0.message)]
+    Api(Box<Status>),
+    /// A request got no usable answer: no connection, a deadline, or a malformed response.
+    #[error("{0}")]
+    Connection(String),
+    /// kube could not build a client from the configuration.
+    #[error("cannot build a client")]
+    Client(#[source] Box<kube::Error>),
+    /// A write was tried through a context whose pass has ended.
+    #[error("the reconcile that this context belongs to has ended")]
+    PassEnded,
+    /// A write was tried while this replica does not hold the Lease.
+    #[error("this replica is not the leader")]
+    NotLeader,
+    /// The manager has stopped.
+    #[error("the manager has stopped")]
+    Stopped,
+}
+
+impl Error {
+    pub(crate) fn invalid(what: &'static str, input: &str, reason: impl Display) -> Self {
+        Self::Invalid { what, input: input.chars().take(200).collect(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn has_code(&self, code: u16) -> bool {
+        matches!(self, Self::Api(status) if status.code == code)
+    }
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// An error followed by those of its causes that it does not already quote.
+pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in causes(error).skip(1).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            let _ = write!(text, ": {cause}");
+        }
+    }
+    text
+}
+
+pub(crate) fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    // Bounded, since a user's `source` could form a cycle.
+    std::iter::successors(Some(error), |error| error.source()).take(32)
+}

@@ -1,0 +1,199 @@
+//! Keeps the cache of one watch in step with the server, as its kind comes and goes.
+//!
+//! An informer has a lane per namespace, or one for all. Each lane has its own state and backoff.
+
+mod lane;
+mod listeners;
+mod namespaces;
+mod registry;
+mod view;
+
+use std::sync::{
+    Arc, OnceLock, Weak,
+    atomic::{AtomicU64, Ordering},
+};
+
+pub(crate) use listeners::{Listeners, Subscription};
+pub use namespaces::NamespaceSet;
+pub(crate) use namespaces::{Members, Namespaces};
+use parking_lot::Mutex;
+pub(crate) use registry::{Claim, Identity, Registry};
+use tokio::sync::watch;
+pub(crate) use view::{LaneView, View};
+
+use crate::{
+    Availability, State,
+    cache::{Difference, Index},
+    object::Record,
+    tasks::contain,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// It happened in the cluster.
+    Changed,
+    /// It is being told again, or in another version.
+    Replayed,
+    /// The object is no longer watched, but may well exist.
+    Left,
+}
+
+pub(crate) enum Event<'a> {
+    /// At least one side is there.
+    Object { old: Option<&'a Record>, new: Option<&'a Record>, cause: Cause },
+    /// Some lane's state has changed.
+    Availability {
+        view: &'a View,
+        /// What `installed()` answers, the version, or the installation is another.
+        new_answer: bool,
+        /// The state of the whole watch is another.
+        new_state: bool,
+    },
+}
+
+pub(crate) type Listener = dyn Fn(&Event<'_>) + Send + Sync;
+
+/// What the metrics report.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub starts: AtomicU64,
+    pub relists: AtomicU64,
+    /// From the latest start to ready.
+    pub activation_micros: AtomicU64,
+}
+
+pub(crate) struct Informer {
+    id: u64,
+    pub identity: Identity,
+    pub counters: Counters,
+    /// For RBAC rules only.
+    pub stated_plural: OnceLock<String>,
+    pub listeners: Listeners<Listener>,
+    view: watch::Sender<Arc<View>>,
+    /// Held while the view changes and listeners are told, so that they hear changes in order.
+    publishing: Mutex<()>,
+    indexes: Mutex<Vec<Weak<Index>>>,
+}
+
+impl Informer {
+    fn new(identity: Identity) -> Self {
+        let view = View::new(identity.kind.clone());
+        Self {
+            id: view.wait.watch,
+            view: watch::Sender::new(view.into()),
+            identity,
+            counters: Counters::default(),
+            stated_plural: OnceLock::new(),
+            listeners: Listeners::default(),
+            publishing: Mutex::default(),
+            indexes: Mutex::default(),
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn views(&self) -> watch::Receiver<Arc<View>> {
+        self.view.subscribe()
+    }
+
+    pub fn add_index(&self, index: &Arc<Index>) {
+        self.indexes.lock().push(Arc::downgrade(index));
+        self.index_stores(self.view().lanes.values());
+    }
+
+    fn index_stores<'a>(&self, lanes: impl Iterator<Item = &'a LaneView>) {
+        let mut indexes = self.indexes.lock();
+        indexes.retain(|index| index.strong_count() > 0);
+        for lane in lanes {
+            indexes.iter().filter_map(Weak::upgrade).for_each(|index| lane.store.add_index(&index));
+        }
+    }
+
+    /// Tells a late joiner of every readable object.
+    pub fn replay(&self, listener: &dyn Fn(&Event<'_>)) {
+        for record in self.view().readable() {
+            listener(&Event::Object { old: None, new: Some(&record), cause: Cause::Replayed });
+        }
+    }
+
+    fn tell(&self, changes: impl IntoIterator<Item = Difference>, cause: Cause) {
+        Self::tell_to(&self.listeners.current(), changes, cause);
+    }
+
+    fn tell_to(listeners: &[Arc<Listener>], changes: impl IntoIterator<Item = Difference>, cause: Cause) {
+        for Difference { old, new } in changes {
+            let retold = old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| {
+                old.api_version() != new.api_version() && old.resource_version() == new.resource_version()
+            });
+            let event = Event::Object {
+                old: old.as_ref(),
+                new: new.as_ref(),
+                cause: if retold { Cause::Replayed } else { cause },
+            };
+            for listener in listeners {
+                contain("a mapper or filter", || listener(&event));
+            }
+        }
+    }
+
+    /// Changes the view. `edit` tells whether some lane's answer changed, or `None` if no state did.
+    fn publish(&self, edit: impl FnOnce(&mut View) -> Option<bool>) {
+        let _in_order = self.publishing.lock();
+        let before = self.view();
+        let mut view = View::clone(&before);
+        let lane_change = edit(&mut view);
+        view.summarise();
+        let new_state = view.availability.differs_from(&before.availability);
+        let changed = new_state || lane_change.is_some();
+        view.had_verdict |= view.state().is_verdict();
+        view.wait.epoch += u64::from(changed);
+        let view = Arc::new(view);
+        self.view.send_replace(view.clone());
+        if changed {
+            let new_answer =
+                lane_change == Some(true) || view.state().installed() != before.state().installed();
+            let event = Event::Availability { view: &view, new_answer, new_state };
+            self.listeners.current().iter().for_each(|listener| listener(&event));
+        }
+    }
+
+    /// Reads the view while no change of it is being told.
+    pub fn in_order(&self, read: impl FnOnce(&View)) {
+        let _in_order = self.publishing.lock();
+        read(&self.view());
+    }
+
+    /// Handles may outlive the manager; they must not go on saying `Ready`.
+    fn mark_stopped(&self) {
+        self.publish(|view| {
+            view.stopped = true;
+            Some(false)
+        });
+    }
+
+    fn log(&self, namespace: &str, before: &Availability, now: &Availability) {
+        let namespace = Some(namespace).filter(|name| !matches!(*name, "" | view::NOWHERE));
+        let (kind, version, state) = (now.kind(), now.version(), now.state());
+        let detail = if now.message().is_empty() { String::new() } else { format!(": {}", now.message()) };
+        // A kind missing from a group that is served may be a typo.
+        let plain_absence = state == State::Absent && now.message() == crate::discovery::NOT_INSTALLED;
+        if matches!(state, State::Stale | State::Forbidden | State::Failing | State::Absent) && !plain_absence
+        {
+            tracing::warn!(namespace, version, was = %before.state(), "{kind} is {state}{detail}");
+        } else {
+            tracing::info!(namespace, version, was = %before.state(), "{kind} is {state}{detail}");
+        }
+    }
+}
+
+impl Counters {
+    fn count(counter: &AtomicU64) {
+        counter.fetch_add(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,130 @@
+//! Which namespaces a watch covers.
+
+use std::{
+    collections::BTreeSet,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use tokio::sync::watch;
+use tokio_util::sync::DropGuard;
+
+use crate::{Availability, Error, error::Result, text::check_label};
+
+/// The names, or why they are not known.
+pub(crate) type Members = Result<BTreeSet<String>, Availability>;
+
+/// A set of namespaces that changes while watches follow it; see [`Watch::namespace_set`](crate::Watch::namespace_set).
+///
+/// Make one from a list with [`NamespaceSet::new`], or from a label selector with
+/// [`Manager::namespaces_matching`](crate::Manager::namespaces_matching). When a namespace leaves the
+/// set, its objects leave the caches, and that never counts as a deletion.
+#[derive(Clone)]
+pub struct NamespaceSet(Arc<Shared>);
+
+struct Shared {
+    number: u64,
+    members: watch::Sender<Members>,
+    /// The selector that a task follows, until this guard is dropped.
+    following: Option<(String, DropGuard)>,
+}
+
+impl NamespaceSet {
+    /// A set that you change with [`Self::replace`]. It may be empty.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a malformed name.
+    pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        Ok(Self::numbered(watch::Sender::new(Ok(Namespaces::check(names)?)), None))
+    }
+
+    pub(crate) fn following(members: watch::Sender<Members>, selector: String, task: DropGuard) -> Self {
+        Self::numbered(members, Some((selector, task)))
+    }
+
+    fn numbered(members: watch::Sender<Members>, following: Option<(String, DropGuard)>) -> Self {
+        static SETS: AtomicU64 = AtomicU64::new(1);
+        Self(Arc::new(Shared { number: SETS.fetch_add(1, Ordering::Relaxed), members, following }))
+    }
+
+    /// Tells sets apart.
+    pub(crate) fn number(&self) -> u64 {
+        self.0.number
+    }
+
+    /// Replaces the names. Namespaces that stay are not listed again.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a malformed name, or if the set follows a selector. Nothing changes then.
+    pub fn replace(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+        if let Some((selector, _)) = &self.0.following {
+            return Err(Error::invalid(
+                "namespace set",
+                selector,
+                "it follows a selector and cannot be replaced",
+            ));
+        }
+        let _earlier = self.0.members.send_replace(Ok(Namespaces::check(names)?));
+        Ok(())
+    }
+}
+
+impl fmt::Debug for NamespaceSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("NamespaceSet").field(&*self.0.members.borrow()).finish()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Namespaces {
+    All,
+    Fixed(BTreeSet<String>),
+    Set(NamespaceSet),
+}
+
+impl Namespaces {
+    /// Namespaces are lower case by definition, so other case can mean only that.
+    pub fn check(names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<BTreeSet<String>> {
+        names.into_iter().map(|name| Self::check_one(name.as_ref())).collect()
+    }
+
+    pub fn check_one(name: &str) -> Result<String> {
+        let clean = name.trim().to_ascii_lowercase();
+        check_label(&clean).map_err(|why| Error::invalid("namespace", name, format!("it {why}")))?;
+        Ok(clean)
+    }
+
+    /// All namespaces show as the one name `""`.
+    pub fn subscribe(&self) -> watch::Receiver<Members> {
+        match self {
+            Self::All => watch::channel(Ok([String::new()].into())).1,
+            Self::Fixed(names) => watch::channel(Ok(names.clone())).1,
+            Self::Set(set) => set.0.members.subscribe(),
+        }
+    }
+
+    fn identity(&self) -> (Option<&BTreeSet<String>>, u64) {
+        match self {
+            Self::All => (None, 0),
+            Self::Fixed(names) => (Some(names), 0),
+            Self::Set(set) => (None, set.number()),
+        }
+    }
+}
+
+impl PartialEq for Namespaces {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Namespaces {}
+
+impl std::hash::Hash for Namespaces {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
+}

@@ -1,0 +1,229 @@
+//! Drives the election: takes the Lease, renews it, and gives it up.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::{
+    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
+};
+use kube::{
+    Resource,
+    api::{GetParams, PostParams},
+    core::{ObjectMeta, Request},
+};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::machine::{Elector, Holding};
+use crate::{
+    Handle,
+    queue::Dispatcher,
+    server::{Fault, Transport},
+    tasks::sleep_until,
+    watch::Group,
+    writes::Gate,
+};
+
+#[derive(Debug)]
+pub(crate) struct Election {
+    pub name: String,
+    pub namespace: String,
+    pub identity: String,
+    pub lease_seconds: i32,
+    pub renew_deadline: Duration,
+    pub retry_period: Duration,
+    pub trouble: Mutex<Trouble>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Trouble {
+    /// Why the last try failed, if it did.
+    pub fault: Option<Fault>,
+    /// Renewals that had to read the Lease first.
+    pub slow_renewals: u64,
+}
+
+pub(crate) struct Campaign {
+    election: Arc<Election>,
+    transport: Arc<Transport>,
+    elector: Elector,
+    /// As our last write left it, so that a renewal is one request.
+    ours: Option<Lease>,
+}
+
+fn holding(lease: &Lease) -> Holding {
+    let spec = lease.spec.clone().unwrap_or_default();
+    Holding {
+        holder: spec.holder_identity.unwrap_or_default(),
+        duration: Duration::from_secs(spec.lease_duration_seconds.unwrap_or_default().max(0) as u64),
+        renewal: format!("{:?} {:?}", spec.renew_time, spec.acquire_time),
+    }
+}
+
+impl Campaign {
+    pub fn new(election: Arc<Election>, transport: Arc<Transport>) -> Self {
+        Self {
+            elector: Elector::new(election.identity.clone(), election.renew_deadline),
+            election,
+            transport,
+            ours: None,
+        }
+    }
+
+    /// Runs until `resign` is cancelled, which must wait until no reconcile is running.
+    pub async fn run(
+        mut self,
+        lease: Handle<Lease>,
+        gate: Arc<Gate>,
+        dispatcher: Arc<Dispatcher>,
+        resign: CancellationToken,
+    ) {
+        let changed = Arc::new(Notify::new());
+        let notify = changed.clone();
+        let _listening = Group::of(&lease).listen(Arc::new(move |_, _| notify.notify_one()));
+        let (mut leading, mut next_try) = (false, Instant::now());
+        loop {
+            let until = self.elector.leads_until(Instant::now());
+            gate.open_until(until);
+            match (std::mem::replace(&mut leading, until.is_some()), leading) {
+                (false, true) => {
+                    tracing::info!(lease = self.election.name, identity = self.election.identity, "leading");
+                    dispatcher.begin_term();
+                }
+                (true, false) => {
+                    dispatcher.end_term();
+                    tracing::warn!(lease = self.election.name, "lost the Lease; standing by");
+                }
+                _ => {}
+            }
+            let round = async {
+                tokio::select! {
+                    () = sleep_until(Some(next_try)) => {}
+                    // The watch is a hint that lets a standby take a released Lease at once.
+                    () = changed.notified(), if !leading => {}
+                }
+                self.round().await
+            };
+            tokio::select! {
+                biased;
+                () = resign.cancelled() => break,
+                () = sleep_until(until) => {}
+                next = round => next_try = next,
+            }
+        }
+        gate.open_until(None);
+        if let Err(fault) = self.release().await {
+            tracing::warn!(
+                lease = self.election.name,
+                "cannot release the Lease, so it will expire: {fault}"
+            );
+        }
+    }
+
+    /// One try, and when to make the next.
+    async fn round(&mut self) -> Instant {
+        let started = Instant::now();
+        let result = self.try_to_hold().await;
+        // Losing a race for the Lease is how elections work.
+        let fault = result.err().filter(|fault| fault.code() != Some(409));
+        let not_before = Instant::now() + fault.as_ref().map_or(Duration::ZERO, Fault::retry_after);
+        let mut trouble = self.election.trouble.lock();
+        if let Some(fault) = fault.as_ref().filter(|_| trouble.fault.is_none()) {
+            tracing::warn!(
+                lease = self.election.name,
+                namespace = self.election.namespace,
+                "cannot reach the Lease: {fault}"
+            );
+        }
+        trouble.fault = fault;
+        let retry = started + self.election.retry_period;
+        self.elector.free_at(Instant::now()).map_or(retry, |expiry| expiry.min(retry)).max(not_before)
+    }
+
+    async fn try_to_hold(&mut self) -> Result<(), Fault> {
+        if let Some(ours) = self.ours.take() {
+            match self.hold(ours).await {
+                Err(fault) if matches!(fault.code(), Some(404 | 409)) => {
+                    self.election.trouble.lock().slow_renewals += 1
+                }
+                held => return held,
+            }
+        }
+        let stored = self.read().await?;
+        self.elector.observe(stored.as_ref().map(holding), Instant::now());
+        if self.elector.free_at(Instant::now()).is_some() {
+            return Ok(());
+        }
+        let metadata = ObjectMeta { name: Some(self.election.name.clone()), ..ObjectMeta::default() };
+        self.hold(stored.unwrap_or(Lease { metadata, spec: None })).await
+    }
+
+    async fn hold(&mut self, mut lease: Lease) -> Result<(), Fault> {
+        let (sent, now) = (Instant::now(), Some(MicroTime(Timestamp::now())));
+        let spec = lease.spec.get_or_insert_default();
+        if spec.holder_identity.replace(self.election.identity.clone()).as_ref()
+            != Some(&self.election.identity)
+        {
+            spec.acquire_time = now.clone();
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        }
+        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(self.election.lease_seconds));
+        let stored = self.write(&lease).await?;
+        self.elector.renewed(holding(&stored), sent, Instant::now());
+        self.ours = Some(stored);
+        Ok(())
+    }
+
+    /// Reads first, because a cancelled renewal may or may not have been stored.
+    async fn release(&mut self) -> Result<(), Fault> {
+        for _ in 0..2 {
+            let Some(mut lease) =
+                self.read().await?.filter(|lease| holding(lease).holder == self.election.identity)
+            else {
+                break;
+            };
+            let spec = lease.spec.get_or_insert_default();
+            (spec.holder_identity, spec.lease_duration_seconds) = (Some(String::new()), Some(1));
+            match self.write(&lease).await {
+                Err(fault) if fault.code() == Some(409) => {}
+                written => return written.map(drop),
+            }
+        }
+        Ok(())
+    }
+
+    fn request(&self) -> Request {
+        Request::new(Lease::url_path(&(), Some(&self.election.namespace)))
+    }
+
+    async fn read(&self) -> Result<Option<Lease>, Fault> {
+        match self.send(self.request().get(&self.election.name, &GetParams::default())).await {
+            Err(fault) if fault.is_not_found() => Ok(None),
+            lease => lease.map(Some),
+        }
+    }
+
+    /// An update carries the resourceVersion that was read, so of two candidates only one can win.
+    async fn write(&self, lease: &Lease) -> Result<Lease, Fault> {
+        let (body, params) = (serde_json::to_vec(lease).unwrap_or_default(), PostParams::default());
+        self.send(match lease.metadata.resource_version {
+            Some(_) => self.request().replace(&self.election.name, &params, body),
+            None => self.request().create(&params, body),
+        })
+        .await
+    }
+
+    /// Half the renew deadline, so that one dead connection does not cost the Lease.
+    async fn send(
+        &self,
+        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<Lease, Fault> {
+        let (request, limit) =
+            (request.map_err(|error| Fault::Broken(error.to_string()))?, self.election.renew_deadline / 2);
+        let answer = tokio::time::timeout(limit, self.transport.fetch(request)).await;
+        Transport::json(answer.map_err(|_| Fault::Broken(format!("timed out after {limit:?}")))??.body())
+    }
+}

@@ -1,0 +1,102 @@
+//! A Kubernetes controller runtime for operators whose kinds come and go.
+//!
+//! A [`Manager`] follows discovery and the CRD watch, and starts and stops each [`Watch`] as its kind is
+//! installed, upgraded and removed. Every kind is treated that way, a controller's primary too.
+//! [`Handle::installed`] says whether a kind is there, and is an error while that is not known, so an
+//! outage or a missing right is never taken for an empty cache.
+//!
+//! ```no_run
+//! use std::sync::Arc;
+//!
+//! use dynwatch::{Action, Context, Controller, Failure, Handle, Manager, Partial, Reconciler, Watch};
+//! use k8s_openapi::api::core::v1::Service;
+//! use kube::core::DynamicObject;
+//!
+//! /// Gives each Service a Route, where Routes are served.
+//! struct Expose(Handle<DynamicObject>);
+//!
+//! impl Reconciler<Service> for Expose {
+//!     async fn reconcile(&self, _: Arc<Service>, cx: Context<Service>) -> Result<Action, Failure> {
+//!         if self.0.installed()?.is_some() {
+//!             let name = cx.key().name();
+//!             let route = serde_json::json!({"metadata": {"name": name}, "spec": {"to": {"name": name}}});
+//!             cx.apply(&self.0, Partial::new(route)).await?;
+//!         }
+//!         Ok(Action::done())
+//!     }
+//! }
+//!
+//! # async fn main_() -> Result<(), Box<dyn std::error::Error>> {
+//! let manager = Manager::builder(kube::Config::infer().await?, "expose").build()?;
+//! let services = manager.watch(Watch::<Service>::typed().labels("expose=true"))?;
+//! let routes = manager.watch(Watch::dynamic("route.openshift.io/v1/Route".parse()?))?;
+//! manager.add(Controller::new("routes", &services).owns(&routes), Expose(routes))?;
+//! manager.run(std::future::pending::<()>()).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | watch and read | [`Watch`], [`Handle`], [`Cache`], [`KindSet`], [`NamespaceSet`] |
+//! | reconcile one object at a time | [`Controller`], [`Reconciler`] |
+//! | write children and status | [`Context`], [`Children`], [`Owner`] |
+//! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
+//! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`] |
+//!
+//! # Features
+//!
+//! - `rustls-tls` and `ring` (default) choose kube's TLS stack. For another, turn default features off and
+//!   enable it on `kube`.
+//! - `server` adds `Manager::serve`, for health, metrics and debugging.
+//!
+//! Your program must enable one Kubernetes version feature of `k8s-openapi`.
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod availability;
+mod cache;
+mod children;
+mod controller;
+mod discovery;
+mod error;
+mod informer;
+mod key;
+mod kind;
+mod lease;
+mod manager;
+mod metrics;
+mod object;
+mod pace;
+mod queue;
+mod selector;
+mod server;
+mod tasks;
+#[cfg(test)]
+mod testing;
+mod text;
+mod watch;
+mod world;
+mod writes;
+
+pub use availability::{Availability, State, Unavailable};
+pub use cache::Cache;
+pub use children::{Child, Children, Readiness};
+pub use controller::{Action, Context, Controller, Failure, Reconciler, Terminal, from_fn};
+pub use error::Error;
+pub use informer::NamespaceSet;
+pub use key::Key;
+pub use kind::Kind;
+pub use kube;
+pub use lease::LeaderElection;
+pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, WatchStatus};
+pub use object::{Entry, Object};
+pub use selector::Labels;
+pub use watch::{Handle, KindSet, Kinds, Source, Watch};
+pub use world::{
+    Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,
+    WorldReconciler,
+};
+pub use writes::{
+    Adoption, AdoptionOutcome, AdoptionReport, Apply, Condition, Desired, Ownable, Owner, OwnershipError,
+    Partial,
+};

@@ -1,0 +1,232 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{Client, Config};
+
+use super::{Core, Manager};
+use crate::{
+    Error, LeaderElection, Watch,
+    controller::Runtime,
+    discovery::Discovery,
+    error::Result,
+    informer::{Event, Informer, Registry},
+    lease::Campaign,
+    queue::Dispatcher,
+    server::{Limits, Transport},
+    tasks::Tasks,
+    text::check_label,
+    writes::Gate,
+};
+
+const DAY: Duration = Duration::from_secs(86400);
+
+pub(super) enum Connection {
+    Config(Box<Config>),
+    Client(Client),
+}
+
+/// Options for a [`Manager`]. [`Self::build`] reports any that is out of range.
+#[must_use]
+pub struct ManagerBuilder {
+    connection: Connection,
+    name: String,
+    poll_interval: Duration,
+    watch_crds: bool,
+    limits: Limits,
+    concurrency: usize,
+    start_timeout: Duration,
+    shutdown_grace: Duration,
+    leader_election: Option<LeaderElection>,
+}
+
+impl ManagerBuilder {
+    pub(super) fn new(connection: Connection, name: &str) -> Self {
+        Self {
+            connection,
+            name: name.trim().into(),
+            poll_interval: Duration::from_secs(2),
+            watch_crds: true,
+            limits: Limits {
+                request_timeout: Duration::from_secs(30),
+                watch_timeout: Duration::from_secs(120),
+                message_bytes: 64 << 20,
+            },
+            concurrency: usize::MAX,
+            start_timeout: Duration::from_secs(10),
+            shutdown_grace: Duration::from_secs(30),
+            leader_election: None,
+        }
+    }
+
+    /// How often discovery is polled: from 10 ms to a day, and 2 s by default. Without the CRD watch, it is
+    /// how late a new kind can be noticed.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.poll_interval = interval;
+        self
+    }
+
+    /// Whether to watch the metadata of CRDs, which makes changes show at once. On by default; without the
+    /// right to, the manager says so once and relies on polling.
+    pub fn watch_crds(mut self, enabled: bool) -> Self {
+        self.watch_crds = enabled;
+        self
+    }
+
+    /// The deadline of every request but an open watch: from 10 ms to a day, and 30 s by default.
+    pub fn request_timeout(mut self, limit: Duration) -> Self {
+        self.limits.request_timeout = limit;
+        self
+    }
+
+    /// How long a silently dead watch can go unnoticed: from 2 s to a day, and 2 minutes by default.
+    /// Watches are renewed after a half to three quarters of it.
+    pub fn watch_timeout(mut self, limit: Duration) -> Self {
+        self.limits.watch_timeout = limit;
+        self
+    }
+
+    /// The largest watch event or response that is read: from 64 KiB to 1 GiB, and 64 MiB by default. A
+    /// list whose pages are larger is asked for in smaller ones.
+    pub fn max_message_bytes(mut self, limit: usize) -> Self {
+        self.limits.message_bytes = limit;
+        self
+    }
+
+    /// How many reconciles may run at once in all controllers together. By default only each controller's
+    /// own limit applies.
+    pub fn concurrency(mut self, limit: usize) -> Self {
+        self.concurrency = limit;
+        self
+    }
+
+    /// How long a controller waits for the first verdicts of its watches before it starts without them.
+    /// The default is 10 s.
+    pub fn start_timeout(mut self, limit: Duration) -> Self {
+        self.start_timeout = limit;
+        self
+    }
+
+    /// How long running reconciles get to finish at shutdown before they are cancelled. The default is 30 s.
+    pub fn shutdown_grace(mut self, limit: Duration) -> Self {
+        self.shutdown_grace = limit;
+        self
+    }
+
+    /// Reconciles only while this replica holds a Lease. Off by default.
+    ///
+    /// A standby keeps its caches warm. A leader that cannot renew cancels its reconciles and refuses
+    /// writes before anyone may take over, and then stands by.
+    pub fn leader_election(mut self, options: LeaderElection) -> Self {
+        self.leader_election = Some(options);
+        self
+    }
+
+    fn check(&self) -> Result<()> {
+        check_label(&self.name)
+            .map_err(|why| Error::invalid("manager name", &self.name, format!("it {why}")))?;
+        let tick = Duration::from_millis(10);
+        for (what, value, least) in [
+            ("poll interval", self.poll_interval, tick),
+            ("request time-out", self.limits.request_timeout, tick),
+            ("watch time-out", self.limits.watch_timeout, Duration::from_secs(2)),
+        ] {
+            if !(least..=DAY).contains(&value) {
+                return Err(Error::invalid(
+                    what,
+                    &format!("{value:?}"),
+                    format!("it must be from {least:?} to a day"),
+                ));
+            }
+        }
+        if !(64 << 10..=1 << 30).contains(&self.limits.message_bytes) {
+            return Err(Error::invalid(
+                "message size",
+                &self.limits.message_bytes.to_string(),
+                "it must be from 64 KiB to 1 GiB",
+            ));
+        }
+        if self.concurrency == 0 {
+            return Err(Error::invalid("concurrency", "0", "it must be more than zero"));
+        }
+        tokio::runtime::Handle::try_current()
+            .map_err(|_| Error::invalid("call", "build", "kube's client needs a tokio runtime"))?;
+        Ok(())
+    }
+
+    /// Builds the manager. Nothing touches the network until it runs.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for an option out of range, or outside a tokio runtime; [`Error::Client`] if kube
+    /// cannot use the configuration.
+    pub fn build(self) -> Result<Manager> {
+        self.check()?;
+        let client = match self.connection {
+            Connection::Client(client) => client,
+            Connection::Config(mut config) => {
+                // kube's retries would hide a 429, 503 or 504 for minutes.
+                config.default_retry = false;
+                Client::try_from(*config).map_err(|error| Error::Client(error.into()))?
+            }
+        };
+        let election = self
+            .leader_election
+            .map(|options| options.resolve(&self.name, client.default_namespace()))
+            .transpose()?
+            .map(Arc::new);
+        let (transport, tasks) =
+            (Arc::new(Transport::new(client.clone(), self.limits)), Arc::new(Tasks::new()));
+        let discovery =
+            Discovery::start(transport.clone(), tasks.clone(), self.poll_interval, self.watch_crds);
+        let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);
+        let waker = dispatcher.clone();
+        let registry = Registry::new(
+            transport.clone(),
+            tasks,
+            discovery,
+            Box::new(move |informer| wake_parked(&waker, informer)),
+        );
+        let gate = Arc::new(if election.is_some() { Gate::Until(None.into()) } else { Gate::NoElection });
+
+        let runtime = Runtime {
+            name: self.name,
+            client,
+            registry,
+            dispatcher,
+            gate,
+            start_timeout: self.start_timeout,
+        };
+        let manager = Manager::new(Core::new(runtime, election.clone(), self.shutdown_grace));
+        if let Some(election) = election {
+            let name = format!("metadata.name={}", election.name);
+            let lease =
+                manager.watch(Watch::<Lease>::typed().namespaces([&election.namespace]).fields(&name))?;
+            manager.core().campaign(Campaign::new(election, transport), lease);
+        }
+        Ok(manager)
+    }
+}
+
+/// Wakes the keys that wait for a watch, until what it returns is dropped.
+fn wake_parked(dispatcher: &Arc<Dispatcher>, informer: &Informer) -> Box<dyn Send> {
+    struct Forgets(Arc<Dispatcher>, u64);
+
+    impl Drop for Forgets {
+        fn drop(&mut self) {
+            self.0.forget_watch(self.1);
+        }
+    }
+
+    let waker = dispatcher.clone();
+    let listening = informer.listeners.add(Arc::new(move |event| {
+        if let Event::Availability { view, .. } = event {
+            waker.wake(view.wait);
+        }
+    }));
+    Box::new((listening, Forgets(dispatcher.clone(), informer.id())))
+}
+
+impl fmt::Debug for ManagerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ManagerBuilder({})", self.name)
+    }
+}

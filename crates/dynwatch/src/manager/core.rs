@@ -1,0 +1,149 @@
+//! What a manager's handles share, and the order in which it starts and stops.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak, atomic::AtomicBool},
+    time::Duration,
+};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    Error, Handle,
+    controller::{Attached, Runtime, Settings, Station},
+    error::Result,
+    lease::{Campaign, Election},
+    queue::LaneId,
+    watch::Set,
+};
+
+pub(super) struct Core {
+    pub runtime: Runtime,
+    pub election: Option<Arc<Election>>,
+    pub sets: Mutex<Vec<Weak<Set>>>,
+    /// Watches that start later do not take readiness back.
+    pub has_synced: AtomicBool,
+    pub stopping: CancellationToken,
+    /// By slug, since two names with one slug would share a finalizer.
+    controllers: Mutex<BTreeMap<String, Attached>>,
+    shutdown_grace: Duration,
+    resign: CancellationToken,
+    resigned: CancellationToken,
+}
+
+impl Core {
+    pub fn new(runtime: Runtime, election: Option<Arc<Election>>, shutdown_grace: Duration) -> Self {
+        Self {
+            runtime,
+            election,
+            sets: Mutex::default(),
+            has_synced: AtomicBool::new(false),
+            stopping: CancellationToken::new(),
+            controllers: Mutex::default(),
+            shutdown_grace,
+            resign: CancellationToken::new(),
+            resigned: CancellationToken::new(),
+        }
+    }
+
+    pub fn campaign(&self, campaign: Campaign, lease: Handle<Lease>) {
+        let Runtime { gate, dispatcher, registry, .. } = &self.runtime;
+        let (running, resigned) = (
+            campaign.run(lease, gate.clone(), dispatcher.clone(), self.resign.clone()),
+            self.resigned.clone().drop_guard(),
+        );
+        registry.tasks.spawn(async move {
+            running.await;
+            drop(resigned);
+        });
+    }
+
+    pub fn add(
+        &self,
+        settings: &Settings,
+        attach: impl FnOnce(&Runtime) -> Attached,
+    ) -> Result<(String, LaneId)> {
+        settings.check(&self.runtime.registry)?;
+        let (slug, mut controllers) = (settings.slug(), self.controllers.lock());
+        if self.stopping.is_cancelled() {
+            return Err(Error::Stopped);
+        }
+        if let Some(other) = controllers.get(&slug) {
+            let reason =
+                format!("the manager already has a controller named {:?}", other.station.settings.name);
+            return Err(Error::invalid("controller name", &settings.name, reason));
+        }
+        let lane = controllers.entry(slug.clone()).or_insert(attach(&self.runtime)).station.lane;
+        Ok((slug, lane))
+    }
+
+    /// The tracker tells when the controller's reconciles have ended.
+    pub fn remove(&self, slug: &str, lane: LaneId) -> Option<TaskTracker> {
+        let attached = {
+            let mut controllers = self.controllers.lock();
+            controllers.get(slug).filter(|attached| attached.station.lane == lane)?;
+            controllers.remove(slug)
+        };
+        drop(attached);
+        self.runtime.dispatcher.remove_lane(lane)
+    }
+
+    pub fn stations(&self) -> Vec<Arc<Station>> {
+        self.controllers.lock().values().map(|attached| attached.station.clone()).collect()
+    }
+
+    pub async fn run(&self, shutdown: impl Future) -> Result<()> {
+        let Runtime { registry, dispatcher, .. } = &self.runtime;
+        if !registry.tasks.start() {
+            return Err(match registry.tasks.is_stopped() {
+                true => Error::Stopped,
+                false => Error::invalid("call", "run", "the manager is running already"),
+            });
+        }
+        let halts = Halts(self);
+        if self.election.is_none() {
+            dispatcher.begin_term();
+        }
+        shutdown.await;
+
+        // The caches and the Lease are kept up until the last reconcile has ended.
+        self.stopping.cancel();
+        if tokio::time::timeout(self.shutdown_grace, dispatcher.drain()).await.is_err() {
+            tracing::warn!("cancelling the reconciles that outlasted {:?}", self.shutdown_grace);
+            dispatcher.end_term();
+            dispatcher.drain().await;
+        }
+        if self.election.is_some() {
+            self.resign.cancel();
+            self.resigned.cancelled().await;
+        }
+        drop(halts);
+        registry.tasks.ended().await;
+        Ok(())
+    }
+
+    /// Ends everything at once.
+    pub fn halt(&self) {
+        let Runtime { registry, dispatcher, gate, .. } = &self.runtime;
+        self.stopping.cancel();
+        gate.open_until(None);
+        dispatcher.end_term();
+        registry.tasks.stop();
+        let controllers = std::mem::take(&mut *self.controllers.lock());
+        for attached in controllers.into_values() {
+            dispatcher.remove_lane(attached.station.lane);
+        }
+        registry.transport.close();
+    }
+}
+
+/// Also covers a `run` future that is dropped.
+struct Halts<'a>(&'a Core);
+
+impl Drop for Halts<'_> {
+    fn drop(&mut self) {
+        self.0.halt();
+    }
+}

@@ -1,0 +1,240 @@
+//! The entry point: it owns the watches, the queue and the controllers.
+
+mod builder;
+mod core;
+mod observe;
+mod rbac;
+#[cfg(feature = "server")]
+mod serve;
+
+use std::{
+    fmt,
+    sync::{Arc, Weak, atomic::AtomicBool},
+};
+
+use builder::Connection;
+pub use builder::ManagerBuilder;
+use kube::{Client, Config};
+pub use observe::{NotReady, WatchStatus};
+pub use rbac::Rbac;
+
+use self::core::Core;
+use crate::{
+    Adoption, AdoptionReport, Controller, Error, Handle, Kind, KindSet, Kinds, Labels, NamespaceSet, Object,
+    Owner, Reconciler, Watch, WorldController, WorldReconciler,
+    error::Result,
+    queue::LaneId,
+    watch::{Member, namespaces_matching},
+    writes::{Direction, Requests, change_ownership},
+};
+
+/// Runs watches and controllers. It is cheap to clone.
+///
+/// Watches and controllers are added the same way before and while it runs.
+///
+/// ```no_run
+/// # use dynwatch::{Manager, State, Watch};
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let manager = Manager::builder(kube::Config::infer().await?, "my-operator").build()?;
+/// let routes = manager.watch(Watch::dynamic("route.openshift.io/v1/Route".parse()?))?;
+/// // Runs until Routes are installed.
+/// manager.run(routes.wait_for(State::Ready)).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Manager(Arc<HaltsOnDrop>);
+
+/// The tasks of a manager that never ran would otherwise keep each other alive.
+struct HaltsOnDrop(Arc<Core>);
+
+impl Drop for HaltsOnDrop {
+    fn drop(&mut self) {
+        self.0.halt();
+    }
+}
+
+/// Stops a controller. Dropping it leaves the controller running.
+#[derive(Clone, Debug)]
+pub struct ControllerHandle {
+    core: Weak<Core>,
+    slug: String,
+    lane: LaneId,
+}
+
+impl ControllerHandle {
+    /// Removes the controller, cancels its reconciles and waits until they have ended. It needs no request.
+    /// The name is then free again, and watches that nothing else holds stop.
+    pub async fn stop(&self) {
+        if let Some(passes) = self.core.upgrade().and_then(|core| core.remove(&self.slug, self.lane)) {
+            passes.wait().await;
+        }
+    }
+}
+
+impl Manager {
+    /// Options for a manager. `name` is a DNS label such as `my-operator`. It names the field manager and
+    /// the Lease, and is stored on applied objects, so keep it from one release to the next.
+    pub fn builder(config: Config, name: &str) -> ManagerBuilder {
+        ManagerBuilder::new(Connection::Config(config.into()), name)
+    }
+
+    /// Like [`Self::builder`], for a client with your own middleware.
+    ///
+    /// Build it with `Config::default_retry` off. Otherwise kube retries a 429, 503 or 504 unseen until the
+    /// request times out, which delays new watches and hides the cause of outages.
+    pub fn with_client(client: Client, name: &str) -> ManagerBuilder {
+        ManagerBuilder::new(Connection::Client(client), name)
+    }
+
+    fn new(core: Core) -> Self {
+        Self(Arc::new(HaltsOnDrop(core.into())))
+    }
+
+    fn core(&self) -> &Arc<Core> {
+        &self.0.0
+    }
+
+    /// The client. From [`Self::builder`], it does not retry by itself.
+    pub fn client(&self) -> Client {
+        self.core().runtime.client.clone()
+    }
+
+    /// Starts a watch, or joins an equal one. The kind need not be installed.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a malformed kind, selector or namespace; [`Error::Stopped`].
+    pub fn watch<K>(&self, watch: Watch<K>) -> Result<Handle<K>> {
+        watch.start(&self.core().runtime.registry)
+    }
+
+    /// Watches every kind in a set, as kinds come and go. `describe` gives the watch for each, and is also
+    /// called once now with a sample kind, to check it.
+    ///
+    /// ```
+    /// # use dynwatch::{Kinds, Manager, Watch};
+    /// # fn watch(manager: Manager) -> Result<(), dynwatch::Error> {
+    /// let all = manager.watch_set("*.cert-manager.io".parse()?, Watch::dynamic)?;
+    /// let some = manager.watch_set(Kinds::category("managed")?, |kind| Watch::metadata(kind).labels("team=a"))?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Self::watch`].
+    pub fn watch_set<K: 'static>(
+        &self,
+        kinds: Kinds,
+        describe: impl Fn(Kind) -> Watch<K> + Send + 'static,
+    ) -> Result<KindSet<K>> {
+        let (core, dispatcher) = (self.core(), self.core().runtime.dispatcher.clone());
+        if core.stopping.is_cancelled() {
+            return Err(Error::Stopped);
+        }
+        let set = KindSet::start(&core.runtime.registry, kinds, describe, move |wait| dispatcher.wake(wait))?;
+        let mut sets = core.sets.lock();
+        sets.retain(|set| set.strong_count() > 0);
+        sets.push(Arc::downgrade(&set.set));
+        Ok(set)
+    }
+
+    /// The namespaces whose labels match, for [`Watch::namespace_set`]. It needs the right to list and watch
+    /// namespaces. One that is being deleted stays in the set until it is gone.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a malformed selector; [`Error::Stopped`].
+    pub fn namespaces_matching(&self, selector: impl Labels) -> Result<NamespaceSet> {
+        namespaces_matching(&self.core().runtime.registry, selector.into_selector()?)
+    }
+
+    /// Adds a controller. It starts once each of its watches has a first verdict, or after the
+    /// [start time-out](ManagerBuilder::start_timeout).
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a malformed option, a name in use, or another manager's watch;
+    /// [`Error::Stopped`].
+    pub fn add<K: Object>(
+        &self,
+        controller: Controller<K>,
+        reconciler: impl Reconciler<K>,
+    ) -> Result<ControllerHandle> {
+        let added =
+            self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
+        added.map(|added| self.handle(added))
+    }
+
+    /// Adds a controller that reconciles everything at once.
+    ///
+    /// # Errors
+    /// As [`Self::add`].
+    pub fn add_world(
+        &self,
+        controller: WorldController,
+        reconciler: impl WorldReconciler,
+    ) -> Result<ControllerHandle> {
+        let added =
+            self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
+        added.map(|added| self.handle(added))
+    }
+
+    fn handle(&self, (slug, lane): (String, LaneId)) -> ControllerHandle {
+        ControllerHandle { core: Arc::downgrade(self.core()), slug, lane }
+    }
+
+    /// [`Context::adopt`](crate::Context::adopt), from outside a reconcile.
+    ///
+    /// # Errors
+    /// As that, and [`Error::NotLeader`] on a standby.
+    pub async fn adopt<K>(
+        &self,
+        owner: &Owner,
+        watch: &Handle<K>,
+        adoption: Adoption,
+    ) -> Result<Vec<AdoptionReport>> {
+        self.change_ownership(owner, &watch.member, adoption, Direction::Adopt).await
+    }
+
+    /// [`Context::release`](crate::Context::release), from outside a reconcile.
+    ///
+    /// # Errors
+    /// As [`Self::adopt`].
+    pub async fn release<K>(
+        &self,
+        owner: &Owner,
+        watch: &Handle<K>,
+        adoption: Adoption,
+    ) -> Result<Vec<AdoptionReport>> {
+        self.change_ownership(owner, &watch.member, adoption, Direction::Release).await
+    }
+
+    async fn change_ownership(
+        &self,
+        owner: &Owner,
+        member: &Member,
+        adoption: Adoption,
+        direction: Direction,
+    ) -> Result<Vec<AdoptionReport>> {
+        let runtime = &self.core().runtime;
+        let requests = Requests {
+            transport: &runtime.registry.transport,
+            gate: &runtime.gate,
+            ended: &AtomicBool::new(false),
+        };
+        change_ownership(requests, &runtime.name, owner, member, adoption, direction).await
+    }
+
+    /// Runs until `shutdown` completes, whatever its output. An outage or a missing kind never ends it.
+    ///
+    /// It then starts no more reconciles, gives running ones the [grace period](ManagerBuilder::shutdown_grace),
+    /// releases the Lease, ends its tasks and drops the reconcilers. Dropping the future ends all at once.
+    ///
+    /// # Errors
+    /// If the manager is running, or has run.
+    pub async fn run(self, shutdown: impl Future) -> Result<()> {
+        self.core().run(shutdown).await
+    }
+}
+
+impl fmt::Debug for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Manager({})", self.core().runtime.name)
+    }
+}

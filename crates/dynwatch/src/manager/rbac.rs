@@ -1,0 +1,232 @@
+//! Derives roles from what a manager has declared.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kube::core::DynamicObject;
+use serde_json::{Value, json};
+
+use super::Manager;
+use crate::{
+    Error,
+    controller::Role,
+    error::Result,
+    informer::{Informer, Namespaces},
+    text::check_subdomain,
+    watch::{Group, Rule, Set},
+};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+/// Options for [`Manager::rbac`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Rbac {
+    namespace: String,
+    service_account: String,
+    crds: bool,
+    events: bool,
+}
+
+impl Rbac {
+    /// For the service account that the operator runs as.
+    pub fn new(namespace: &str, service_account: &str) -> Self {
+        Self {
+            namespace: namespace.into(),
+            service_account: service_account.trim().into(),
+            crds: false,
+            events: false,
+        }
+    }
+
+    /// Also allows listing and watching CRDs, which makes changes show at once. Off by default.
+    pub fn crds(mut self, allowed: bool) -> Self {
+        self.crds = allowed;
+        self
+    }
+
+    /// Also allows [`Context::publish`](crate::Context::publish). Off by default.
+    pub fn events(mut self, allowed: bool) -> Self {
+        self.events = allowed;
+        self
+    }
+}
+
+/// Objects that a rule can be about.
+#[derive(Clone)]
+struct Target {
+    /// `""` stands for all.
+    namespaces: BTreeSet<String>,
+    group: String,
+    plural: String,
+    name: Option<String>,
+}
+
+impl Target {
+    fn new(namespaces: &Namespaces, group: &str, plural: &str) -> Self {
+        let namespaces =
+            if let Namespaces::Fixed(names) = namespaces { names.clone() } else { [String::new()].into() };
+        Self { namespaces, group: group.into(), plural: plural.into(), name: None }
+    }
+
+    fn of_watch(informer: &Informer) -> Result<Self> {
+        let (identity, view) = (&informer.identity, informer.view());
+        let plural =
+            view.served().map(|served| &served.plural).or(informer.stated_plural.get()).ok_or_else(|| {
+                Error::invalid(
+                    "watch for RBAC",
+                    &identity.kind.to_string(),
+                    "its plural is not known offline; state it with Watch::plural",
+                )
+            })?;
+        let namespaces = if view.stores.namespaced { &identity.namespaces } else { &Namespaces::All };
+        Ok(Self {
+            name: identity.selection.fields.only_name().map(Into::into),
+            ..Self::new(namespaces, identity.kind.group(), plural)
+        })
+    }
+
+    fn of_set(set: &Set) -> Result<Self> {
+        match &set.kinds.0 {
+            Rule::Group(group) => Ok(Self::new(&set.namespaces, group, "*")),
+            _ => Err(Error::invalid(
+                "set for RBAC",
+                &set.kinds.to_string(),
+                "no rule can name its kinds, so write the role by hand",
+            )),
+        }
+    }
+
+    fn of(group: &Group) -> Result<Self> {
+        match group {
+            Group::One(member) => Self::of_watch(member.informer()),
+            Group::Set(set) => Self::of_set(set),
+        }
+    }
+
+    fn sub(&self, subresource: &str) -> Self {
+        Self { plural: format!("{}/{subresource}", self.plural), ..self.clone() }
+    }
+
+    /// A create cannot be limited to a name.
+    fn unnamed(&self) -> Self {
+        Self { name: None, ..self.clone() }
+    }
+}
+
+/// By group, resource and name.
+type Verbs = BTreeMap<(String, String, Option<String>), BTreeSet<&'static str>>;
+
+/// By namespace.
+#[derive(Default)]
+struct Rules(BTreeMap<String, Verbs>);
+
+impl Rules {
+    fn allow(&mut self, target: &Target, verbs: &[&'static str]) {
+        for namespace in &target.namespaces {
+            let resource = (target.group.clone(), target.plural.clone(), target.name.clone());
+            self.0.entry(namespace.clone()).or_default().entry(resource).or_default().extend(verbs);
+        }
+    }
+
+    fn manifests(&self, name: &str, subject: &Value) -> Vec<Value> {
+        let pair = |(namespace, rules): (&String, &Verbs)| {
+            let rule = |((group, plural, name), verbs): (&(String, String, Option<String>), _)| {
+                let mut rule = json!({"apiGroups": [group], "resources": [plural], "verbs": verbs});
+                name.iter().for_each(|name| rule["resourceNames"] = json!([name]));
+                rule
+            };
+            let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
+            let (api_version, metadata) = (
+                format!("{RBAC}/v1"),
+                json!({"name": name, "namespace": Some(namespace).filter(|name| !name.is_empty())}),
+            );
+            [
+                json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": Vec::from_iter(rules.iter().map(rule))}),
+                json!({
+                    "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
+                    "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": [subject],
+                }),
+            ]
+        };
+        self.0.iter().flat_map(pair).collect()
+    }
+}
+
+impl Manager {
+    /// The least roles and bindings for the watches, controllers and Lease declared so far, named after the
+    /// service account. It needs no cluster. Watches over fixed namespaces get Roles, and the rest a
+    /// ClusterRole.
+    ///
+    /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
+    /// outside their owner's namespace. What you do with [`Self::client`] is not covered.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a dynamic watch without a [plural](crate::Watch::plural), a set of kinds that
+    /// is not a group, or a malformed name.
+    pub fn rbac(&self, options: Rbac) -> Result<Vec<DynamicObject>> {
+        let (core, mut rules) = (self.core(), Rules::default());
+        let (namespace, account) = (Namespaces::check_one(&options.namespace)?, &options.service_account);
+        check_subdomain(account)
+            .map_err(|why| Error::invalid("service account", account, format!("it {why}")))?;
+
+        let sets: Vec<_> = core.sets.lock().iter().filter_map(std::sync::Weak::upgrade).collect();
+        for set in &sets {
+            rules.allow(&Target::of_set(set)?, &["list", "watch"]);
+        }
+        let in_sets: BTreeSet<u64> =
+            sets.iter().flat_map(|set| set.members()).map(|member| member.id()).collect();
+        for informer in
+            core.runtime.registry.informers().iter().filter(|informer| !in_sets.contains(&informer.id()))
+        {
+            rules.allow(&Target::of_watch(informer)?, &["list", "watch"]);
+        }
+        for station in core.stations() {
+            let owns_any = !station.writer.owned.is_empty();
+            for (role, group) in &station.settings.uses {
+                let target = Target::of(group)?;
+                if *role == Role::Owned {
+                    rules.allow(&target, &["get", "patch", "delete"]);
+                    rules.allow(&target.unnamed(), &["create"]);
+                }
+                if matches!(role, Role::Primary | Role::Reported) {
+                    let is_finalized =
+                        station.settings.finalizer.is_some() || (*role == Role::Reported && owns_any);
+                    rules.allow(&target, if is_finalized { &["get", "patch"] } else { &["get"] });
+                    rules.allow(&target.sub("status"), &["patch"]);
+                    if owns_any {
+                        // OpenShift asks for this before a reference may block its owner's deletion.
+                        rules.allow(&target.sub("finalizers"), &["update"]);
+                    }
+                    if options.events {
+                        rules.allow(
+                            &Target {
+                                group: "events.k8s.io".into(),
+                                plural: "events".into(),
+                                ..target.unnamed()
+                            },
+                            &["create", "patch"],
+                        );
+                    }
+                }
+            }
+        }
+        if let Some(election) = &core.election {
+            let leases = Target::new(
+                &Namespaces::Fixed([election.namespace.clone()].into()),
+                "coordination.k8s.io",
+                "leases",
+            );
+            rules.allow(&leases, &["create"]);
+            rules.allow(&Target { name: Some(election.name.clone()), ..leases }, &["get", "update"]);
+        }
+        if options.crds {
+            rules.allow(
+                &Target::new(&Namespaces::All, "apiextensions.k8s.io", "customresourcedefinitions"),
+                &["list", "watch"],
+            );
+        }
+        let manifests = rules
+            .manifests(account, &json!({"kind": "ServiceAccount", "namespace": namespace, "name": account}));
+        serde_json::from_value(manifests.into()).map_err(|why| Error::invalid("role", account, why))
+    }
+}

@@ -1,0 +1,203 @@
+//! Prometheus metrics. Those of controllers carry controller-runtime's names and labels.
+//!
+//! Nothing is registered globally. Each scrape gathers what exists at that moment, so the series of a
+//! removed controller or watch go with it.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use prometheus::{
+    Histogram, HistogramOpts, TextEncoder,
+    core::Metric as _,
+    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
+};
+
+use crate::queue::LaneStats;
+
+const RECONCILE_BUCKETS: [f64; 40] = [
+    0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.25,
+    1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 15.0, 20.0, 25.0, 30.0, 40.0,
+    50.0, 60.0,
+];
+const QUEUE_BUCKETS: [f64; 12] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0, 1000.0];
+
+/// How a pass ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Success,
+    /// It waits for a watch, or lost a race for an object.
+    Requeue,
+    RequeueAfter,
+    Error,
+    Terminal,
+    Panic,
+    Timeout,
+}
+
+pub(crate) struct ControllerMetrics {
+    endings: [AtomicU64; 7],
+    reconcile_time: Histogram,
+    queue_duration: Histogram,
+    work_duration: Histogram,
+}
+
+impl ControllerMetrics {
+    pub fn new() -> Self {
+        let histogram = |buckets: &[f64]| {
+            Histogram::with_opts(
+                HistogramOpts::new("unnamed", "named at each scrape").buckets(buckets.into()),
+            )
+            .expect("the buckets are sorted")
+        };
+        Self {
+            endings: Default::default(),
+            reconcile_time: histogram(&RECONCILE_BUCKETS),
+            queue_duration: histogram(&QUEUE_BUCKETS),
+            work_duration: histogram(&QUEUE_BUCKETS),
+        }
+    }
+
+    pub fn record(&self, ending: Ending, queued_for: Duration, took: Duration) {
+        self.endings[ending as usize].fetch_add(1, Relaxed);
+        self.queue_duration.observe(queued_for.as_secs_f64());
+        self.reconcile_time.observe(took.as_secs_f64());
+        self.work_duration.observe(took.as_secs_f64());
+    }
+
+    pub fn report(&self, scrape: &mut Scrape, name: &str, concurrency: usize, queue: &LaneStats) {
+        let count = |ending: Ending| self.endings[ending as usize].load(Relaxed);
+        let errors: u64 =
+            [Ending::Error, Ending::Terminal, Ending::Panic, Ending::Timeout].map(count).iter().sum();
+        let (controller, both) = (("controller", name), [("controller", name), ("name", name)]);
+        for (result, total) in [
+            ("success", count(Ending::Success)),
+            ("error", errors),
+            ("requeue", count(Ending::Requeue)),
+            ("requeue_after", count(Ending::RequeueAfter)),
+        ] {
+            scrape.counter(
+                "controller_runtime_reconcile_total",
+                "Reconciles, by result.",
+                &[controller, ("result", result)],
+                total,
+            );
+        }
+        for (metric, help, total) in [
+            ("controller_runtime_reconcile_errors_total", "Reconciles that failed.", errors),
+            (
+                "controller_runtime_terminal_reconcile_errors_total",
+                "Failures that are not retried.",
+                count(Ending::Terminal),
+            ),
+            ("controller_runtime_reconcile_panics_total", "Reconciles that panicked.", count(Ending::Panic)),
+            (
+                "controller_runtime_reconcile_timeouts_total",
+                "Reconciles that timed out.",
+                count(Ending::Timeout),
+            ),
+        ] {
+            scrape.counter(metric, help, &[controller], total);
+        }
+        scrape.histogram(
+            "controller_runtime_reconcile_time_seconds",
+            "Time per reconcile.",
+            &[controller],
+            &self.reconcile_time,
+        );
+        scrape.gauge(
+            "controller_runtime_max_concurrent_reconciles",
+            "The limit on workers.",
+            &[controller],
+            concurrency as f64,
+        );
+        scrape.gauge(
+            "controller_runtime_active_workers",
+            "Reconciles running.",
+            &[controller],
+            queue.running_for.len() as f64,
+        );
+
+        for (priority, depth) in ["-100", "0"].into_iter().zip(queue.depth) {
+            scrape.gauge(
+                "workqueue_depth",
+                "Keys queued.",
+                &[both[0], both[1], ("priority", priority)],
+                depth as f64,
+            );
+        }
+        scrape.counter("workqueue_adds_total", "Keys added to the queue.", &both, queue.adds);
+        scrape.counter("workqueue_retries_total", "Keys retried with backoff.", &both, queue.retries);
+        scrape.histogram(
+            "workqueue_queue_duration_seconds",
+            "Time a key was queued.",
+            &both,
+            &self.queue_duration,
+        );
+        scrape.histogram("workqueue_work_duration_seconds", "Time a key ran.", &both, &self.work_duration);
+        let running = || queue.running_for.iter().map(Duration::as_secs_f64);
+        scrape.gauge(
+            "workqueue_unfinished_work_seconds",
+            "Time spent in running reconciles.",
+            &both,
+            running().fold(0.0, |a, b| a + b),
+        );
+        scrape.gauge(
+            "workqueue_longest_running_processor_seconds",
+            "The longest of those.",
+            &both,
+            running().fold(0.0, f64::max),
+        );
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Scrape(std::collections::BTreeMap<&'static str, MetricFamily>);
+
+impl Scrape {
+    fn push(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        type_: MetricType,
+        labels: &[(&str, &str)],
+        mut metric: Metric,
+    ) {
+        let pair = |&(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        metric.set_label(labels.iter().map(pair).collect());
+        let family = self.0.entry(name).or_default();
+        family.set_name(name.into());
+        family.set_help(help.into());
+        family.set_field_type(type_);
+        family.mut_metric().push(metric);
+    }
+
+    pub fn counter(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], value: u64) {
+        let (mut metric, mut counter) = (Metric::default(), Counter::default());
+        counter.set_value(value as f64);
+        metric.set_counter(counter);
+        self.push(name, help, MetricType::COUNTER, labels, metric);
+    }
+
+    pub fn gauge(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], value: f64) {
+        let (mut metric, mut gauge) = (Metric::default(), Gauge::default());
+        gauge.set_value(value);
+        metric.set_gauge(gauge);
+        self.push(name, help, MetricType::GAUGE, labels, metric);
+    }
+
+    fn histogram(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], histogram: &Histogram) {
+        self.push(name, help, MetricType::HISTOGRAM, labels, histogram.metric());
+    }
+
+    pub fn into_text(self) -> String {
+        // Encoding fails only for a family without a name or without metrics.
+        TextEncoder::new().encode_to_string(&Vec::from_iter(self.0.into_values())).unwrap_or_default()
+    }
+}

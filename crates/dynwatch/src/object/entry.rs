@@ -1,0 +1,112 @@
+use std::{collections::BTreeMap, fmt, marker::PhantomData, sync::Arc};
+
+use kube::Resource;
+use serde::de::DeserializeOwned;
+
+use super::Record;
+use crate::{Key, error::Result};
+
+/// A type that objects can be decoded to: k8s-openapi's, those from kube's derive, `DynamicObject`,
+/// `kube::core::Object` and `PartialObjectMeta`. It is implemented for all that qualify.
+pub trait Object: Resource + DeserializeOwned + Send + Sync + 'static {}
+
+impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Object for K {}
+
+/// One state of a cached object. It is cheap to clone, and gives metadata without decoding.
+pub struct Entry<K> {
+    pub(crate) record: Record,
+    keep_decoded: bool,
+    decodes_to: PhantomData<fn() -> K>,
+}
+
+impl<K> Entry<K> {
+    pub(crate) fn new(record: Record, keep_decoded: bool) -> Self {
+        Self { record, keep_decoded, decodes_to: PhantomData }
+    }
+
+    /// The object's `apiVersion`.
+    pub fn api_version(&self) -> &str {
+        self.record.api_version()
+    }
+
+    /// The object's kind, as the server spells it.
+    pub fn kind(&self) -> &str {
+        self.record.kind()
+    }
+
+    /// The namespace; `""` for a cluster-scoped object.
+    pub fn namespace(&self) -> &str {
+        self.record.namespace()
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        self.record.name()
+    }
+
+    /// The namespace and name.
+    pub fn key(&self) -> Key {
+        self.record.key()
+    }
+
+    /// `metadata.uid`.
+    pub fn uid(&self) -> &str {
+        self.record.uid()
+    }
+
+    /// `metadata.resourceVersion`.
+    pub fn resource_version(&self) -> &str {
+        self.record.resource_version()
+    }
+
+    /// `metadata.generation`, for kinds that have one.
+    pub fn generation(&self) -> Option<i64> {
+        self.record.generation()
+    }
+
+    /// Whether `metadata.deletionTimestamp` is set.
+    pub fn is_deleting(&self) -> bool {
+        self.record.is_deleting()
+    }
+
+    /// A copy of the labels.
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        self.record.labels()
+    }
+
+    /// A copy of the annotations.
+    pub fn annotations(&self) -> BTreeMap<String, String> {
+        self.record.annotations()
+    }
+
+    /// Decodes the object to any type, such as a struct of the few fields that you need.
+    ///
+    /// # Errors
+    /// [`Error::Decode`](crate::Error::Decode) if it does not fit.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        self.record.parse()
+    }
+}
+
+impl<K: Object> Entry<K> {
+    /// Decodes the object. It has no `managedFields`.
+    ///
+    /// # Errors
+    /// [`Error::Decode`](crate::Error::Decode) if it does not fit `K`. That is logged once per object.
+    pub fn object(&self) -> Result<Arc<K>> {
+        self.record.decode(self.keep_decoded)
+    }
+}
+
+impl<K> Clone for Entry<K> {
+    fn clone(&self) -> Self {
+        Self::new(self.record.clone(), self.keep_decoded)
+    }
+}
+
+/// Prints the kind and key, never the body.
+impl<K> fmt::Debug for Entry<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.record.fmt(f)
+    }
+}

@@ -1,0 +1,307 @@
+//! The stored form of an object: its JSON, and where in it the routing fields lie.
+
+use std::{
+    any::Any,
+    collections::BTreeMap,
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use serde::de::DeserializeOwned;
+
+use crate::{
+    Key,
+    error::{Error, Result},
+    text::{one_line, without_values},
+};
+
+/// operator-sdk's annotations, for an owner that an owner reference cannot name.
+pub(crate) const OWNER_KEY: &str = "operator-sdk/primary-resource";
+pub(crate) const OWNER_KIND: &str = "operator-sdk/primary-resource-type";
+/// Those hold no UID, so they cannot tell an owner from an earlier namesake.
+pub(crate) const OWNER_UID: &str = "dynwatch/owner-uid";
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Span {
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Span {
+    pub fn of(self, text: &str) -> &str {
+        &text[self.start as usize..self.end as usize]
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spans {
+    pub json: Span,
+    pub api_version: Span,
+    pub kind: Span,
+    pub namespace: Span,
+    pub name: Span,
+    pub uid: Span,
+    pub resource_version: Span,
+    /// These three cover JSON; the others above cover plain text.
+    pub labels: Span,
+    pub annotations: Span,
+    pub finalizers: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Link {
+    Controller,
+    Reference,
+    Annotation,
+}
+
+pub(super) struct OwnerSpans {
+    pub link: Link,
+    pub group: Span,
+    pub kind: Span,
+    pub namespace: Span,
+    pub name: Span,
+    pub uid: Span,
+}
+
+/// An owner, as its child names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NamedOwner<'a> {
+    pub link: Link,
+    pub group: &'a str,
+    pub kind: &'a str,
+    /// For a reference, the child's own namespace: it does not say whether the owner has one.
+    pub namespace: &'a str,
+    pub name: &'a str,
+    /// Empty in annotations that another runtime wrote.
+    pub uid: &'a str,
+}
+
+impl NamedOwner<'_> {
+    pub fn is(&self, record: &Record) -> bool {
+        if self.uid.is_empty() { self.names(record) } else { self.uid == record.uid() }
+    }
+
+    /// Whether it names `record` or an earlier object of the same name.
+    pub fn names(&self, record: &Record) -> bool {
+        (self.name, self.kind, self.group) == (record.name(), record.kind(), record.group())
+            && (record.namespace().is_empty() || self.namespace == record.namespace())
+    }
+}
+
+struct Stored {
+    /// The JSON, then the plain form of any routing field that it holds escaped.
+    text: Box<str>,
+    spans: Spans,
+    owners: Box<[OwnerSpans]>,
+    generation: Option<std::num::NonZeroI64>,
+    deleting: bool,
+    /// A failure to decode has been logged.
+    reported: AtomicBool,
+    /// Some reconciler has been given the object.
+    reconciled: AtomicBool,
+    /// The last list that held the object.
+    listed: AtomicU32,
+    decoded: OnceLock<Arc<dyn Any + Send + Sync>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Record(Arc<Stored>);
+
+impl Record {
+    pub(super) fn new(
+        text: &str,
+        spans: Spans,
+        owners: Vec<OwnerSpans>,
+        generation: i64,
+        deleting: bool,
+    ) -> Self {
+        Self(Arc::new(Stored {
+            text: text.into(),
+            spans,
+            owners: owners.into(),
+            generation: std::num::NonZeroI64::new(generation),
+            deleting,
+            reported: false.into(),
+            reconciled: false.into(),
+            listed: 0.into(),
+            decoded: OnceLock::new(),
+        }))
+    }
+
+    fn text(&self, span: Span) -> &str {
+        span.of(&self.0.text)
+    }
+
+    pub fn json(&self) -> &str {
+        self.text(self.0.spans.json)
+    }
+
+    pub fn api_version(&self) -> &str {
+        self.text(self.0.spans.api_version)
+    }
+
+    pub fn group(&self) -> &str {
+        group_of(self.api_version())
+    }
+
+    pub fn kind(&self) -> &str {
+        self.text(self.0.spans.kind)
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.text(self.0.spans.namespace)
+    }
+
+    pub fn name(&self) -> &str {
+        self.text(self.0.spans.name)
+    }
+
+    pub fn key(&self) -> Key {
+        Key::new(self.namespace(), self.name())
+    }
+
+    pub fn uid(&self) -> &str {
+        self.text(self.0.spans.uid)
+    }
+
+    pub fn resource_version(&self) -> &str {
+        self.text(self.0.spans.resource_version)
+    }
+
+    pub fn version_number(&self) -> u64 {
+        version_number(self.resource_version())
+    }
+
+    pub fn generation(&self) -> Option<i64> {
+        self.0.generation.map(i64::from)
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.0.deleting
+    }
+
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        self.optional(self.0.spans.labels)
+    }
+
+    pub fn annotations(&self) -> BTreeMap<String, String> {
+        self.optional(self.0.spans.annotations)
+    }
+
+    pub fn finalizers(&self) -> Vec<String> {
+        self.optional(self.0.spans.finalizers)
+    }
+
+    fn optional<T: DeserializeOwned + Default>(&self, span: Span) -> T {
+        match self.text(span) {
+            "" => T::default(),
+            json => serde_json::from_str(json).unwrap_or_default(),
+        }
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = NamedOwner<'_>> {
+        self.0.owners.iter().map(|owner| NamedOwner {
+            link: owner.link,
+            group: self.text(owner.group),
+            kind: self.text(owner.kind),
+            namespace: self.text(owner.namespace),
+            name: self.text(owner.name),
+            uid: self.text(owner.uid),
+        })
+    }
+
+    /// The one owner that manages the object, by reference or by annotation.
+    pub fn controller(&self) -> Option<NamedOwner<'_>> {
+        self.owners().find(|owner| owner.link != Link::Reference)
+    }
+
+    /// Unique among the records that are alive.
+    pub fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub fn listed_in(&self) -> u32 {
+        self.0.listed.load(Relaxed)
+    }
+
+    pub fn mark_listed(&self, list: u32) {
+        self.0.listed.store(list, Relaxed);
+    }
+
+    pub fn failed_to_decode(&self) -> bool {
+        self.0.reported.load(Relaxed)
+    }
+
+    pub fn was_reconciled(&self) -> bool {
+        self.0.reconciled.load(Relaxed)
+    }
+
+    pub fn mark_reconciled(&self) {
+        self.0.reconciled.store(true, Relaxed);
+    }
+
+    /// Carries on what is known about the object from its previous state.
+    pub fn succeed(&self, previous: &Self) {
+        if self.uid() == previous.uid() {
+            self.0.reported.fetch_or(previous.0.reported.load(Relaxed), Relaxed);
+            self.0.reconciled.fetch_or(previous.was_reconciled(), Relaxed);
+        }
+    }
+
+    /// Decodes as the watch's type. A failure is logged once, until the object decodes again.
+    pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self, keep: bool) -> Result<Arc<K>> {
+        if let Some(kept) = self.0.decoded.get().and_then(|kept| kept.clone().downcast().ok()) {
+            return Ok(kept);
+        }
+        let object = Arc::new(self.parse::<K>().inspect_err(|error| {
+            if !self.0.reported.swap(true, Relaxed) {
+                tracing::warn!("{error}");
+            }
+        })?);
+        if self.0.reported.load(Relaxed) {
+            self.0.reported.store(false, Relaxed);
+        }
+        if keep {
+            let _ = self.0.decoded.set(object.clone());
+        }
+        Ok(object)
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(self.json()).map_err(|error| {
+            // Tracking the path is slow, so it is done only after a failure.
+            let again = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(
+                self.json(),
+            ));
+            let path = again.err().map(|error| error.path().to_string()).unwrap_or_default();
+            let reason = one_line(&format!("{} at {path}", without_values(&error)));
+            Error::Decode { kind: self.kind().into(), key: self.key(), reason }
+        })
+    }
+}
+
+/// Never the body: it could be a Secret.
+impl fmt::Debug for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind(), self.key())
+    }
+}
+
+pub(crate) fn group_of(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
+}
+
+/// `Kind.group`, or `Kind` for the core group.
+pub(crate) fn group_kind(group: &str, kind: &str) -> String {
+    if group.is_empty() { kind.into() } else { format!("{kind}.{group}") }
+}
+
+/// Kubernetes orders the resourceVersions of one resource as integers. An aggregated API that uses
+/// other text gets 0, so nothing is ever taken to be newer there.
+pub(crate) fn version_number(resource_version: &str) -> u64 {
+    resource_version.parse().unwrap_or_default()
+}

@@ -1,0 +1,438 @@
+//! Turns the server's JSON into records in one pass, decoding nothing but routing fields.
+//!
+//! Values are skipped as raw text, which serde_json does without recursion, so no depth of nesting can
+//! fail a list or overflow the stack here.
+
+use std::{borrow::Cow, collections::BTreeMap, fmt};
+
+use kube::core::Status;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeSeed, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
+use serde_json::value::RawValue;
+
+use super::record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of};
+use crate::{kind::Served, text::without_values};
+
+const KEPT_BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub(crate) enum WatchEvent {
+    Changed(Record),
+    Deleted(Record),
+    Bookmark(String),
+    Error(Box<Status>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Page {
+    pub records: Vec<Record>,
+    pub resource_version: String,
+    /// The continue token; empty on the last page.
+    pub next: String,
+}
+
+/// Holds the object being scanned. Its buffer is reused from one object to the next.
+pub(crate) struct Scanner {
+    /// Starts with `apiVersion` and `kind`, which list items and metadata-only objects do not carry.
+    text: String,
+    head: Spans,
+    metadata_only: bool,
+    spans: Spans,
+    owner_references: Span,
+    generation: i64,
+    deleting: bool,
+}
+
+impl Scanner {
+    pub fn new(served: &Served, metadata_only: bool) -> Self {
+        let mut text = String::from(r#"{"apiVersion":""#);
+        let api_version = append(&mut text, &served.api_version());
+        text.push_str(r#"","kind":""#);
+        let kind = append(&mut text, &served.kind);
+        text.push('"');
+        let head =
+            Spans { api_version, kind, json: Span { start: 0, end: text.len() as u32 }, ..Spans::default() };
+        Self {
+            text,
+            head,
+            metadata_only,
+            spans: head,
+            owner_references: Span::default(),
+            generation: 0,
+            deleting: false,
+        }
+    }
+
+    pub fn object(&mut self, bytes: &[u8]) -> Result<Record, String> {
+        run(bytes, Body(self))?;
+        self.finish()
+    }
+
+    pub fn event(&mut self, line: &[u8]) -> Result<WatchEvent, String> {
+        #[derive(Deserialize)]
+        struct Failure {
+            object: Box<Status>,
+        }
+        match run(line, Event(self))? {
+            "ADDED" | "MODIFIED" => self.finish().map(WatchEvent::Changed),
+            "DELETED" => self.finish().map(WatchEvent::Deleted),
+            "BOOKMARK" => {
+                let version = self.plain(self.spans.resource_version)?;
+                Ok(WatchEvent::Bookmark(version.of(&self.text).into()))
+            }
+            "ERROR" => match serde_json::from_slice::<Failure>(line) {
+                Ok(failure) => Ok(WatchEvent::Error(failure.object)),
+                Err(error) => Err(without_values(&error)),
+            },
+            _ => Err("not a watch event".into()),
+        }
+    }
+
+    pub fn page(&mut self, bytes: &[u8]) -> Result<Page, String> {
+        run(bytes, List(self))?
+    }
+
+    fn begin(&mut self) {
+        self.text.truncate(self.head.json.end as usize);
+        self.text.shrink_to(KEPT_BUFFER_BYTES);
+        (self.spans, self.owner_references, self.generation, self.deleting) =
+            (self.head, Span::default(), 0, false);
+    }
+
+    /// Appends `"key":value` and tells where the value lies.
+    fn copy(&mut self, key: &RawValue, value: &RawValue) -> Span {
+        if !self.text.ends_with('{') {
+            self.text.push(',');
+        }
+        self.text.push_str(key.get());
+        self.text.push(':');
+        append(&mut self.text, value.get())
+    }
+
+    fn finish(&mut self) -> Result<Record, String> {
+        let mut spans = self.spans;
+        for span in [&mut spans.namespace, &mut spans.name, &mut spans.uid, &mut spans.resource_version] {
+            *span = self.plain(*span)?;
+        }
+        if spans.name.of(&self.text).is_empty() {
+            return Err("an object has no name".into());
+        }
+        let mut owners = self.referenced_owners(spans.namespace)?;
+        // Controllers copy annotations down, as from a Deployment to its ReplicaSets.
+        if owners.iter().all(|owner| owner.link != Link::Controller) {
+            owners.extend(self.annotated_owner());
+        }
+        Ok(Record::new(&self.text, spans, owners, self.generation, self.deleting))
+    }
+
+    /// From a JSON string to its plain text: in place unless it has escapes.
+    fn plain(&mut self, json: Span) -> Result<Span, String> {
+        match json.of(&self.text) {
+            "" | "null" => Ok(Span::default()),
+            raw if raw.starts_with('"') && !raw.contains('\\') => {
+                Ok(Span { start: json.start + 1, end: json.end - 1 })
+            }
+            raw => {
+                let text: String =
+                    serde_json::from_str(raw).map_err(|_| "a metadata field is not a string")?;
+                Ok(append(&mut self.text, &text))
+            }
+        }
+    }
+
+    fn referenced_owners(&mut self, namespace: Span) -> Result<Vec<OwnerSpans>, String> {
+        #[derive(Deserialize)]
+        struct Reference<'a> {
+            #[serde(borrow, rename = "apiVersion")]
+            api_version: &'a RawValue,
+            kind: &'a RawValue,
+            name: &'a RawValue,
+            uid: &'a RawValue,
+            controller: Option<bool>,
+        }
+        let json = self.owner_references.of(&self.text);
+        if matches!(json, "" | "null") {
+            return Ok(Vec::new());
+        }
+        let references: Vec<Reference<'_>> =
+            serde_json::from_str(json).map_err(|error| without_values(&error))?;
+        let locate = |raw: &RawValue| {
+            let start = raw.get().as_ptr().addr() - self.text.as_ptr().addr();
+            Span { start: start as u32, end: (start + raw.get().len()) as u32 }
+        };
+        let mut owners: Vec<OwnerSpans> = (references.iter())
+            .map(|reference| OwnerSpans {
+                link: if reference.controller == Some(true) { Link::Controller } else { Link::Reference },
+                group: locate(reference.api_version),
+                kind: locate(reference.kind),
+                namespace,
+                name: locate(reference.name),
+                uid: locate(reference.uid),
+            })
+            .collect();
+        for owner in &mut owners {
+            for span in [&mut owner.group, &mut owner.kind, &mut owner.name, &mut owner.uid] {
+                *span = self.plain(*span)?;
+            }
+            owner.group.end = owner.group.start + group_of(owner.group.of(&self.text)).len() as u32;
+        }
+        Ok(owners)
+    }
+
+    fn annotated_owner(&mut self) -> Option<OwnerSpans> {
+        let json = Some(self.spans.annotations.of(&self.text)).filter(|json| json.contains(OWNER_KIND))?;
+        let annotations: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
+        let (key, group_kind) = (annotations.get(OWNER_KEY)?, annotations.get(OWNER_KIND)?);
+        let (namespace, name) = key.split_once('/').unwrap_or(("", key));
+        let (kind, group) = group_kind.split_once('.').unwrap_or((group_kind, ""));
+        let uid = annotations.get(OWNER_UID).map_or("", String::as_str);
+        (!name.is_empty()).then(|| {
+            let [group, kind, namespace, name, uid] =
+                [group, kind, namespace, name, uid].map(|part| append(&mut self.text, part));
+            OwnerSpans { link: Link::Annotation, group, kind, namespace, name, uid }
+        })
+    }
+}
+
+/// Offsets fit in 32 bits, because the limit on a message is far below that.
+fn append(text: &mut String, part: &str) -> Span {
+    let start = text.len() as u32;
+    text.push_str(part);
+    Span { start, end: text.len() as u32 }
+}
+
+fn run<'de, V: Visitor<'de>>(bytes: &'de [u8], visitor: V) -> Result<V::Value, String> {
+    let mut json = serde_json::Deserializer::from_str(str::from_utf8(bytes).map_err(|_| "not UTF-8")?);
+    let value = json.deserialize_map(visitor).and_then(|value| json.end().map(|()| value));
+    value.map_err(|error| without_values(&error))
+}
+
+/// Lets a visitor stand where serde takes a seed.
+struct Seed<V>(V);
+
+impl<'de, V: Visitor<'de>> DeserializeSeed<'de> for Seed<V> {
+    type Value = V::Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<V::Value, D::Error> {
+        deserializer.deserialize_any(self.0)
+    }
+}
+
+struct Body<'a>(&'a mut Scanner);
+
+impl<'de> Visitor<'de> for Body<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let scanner = self.0;
+        scanner.begin();
+        while let Some(key) = map.next_key::<&RawValue>()? {
+            if key.get() == r#""metadata""# {
+                map.next_value_seed(Seed(Metadata(scanner)))?;
+            } else if scanner.metadata_only || matches!(key.get(), r#""apiVersion""# | r#""kind""#) {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                scanner.copy(key, map.next_value()?);
+            }
+        }
+        scanner.spans.json.end = append(&mut scanner.text, "}").end;
+        Ok(())
+    }
+}
+
+struct Metadata<'a>(&'a mut Scanner);
+
+impl<'de> Visitor<'de> for Metadata<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("metadata")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let scanner = self.0;
+        scanner.text.push_str(r#","metadata":{"#);
+        while let Some(key) = map.next_key::<&RawValue>()? {
+            if key.get() == r#""managedFields""# {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let value: &RawValue = map.next_value()?;
+            let span = scanner.copy(key, value);
+            match key.get().trim_matches('"') {
+                "name" => scanner.spans.name = span,
+                "namespace" => scanner.spans.namespace = span,
+                "uid" => scanner.spans.uid = span,
+                "resourceVersion" => scanner.spans.resource_version = span,
+                "labels" => scanner.spans.labels = span,
+                "annotations" => scanner.spans.annotations = span,
+                "finalizers" => scanner.spans.finalizers = span,
+                "ownerReferences" => scanner.owner_references = span,
+                "generation" => scanner.generation = value.get().parse().unwrap_or_default(),
+                "deletionTimestamp" => scanner.deleting = value.get() != "null",
+                _ => {}
+            }
+        }
+        scanner.text.push('}');
+        Ok(())
+    }
+}
+
+/// Gives the event's type, and leaves its object in the scanner.
+struct Event<'a>(&'a mut Scanner);
+
+impl<'de> Visitor<'de> for Event<'_> {
+    type Value = &'de str;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a watch event")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<&'de str, A::Error> {
+        let (mut event_type, mut object) = ("", None);
+        while let Some(key) = map.next_key()? {
+            match key {
+                "type" => event_type = map.next_value()?,
+                "object" => object = Some(map.next_value_seed(Seed(Body(self.0)))?),
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        object.map(|()| event_type).ok_or_else(|| A::Error::missing_field("object"))
+    }
+}
+
+struct List<'a>(&'a mut Scanner);
+
+impl<'de> Visitor<'de> for List<'_> {
+    type Value = Result<Page, String>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let (mut items, mut metadata) = (None, kube::core::ListMeta::default());
+        while let Some(key) = map.next_key::<Cow<'_, str>>()? {
+            match &*key {
+                "items" => items = Some(map.next_value_seed(Seed(Items(self.0)))?),
+                "metadata" => metadata = map.next_value()?,
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        // Any JSON object would otherwise pass for an empty list.
+        let records = items.ok_or_else(|| A::Error::missing_field("items"))?;
+        let resource_version = (metadata.resource_version.filter(|version| !version.is_empty()))
+            .ok_or_else(|| A::Error::missing_field("resourceVersion"))?;
+        Ok(records.map(|records| Page {
+            records,
+            resource_version,
+            next: metadata.continue_.unwrap_or_default(),
+        }))
+    }
+}
+
+struct Items<'a>(&'a mut Scanner);
+
+impl<'de> Visitor<'de> for Items<'_> {
+    type Value = Result<Vec<Record>, String>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of objects")
+    }
+
+    /// Go writes an empty list as `null`.
+    fn visit_unit<E>(self) -> Result<Self::Value, E> {
+        Ok(Ok(Vec::new()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+        let mut records = Ok(Vec::new());
+        while items.next_element_seed(Seed(Body(self.0)))?.is_some() {
+            records = records.and_then(|mut records: Vec<_>| {
+                records.push(self.0.finish()?);
+                Ok(records)
+            });
+        }
+        Ok(records)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{record, widgets};
+
+    #[test]
+    fn a_record_is_the_object_with_its_type_and_without_managed_fields() {
+        let metadata = json!({"name": "a\"<b>", "labels": {"x": "y"}, "generation": 3});
+        let mut object = json!({"metadata": metadata, "spec": {"managedFields": 1}});
+        object["metadata"]["managedFields"] = json!([{"manager": "m"}]);
+        let stored = record(&object);
+        assert_eq!((stored.name(), stored.namespace(), stored.generation()), ("a\"<b>", "", Some(3)));
+        assert_eq!(
+            stored.parse::<Value>().unwrap(),
+            json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata, "spec": {"managedFields": 1}})
+        );
+    }
+
+    #[test]
+    fn owner_annotations_are_read_in_each_form_but_not_under_a_controller() {
+        for (key, namespace) in [("ns/app", "ns"), ("/app", ""), ("app", "")] {
+            let mut object =
+                json!({"metadata": {"name": "c", "annotations": {OWNER_KEY: key, OWNER_KIND: "App.a.b"}}});
+            let child = record(&object);
+            let owner = child.controller().unwrap();
+            assert_eq!(
+                (owner.group, owner.kind, owner.namespace, owner.name),
+                ("a.b", "App", namespace, "app")
+            );
+
+            object["metadata"]["ownerReferences"] =
+                json!([{"apiVersion": "apps/v1", "kind": "D", "name": "d", "uid": "u", "controller": true}]);
+            let child = record(&object);
+            assert_eq!(
+                child.owners().map(|owner| (owner.group, owner.uid)).collect::<Vec<_>>(),
+                [("apps", "u")]
+            );
+        }
+    }
+
+    #[test]
+    fn only_a_real_list_reads_as_empty() {
+        let mut scanner = Scanner::new(&widgets("v1"), false);
+        for text in ["{}", "[]", "null", "<html>", r#"{"items":[]}"#, r#"{"kind":"Status","metadata":{}}"#] {
+            assert!(scanner.page(text.as_bytes()).is_err(), "{text}");
+        }
+        assert!(
+            scanner.page(br#"{"items":null,"metadata":{"resourceVersion":"1"}}"#).unwrap().records.is_empty()
+        );
+    }
+
+    #[test]
+    fn deep_nesting_is_stored_and_fails_only_the_decode() {
+        let text =
+            format!(r#"{{"metadata":{{"name":"a"}},"spec":{}{}}}"#, "[".repeat(500_000), "]".repeat(500_000));
+        let stored = Scanner::new(&widgets("v1"), false).object(text.as_bytes()).unwrap();
+        assert!(stored.parse::<Value>().unwrap_err().to_string().contains("recursion limit"));
+    }
+
+    #[test]
+    fn a_decode_error_names_the_field_and_not_its_value() {
+        #[derive(Debug, Deserialize)]
+        struct Typed {
+            #[serde(rename = "data")]
+            _data: BTreeMap<String, u32>,
+        }
+        let error =
+            record(&json!({"metadata": {"name": "a"}, "data": {"password": "hunter2"}})).parse::<Typed>();
+        assert_eq!(error.unwrap_err().to_string(), "Widget a does not decode: expected u32 at data.password");
+    }
+}

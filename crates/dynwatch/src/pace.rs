@@ -1,0 +1,61 @@
+//! How fast requests may be repeated.
+
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+/// Doubling delays that never run out.
+#[derive(Debug)]
+pub(crate) struct Backoff {
+    builder: ExponentialBuilder,
+    delays: Option<ExponentialBackoff>,
+}
+
+impl Backoff {
+    pub fn new(first: Duration, last: Duration) -> Self {
+        Self {
+            builder: ExponentialBuilder::new().with_min_delay(first).with_max_delay(last).without_max_times(),
+            delays: None,
+        }
+    }
+
+    /// Stretches each delay by up to as much again.
+    pub fn jittered(first: Duration, last: Duration) -> Self {
+        Self { builder: Self::new(first, last).builder.with_jitter(), delays: None }
+    }
+
+    pub fn next(&mut self) -> Duration {
+        self.delays.get_or_insert_with(|| self.builder.build()).next().unwrap_or_default()
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        self.delays.is_none()
+    }
+
+    pub fn reset(&mut self) {
+        self.delays = None;
+    }
+}
+
+/// Lets a burst through at once, and then one call per period.
+#[derive(Debug)]
+pub(crate) struct Throttle {
+    period: Duration,
+    burst: u32,
+    /// When the calls so far would be over at one per period.
+    busy_until: Instant,
+}
+
+impl Throttle {
+    pub fn new(burst: u32, period: Duration) -> Self {
+        Self { period, burst, busy_until: Instant::now() }
+    }
+
+    /// Cancelling this uses up nothing.
+    pub async fn admit(&mut self) {
+        if let Some(free) = self.busy_until.checked_sub(self.period * self.burst) {
+            crate::tasks::sleep_until(Some(free)).await;
+        }
+        self.busy_until = self.busy_until.max(Instant::now()) + self.period;
+    }
+}

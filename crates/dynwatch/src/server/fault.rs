@@ -1,0 +1,66 @@
+use std::time::Duration;
+
+use kube::core::Status;
+
+use crate::{Error, text::one_line};
+
+/// No server asks for more; a proxy that does must not stop a watch for good.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
+
+/// Why a request failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("the API server answered {}: {}", .status.code, .status.message)]
+    Refused { status: Box<Status>, retry_after: Option<Duration> },
+    #[error("no answer from the API server: {0}")]
+    Broken(String),
+    #[error("a malformed answer from the API server: {0}")]
+    Malformed(String),
+    #[error("an answer from the API server is larger than the limit of {0} bytes")]
+    TooLarge(usize),
+}
+
+impl Fault {
+    /// `seconds` is the `Retry-After` header; inside a watch, the status carries it.
+    pub fn refused(mut status: Box<Status>, seconds: Option<u64>) -> Self {
+        status.message = one_line(&status.message);
+        let seconds = seconds.or(status.details.as_ref().map(|details| details.retry_after_seconds.into()));
+        let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER));
+        Self::Refused { retry_after: retry_after.filter(|_| status.code == 429), status }
+    }
+
+    pub fn code(&self) -> Option<u16> {
+        if let Self::Refused { status, .. } = self { Some(status.code) } else { None }
+    }
+
+    fn says(&self, words: &str) -> bool {
+        matches!(self, Self::Refused { status, .. } if status.message.contains(words))
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// The resourceVersion or continue token can no longer be served.
+    pub fn is_expired(&self) -> bool {
+        self.code() == Some(410) || self.says("Too large resource version")
+    }
+
+    /// The server is building its watch cache, which takes milliseconds, whatever `Retry-After` says.
+    pub fn is_cold_cache(&self) -> bool {
+        self.code() == Some(429) && self.says("storage is (re)initializing")
+    }
+
+    pub fn retry_after(&self) -> Duration {
+        if let Self::Refused { retry_after: Some(delay), .. } = self { *delay } else { Duration::ZERO }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Refused { status, .. } => Self::Api(status),
+            other => Self::Connection(other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! List and watch requests for one collection.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderValue, Request, header};
+use kube::{client::Body, core::Selector};
+
+use super::{Fault, Transport};
+use crate::{
+    kind::Served,
+    object::{Page, Scanner},
+    pace::Backoff,
+    selector::Fields,
+};
+
+/// Aggregated servers need not know the metadata forms, hence the plain fallback.
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+/// About two and a half seconds in all. A cache that stays cold longer has a dead conversion webhook.
+const COLD_CACHE_RETRIES: usize = 18;
+
+/// Which objects of a kind, and how much of each.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Selection {
+    pub labels: Selector,
+    pub fields: Fields,
+    pub metadata_only: bool,
+}
+
+impl Selection {
+    pub fn is_everything(&self) -> bool {
+        self.labels.selects_all() && self.fields.is_empty()
+    }
+}
+
+impl std::hash::Hash for Selection {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        (self.labels.to_string(), &self.fields, self.metadata_only).hash(state);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Query {
+    pub served: Arc<Served>,
+    /// `""` for all.
+    pub namespace: String,
+    pub selection: Selection,
+}
+
+impl Query {
+    pub fn scanner(&self) -> Scanner {
+        Scanner::new(&self.served, self.selection.metadata_only)
+    }
+
+    /// One page of a consistent list. A list at resourceVersion 0 can be empty when a webhook is dead.
+    pub async fn page(&self, transport: &Transport, size: u32, token: &str) -> Result<Page, Fault> {
+        let size = size.to_string();
+        let parameters = [("limit", size.as_str()), ("continue", token)];
+        let response =
+            when_warm(|| async { transport.fetch(self.request(&parameters, METADATA_LIST)?).await }).await?;
+        self.scanner().page(response.body()).map_err(Fault::Malformed)
+    }
+
+    /// The cheapest list that shows whether the resource is there, and its current resourceVersion.
+    pub async fn sample(&self, transport: &Transport) -> Result<Page, Fault> {
+        // The field selector stays, since a role may allow one name only.
+        let selection =
+            Selection { labels: Selector::default(), metadata_only: true, ..self.selection.clone() };
+        Self { selection, ..self.clone() }.page(transport, 1, "").await
+    }
+
+    pub(super) async fn watch(&self, transport: &Transport, from: &str, seconds: u64) -> Result<Body, Fault> {
+        let seconds = seconds.to_string();
+        let parameters = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", from),
+            ("timeoutSeconds", &seconds),
+        ];
+        when_warm(|| async {
+            let mut request = self.request(&parameters, METADATA)?;
+            // kube cannot read the gzip framing that servers use for watches from 1.37 on.
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            transport.open(request).await
+        })
+        .await
+    }
+
+    fn request(&self, parameters: &[(&str, &str)], metadata: &str) -> Result<Request<Vec<u8>>, Fault> {
+        let (labels, fields) = (self.selection.labels.to_string(), self.selection.fields.to_string());
+        let selectors = [("labelSelector", labels.as_str()), ("fieldSelector", &fields)];
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(parameters.iter().chain(&selectors).filter(|(_, value)| !value.is_empty()))
+            .finish();
+        let accept = if self.selection.metadata_only { metadata } else { "application/json" };
+        Transport::get(&format!("{}?{query}", self.served.path(&self.namespace)), accept)
+    }
+}
+
+async fn when_warm<T, F: Future<Output = Result<T, Fault>>>(request: impl Fn() -> F) -> Result<T, Fault> {
+    let mut backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(200));
+    for _ in 0..COLD_CACHE_RETRIES {
+        match request().await {
+            Err(fault) if fault.is_cold_cache() => tokio::time::sleep(backoff.next()).await,
+            answer => return answer,
+        }
+    }
+    request().await
+}

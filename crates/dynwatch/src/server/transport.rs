@@ -1,0 +1,105 @@
+//! One request: a deadline, a size limit, and no retries.
+
+use std::time::Duration;
+
+use http::{Request, Response, header};
+use http_body_util::BodyExt;
+use kube::{Client, client::Body, core::Status};
+use parking_lot::RwLock;
+use tracing::{Dispatch, instrument::WithSubscriber};
+
+use super::Fault;
+use crate::error::with_causes;
+
+const MAX_ERROR_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub request_timeout: Duration,
+    pub watch_timeout: Duration,
+    pub message_bytes: usize,
+}
+
+pub(crate) struct Transport {
+    /// Taken away at the stop, so that handles which outlive the manager keep no connection open.
+    client: RwLock<Option<Client>>,
+    pub limits: Limits,
+}
+
+impl Transport {
+    pub fn new(client: Client, limits: Limits) -> Self {
+        Self { client: RwLock::new(Some(client)), limits }
+    }
+
+    pub fn close(&self) {
+        self.client.write().take();
+    }
+
+    /// Sends a request and reads the whole answer.
+    pub async fn fetch(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Fault> {
+        self.in_time(async {
+            let (head, body) = self.send(request).await?.into_parts();
+            Ok(Response::from_parts(head, read(body, self.limits.message_bytes).await?))
+        })
+        .await
+    }
+
+    /// Sends a request and gives the body as a stream.
+    pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Body, Fault> {
+        Ok(self.in_time(self.send(request)).await?.into_body())
+    }
+
+    pub async fn get_json<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T, Fault> {
+        Self::json(self.fetch(Self::get(path, "application/json")?).await?.body())
+    }
+
+    pub fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
+        Request::get(url).header(header::ACCEPT, accept).body(Vec::new()).map_err(|error| broken(&error))
+    }
+
+    pub fn json<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
+        serde_json::from_slice(body).map_err(|error| Fault::Malformed(crate::text::without_values(&error)))
+    }
+
+    async fn in_time<T>(&self, request: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        let limit = self.limits.request_timeout;
+        // kube logs an error for every failed attempt; we log each change of state instead.
+        let quiet = request.with_subscriber(Dispatch::none());
+        tokio::time::timeout(limit, quiet)
+            .await
+            .map_err(|_| Fault::Broken(format!("timed out after {limit:?}")))?
+    }
+
+    async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
+        let client =
+            self.client.read().clone().ok_or_else(|| Fault::Broken("the manager has stopped".into()))?;
+        let response = client.send(request.map(Body::from)).await.map_err(|error| broken(&error))?;
+        let code = response.status();
+        if code.is_success() || code == http::StatusCode::NOT_MODIFIED {
+            return Ok(response);
+        }
+        let retry_after =
+            response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let body = read(response.into_body(), MAX_ERROR_BYTES).await.unwrap_or_default();
+        // A missing API and a dead aggregated one answer in plain text.
+        let status = serde_json::from_slice::<Status>(&body)
+            .unwrap_or_else(|_| Status::failure(&String::from_utf8_lossy(&body[..body.len().min(200)]), ""));
+        Err(Fault::refused(status.with_code(code.as_u16()).boxed(), retry_after))
+    }
+}
+
+async fn read(mut body: Body, limit: usize) -> Result<Vec<u8>, Fault> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let data = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
+        if bytes.len() + data.len() > limit {
+            return Err(Fault::TooLarge(limit));
+        }
+        bytes.extend_from_slice(&data);
+    }
+    Ok(bytes)
+}
+
+pub(super) fn broken(error: &(dyn std::error::Error + 'static)) -> Fault {
+    Fault::Broken(crate::text::one_line(&with_causes(error)))
+}

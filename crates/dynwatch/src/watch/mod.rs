@@ -1,0 +1,210 @@
+//! Describing a watch, and the handles that read it.
+
+mod handle;
+mod kinds;
+mod namespaces;
+mod set;
+mod source;
+
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+pub use handle::Handle;
+pub(crate) use handle::Member;
+pub use kinds::Kinds;
+pub(crate) use kinds::Rule;
+use kube::{
+    Resource,
+    core::{DynamicObject, PartialObjectMeta},
+};
+pub(crate) use namespaces::namespaces_matching;
+pub use set::KindSet;
+pub(crate) use set::Set;
+pub use source::Source;
+pub(crate) use source::{Group, SourceListener};
+
+use crate::{
+    Error, Kind, Labels, NamespaceSet, Object, Readiness,
+    cache::{Index, Reading},
+    error::Result,
+    informer::{Identity, Namespaces, Registry},
+    object::Record,
+    selector::Fields,
+    server::Selection,
+    tasks::contain,
+    text::check_label,
+};
+
+pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
+
+/// Describes what to watch. [`Manager::watch`](crate::Manager::watch) starts it, and reports any
+/// malformed part.
+///
+/// By default a watch covers all namespaces and all objects. Equal watches share one connection and one
+/// copy of the objects, whatever their Rust types and indexes.
+///
+/// ```
+/// # use dynwatch::Watch;
+/// # use k8s_openapi::api::core::v1::{Pod, Secret};
+/// # use kube::core::PartialObjectMeta;
+/// let pods = Watch::<Pod>::typed().labels("app=web").namespaces(["shop"]);
+/// let secrets = Watch::<PartialObjectMeta<Secret>>::typed();
+/// let routes = Watch::dynamic("route.openshift.io/v1/Route".parse()?);
+/// # Ok::<(), dynwatch::Error>(())
+/// ```
+#[must_use]
+pub struct Watch<K> {
+    identity: Identity,
+    reading: Reading,
+    readiness: Option<ReadinessRule>,
+    plural: Option<String>,
+    /// The first malformed part.
+    error: Option<Error>,
+    decodes_to: PhantomData<fn() -> K>,
+}
+
+impl Watch<DynamicObject> {
+    /// Watches a kind that has no Rust type.
+    pub fn dynamic(kind: Kind) -> Self {
+        Self::of(kind)
+    }
+}
+
+impl Watch<PartialObjectMeta> {
+    /// Watches only the metadata of a kind that has no Rust type.
+    pub fn metadata(kind: Kind) -> Self {
+        Self::of(kind)
+    }
+}
+
+impl<K: Object> Watch<K> {
+    /// Watches the kind of a Rust type, in that type's version. `PartialObjectMeta<T>` watches only the
+    /// metadata of `T`.
+    pub fn typed() -> Self
+    where
+        K: Resource<DynamicType = ()>,
+    {
+        Self::of(Kind::of::<K>()).plural(&K::plural(&()))
+    }
+
+    /// Watches `kind` and decodes to `K`, which must fit each accepted version.
+    pub fn of(kind: Kind) -> Self {
+        let error = kind.check().err().map(|why| Error::invalid("kind", &kind.to_string(), why));
+        let selection = Selection { metadata_only: K::metadata_api(), ..Selection::default() };
+        let identity = Identity { kind, selection, namespaces: Namespaces::All };
+        Self {
+            identity,
+            reading: Reading::default(),
+            readiness: None,
+            plural: None,
+            error,
+            decodes_to: PhantomData,
+        }
+    }
+
+    fn set<T>(mut self, value: Result<T>, store: impl FnOnce(&mut Self, T)) -> Self {
+        match value {
+            Ok(value) => store(&mut self, value),
+            Err(error) => _ = self.error.get_or_insert(error),
+        }
+        self
+    }
+
+    /// Watches only objects whose labels match. It replaces an earlier selector.
+    pub fn labels(self, selector: impl Labels) -> Self {
+        self.set(selector.into_selector(), |watch, labels| watch.identity.selection.labels = labels)
+    }
+
+    /// Watches only objects whose fields match, as in `metadata.name=web`. It replaces an earlier
+    /// selector. A field that the server cannot select on makes the watch `Failing`.
+    pub fn fields(self, selector: &str) -> Self {
+        self.set(Fields::parse(selector), |watch, fields| watch.identity.selection.fields = fields)
+    }
+
+    /// Watches only these namespaces, each with its own connection and state, so rights in them are
+    /// enough. There must be at least one. A cluster-scoped kind ignores them.
+    pub fn namespaces(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let names = Namespaces::check(names).and_then(|names| match names.is_empty() {
+            true => Err(Error::invalid("list of namespaces", "", "it is empty; leave it out to watch all")),
+            false => Ok(names),
+        });
+        self.set(names, |watch, names| watch.identity.namespaces = Namespaces::Fixed(names))
+    }
+
+    /// Like [`Self::namespaces`], for a set that changes.
+    pub fn namespace_set(mut self, set: &NamespaceSet) -> Self {
+        self.identity.namespaces = Namespaces::Set(set.clone());
+        self
+    }
+
+    /// Adds an index for [`Cache::indexed`](crate::Cache::indexed).
+    ///
+    /// `values` runs on every change while the cache is locked, so it must be quick and must not read a
+    /// cache. An object that does not decode is in no index.
+    pub fn index<V: IntoIterator<Item = String>>(
+        self,
+        name: &str,
+        values: impl Fn(&K) -> V + Send + Sync + 'static,
+    ) -> Self {
+        let values = Box::new(move |record: &Record| {
+            let values = record
+                .decode(false)
+                .ok()
+                .and_then(|object| contain("an index", || Vec::from_iter(values(&object))));
+            values.unwrap_or_default()
+        });
+        let index = match self.reading.indexes.iter().any(|index| index.name == name) {
+            true => Err(Error::invalid("index", name, "the watch already has one of that name")),
+            false => Ok(Index { name: name.into(), values }),
+        };
+        self.set(index, |watch, index| watch.reading.indexes.push(index.into()))
+    }
+
+    /// Keeps each object decoded once it has been read, so that reading it again is a pointer copy. That
+    /// adds the decoded size to the memory used. Off by default.
+    pub fn keep_decoded(mut self) -> Self {
+        self.reading.keep_decoded = true;
+        self
+    }
+
+    /// Replaces the built-in rule by which [`Children`](crate::Children) judges objects of this watch.
+    pub fn readiness(mut self, rule: impl Fn(&K) -> Readiness + Send + Sync + 'static) -> Self {
+        self.readiness = Some(Box::new(move |record| match record.decode(false) {
+            Ok(object) => rule(&object),
+            Err(error) => Readiness::Unknown(error.to_string()),
+        }));
+        self
+    }
+
+    /// States the kind's plural for [`Manager::rbac`](crate::Manager::rbac), which works offline. A
+    /// typed watch knows it. Requests always use the server's plural.
+    pub fn plural(self, plural: &str) -> Self {
+        let clean = plural.trim().to_ascii_lowercase();
+        let checked =
+            check_label(&clean).map_err(|why| Error::invalid("plural", plural, format!("it {why}")));
+        self.set(checked, |watch, ()| watch.plural = Some(clean))
+    }
+}
+
+impl<K> Watch<K> {
+    pub(crate) fn start(self, registry: &Arc<Registry>) -> Result<Handle<K>> {
+        if let Some(error) = self.error {
+            return Err(error);
+        }
+        if registry.tasks.is_stopped() {
+            return Err(Error::Stopped);
+        }
+        let claim = registry.claim(self.identity);
+        self.reading.indexes.iter().for_each(|index| claim.informer.add_index(index));
+        if let Some(plural) = self.plural {
+            let _ = claim.informer.stated_plural.set(plural);
+        }
+        let (registry, reading) = (Arc::downgrade(registry), self.reading.into());
+        Ok(Handle::new(Member { claim, reading, readiness: self.readiness, registry }.into()))
+    }
+}
+
+impl<K> fmt::Debug for Watch<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Watch").field(&self.identity).finish()
+    }
+}

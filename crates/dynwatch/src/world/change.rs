@@ -1,0 +1,123 @@
+//! What has changed since the last pass that succeeded.
+
+use std::{collections::HashMap, sync::Arc};
+
+use crate::{
+    Key, Kind, Source,
+    controller::DELETION_BACKLOG,
+    watch::{Group, Member},
+};
+
+/// What happened to an object or a watch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ChangeType {
+    /// The object is new, or was listed when its watch became readable.
+    Added,
+    /// The object has changed, or was replaced by one of the same name.
+    Updated,
+    /// The object has been deleted, or has stopped matching the watch's selectors.
+    Deleted,
+    /// The object's namespace, version or kind is no longer watched. It may well exist.
+    Left,
+    /// The watch was installed or removed, changed version, or became unknown.
+    Availability,
+}
+
+/// All that happened to one object, or to one watch's availability, between two passes.
+#[derive(Clone)]
+pub struct Change {
+    member: Arc<Member>,
+    key: Option<Key>,
+    type_: ChangeType,
+    /// The sources that told of it. A set's member may have left by the time anyone asks.
+    sources: Vec<Group>,
+}
+
+impl Change {
+    /// The kind, as its watch names it.
+    pub fn kind(&self) -> &Kind {
+        self.member.kind()
+    }
+
+    /// The object; `None` for [`ChangeType::Availability`].
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// The net effect.
+    pub fn type_(&self) -> ChangeType {
+        self.type_
+    }
+
+    /// Whether it is a change of this watch.
+    pub fn is_of<K>(&self, watch: &impl Source<K>) -> bool {
+        self.is_from(&Group::of(watch))
+    }
+
+    pub(super) fn is_from(&self, group: &Group) -> bool {
+        group.contains(&self.member) || self.sources.iter().any(|source| source.is_same(group))
+    }
+}
+
+impl std::fmt::Debug for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?} {}", self.type_, self.kind())?;
+        self.key.iter().try_for_each(|key| write!(f, " {key}"))
+    }
+}
+
+struct Noted {
+    change: Change,
+    /// Created since the last pass began, so no pass has had to know of it.
+    unseen: bool,
+}
+
+/// Holds keys only, so it is bounded by the objects and not by the events.
+#[derive(Default)]
+pub(super) struct Batch {
+    changes: HashMap<(u64, Option<Key>), Noted>,
+    deletions: usize,
+}
+
+impl Batch {
+    pub fn note(
+        &mut self,
+        source: &Group,
+        member: &Arc<Member>,
+        key: Option<Key>,
+        type_: ChangeType,
+        created: bool,
+    ) {
+        let sources = if matches!(source, Group::Set(_)) { vec![source.clone()] } else { Vec::new() };
+        self.push(Noted { change: Change { member: member.clone(), key, type_, sources }, unseen: created });
+    }
+
+    fn push(&mut self, mut later: Noted) {
+        use ChangeType::*;
+        let id = (later.change.member.id(), later.change.key.clone());
+        if let Some(earlier) = self.changes.remove(&id) {
+            self.deletions -= usize::from(earlier.change.type_ == Deleted);
+            later.unseen = earlier.unseen;
+            later.change.type_ = match (earlier.change.type_, later.change.type_) {
+                (Added, Updated) => Added,
+                (Deleted | Left | Updated, Added) => Updated,
+                (_, later) => later,
+            };
+        }
+        let deleted = later.change.type_ == Deleted;
+        if !(deleted && later.unseen && self.deletions >= DELETION_BACKLOG) {
+            self.deletions += usize::from(deleted);
+            self.changes.insert(id, later);
+        }
+    }
+
+    /// Adds a later batch to this one, and gives the sum, sorted.
+    pub fn absorb(&mut self, later: Self) -> Vec<Change> {
+        later.changes.into_values().for_each(|noted| self.push(noted));
+        self.changes.values_mut().for_each(|noted| noted.unseen = false);
+        let mut changes: Vec<Change> = self.changes.values().map(|noted| noted.change.clone()).collect();
+        changes.sort_by(|a, b| (a.member.id(), &a.key).cmp(&(b.member.id(), &b.key)));
+        changes
+    }
+}

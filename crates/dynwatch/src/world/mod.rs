@@ -1,0 +1,142 @@
+//! Controllers that reconcile everything at once.
+
+mod change;
+mod pass;
+mod snapshot;
+mod topology;
+mod workflow;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub use change::{Change, ChangeType};
+pub use snapshot::World;
+pub use topology::{Links, Topology};
+pub use workflow::{Step, StepOutcome, StepReport, Workflow};
+
+use crate::{
+    Failure, Source,
+    controller::{Attached, Role, Runtime, Settings, Station},
+    queue::Runner,
+    watch::Group,
+};
+
+/// Reconciles all objects of several kinds at once. A [`Workflow`] is one, and so is a closure.
+///
+/// One pass runs at a time. A pass that fails is retried with backoff, and its changes are given again.
+///
+/// ```
+/// # use dynwatch::{Manager, Watch, World, WorldController};
+/// # fn add(manager: Manager) -> Result<(), dynwatch::Error> {
+/// let routes = manager.watch(Watch::dynamic("Route.route.openshift.io".parse()?))?;
+/// manager.add_world(WorldController::new("census").watches(&routes), move |world: World| {
+///     let routes = routes.clone();
+///     async move {
+///         println!("{} Routes after {} changes", world.list(&routes)?.len(), world.changes().len());
+///         Ok(())
+///     }
+/// })?;
+/// # Ok(()) }
+/// ```
+pub trait WorldReconciler: Send + Sync + 'static {
+    /// Called once at the start, and after each burst of changes.
+    fn reconcile(&self, world: World) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+impl<R, F> WorldReconciler for R
+where
+    R: Fn(World) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<(), Failure>> + Send,
+{
+    fn reconcile(&self, world: World) -> impl Future<Output = Result<(), Failure>> + Send {
+        self(world)
+    }
+}
+
+/// Describes a controller for a [`WorldReconciler`]. [`Manager::add_world`](crate::Manager::add_world)
+/// starts it. Every watch that it names is in the snapshot, and a change of any causes a pass.
+#[must_use]
+pub struct WorldController {
+    pub(crate) settings: Settings,
+    debounce: (Duration, Duration),
+}
+
+impl WorldController {
+    /// `name` is as for [`Controller::new`](crate::Controller::new).
+    pub fn new(name: &str) -> Self {
+        Self {
+            settings: Settings::new(name, 1),
+            debounce: (Duration::from_millis(250), Duration::from_secs(5)),
+        }
+    }
+
+    fn declare<K>(mut self, role: Role, watch: &impl Source<K>) -> Self {
+        self.settings.declare(role, Group::of(watch));
+        self
+    }
+
+    /// Adds a watch to read.
+    pub fn watches<K>(self, watch: &impl Source<K>) -> Self {
+        self.declare(Role::Read, watch)
+    }
+
+    /// Adds a watch whose objects the reconciler applies, prunes or deletes.
+    pub fn owns<K>(self, watch: &impl Source<K>) -> Self {
+        self.declare(Role::Owned, watch)
+    }
+
+    /// Adds a watch whose objects get a status or children from the reconciler. It differs from
+    /// [`Self::watches`] only in the rights that [`Manager::rbac`](crate::Manager::rbac) asks for.
+    pub fn reports_on<K>(self, watch: &impl Source<K>) -> Self {
+        self.declare(Role::Reported, watch)
+    }
+
+    /// A pass starts once nothing has changed for `quiet`, or `longest` after the first change. The
+    /// defaults are 250 ms and 5 s.
+    pub fn debounce(mut self, quiet: Duration, longest: Duration) -> Self {
+        self.debounce = (quiet, longest);
+        self
+    }
+
+    /// As [`Controller::timeout`](crate::Controller::timeout).
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.settings.timeout = limit;
+        self
+    }
+
+    /// As [`Controller::resync`](crate::Controller::resync).
+    pub fn resync(mut self, period: Duration) -> Self {
+        self.settings.resync = period;
+        self
+    }
+
+    /// As [`Controller::backoff`](crate::Controller::backoff).
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        self.settings.lane.backoff = (first, longest);
+        self
+    }
+
+    /// As [`Controller::field_manager`](crate::Controller::field_manager).
+    pub fn field_manager(mut self, name: &str) -> Self {
+        self.settings.field_manager = Some(name.trim().into());
+        self
+    }
+
+    pub(crate) fn attach(self, runtime: &Runtime, reconciler: impl WorldReconciler) -> Attached {
+        let inbox = runtime.dispatcher.add_lane(self.settings.lane, |lane| {
+            let inbox =
+                Arc::new(pass::Inbox::new(Station::new(runtime, self.settings, lane).into(), self.debounce));
+            (Box::new(pass::Passes::new(inbox.clone(), reconciler)) as Box<dyn Runner>, inbox)
+        });
+        Attached {
+            station: inbox.station.clone(),
+            _listening: inbox.listen(),
+            _task: runtime.registry.tasks.spawn(inbox.run()).drop_guard(),
+        }
+    }
+}
+
+impl fmt::Debug for WorldController {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WorldController({})", self.settings.name)
+    }
+}

@@ -1,0 +1,181 @@
+//! What a world reconciler is given: the changes, a snapshot, and ways to write.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::Change;
+use crate::{
+    Apply, Cache, Context, Desired, Entry, Error, Handle, Key, KindSet, Unavailable,
+    controller::Station,
+    error::Result,
+    informer::View,
+    object::Record,
+    watch::{Group, Member},
+    writes::{Memory, Scope},
+};
+
+/// By watch and key; `None` stands for the objects without an owner.
+pub(super) type Subject = Option<(u64, Key)>;
+
+type Members = Result<Vec<Arc<Member>>, Unavailable>;
+
+#[derive(Default)]
+pub(super) struct Writes {
+    pub scopes: BTreeMap<Subject, Arc<Scope>>,
+    /// From earlier passes, until a scope takes it.
+    pub memory: HashMap<Subject, Memory>,
+    pub prunes: Vec<(Arc<Scope>, Group)>,
+    pub requeue_after: Option<Duration>,
+    pub ended: bool,
+}
+
+pub(super) struct Snapshot {
+    pub station: Arc<Station>,
+    pub changes: Vec<Change>,
+    /// The changes are not the whole reason for the pass.
+    pub is_full: bool,
+    pub views: BTreeMap<u64, (Arc<Member>, View)>,
+    pub sets: Vec<(Group, Members)>,
+    pub writes: Mutex<Writes>,
+}
+
+/// One pass of a [`WorldReconciler`](crate::WorldReconciler). It is cheap to clone.
+///
+/// Its reads come from a snapshot of the controller's watches, which stays the same for the whole pass
+/// and so does not show the pass's own writes. Taking it decodes nothing and copies no bodies.
+#[derive(Clone)]
+pub struct World(pub(super) Arc<Snapshot>);
+
+impl World {
+    /// What has changed since the last pass that succeeded, one entry per object. The snapshot is at
+    /// least as new. In the first pass, every object is `Added`.
+    pub fn changes(&self) -> &[Change] {
+        &self.0.changes
+    }
+
+    pub(super) fn view(&self, member: &Member) -> Result<&View> {
+        let undeclared =
+            || Error::invalid("watch", &member.kind().to_string(), "this controller has not declared it");
+        Ok(&self.0.views.get(&member.id()).ok_or_else(undeclared)?.1)
+    }
+
+    /// As [`Handle::installed`], at the time of the snapshot.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] when it is not known; [`Error::Invalid`] for a watch that the controller has
+    /// not declared.
+    pub fn installed<K>(&self, watch: &Handle<K>) -> Result<Option<Cache<K>>> {
+        Ok(watch.member.installed(self.view(&watch.member)?)?)
+    }
+
+    /// As [`Handle::installed_in`], at the time of the snapshot.
+    ///
+    /// # Errors
+    /// As [`Self::installed`] and [`Handle::installed_in`].
+    pub fn installed_in<K>(&self, watch: &Handle<K>, namespace: &str) -> Result<Option<Cache<K>>> {
+        watch.member.installed_in(self.view(&watch.member)?, namespace)
+    }
+
+    /// Every object of a watch, sorted by namespace and name; none if the kind is not installed.
+    ///
+    /// # Errors
+    /// As [`Self::installed`].
+    pub fn list<K>(&self, watch: &Handle<K>) -> Result<Vec<Entry<K>>> {
+        let mut entries = self.installed(watch)?.map(|cache| cache.list()).unwrap_or_default();
+        entries.sort_by(|a, b| (a.namespace(), a.name()).cmp(&(b.namespace(), b.name())));
+        Ok(entries)
+    }
+
+    /// As [`KindSet::members`], at the time of the snapshot.
+    ///
+    /// # Errors
+    /// As [`Self::installed`].
+    pub fn members<K>(&self, set: &KindSet<K>) -> Result<Vec<Handle<K>>> {
+        let group = Group::of(set);
+        let (_, members) = (self.0.sets.iter().find(|(known, _)| known.is_same(&group)))
+            .ok_or_else(|| Error::invalid("watch", &group.name(), "this controller has not declared it"))?;
+        Ok(members.clone()?.into_iter().map(Handle::new).collect())
+    }
+
+    pub(super) fn scope(&self, subject: Option<(&Arc<Member>, &Record)>) -> Arc<Scope> {
+        let id = subject.map(|(member, object)| (member.id(), object.key()));
+        let Writes { scopes, memory, ended, .. } = &mut *self.0.writes.lock();
+        let scope = scopes.entry(id).or_insert_with_key(|id| {
+            let subject = subject.map(|(member, object)| (member.clone(), object.clone()));
+            Scope::new(self.0.station.writer.clone(), subject, memory.remove(id).unwrap_or_default()).into()
+        });
+        if *ended {
+            scope.end();
+        }
+        scope.clone()
+    }
+
+    /// Writes on behalf of an object in the snapshot: its status, and children that it owns. Each
+    /// object's status is written once, when the pass ends.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the entry is not from this snapshot.
+    pub fn context<K>(&self, object: &Entry<K>) -> Result<Context<K>> {
+        let (member, scope) = self.scope_of(&object.record)?;
+        Ok(Context::new(self.0.station.clone(), scope, member.clone(), object.key()))
+    }
+
+    fn scope_of(&self, object: &Record) -> Result<(&Arc<Member>, Arc<Scope>)> {
+        let holds = |view: &View| {
+            view.find(object.namespace(), object.name())
+                .is_some_and(|held| held.address() == object.address())
+        };
+        let (member, _) = (self.0.views.values().find(|(_, view)| holds(view))).ok_or_else(|| {
+            Error::invalid("entry", &format!("{object:?}"), "it is not from this pass's snapshot")
+        })?;
+        Ok((member, self.scope(Some((member, object)))))
+    }
+
+    /// As [`Context::apply`], for an object without an owner. It needs a namespace if its kind has one.
+    pub fn apply<K>(&self, watch: &Handle<K>, desired: impl Desired<K>) -> Apply<K> {
+        Apply::new(self.scope(None), watch, desired).unowned()
+    }
+
+    /// As [`Context::delete`].
+    ///
+    /// # Errors
+    /// As [`Context::delete`].
+    pub async fn delete<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Result<()> {
+        self.scope(None).delete(&watch.member, &entry.record).await
+    }
+
+    /// Prunes `owner`'s children in one watch if the pass succeeds, with the guards of
+    /// [`Action::prune`](crate::Action::prune).
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the controller does not own the watch, or `owner` is not from this snapshot.
+    pub fn prune<K, O>(&self, watch: &Handle<K>, owner: &Entry<O>) -> Result<()> {
+        self.0.station.writer.check_owned(&watch.member)?;
+        let (_, scope) = self.scope_of(&owner.record)?;
+        self.0.writes.lock().prunes.push((scope, Group::of(watch)));
+        Ok(())
+    }
+
+    /// Asks for a pass after `delay`, even if nothing changes. The earliest request counts.
+    pub fn requeue_after(&self, delay: Duration) {
+        let requested = &mut self.0.writes.lock().requeue_after;
+        *requested = Some(requested.map_or(delay, |earlier| earlier.min(delay)));
+    }
+
+    /// The manager's client; see [`Context::client`].
+    pub fn client(&self) -> kube::Client {
+        self.0.station.client.clone()
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "World({} changes)", self.changes().len())
+    }
+}

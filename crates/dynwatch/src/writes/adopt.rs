@@ -1,0 +1,230 @@
+//! Giving existing objects an owner, and taking it away.
+
+use kube::{
+    api::{Patch, PatchParams},
+    core::{PartialObjectMeta, Selector, SelectorExt},
+};
+use serde_json::{Map, Value, json};
+
+use super::{
+    Requests,
+    request::{Place, as_manager},
+};
+use crate::{
+    Error, Key, Labels, Owner, OwnershipError, error::Result, informer::Namespaces, object::Record,
+    watch::Member,
+};
+
+const CONFLICT_RETRIES: usize = 4;
+
+#[derive(Debug)]
+enum Choice {
+    Named(Vec<String>),
+    Labelled(Selector),
+}
+
+/// Chooses objects to adopt or release; see [`Context::adopt`](crate::Context::adopt).
+#[derive(Debug)]
+#[must_use]
+pub struct Adoption {
+    choice: Result<Choice>,
+    namespace: Option<String>,
+    shared: bool,
+    dry_run: bool,
+}
+
+impl Adoption {
+    fn new(choice: Result<Choice>) -> Self {
+        Self { choice, namespace: None, shared: false, dry_run: false }
+    }
+
+    /// The objects with these names.
+    pub fn named(names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self::new(Ok(Choice::Named(names.into_iter().map(|name| name.as_ref().trim().into()).collect())))
+    }
+
+    /// The cached objects whose labels match. An empty selector is refused, as it would take them all.
+    pub fn labelled(selector: impl Labels) -> Self {
+        Self::new(selector.into_selector().and_then(|selector| match selector.selects_all() {
+            true => Err(Error::invalid("label selector", "", "it is empty, and would choose every object")),
+            false => Ok(Choice::Labelled(selector)),
+        }))
+    }
+
+    /// Looks in this namespace. The default is the owner's; for an owner without one, a selector looks in
+    /// all that are watched.
+    pub fn namespace(mut self, namespace: &str) -> Self {
+        self.namespace = Some(namespace.into());
+        self
+    }
+
+    /// Adds a reference that does not control the object, which another owner may go on doing.
+    pub fn shared(mut self) -> Self {
+        self.shared = true;
+        self
+    }
+
+    /// Has the server check each change, and store none.
+    pub fn dry_run(mut self) -> Self {
+        self.dry_run = true;
+        self
+    }
+}
+
+/// What adopting or releasing did to one object, or would do in a dry run.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum AdoptionOutcome {
+    /// It was adopted, or released.
+    Changed,
+    /// It was that way already.
+    Unchanged,
+    /// There is no such object.
+    NotFound,
+    /// It cannot be owned that way.
+    Refused(OwnershipError),
+    /// A request failed.
+    Failed(Error),
+}
+
+/// One line of the report on an [`Adoption`].
+#[derive(Debug)]
+pub struct AdoptionReport {
+    key: Key,
+    outcome: AdoptionOutcome,
+}
+
+impl AdoptionReport {
+    /// The object.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// What happened to it.
+    pub fn outcome(&self) -> &AdoptionOutcome {
+        &self.outcome
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Adopt,
+    Release,
+}
+
+pub(crate) async fn change_ownership(
+    requests: Requests<'_>,
+    field_manager: &str,
+    owner: &Owner,
+    member: &Member,
+    adoption: Adoption,
+    direction: Direction,
+) -> Result<Vec<AdoptionReport>> {
+    requests.check()?;
+    let namespace = adoption.namespace.as_deref().map(Namespaces::check_one).transpose()?;
+    let choice = adoption.choice?;
+    let keys = choose(member, &choice, namespace.as_deref().unwrap_or(owner.namespace()))?;
+    let params = PatchParams { dry_run: adoption.dry_run, ..as_manager(field_manager) };
+    let change = Change { requests, params, owner, direction, shared: adoption.shared, choice };
+    let mut reports = Vec::new();
+    for key in keys {
+        let outcome = change.make(member, key.clone()).await.unwrap_or_else(|error| match error {
+            Error::Ownership(refusal) => AdoptionOutcome::Refused(refusal),
+            error => AdoptionOutcome::Failed(error),
+        });
+        reports.push(AdoptionReport { key, outcome });
+    }
+    Ok(reports)
+}
+
+fn choose(member: &Member, choice: &Choice, namespace: &str) -> Result<Vec<Key>> {
+    let view = member.view();
+    let namespace = if view.stores.namespaced { namespace } else { "" };
+    let cache = if namespace.is_empty() {
+        member.installed::<()>(&view)?
+    } else {
+        member.installed_in(&view, namespace)?
+    };
+    let cache = cache.ok_or_else(|| view.unavailable(&view.availability))?;
+    let mut keys: Vec<Key> = match choice {
+        Choice::Named(_) if namespace.is_empty() && view.stores.namespaced => {
+            return Err(Error::invalid("adoption", "", "names need a namespace, and the owner has none"));
+        }
+        Choice::Named(names) => names.iter().map(|name| Key::new(namespace, name)).collect(),
+        Choice::Labelled(selector) => cache
+            .list()
+            .iter()
+            .filter(|entry| selector.matches(&entry.labels()))
+            .map(|entry| entry.key())
+            .collect(),
+    };
+    keys.sort();
+    keys.dedup();
+    Ok(keys)
+}
+
+struct Change<'a> {
+    requests: Requests<'a>,
+    params: PatchParams,
+    owner: &'a Owner,
+    direction: Direction,
+    shared: bool,
+    choice: Choice,
+}
+
+impl Change<'_> {
+    async fn make(&self, member: &Member, key: Key) -> Result<AdoptionOutcome> {
+        let place = Place::find(member, key)?;
+        let (mut cached, mut retries) = (place.cached(), 0..CONFLICT_RETRIES);
+        loop {
+            let object = match cached.take() {
+                Some(cached) => cached,
+                None => match self.requests.get(&place).await? {
+                    Some(body) => place.record(&body)?,
+                    None => return Ok(AdoptionOutcome::NotFound),
+                },
+            };
+            let Some(patch) = self.patch_for(&object)? else { return Ok(AdoptionOutcome::Unchanged) };
+            match self.requests.patch(&place, &self.params, Patch::Merge(&patch)).await {
+                Err(error) if (error.has_code(409) || error.has_code(404)) && retries.next().is_some() => {
+                    continue;
+                }
+                Ok(body) if !self.params.dry_run && place.cached().is_some() => _ = place.wrote(&body)?,
+                answer => _ = answer?,
+            }
+            return Ok(AdoptionOutcome::Changed);
+        }
+    }
+
+    fn patch_for(&self, object: &Record) -> Result<Option<Value>> {
+        // After a conflict, it may no longer be one of those chosen.
+        if matches!(&self.choice, Choice::Labelled(selector) if !selector.matches(&object.labels())) {
+            return Ok(None);
+        }
+        let before: PartialObjectMeta = object.parse()?;
+        let mut after = before.clone();
+        match self.direction {
+            Direction::Release => self.owner.release(&mut after)?,
+            Direction::Adopt if self.shared => self.owner.share(&mut after)?,
+            Direction::Adopt if self.owner.can_be_referred_from(object.namespace()) => {
+                self.owner.control(&mut after)?
+            }
+            Direction::Adopt => self.owner.annotate(&mut after)?,
+        }
+        let (before, after) = (before.metadata, after.metadata);
+        if before == after {
+            return Ok(None);
+        }
+        if self.direction == Direction::Adopt && object.is_deleting() {
+            return Err(OwnershipError::Deleting(object.key()).into());
+        }
+        let mut annotations: Map<String, Value> =
+            before.annotations.into_iter().flatten().map(|(name, _)| (name, Value::Null)).collect();
+        annotations.extend(after.annotations.into_iter().flatten().map(|(name, value)| (name, value.into())));
+        Ok(Some(json!({"metadata": {
+            "resourceVersion": object.resource_version(),
+            "ownerReferences": after.owner_references,
+            "annotations": annotations,
+        }})))
+    }
+}

@@ -1,0 +1,314 @@
+//! Server-side apply of a child, with ownership.
+
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+use futures::future::BoxFuture;
+use kube::{
+    api::{Patch, PatchParams},
+    core::SelectorExt,
+};
+use serde_json::{Value, json};
+
+use super::{
+    APPLIED_BY, Scope, desired, fields,
+    request::{Place, as_manager},
+    scope::{ChildId, Receipt},
+};
+use crate::{
+    Desired, Entry, Error, Handle, Key, Owner, OwnershipError, Partial,
+    error::Result,
+    kind::Served,
+    object::{Link, Record, group_of},
+    server::Transport,
+    watch::Member,
+};
+
+/// The API server's limit, less a UID and a slash.
+const SHARED_MANAGER_PREFIX: usize = 128 - 37;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Relation {
+    Controlled,
+    Shared,
+    Unowned,
+}
+
+/// An apply that runs when it is awaited, and gives the stored object.
+/// It comes from [`Context::apply`](crate::Context::apply).
+#[must_use = "nothing is applied until this is awaited"]
+pub struct Apply<K> {
+    scope: Arc<Scope>,
+    member: Arc<Member>,
+    body: Result<Value>,
+    relation: Relation,
+    adopt: bool,
+    decodes_to: PhantomData<fn() -> K>,
+}
+
+impl<K> Apply<K> {
+    pub(crate) fn new(scope: Arc<Scope>, handle: &Handle<K>, desired: impl Desired<K>) -> Self {
+        // Counted from here, so that an apply which is never awaited also holds back pruning.
+        scope.ledger.lock().unfinished += 1;
+        let relation = Relation::Controlled;
+        Self {
+            scope,
+            member: handle.member.clone(),
+            body: desired::body(desired),
+            relation,
+            adopt: false,
+            decodes_to: PhantomData,
+        }
+    }
+
+    /// Takes over an existing object that has no controller; by default that is refused. The fields that
+    /// you apply become yours alone, so dropping one later removes it. Other fields are left as they are.
+    pub fn adopt(mut self) -> Self {
+        self.adopt = true;
+        self
+    }
+
+    /// Gives the object a reference that does not control it, so that several owners can apply it. It
+    /// lives until the last of them is deleted, and is never pruned.
+    pub fn shared(mut self) -> Self {
+        self.relation = Relation::Shared;
+        self
+    }
+
+    /// Gives the object no owner. It outlives the object being reconciled, and is never pruned.
+    pub fn unowned(mut self) -> Self {
+        self.relation = Relation::Unowned;
+        self
+    }
+}
+
+impl<K: 'static> IntoFuture for Apply<K> {
+    type Output = Result<Entry<K>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { scope, member, body, relation, adopt, .. } = self;
+        Box::pin(async move {
+            let record = Application { scope: &scope, member: &member, relation, adopt }.run(body?).await?;
+            let unfinished = &mut scope.ledger.lock().unfinished;
+            *unfinished = unfinished.saturating_sub(1);
+            Ok(Entry::new(record, member.reading.keep_decoded))
+        })
+    }
+}
+
+impl<K> fmt::Debug for Apply<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Apply({}, {:?})", self.member.kind(), self.relation)
+    }
+}
+
+struct Application<'a> {
+    scope: &'a Scope,
+    member: &'a Member,
+    relation: Relation,
+    adopt: bool,
+}
+
+impl Application<'_> {
+    async fn run(&self, mut body: Value) -> Result<Record> {
+        let (scope, requests) = (self.scope, self.scope.requests());
+        requests.check()?;
+        scope.writer.check_owned(self.member)?;
+        let place = scope.place_of(
+            self.member,
+            body["metadata"]["namespace"].as_str(),
+            body["metadata"]["name"].as_str(),
+        )?;
+        self.address(&mut body, &place)?;
+        let (mut body, annotated) = self.own(body, &place)?;
+        self.check_selected(&body, &place)?;
+
+        let child = ChildId::new(&place.served, place.key.clone());
+        let (sent, last) = (body.clone(), {
+            let mut ledger = scope.ledger.lock();
+            ledger.wanted.insert(child.clone());
+            ledger.memory.applied.get(&child).copied()
+        });
+        let existing = match place.cached() {
+            Some(cached) if last == Some(Receipt::new(&sent, &cached)) => return Ok(cached),
+            Some(cached) => Some(cached),
+            // It may lie outside the selector, or the cache may lag.
+            None => requests.get(&place).await?.map(|body| place.record(&body)).transpose()?,
+        };
+        let params = PatchParams::apply(&self.field_manager()).force();
+        match &existing {
+            Some(existing) => self.check_claim(existing)?,
+            // Older servers would create it, and that holds up the CRD's deletion.
+            None if place.terminating => {
+                let view = self.member.view();
+                return Err(view.unavailable(&view.availability).into());
+            }
+            None => {}
+        }
+        if annotated {
+            scope.set_finalizer(&scope.writer.children_finalizer, true).await?;
+        }
+        match &existing {
+            Some(existing) => {
+                body["metadata"]["uid"] = existing.uid().into();
+                if scope.writer.has_marked(existing) != Some(true) {
+                    self.take_fields(&place, &params, &mut body, existing).await?;
+                }
+            }
+            // The server ignores this when it creates, and answers 409 if someone else just has.
+            None => body["metadata"]["resourceVersion"] = "1".into(),
+        }
+        let record = place.wrote(&requests.patch(&place, &params, Patch::Apply(&body)).await?)?;
+        scope.ledger.lock().memory.applied.insert(child, Receipt::new(&sent, &record));
+        Ok(record)
+    }
+
+    /// One manager's apply replaces its earlier owner reference, so each sharing owner has its own.
+    fn field_manager(&self) -> String {
+        let manager = &self.scope.writer.field_manager;
+        match self.scope.object() {
+            Ok(owner) if self.relation == Relation::Shared => {
+                format!("{}/{}", &manager[..manager.floor_char_boundary(SHARED_MANAGER_PREFIX)], owner.uid())
+            }
+            _ => manager.clone(),
+        }
+    }
+
+    /// Fills in the type and namespace.
+    fn address(&self, body: &mut Value, place: &Place) -> Result<()> {
+        let served: &Served = &place.served;
+        let fits = |api_version: &str| {
+            let version = api_version.rsplit('/').next().unwrap_or_default();
+            group_of(api_version) == served.group
+                && (version == served.version
+                    || self.member.kind().versions().iter().any(|accepted| accepted == version))
+        };
+        let (api_version, kind) = (body["apiVersion"].as_str(), body["kind"].as_str());
+        if !(api_version.is_none_or(fits) && kind.is_none_or(|kind| kind.eq_ignore_ascii_case(&served.kind)))
+        {
+            let given = format!("{} {}", api_version.unwrap_or_default(), kind.unwrap_or_default());
+            return Err(Error::invalid(
+                "object type",
+                given.trim(),
+                format!("the watch is of {} {}", served.api_version(), served.kind),
+            ));
+        }
+        (body["apiVersion"], body["kind"]) = (served.api_version().into(), served.kind.as_str().into());
+        body["metadata"]["namespace"] = served.namespaced.then(|| place.key.namespace()).into();
+        Ok(())
+    }
+
+    /// Adds the owner and the mark, and tells whether the owner went into annotations.
+    fn own(&self, body: Value, place: &Place) -> Result<(Value, bool)> {
+        let (mut child, mut annotated) = (Partial::new(body), false);
+        if self.relation != Relation::Unowned {
+            let owner = Owner::of(self.scope.object()?);
+            annotated =
+                self.relation == Relation::Controlled && !owner.can_be_referred_from(place.key.namespace());
+            match self.relation {
+                Relation::Shared => owner.share(&mut child)?,
+                _ if annotated => owner.annotate(&mut child)?,
+                _ => owner.control(&mut child)?,
+            }
+        }
+        super::ownership::annotate(&mut child, APPLIED_BY, &self.scope.writer.mark)?;
+        Ok((child.0, annotated))
+    }
+
+    /// The watch would never deliver an object outside its selectors, so it could not be kept right.
+    fn check_selected(&self, body: &Value, place: &Place) -> Result<()> {
+        let selection = &self.member.informer().identity.selection;
+        let labels = serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();
+        let reason = if !selection.labels.matches(&labels) {
+            format!("its labels do not match {}", selection.labels)
+        } else if !selection.fields.matches(body) {
+            format!("its fields do not match {}", selection.fields)
+        } else {
+            return Ok(());
+        };
+        Err(self.member.not_watched(place.key.clone(), reason))
+    }
+
+    fn check_claim(&self, existing: &Record) -> Result<(), OwnershipError> {
+        let owner = self.scope.object().ok().filter(|_| self.relation != Relation::Unowned);
+        let marked = self.scope.writer.has_marked(existing);
+        let ours = match (existing.controller(), owner) {
+            (_, Some(owner)) if owner.uid() == existing.uid() => {
+                return Err(OwnershipError::OwnsItself(existing.key()));
+            }
+            (Some(controller), Some(owner)) if controller.is(owner) => marked != Some(false),
+            // Left by an earlier owner of the same name, and no garbage collector will come for it.
+            (Some(controller), Some(owner))
+                if controller.link == Link::Annotation && controller.names(owner) =>
+            {
+                false
+            }
+            (Some(controller), _) => {
+                let controller = format!("{} {}", controller.kind, controller.name);
+                return Err(OwnershipError::AlreadyControlled { child: existing.key(), controller });
+            }
+            (None, _) if self.relation == Relation::Controlled => false,
+            (None, owner) => marked
+                .unwrap_or_else(|| owner.is_some_and(|owner| existing.owners().any(|named| named.is(owner)))),
+        };
+        match ours {
+            true => Ok(()),
+            false if !self.adopt => Err(OwnershipError::NotAdopted(existing.key())),
+            false if existing.is_deleting() => Err(OwnershipError::Deleting(existing.key())),
+            false => Ok(()),
+        }
+    }
+
+    /// A field that its earlier manager still shares would stay for ever once we drop it.
+    ///
+    /// This goes before the real apply, which sets the mark, so that a crash in between loses nothing.
+    async fn take_fields(
+        &self,
+        place: &Place,
+        params: &PatchParams,
+        body: &mut Value,
+        existing: &Record,
+    ) -> Result<()> {
+        let (requests, manager) = (self.scope.requests(), self.field_manager());
+        // Whatever was checked about the object must still hold when it is taken.
+        body["metadata"]["resourceVersion"] = existing.resource_version().into();
+        let trial =
+            Transport::json(&requests.patch(place, &params.clone().dry_run(), Patch::Apply(body)).await?)?;
+        if let Some(entries) = fields::with_sole_owner(&trial, &manager) {
+            let patch = json!({"metadata": {"resourceVersion": existing.resource_version(), "managedFields": entries}});
+            let patched =
+                place.record(&requests.patch(place, &as_manager(&manager), Patch::Merge(&patch)).await?)?;
+            body["metadata"]["resourceVersion"] = patched.resource_version().into();
+        }
+        Ok(())
+    }
+}
+
+impl Scope {
+    /// Where a child goes. Its namespace defaults to that of the object being reconciled.
+    pub(super) fn place_of(
+        &self,
+        member: &Member,
+        namespace: Option<&str>,
+        name: Option<&str>,
+    ) -> Result<Place> {
+        let name = name
+            .filter(|name| !name.is_empty())
+            .ok_or_else(|| Error::invalid("object", "", "it has no metadata.name"))?;
+        let view = member.view();
+        let Some(served) = view.served() else { return Err(view.unavailable(&view.availability).into()) };
+        let given = namespace.filter(|namespace| !namespace.is_empty());
+        let namespace = match given.or(self.object().ok().map(Record::namespace)) {
+            _ if !served.namespaced => String::new(),
+            None | Some("") => {
+                return Err(Error::invalid(
+                    "object",
+                    name,
+                    "it has no metadata.namespace, and no owner to take one from",
+                ));
+            }
+            Some(namespace) => crate::informer::Namespaces::check_one(namespace)?,
+        };
+        Place::find(member, Key::new(&namespace, name))
+    }
+}

@@ -1,0 +1,45 @@
+//! Finalizers on the object being reconciled.
+
+use kube::api::Patch;
+use serde_json::json;
+
+use super::{
+    Scope,
+    request::{Place, as_manager},
+};
+use crate::error::Result;
+
+impl Scope {
+    /// Adds or removes a finalizer, unless that is done.
+    ///
+    /// It is a patch with the resourceVersion: an apply would erase this manager's other fields, and
+    /// would create the object again if it had just gone.
+    pub async fn set_finalizer(&self, name: &str, present: bool) -> Result<()> {
+        let subject = self.subject()?;
+        let mut object = subject.latest.lock().await;
+        let mut finalizers = object.finalizers();
+        if finalizers.iter().any(|finalizer| finalizer == name) == present {
+            return Ok(());
+        }
+        finalizers.retain(|finalizer| finalizer != name);
+        finalizers.extend(present.then(|| name.to_owned()));
+
+        let place = Place::find(&subject.member, object.key())?;
+        let patch =
+            json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
+        let patched = match self
+            .requests()
+            .patch(&place, &as_manager(&self.writer.field_manager), Patch::Merge(&patch))
+            .await
+        {
+            Err(error) if error.has_code(404) && !present => return Ok(()),
+            answer => place.wrote(&answer?)?,
+        };
+        // Removing the last finalizer deletes the object, and the answer does not say so otherwise.
+        if patched.is_deleting() && patched.resource_version() == object.resource_version() {
+            place.store.deleted(&patched);
+        }
+        *object = patched;
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! Everything that changes the cluster, and the guards around it.
+
+mod adopt;
+mod apply;
+mod condition;
+mod desired;
+mod fields;
+mod finalizer;
+mod own_writes;
+mod ownership;
+mod prune;
+mod request;
+mod scope;
+mod status;
+
+use std::{sync::Arc, time::Instant};
+
+pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
+pub(crate) use adopt::{Direction, change_ownership};
+pub use apply::Apply;
+pub use condition::Condition;
+pub use desired::{Desired, Partial};
+pub(crate) use own_writes::OwnWrites;
+pub use ownership::{Ownable, Owner, OwnershipError};
+use parking_lot::RwLock;
+pub(crate) use request::Requests;
+pub(crate) use scope::{Memory, Scope};
+
+use crate::{
+    Error,
+    error::Result,
+    server::Transport,
+    watch::{Group, Member},
+};
+
+/// The annotation that names the controller which applied an object, and so may prune it.
+const APPLIED_BY: &str = "dynwatch/applied-by";
+
+/// Whether this replica may write.
+#[derive(Debug)]
+pub(crate) enum Gate {
+    NoElection,
+    /// Checked against the clock at each write, so that a paused process cannot write late.
+    Until(RwLock<Option<Instant>>),
+}
+
+impl Gate {
+    pub fn is_open(&self) -> bool {
+        match self {
+            Self::NoElection => true,
+            Self::Until(until) => until.read().is_some_and(|until| Instant::now() < until),
+        }
+    }
+
+    pub fn open_until(&self, time: Option<Instant>) {
+        if let Self::Until(until) = self {
+            *until.write() = time;
+        }
+    }
+}
+
+/// What one controller writes with.
+pub(crate) struct Writer {
+    pub transport: Arc<Transport>,
+    pub gate: Arc<Gate>,
+    pub field_manager: String,
+    /// The value of [`APPLIED_BY`]. Unlike the field manager, it cannot be overridden.
+    pub mark: String,
+    /// Holds an owner until its annotated children are deleted.
+    pub children_finalizer: String,
+    pub owned: Vec<Group>,
+    pub own_writes: OwnWrites,
+}
+
+impl Writer {
+    pub fn check_owned(&self, member: &Member) -> Result<()> {
+        let reason = "this controller has not declared it with `owns`";
+        let declared = self.owned.iter().any(|group| group.contains(member));
+        declared
+            .then_some(())
+            .ok_or_else(|| Error::invalid("watch to write to", &member.kind().to_string(), reason))
+    }
+
+    fn has_marked(&self, record: &crate::object::Record) -> Option<bool> {
+        record.annotations().get(APPLIED_BY).map(|mark| *mark == self.mark)
+    }
+}

@@ -1,0 +1,362 @@
+//! Owner references and owner annotations, as plain operations on objects.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{Resource, core::ObjectMeta};
+use serde::Serialize;
+
+use super::APPLIED_BY;
+use crate::{
+    Entry, Key, Partial,
+    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of},
+};
+
+/// Why an object cannot be owned as asked. The API server accepts several of these, and the garbage
+/// collector then deletes the child at once, or never.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum OwnershipError {
+    /// The owner lacks this field. An object that was never stored has no UID.
+    #[error("the owner has no {0}")]
+    IncompleteOwner(&'static str),
+    /// The child's metadata is not an object of the usual shape.
+    #[error("the child's metadata is malformed")]
+    MalformedChild,
+    /// A reference cannot cross namespaces.
+    #[error("{0} is in another namespace than its owner, so an owner reference would get it deleted")]
+    OtherNamespace(Key),
+    /// A child without a namespace cannot refer to an owner that has one.
+    #[error("{0} has no namespace and its owner has one, so it would never be collected")]
+    ClusterScopedChild(Key),
+    /// An object cannot own itself.
+    #[error("{0} cannot own itself")]
+    OwnsItself(Key),
+    /// The child is another owner's.
+    #[error("{child} is controlled by {controller}")]
+    #[non_exhaustive]
+    AlreadyControlled {
+        /// The child.
+        child: Key,
+        /// Its controller's kind and name.
+        controller: String,
+    },
+    /// The object exists, and this controller did not make it. See [`Apply::adopt`](crate::Apply::adopt).
+    #[error("{0} exists and was not made by this controller; adopt it to take it over")]
+    NotAdopted(Key),
+    /// The child is being deleted.
+    #[error("{0} is being deleted")]
+    Deleting(Key),
+}
+
+/// An object that can be given an owner: any kube `Resource`, or a [`Partial`]. The trait is sealed.
+pub trait Ownable: sealed::Metadata {}
+
+impl<T: sealed::Metadata> Ownable for T {}
+
+mod sealed {
+    pub trait Metadata {
+        fn edit(
+            &mut self,
+            edit: impl FnOnce(&mut kube::core::ObjectMeta) -> Result<(), super::OwnershipError>,
+        ) -> Result<(), super::OwnershipError>;
+    }
+}
+
+impl<K: Resource> sealed::Metadata for K {
+    fn edit(
+        &mut self,
+        edit: impl FnOnce(&mut ObjectMeta) -> Result<(), OwnershipError>,
+    ) -> Result<(), OwnershipError> {
+        edit(self.meta_mut())
+    }
+}
+
+impl sealed::Metadata for Partial {
+    fn edit(
+        &mut self,
+        edit: impl FnOnce(&mut ObjectMeta) -> Result<(), OwnershipError>,
+    ) -> Result<(), OwnershipError> {
+        let json = self.0.get_mut("metadata").ok_or(OwnershipError::MalformedChild)?;
+        let mut metadata =
+            serde_json::from_value(json.clone()).map_err(|_| OwnershipError::MalformedChild)?;
+        edit(&mut metadata)?;
+        *json = serde_json::to_value(metadata).map_err(|_| OwnershipError::MalformedChild)?;
+        Ok(())
+    }
+}
+
+/// A stored object, as its children name it. [`Context::apply`](crate::Context::apply) does all this by
+/// itself; use it for objects that you write with kube.
+///
+/// ```
+/// # use dynwatch::{Owner, OwnershipError, Partial};
+/// # use serde_json::json;
+/// let owner = Owner::new(&json!({
+///     "apiVersion": "example.com/v1", "kind": "Shop",
+///     "metadata": {"namespace": "a", "name": "shop", "uid": "1234"},
+/// }))?;
+/// let mut child = Partial::new(json!({"metadata": {"namespace": "b", "name": "config"}}));
+/// assert!(matches!(owner.control(&mut child), Err(OwnershipError::OtherNamespace(_))));
+/// owner.annotate(&mut child)?;
+/// # Ok::<(), OwnershipError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Owner {
+    api_version: String,
+    kind: String,
+    key: Key,
+    uid: String,
+}
+
+impl Owner {
+    /// From a typed object, a `DynamicObject` or JSON.
+    ///
+    /// # Errors
+    /// [`OwnershipError::IncompleteOwner`] without an `apiVersion`, a kind, a name or a UID.
+    pub fn new(object: &impl Serialize) -> Result<Self, OwnershipError> {
+        let object = serde_json::to_value(object).unwrap_or_default();
+        let field = |path: &'static str| {
+            let text = path.split('.').fold(&object, |value, part| &value[part]).as_str();
+            text.filter(|text| !text.is_empty()).ok_or(OwnershipError::IncompleteOwner(path))
+        };
+        Ok(Self {
+            api_version: field("apiVersion")?.into(),
+            kind: field("kind")?.into(),
+            key: Key::new(field("metadata.namespace").unwrap_or_default(), field("metadata.name")?),
+            uid: field("metadata.uid")?.into(),
+        })
+    }
+
+    pub(crate) fn of(record: &Record) -> Self {
+        Self {
+            api_version: record.api_version().into(),
+            kind: record.kind().into(),
+            key: record.key(),
+            uid: record.uid().into(),
+        }
+    }
+
+    /// Adds a controller reference, which blocks foreground deletion of the owner. Doing it twice is
+    /// harmless.
+    ///
+    /// # Errors
+    /// Where a reference is not legal, or another owner controls the child. The child is unchanged then.
+    pub fn control(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
+        child.edit(|child| self.refer(child, true))
+    }
+
+    /// Adds a reference that does not control the child, which then lives until its last owner goes.
+    ///
+    /// # Errors
+    /// Where a reference is not legal. The child is unchanged then.
+    pub fn share(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
+        child.edit(|child| self.refer(child, false))
+    }
+
+    /// Adds operator-sdk's `primary-resource` annotations and the owner's UID, which are legal anywhere.
+    /// The garbage collector ignores them.
+    ///
+    /// # Errors
+    /// If another owner controls the child. The child is unchanged then.
+    pub fn annotate(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
+        child.edit(|child| {
+            self.check_free(child)?;
+            let key = format!("{}/{}", self.key.namespace(), self.key.name());
+            let annotations =
+                [(OWNER_KEY, key), (OWNER_KIND, self.group_kind()), (OWNER_UID, self.uid.clone())];
+            child
+                .annotations
+                .get_or_insert_default()
+                .extend(annotations.map(|(name, value)| (name.into(), value)));
+            Ok(())
+        })
+    }
+
+    /// Removes this owner from the child, in whichever form it is there.
+    ///
+    /// # Errors
+    /// [`OwnershipError::MalformedChild`].
+    pub fn release(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
+        child.edit(|child| {
+            let controlled = self.controller_of(child) == Some(Ok(()));
+            if let Some(annotations) = child.annotations.as_mut().filter(|_| controlled) {
+                annotations.retain(|name, _| {
+                    ![OWNER_KEY, OWNER_KIND, OWNER_UID, APPLIED_BY].contains(&name.as_str())
+                });
+            }
+            child
+                .owner_references
+                .iter_mut()
+                .for_each(|references| references.retain(|reference| reference.uid != self.uid));
+            Ok(())
+        })
+    }
+
+    pub(super) fn can_be_referred_from(&self, namespace: &str) -> bool {
+        self.key.namespace().is_empty() || self.key.namespace() == namespace
+    }
+
+    pub(super) fn namespace(&self) -> &str {
+        self.key.namespace()
+    }
+
+    fn group_kind(&self) -> String {
+        group_kind(group_of(&self.api_version), &self.kind)
+    }
+
+    /// `Ok` if it is this owner, and the other's name if not.
+    fn controller_of(&self, child: &ObjectMeta) -> Option<Result<(), String>> {
+        if let Some(reference) =
+            child.owner_references.iter().flatten().find(|reference| reference.controller == Some(true))
+        {
+            return Some(
+                (reference.uid == self.uid)
+                    .then_some(())
+                    .ok_or(format!("{} {}", reference.kind, reference.name)),
+            );
+        }
+        let annotations = child.annotations.as_ref()?;
+        let (key, kind) = (annotations.get(OWNER_KEY)?, annotations.get(OWNER_KIND)?);
+        let is_this = key.trim_start_matches('/') == self.key.to_string() && *kind == self.group_kind();
+        Some(is_this.then_some(()).ok_or(format!("{kind} {key}")))
+    }
+
+    fn check_free(&self, child: &ObjectMeta) -> Result<(), OwnershipError> {
+        match self.controller_of(child) {
+            _ if child.uid.as_ref() == Some(&self.uid) => Err(OwnershipError::OwnsItself(key_of(child))),
+            Some(Err(controller)) => {
+                Err(OwnershipError::AlreadyControlled { child: key_of(child), controller })
+            }
+            Some(Ok(())) | None => Ok(()),
+        }
+    }
+
+    fn refer(&self, child: &mut ObjectMeta, controls: bool) -> Result<(), OwnershipError> {
+        let key = key_of(child);
+        match key.namespace() {
+            namespace if self.can_be_referred_from(namespace) => {}
+            "" => return Err(OwnershipError::ClusterScopedChild(key)),
+            _ => return Err(OwnershipError::OtherNamespace(key)),
+        }
+        match self.check_free(child) {
+            Err(OwnershipError::AlreadyControlled { .. }) if !controls => {}
+            free => free?,
+        }
+        let references = child.owner_references.get_or_insert_default();
+        let position = references.iter().position(|reference| reference.uid == self.uid);
+        let reference = OwnerReference {
+            api_version: self.api_version.clone(),
+            kind: self.kind.clone(),
+            name: self.key.name().into(),
+            uid: self.uid.clone(),
+            controller: controls.then_some(true),
+            block_owner_deletion: controls.then_some(true),
+        };
+        match position {
+            Some(position) if controls && references[position].controller != Some(true) => {
+                references[position] = reference
+            }
+            Some(_) => {}
+            None => references.push(reference),
+        }
+        Ok(())
+    }
+}
+
+impl<K> From<&Entry<K>> for Owner {
+    fn from(entry: &Entry<K>) -> Self {
+        Self::of(&entry.record)
+    }
+}
+
+pub(super) fn annotate(child: &mut impl Ownable, name: &str, value: &str) -> Result<(), OwnershipError> {
+    child.edit(|child| {
+        child.annotations.get_or_insert_default().insert(name.into(), value.into());
+        Ok(())
+    })
+}
+
+fn key_of(child: &ObjectMeta) -> Key {
+    Key::new(child.namespace.as_deref().unwrap_or_default(), child.name.as_deref().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn owner(namespace: &str, name: &str) -> Owner {
+        let metadata = json!({"namespace": namespace, "name": name, "uid": name});
+        Owner::new(&json!({"apiVersion": "example.com/v1", "kind": "App", "metadata": metadata})).unwrap()
+    }
+
+    fn child(metadata: Value) -> Partial {
+        Partial::new(json!({"metadata": metadata}))
+    }
+
+    #[test]
+    fn each_illegal_case_has_its_own_error_and_changes_nothing() {
+        let mut taken = child(json!({"namespace": "a", "name": "c"}));
+        owner("a", "other").control(&mut taken).unwrap();
+        for (before, expected) in [
+            (
+                child(json!({"namespace": "b", "name": "c"})),
+                OwnershipError::OtherNamespace(Key::new("b", "c")),
+            ),
+            (child(json!({"name": "c"})), OwnershipError::ClusterScopedChild(Key::new("", "c"))),
+            (
+                child(json!({"namespace": "a", "name": "c", "uid": "app"})),
+                OwnershipError::OwnsItself(Key::new("a", "c")),
+            ),
+            (child(json!(3)), OwnershipError::MalformedChild),
+            (
+                taken,
+                OwnershipError::AlreadyControlled {
+                    child: Key::new("a", "c"),
+                    controller: "App other".into(),
+                },
+            ),
+        ] {
+            let mut after = before.clone();
+            assert_eq!(owner("a", "app").control(&mut after), Err(expected));
+            assert_eq!(after, before);
+        }
+        let unstored = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}});
+        assert_eq!(Owner::new(&unstored), Err(OwnershipError::IncompleteOwner("metadata.uid")));
+    }
+
+    #[test]
+    fn owning_is_idempotent_and_release_takes_only_its_own() {
+        let (app, friend) = (owner("a", "app"), owner("", "friend"));
+        let mut object = child(json!({"namespace": "a", "name": "c"}));
+        for _ in 0..2 {
+            app.control(&mut object).unwrap();
+            app.share(&mut object).unwrap();
+            friend.share(&mut object).unwrap();
+        }
+        let references =
+            |object: &Partial| object.0["metadata"]["ownerReferences"].as_array().unwrap().clone();
+        assert_eq!(
+            references(&object).iter().map(|reference| reference["controller"] == true).collect::<Vec<_>>(),
+            [true, false]
+        );
+        app.release(&mut object).unwrap();
+        assert_eq!(
+            references(&object),
+            [json!({"apiVersion": "example.com/v1", "kind": "App", "name": "friend", "uid": "friend"})]
+        );
+    }
+
+    #[test]
+    fn annotations_are_operator_sdks() {
+        let mut object = child(json!({"name": "c"}));
+        owner("", "app").annotate(&mut object).unwrap();
+        let expected = json!({
+            "operator-sdk/primary-resource": "/app",
+            "operator-sdk/primary-resource-type": "App.example.com",
+            "dynwatch/owner-uid": "app",
+        });
+        assert_eq!(object.0["metadata"]["annotations"], expected);
+        assert!(owner("a", "other").annotate(&mut object).is_err());
+    }
+}

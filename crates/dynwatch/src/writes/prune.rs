@@ -1,0 +1,134 @@
+//! Deleting children.
+
+use std::sync::Arc;
+
+use super::{Scope, request::Place, scope::ChildId};
+use crate::{
+    Error, State,
+    error::Result,
+    informer::{LaneView, View},
+    object::{Link, Record},
+    watch::{Group, Member},
+};
+
+impl Scope {
+    /// The lanes that can hold children of the object being reconciled.
+    ///
+    /// Only annotated children lie outside its namespace, so other namespaces' trouble does not count
+    /// unless it has some.
+    pub fn lanes_with_children<'a>(&self, view: &'a View) -> Result<Vec<&'a LaneView>> {
+        let subject = self.subject()?;
+        let latest = subject.latest.try_lock().map(|latest| latest.finalizers());
+        let has_annotated =
+            latest.is_ok_and(|finalizers| finalizers.contains(&self.writer.children_finalizer));
+        match subject.given.namespace() {
+            namespace if namespace.is_empty() || has_annotated => {
+                view.check_namespaces_known()?;
+                Ok(view.lanes.values().collect())
+            }
+            namespace => Ok(Vec::from_iter(view.lane(namespace)?)),
+        }
+    }
+
+    /// Spares a child from pruning in this pass.
+    pub fn keep(&self, child: &Record) {
+        self.ledger.lock().wanted.insert(ChildId::of(child));
+    }
+
+    /// Deletes this controller's children that the pass neither applied nor kept.
+    pub async fn prune(&self, kinds: &[Group]) -> Result<()> {
+        if self.ledger.lock().unfinished > 0 {
+            return Ok(());
+        }
+        let mut first_error = None;
+        for member in kinds.iter().flat_map(Group::members) {
+            self.writer.check_owned(&member)?;
+            for child in self.controlled_children(&member, &[State::Ready])?.0 {
+                let unwanted = !self.ledger.lock().wanted.contains(&ChildId::of(&child));
+                if unwanted && self.writer.has_marked(&child) == Some(true) {
+                    first_error = first_error.or(self.delete(&member, &child).await.err());
+                }
+            }
+        }
+        first_error.map_or(Ok(()), Err)
+    }
+
+    /// For an object being deleted: deletes the children that the garbage collector does not know of,
+    /// and then lets the object go. Where some may be unseen, it waits for their watch instead.
+    pub async fn release_children(&self) -> Result<()> {
+        let finalizer = &self.writer.children_finalizer;
+        if !self.object()?.finalizers().contains(finalizer) {
+            return Ok(());
+        }
+        let mut saw_all = true;
+        for group in &self.writer.owned {
+            if let Group::Set(set) = group {
+                set.check_enumerated()?;
+            }
+            for member in group.members() {
+                let (children, complete) =
+                    self.controlled_children(&member, &[State::Ready, State::Terminating])?;
+                saw_all &= complete;
+                for child in children.iter().filter(|child| self.is_our_annotated(child)) {
+                    self.delete(&member, child).await?;
+                }
+            }
+        }
+        if saw_all { self.set_finalizer(finalizer, false).await } else { Ok(()) }
+    }
+
+    fn is_our_annotated(&self, child: &Record) -> bool {
+        child.controller().is_some_and(|owner| owner.link == Link::Annotation)
+            && self.writer.has_marked(child) != Some(false)
+    }
+
+    /// Whether something has given the object annotated children without the finalizer, as bulk adoption does.
+    pub fn has_annotated_children(&self) -> bool {
+        let Ok(owner) = self.object() else { return false };
+        let has_some = |member: Arc<Member>| {
+            let ours = |child: &Record| self.is_our_annotated(child);
+            member.view().readable_stores().any(|store| store.owned_by_uid(owner.uid()).iter().any(ours))
+        };
+        self.writer.owned.iter().flat_map(Group::members).any(has_some)
+    }
+
+    /// Those in lanes whose state is `trusted`, and whether that was all lanes. If not, the pass is run
+    /// again when the watch changes.
+    fn controlled_children(&self, member: &Member, trusted: &[State]) -> Result<(Vec<Record>, bool)> {
+        let (view, uid, mut children) = (member.view(), self.object()?.uid(), Vec::new());
+        let lanes = self.lanes_with_children(&view);
+        let mut complete = lanes.is_ok();
+        for lane in lanes.unwrap_or_default() {
+            match lane.state() {
+                State::Absent => {}
+                state if trusted.contains(&state) => children.extend(lane.store.owned_by_uid(uid)),
+                _ => complete = false,
+            }
+        }
+        if !complete {
+            self.wait_for(view.wait);
+        }
+        children
+            .retain(|child| !child.is_deleting() && child.controller().is_some_and(|owner| owner.uid == uid));
+        Ok((children, complete))
+    }
+
+    /// Deletes exactly this state of an object.
+    pub async fn delete(&self, member: &Member, object: &Record) -> Result<()> {
+        self.writer.check_owned(member)?;
+        let place = match Place::find(member, object.key()) {
+            Err(Error::Unavailable(unavailable)) if unavailable.state() == State::Absent => return Ok(()),
+            place => place?,
+        };
+        if (object.group(), object.kind()) != (&place.served.group, &place.served.kind) {
+            return Err(Error::invalid(
+                "object to delete",
+                &format!("{object:?}"),
+                format!("the watch is of {}", member.kind()),
+            ));
+        }
+        self.requests().delete(&place, object).await?;
+        tracing::info!("deleted {object:?}");
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! Single requests about one object, whose answers go straight into the cache.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use kube::{
+    api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions},
+    core::{Request, request},
+};
+use serde_json::Value;
+
+use super::Gate;
+use crate::{
+    Error, Key, State,
+    cache::Store,
+    error::Result,
+    kind::Served,
+    object::{Record, Scanner},
+    server::{Fault, Transport},
+    watch::Member,
+};
+
+const THROTTLED_RETRIES: usize = 3;
+
+/// Where one object lives.
+pub(super) struct Place {
+    pub served: Arc<Served>,
+    pub key: Key,
+    pub store: Arc<Store>,
+    pub terminating: bool,
+    pub metadata_only: bool,
+}
+
+impl Place {
+    /// # Errors
+    /// Unless the object's kind is installed and its namespace can be read.
+    pub fn find(member: &Member, key: Key) -> Result<Self> {
+        let view = member.view();
+        let lane = member.lane(&view, key.namespace(), key.name())?;
+        let served = lane.served.clone().filter(|_| lane.state().is_readable());
+        Ok(Self {
+            served: served.ok_or_else(|| view.unavailable(&lane.availability))?,
+            key,
+            store: lane.store.clone(),
+            terminating: lane.state() == State::Terminating,
+            metadata_only: member.informer().identity.selection.metadata_only,
+        })
+    }
+
+    pub fn cached(&self) -> Option<Record> {
+        self.store.get(self.key.namespace(), self.key.name())
+    }
+
+    pub fn record(&self, body: &[u8]) -> Result<Record> {
+        Ok(Scanner::new(&self.served, self.metadata_only).object(body).map_err(Fault::Malformed)?)
+    }
+
+    /// Takes in the answer to a write.
+    pub fn wrote(&self, body: &[u8]) -> Result<Record> {
+        self.record(body).inspect(|record| self.store.wrote(record))
+    }
+
+    fn request(&self) -> Request {
+        Request::new(self.served.path(self.key.namespace()))
+    }
+}
+
+/// Sends requests for as long as it is allowed to.
+#[derive(Clone, Copy)]
+pub(crate) struct Requests<'a> {
+    pub transport: &'a Transport,
+    pub gate: &'a Gate,
+    pub ended: &'a AtomicBool,
+}
+
+impl Requests<'_> {
+    pub fn check(&self) -> Result<()> {
+        if self.ended.load(Ordering::Acquire) {
+            return Err(Error::PassEnded);
+        }
+        self.gate.is_open().then_some(()).ok_or(Error::NotLeader)
+    }
+
+    async fn send(
+        &self,
+        place: &Place,
+        request: Result<http::Request<Vec<u8>>, request::Error>,
+    ) -> Result<Vec<u8>> {
+        let request = request.map_err(|why| Error::invalid("object name", place.key.name(), why))?;
+        let mut retries = 0..THROTTLED_RETRIES;
+        loop {
+            self.check()?;
+            match self.transport.fetch(request.clone()).await {
+                Err(fault) if !fault.retry_after().is_zero() && retries.next().is_some() => {
+                    tokio::time::sleep(fault.retry_after()).await;
+                }
+                answer => return Ok(answer?.into_body()),
+            }
+        }
+    }
+
+    /// The whole object, with `managedFields`.
+    pub(super) async fn get(&self, place: &Place) -> Result<Option<Vec<u8>>> {
+        match self.send(place, place.request().get(place.key.name(), &GetParams::default())).await {
+            Err(error) if error.has_code(404) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
+    pub(super) async fn patch(
+        &self,
+        place: &Place,
+        params: &PatchParams,
+        patch: Patch<&Value>,
+    ) -> Result<Vec<u8>> {
+        self.send(place, place.request().patch(place.key.name(), params, &patch)).await
+    }
+
+    pub(super) async fn patch_status(
+        &self,
+        place: &Place,
+        params: &PatchParams,
+        body: &Value,
+    ) -> Result<Vec<u8>> {
+        self.send(
+            place,
+            place.request().patch_subresource("status", place.key.name(), params, &Patch::Apply(body)),
+        )
+        .await
+    }
+
+    /// Deletes exactly this state of the object. One that is gone already is no error.
+    pub(super) async fn delete(&self, place: &Place, record: &Record) -> Result<()> {
+        let preconditions = Preconditions {
+            uid: Some(record.uid().into()),
+            resource_version: Some(record.resource_version().into()),
+        };
+        let params = DeleteParams::background().preconditions(preconditions);
+        // The answer is the object while finalizers hold it, and a status or the object once it is gone.
+        let lingering = match self.send(place, place.request().delete(record.name(), &params)).await {
+            Ok(body) => place.record(&body).ok().filter(Record::is_deleting),
+            Err(Error::Api(status)) if status.is_not_found() => None,
+            Err(error) => return Err(error),
+        };
+        match lingering {
+            Some(record) => place.store.wrote(&record),
+            None => place.store.deleted(record),
+        }
+        Ok(())
+    }
+}
+
+/// For patches that are not applies.
+pub(super) fn as_manager(field_manager: &str) -> PatchParams {
+    PatchParams { field_manager: Some(field_manager.into()), ..PatchParams::default() }
+}

@@ -1,0 +1,51 @@
+//! The example operators, and what their binaries share.
+
+#[path = "gateway-policy/operator.rs"]
+pub mod gateway_policy;
+#[path = "webapp-operator/operator.rs"]
+pub mod webapp;
+
+use std::{io::Write, process::ExitCode};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+/// Runs a program with logs on standard error, at `level` unless `RUST_LOG` says otherwise.
+#[tokio::main]
+pub async fn run(level: &str, program: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into());
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+    match program.await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Completes on SIGTERM or Ctrl-C. Both are caught from this call on.
+pub fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Prints manifests as a YAML stream.
+pub fn print_yaml(manifests: &[impl serde::Serialize]) -> anyhow::Result<()> {
+    Ok(std::io::stdout().write_all(serde_saphyr::to_string_multiple(manifests)?.as_bytes())?)
+}
+
+/// A list of conditions that is merged by type, so that other controllers can add their own.
+fn conditions_schema(generator: &mut SchemaGenerator) -> Schema {
+    let mut schema = Vec::<Condition>::json_schema(generator);
+    schema.insert("x-kubernetes-list-type".into(), "map".into());
+    schema.insert("x-kubernetes-list-map-keys".into(), ["type"].into());
+    schema
+}

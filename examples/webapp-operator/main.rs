@@ -1,0 +1,100 @@
+use std::{net::SocketAddr, process::ExitCode};
+
+use anyhow::Context;
+use clap::{Args, Parser};
+use dynwatch::{LeaderElection, Manager, Rbac};
+use dynwatch_examples::{
+    print_yaml, shutdown_signal,
+    webapp::{NAME, WebApp, WebApps},
+};
+use kube::{Config, CustomResourceExt};
+use serde_json::{Value, json};
+
+/// An operator that uses Routes and cert-manager where they are installed.
+#[derive(Parser)]
+#[command(name = NAME)]
+enum Command {
+    /// Prints the WebApp CRD.
+    Crd,
+    /// Prints a service account and the least roles that `run --leader-elect` needs.
+    Rbac {
+        #[command(flatten)]
+        scope: Scope,
+        /// The namespace that the operator runs in [default: --namespace, or else `default`].
+        #[arg(long, value_name = "NS")]
+        operator_namespace: Option<String>,
+        /// Leaves out the right to watch CRDs, so that new kinds are noticed by polling alone.
+        #[arg(long)]
+        no_crds: bool,
+    },
+    /// Runs against the current kubeconfig, until SIGTERM or Ctrl-C.
+    Run {
+        #[command(flatten)]
+        scope: Scope,
+        /// Reconciles only while holding the Lease `webapp-operator`, or `webapp-operator-SHARD`.
+        #[arg(long)]
+        leader_elect: bool,
+        /// Serves /healthz, /readyz, /metrics and /debug/watches there, as in 0.0.0.0:8080.
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<SocketAddr>,
+    },
+}
+
+#[derive(Args)]
+struct Scope {
+    /// Watches this namespace only, and keeps the Lease in it.
+    #[arg(long, value_name = "NS")]
+    namespace: Option<String>,
+    /// Takes the WebApps labelled demo.example.com/shard=NAME, instead of those without that label.
+    #[arg(long, value_name = "NAME")]
+    shard: Option<String>,
+}
+
+impl Scope {
+    fn manager(&self, config: Config, leader_elect: bool) -> anyhow::Result<Manager> {
+        let shard = self.shard.as_deref().map(str::trim);
+        let mut builder = Manager::builder(config.clone(), NAME);
+        if leader_elect {
+            let name = shard.map_or(NAME.into(), |shard| format!("{NAME}-{shard}"));
+            let namespace = self.namespace.as_ref().unwrap_or(&config.default_namespace);
+            builder = builder.leader_election(LeaderElection::new().name(&name).namespace(namespace));
+        }
+        let manager = builder.build()?;
+        WebApps::add(&manager, self.namespace.as_deref(), shard)?;
+        Ok(manager)
+    }
+}
+
+fn main() -> ExitCode {
+    dynwatch_examples::run("info", async {
+        match Command::parse() {
+            Command::Crd => print_yaml(&[WebApp::crd()]),
+            Command::Rbac { scope, operator_namespace, no_crds } => {
+                // The manager never runs, so this address is never dialled.
+                let mut config = Config::new("http://127.0.0.1".parse()?);
+                let home = operator_namespace
+                    .or(scope.namespace.clone())
+                    .unwrap_or("default".into())
+                    .trim()
+                    .to_lowercase();
+                config.default_namespace.clone_from(&home);
+                let roles = scope.manager(config, true)?.rbac(Rbac::new(&home, NAME).crds(!no_crds))?;
+                let mut manifests = vec![
+                    json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": NAME, "namespace": home}}),
+                ];
+                manifests.extend(roles.iter().map(serde_json::to_value).collect::<Result<Vec<Value>, _>>()?);
+                print_yaml(&manifests)
+            }
+            Command::Run { scope, leader_elect, listen } => {
+                let shutdown = shutdown_signal()?;
+                let manager = scope.manager(Config::infer().await?, leader_elect)?;
+                if let Some(address) = listen {
+                    let bound =
+                        manager.serve(address).with_context(|| format!("cannot listen on {address}"))?;
+                    tracing::info!("listening on {bound}");
+                }
+                Ok(manager.run(shutdown).await?)
+            }
+        }
+    })
+}

@@ -1,0 +1,142 @@
+//! Runs a web application: a Deployment, a Service, a Route where there are Routes and else an Ingress,
+//! and a Certificate where there is cert-manager.
+
+#[path = "children.rs"]
+mod children;
+
+use std::sync::Arc;
+
+use dynwatch::{
+    Action, Condition, Context, Controller, Error, Failure, Handle, Manager, Object, Reconciler, Watch,
+};
+use k8s_openapi::{
+    api::{
+        apps::v1::{Deployment, ReplicaSet},
+        core::v1::{Pod, Service},
+        networking::v1::Ingress,
+    },
+    apimachinery::pkg::apis::meta::v1 as meta,
+};
+use kube::{CustomResource, core::DynamicObject};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub const NAME: &str = "webapp-operator";
+/// The label that assigns a WebApp to a shard.
+pub const SHARD: &str = "demo.example.com/shard";
+
+/// A web application.
+#[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, Serialize)]
+#[kube(group = "demo.example.com", version = "v1", kind = "WebApp", namespaced, status = "WebAppStatus")]
+#[kube(
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name":"DependenciesReady","type":"string","jsonPath":".status.conditions[?(@.type==\"DependenciesReady\")].status"}"#
+)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+pub struct WebAppSpec {
+    /// A container image that serves HTTP on port 8080.
+    pub image: String,
+    /// How many Pods to run. The default is 1.
+    #[schemars(range(min = 0))]
+    pub replicas: Option<i32>,
+    /// The host name to serve.
+    pub host: Option<String>,
+    /// Whether to ask cert-manager's ClusterIssuer `default` for a certificate.
+    #[serde(default)]
+    pub tls: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+pub struct WebAppStatus {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::conditions_schema")]
+    pub conditions: Vec<meta::Condition>,
+}
+
+#[derive(Clone)]
+pub struct WebApps {
+    pub apps: Handle<WebApp>,
+    pub deployments: Handle<Deployment>,
+    pub replica_sets: Handle<ReplicaSet>,
+    pub pods: Handle<Pod>,
+    pub services: Handle<Service>,
+    pub ingresses: Handle<Ingress>,
+    pub routes: Handle<DynamicObject>,
+    pub certificates: Handle<DynamicObject>,
+}
+
+impl Reconciler<WebApp> for WebApps {
+    async fn reconcile(&self, app: Arc<WebApp>, cx: Context<WebApp>) -> Result<Action, Failure> {
+        let applied = self.apply_children(&app, &cx).await;
+        cx.set_condition(cx.dependencies_condition());
+        cx.set_condition(match &applied {
+            Ok(()) => cx.children()?.ready_condition(),
+            Err(Error::Unavailable(why)) => Condition::new("Ready", None, "Waiting", why.to_string()),
+            Err(error) => Condition::new("Ready", false, "ApplyFailed", error.to_string()),
+        });
+        applied?;
+        Ok(Action::done().prune())
+    }
+}
+
+impl WebApps {
+    async fn apply_children(&self, app: &WebApp, cx: &Context<WebApp>) -> Result<(), Error> {
+        let certified = if app.spec.tls { cx.needs(&self.certificates) } else { Ok(None) };
+        cx.apply(&self.deployments, children::deployment(app)).await?;
+        cx.apply(&self.services, children::service(app)).await?;
+        match self.routes.installed()? {
+            Some(_) => drop(cx.apply(&self.routes, children::route(app)).await?),
+            None => drop(cx.apply(&self.ingresses, children::ingress(app)).await?),
+        }
+        if certified?.is_some() {
+            cx.apply(&self.certificates, children::certificate(app)).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds the operator to a manager. Without a shard, it takes the WebApps that have no shard label.
+    pub fn add(manager: &Manager, namespace: Option<&str>, shard: Option<&str>) -> Result<Self, Error> {
+        fn child<K: Object>(
+            manager: &Manager,
+            watch: Watch<K>,
+            namespace: Option<&str>,
+        ) -> Result<Handle<K>, Error> {
+            manager.watch(within(watch.labels(format!("{}={NAME}", children::MANAGED_BY)), namespace))
+        }
+        let share = match shard {
+            Some(shard) => kube::core::Expression::Equal(SHARD.into(), shard.into()),
+            None => kube::core::Expression::DoesNotExist(SHARD.into()),
+        };
+        let routes = Watch::dynamic("route.openshift.io/v1/Route".parse()?).plural("routes");
+        let certificates = Watch::dynamic("cert-manager.io/v1/Certificate".parse()?).plural("certificates");
+        let operator = Self {
+            apps: manager.watch(within(Watch::typed().labels(share), namespace))?,
+            deployments: child(manager, Watch::typed(), namespace)?,
+            replica_sets: child(manager, Watch::typed(), namespace)?,
+            pods: child(manager, Watch::typed(), namespace)?,
+            services: child(manager, Watch::typed(), namespace)?,
+            ingresses: child(manager, Watch::typed(), namespace)?,
+            routes: child(manager, routes, namespace)?,
+            certificates: child(manager, certificates, namespace)?,
+        };
+        let controller = Controller::new("webapp", &operator.apps)
+            .owns(&operator.deployments)
+            .descendants(&operator.replica_sets)
+            .descendants(&operator.pods)
+            .owns(&operator.services)
+            .owns(&operator.ingresses)
+            .owns(&operator.routes)
+            .owns(&operator.certificates);
+        manager.add(controller, operator.clone())?;
+        Ok(operator)
+    }
+}
+
+fn within<K: Object>(watch: Watch<K>, namespace: Option<&str>) -> Watch<K> {
+    match namespace {
+        Some(namespace) => watch.namespaces([namespace]),
+        None => watch,
+    }
+}
