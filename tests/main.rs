@@ -1,1 +1,26 @@
+//! End-to-end tests through the public API, against real API servers. One binary keeps linking short.
 
+mod support;
+
+mod adoption;
+mod apply;
+mod bad_input;
+mod binaries;
+mod chaos;
+mod cleanup;
+mod controllers;
+mod faults;
+mod lifecycle;
+mod namespaces;
+mod outages;
+mod pruning;
+mod reads;
+mod replicas;
+mod rights;
+mod sets;
+mod status;
+mod testkit;
+mod upgrades;
+mod upstream_crds;
+mod webapp;
+mod world;

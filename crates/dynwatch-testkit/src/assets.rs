@@ -122,8 +122,10 @@ fn from_archive(folder: &Path, url: &str, sha512: &str) -> Result<PathBuf> {
 fn download(url: &str, sha512: &str) -> Result<File> {
     progress(format_args!("downloading {url} (once)"));
     let step = format!("download {url} (set KUBEBUILDER_ASSETS to use binaries of your own)");
-    let tls = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(crate::relay::crypto()).build();
-let request = ureq::get(url).config().tls_config(tls).timeout_global(Some(Duration::from_secs(900))).build();
+    let tls =
+        ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(crate::relay::crypto()).build();
+    let request =
+        ureq::get(url).config().tls_config(tls).timeout_global(Some(Duration::from_secs(900))).build();
     let mut response = request.call().doing(&step)?;
     let mut body = response.body_mut().with_config().limit(MAX_ARCHIVE_BYTES).reader();
     let mut file = tempfile::tempfile().doing(&step)?;

@@ -21,18 +21,10 @@ const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 #[derive(Debug, Default)]
 #[must_use]
 pub struct ClusterBuilder {
-    controller_manager: Option<Vec<String>>,
     api_server_args: Vec<String>,
 }
 
 impl ClusterBuilder {
-    /// Also runs kube-controller-manager, for garbage collection, namespace deletion, ReplicaSets and
-    /// Pods. `args` are added to its flags. Off by default; envtest archives do not include it.
-    pub fn controller_manager(mut self, args: &[&str]) -> Self {
-        self.controller_manager = Some(args.iter().map(ToString::to_string).collect());
-        self
-    }
-
     /// Adds flags for kube-apiserver.
     pub fn api_server_args(mut self, args: &[&str]) -> Self {
         self.api_server_args.extend(args.iter().map(ToString::to_string));
@@ -45,25 +37,8 @@ impl ClusterBuilder {
     /// [`Error::Setup`] if the binaries cannot be had or a server exits; it quotes the server's log.
     pub async fn start(self) -> Result<Cluster> {
         let assets = tokio::task::spawn_blocking(assets::locate).await.doing("find the binaries")??;
-        if self.controller_manager.is_some() && !assets.join(CONTROLLER_MANAGER).is_file() {
-            return Err(Error::Setup(format!(
-                "no {CONTROLLER_MANAGER} in {}: point KUBEBUILDER_ASSETS at a folder that has one",
-                assets.display()
-            )));
-        }
         let cluster = Cluster::launch(assets, self.api_server_args)?;
         cluster.start_api_server().await?;
-        if let Some(extra) = self.controller_manager {
-            let mut args = vec![
-                format!("--kubeconfig={}", cluster.kubeconfig(&cluster.config())?.display()),
-                "--secure-port=0".into(),
-                "--leader-elect=false".into(),
-                "--service-account-private-key-file=tls.key".into(),
-                "--flex-volume-plugin-dir=volume-plugins".into(),
-            ];
-            args.extend(extra);
-            cluster.janitor.lock().spawn(&cluster.assets, CONTROLLER_MANAGER, &args)?;
-        }
         Ok(cluster)
     }
 }
@@ -122,7 +97,7 @@ impl Cluster {
             ("tls.crt", identity.cert.pem()),
             ("tls.key", identity.signing_key.serialize_pem()),
             ("tls.pub", identity.signing_key.public_key_pem()),
-("tokens.csv", format!("{token},admin,admin,system:masters\n")),
+            ("tokens.csv", format!("{token},admin,admin,system:masters\n")),
         ] {
             write_private(&janitor.folder().join(name), &text)?;
         }
@@ -200,6 +175,29 @@ impl Cluster {
         let path = self.certificate.with_file_name(format!("kubeconfig-{number}"));
         write_private(&path, &text.to_string())?;
         Ok(path)
+    }
+
+    /// Starts kube-controller-manager, for garbage collection, namespace deletion, ReplicaSets and Pods.
+    /// `args` are added to its flags. One that runs already is killed first.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] if the binary is not there; envtest archives do not include it.
+    pub fn start_controller_manager(&self, args: &[&str]) -> Result<()> {
+        if !self.assets.join(CONTROLLER_MANAGER).is_file() {
+            return Err(Error::Setup(format!(
+                "no {CONTROLLER_MANAGER} in {}: point KUBEBUILDER_ASSETS at a folder that has one",
+                self.assets.display()
+            )));
+        }
+        let mut all = words(
+            "--secure-port=0 --leader-elect=false --service-account-private-key-file=tls.key \
+             --flex-volume-plugin-dir=volume-plugins",
+        );
+        all.push(format!("--kubeconfig={}", self.kubeconfig(&self.config())?.display()));
+        all.extend(args.iter().map(ToString::to_string));
+        let mut janitor = self.janitor.lock();
+        janitor.kill(CONTROLLER_MANAGER);
+        janitor.spawn(&self.assets, CONTROLLER_MANAGER, &all)
     }
 
     /// Stops the API server. etcd keeps the data.

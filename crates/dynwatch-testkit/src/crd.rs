@@ -17,7 +17,6 @@ use crate::{
 /// It serializes as the manifest, so `serde_json::to_value` gives one to edit further.
 #[derive(Clone, Debug, Serialize)]
 #[serde(transparent)]
-#[must_use]
 pub struct Crd(pub(crate) Value);
 
 impl Crd {
@@ -37,6 +36,7 @@ impl Crd {
 
     /// Serves exactly these versions and stores the first. Earlier ones stay defined but unserved,
     /// because the server refuses to drop a version that it has stored.
+    #[must_use]
     pub fn versions(mut self, served: &[&str]) -> Self {
         let earlier = self.0["spec"]["versions"].as_array().into_iter().flatten();
         let unserved =
@@ -57,13 +57,13 @@ impl Crd {
     }
 
     /// Makes the kind cluster-scoped.
+    #[must_use]
     pub fn cluster_scoped(mut self) -> Self {
         self.0["spec"]["scope"] = "Cluster".into();
         self
     }
 
     /// An object of this kind in the stored version. `namespace` is `""` for a cluster-scoped kind.
-    #[must_use]
     pub fn object(&self, namespace: &str, name: &str) -> Value {
         let spec = &self.0["spec"];
         json!({

@@ -46,7 +46,11 @@ pub(crate) async fn forward(
     for name in &framing {
         request.headers_mut().remove(name);
     }
-    let mut response = client.send(request.map(Into::into)).with_subscriber(Dispatch::none()).await.map_err(io::Error::other)?;
+    let mut response = client
+        .send(request.map(Into::into))
+        .with_subscriber(Dispatch::none())
+        .await
+        .map_err(io::Error::other)?;
     for name in &framing {
         response.headers_mut().remove(name);
     }

@@ -304,7 +304,9 @@ impl Machine {
         let crd = lookup.crds.as_ref().and_then(|crds| crds.get(&life.served.plural));
         let lives_on = lookup.in_other_versions || crd.is_some_and(|crd| !crd.terminating);
         // A kind that lives on may be between two versions, so it gets a second look.
-        if (gone && missed && (missed_twice || !(lives_on || life.contested))) || (!life.has_been_ready && absent) {
+        if (gone && missed && (missed_twice || !(lives_on || life.contested)))
+            || (!life.has_been_ready && absent)
+        {
             (self.phase, self.probe_at) = (Phase::Absent(lookup.offer.clone()), None);
             return Some(Order::Stop { deleted: !lives_on });
         }

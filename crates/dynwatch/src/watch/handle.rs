@@ -115,7 +115,7 @@ impl<K> Handle<K> {
 
     /// The state right now, and then each change of state or version, until the manager stops. A reader
     /// that falls 64 changes behind misses the oldest. The stream keeps the watch running.
-    pub fn changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + use<K> {
+    pub fn changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + 'static + use<K> {
         Group::One(self.member.clone()).changes()
     }
 

@@ -135,7 +135,7 @@ impl<K> KindSet<K> {
     }
 
     /// As [`Handle::changes`], for all members, with room for 4,096 changes.
-    pub fn changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + use<K> {
+    pub fn changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + 'static + use<K> {
         Group::Set(self.set.clone()).changes()
     }
 }

@@ -1,0 +1,405 @@
+//! Everything at once, at random, and then a comparison with the server.
+//!
+//! `CHAOS_SEED` repeats a run's choices (not its timing), and `CHAOS_SECONDS` makes it longer.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use dynwatch_testkit::FaultGuard;
+use fastrand::Rng;
+
+use crate::support::*;
+
+const GROUP: &str = "chaos.test";
+const KINDS: [&str; 3] = ["Alpha", "Beta", "Gamma"];
+const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
+const ALL: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+const STEPS_PER_ROUND: usize = 70;
+
+type Id = (String, String);
+
+/// What the operator has seen and done.
+#[derive(Default)]
+struct Observed {
+    running: BTreeSet<Id>,
+    /// The UID and spec of the last pass over each object, or `None` after its deletion.
+    last: BTreeMap<Id, Option<(String, Value)>>,
+    reported_deleted: BTreeSet<String>,
+    violations: Vec<String>,
+    passes: u64,
+}
+
+struct Operator {
+    observed: Arc<Mutex<Observed>>,
+    maps: Handle<ConfigMap>,
+}
+
+struct InPass<'a>(&'a Mutex<Observed>, Id);
+
+impl Drop for InPass<'_> {
+    fn drop(&mut self) {
+        self.0.lock().running.remove(&self.1);
+    }
+}
+
+impl Operator {
+    async fn enter(&self, cx: &Cx) -> InPass<'_> {
+        let id = (cx.kind().name().to_owned(), cx.key().name().to_owned());
+        {
+            let mut observed = self.observed.lock();
+            observed.passes += 1;
+            if !observed.running.insert(id.clone()) {
+                observed.violations.push(format!("{id:?} ran twice at once"));
+            }
+        }
+        let in_pass = InPass(&self.observed, id);
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(0..30))).await;
+        in_pass
+    }
+}
+
+/// An object with spec `n` wants the child `<uid>-always`, and `<uid>-<n>`, which is never wanted again.
+impl Reconciler<DynamicObject> for Operator {
+    async fn reconcile(&self, object: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
+        let (in_pass, uid) = (self.enter(&cx).await, object.uid().unwrap());
+        self.observed.lock().last.insert(in_pass.1.clone(), Some((uid.clone(), object.data["spec"].clone())));
+        for suffix in ["always".into(), object.data["spec"].to_string()] {
+            cx.apply(&self.maps, named(&format!("{uid}-{suffix}"))).await?;
+        }
+        Ok(Action::done().prune())
+    }
+
+    async fn deleted(&self, _: Key, cx: Cx) -> Result<Action, Failure> {
+        let in_pass = self.enter(&cx).await;
+        let mut observed = self.observed.lock();
+        let uid = observed.last.insert(in_pass.1.clone(), None).flatten().map(|(uid, _)| uid);
+        observed.reported_deleted.extend(uid);
+        Ok(Action::done())
+    }
+}
+
+struct Chaos<'a> {
+    rng: Rng,
+    cluster: &'a Cluster,
+    user: User<'a>,
+    proxy: Proxy,
+    installed: BTreeMap<&'static str, Crd>,
+    faults: Vec<FaultGuard>,
+    has_rights: bool,
+    writes: u64,
+    /// UIDs that this test has deleted, or whose CRD it has.
+    deleted: BTreeSet<String>,
+    live: BTreeMap<Id, String>,
+    counts: BTreeMap<&'static str, u64>,
+}
+
+impl Chaos<'_> {
+    async fn grant(&mut self, on_crds: bool) -> Result<()> {
+        if !std::mem::replace(&mut self.has_rights, true) {
+            self.user.grant(None, &format!("*.{GROUP}"), ALL).await?;
+            self.user.grant(Some("default"), "configmaps", ALL).await?;
+            if on_crds {
+                self.user.grant(None, "customresourcedefinitions.apiextensions.k8s.io", READ).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A write may meet a CRD change that the server is still taking in.
+    async fn insist<T, F: Future<Output = dynwatch_testkit::Result<T>>>(write: impl Fn() -> F) -> Result<T> {
+        let result = Mutex::new(None);
+        eventually("a write", || async {
+            let written = write().await;
+            result.lock().insert(written).is_ok()
+        })
+        .await
+        .ok();
+        Ok(result.into_inner().unwrap()?)
+    }
+
+    async fn step(&mut self) -> Result<&'static str> {
+        let (kind, name, cluster) =
+            (self.rng.choice(KINDS).unwrap(), self.rng.choice(NAMES).unwrap(), self.cluster);
+        let id = (kind.to_owned(), name.to_owned());
+        Ok(match (self.rng.u32(0..100), self.installed.get(kind).cloned()) {
+            (0..66, None) => {
+                cluster.install(&crd(GROUP, kind)).await?;
+                self.installed.insert(kind, crd(GROUP, kind));
+                "install"
+            }
+            (0..42, Some(crd)) => {
+                self.writes += 1;
+                let object = merged(crd.object("default", name), json!({"spec": self.writes}));
+                let stored = Self::insist(|| cluster.apply(&object)).await?;
+                self.live.insert(id, stored["metadata"]["uid"].as_str().unwrap().into());
+                "write"
+            }
+            (42..52, Some(crd)) => {
+                self.deleted.extend(self.live.remove(&id));
+                let object = crd.object("default", name);
+                Self::insist(|| cluster.delete(&object)).await?;
+                "delete"
+            }
+            (52..56, Some(crd)) => {
+                self.deleted.extend(self.live.extract_if(.., |id, _| id.0 == kind).map(|(_, uid)| uid));
+                cluster.uninstall(&crd).await?;
+                self.installed.remove(kind);
+                "uninstall"
+            }
+            (roll @ 56..66, Some(crd)) => {
+                let served: &[&str] =
+                    self.rng.choice([&["v1"][..], &["v2"], &["v1", "v2"], &["v2", "v1"]]).unwrap();
+                let crd = if roll < 61 { crd.versions(served) } else { crd };
+                let mut manifest = serde_json::to_value(&crd)?;
+                for version in manifest["spec"]["versions"].as_array_mut().unwrap() {
+                    version["schema"]["openAPIV3Schema"]["properties"] =
+                        json!({"default": {"type": "integer", "default": self.writes}});
+                }
+                cluster.install(&manifest).await?;
+                self.installed.insert(kind, crd);
+                if roll < 61 { "version change" } else { "schema change" }
+            }
+            (66..69, _) => {
+                self.user.revoke_all().await?;
+                self.has_rights = false;
+                "revoke"
+            }
+            (69..77, _) => {
+                let on_crds = self.rng.bool();
+                self.grant(on_crds).await?;
+                "grant"
+            }
+            (77..81, _) => {
+                self.proxy.cut();
+                "cut"
+            }
+            (81, _) => {
+                self.proxy.black_hole();
+                "black hole"
+            }
+            (82..88, _) => {
+                let faults = [
+                    Fault::status(500, "chaos"),
+                    Fault::status(410, "chaos"),
+                    Fault::throttle(1),
+                    Fault::body(200, "{\"cut"),
+                    Fault::stall(),
+                    Fault::delay(POLL),
+                ];
+                let (fault, share) = (self.rng.choice(faults).unwrap(), self.rng.u8(0..3));
+                let plural = format!("{}s", kind.to_lowercase());
+                self.faults.push(self.proxy.inject(fault, move |request| {
+                    [true, request.is_watch(), request.path().ends_with(&plural)][usize::from(share)]
+                }));
+                "fault"
+            }
+            (99, _) => {
+                cluster.restart_api_server(self.rng.choice([Stop::Kill, Stop::Graceful]).unwrap()).await?;
+                "restart"
+            }
+            _ => {
+                self.faults.clear();
+                "heal"
+            }
+        })
+    }
+
+    async fn list(&self, path: &str) -> Result<BTreeMap<String, Value>> {
+        let mut list: Value = self.cluster.client()?.request(http::Request::get(path).body(vec![])?).await?;
+        Ok(list["items"].as_array_mut().unwrap().drain(..).map(|item| comparable(&item)).collect())
+    }
+
+    /// What is not yet as the server has it.
+    async fn difference(
+        &self,
+        watches: &[Dynamic],
+        maps: &Handle<ConfigMap>,
+        observed: &Mutex<Observed>,
+    ) -> Result<Option<String>> {
+        let children = self.list("/api/v1/namespaces/default/configmaps").await?;
+        if cached(maps) != Some(children.clone()) {
+            return Ok(Some(format!("the cache of {maps:?}")));
+        }
+        for (kind, watch) in KINDS.into_iter().zip(watches) {
+            let (state, mut objects) = (watch.availability(), BTreeMap::new());
+            if let Some(crd) = self.installed.get(kind) {
+                let manifest = serde_json::to_value(crd)?;
+                let has_v2 = manifest["spec"]["versions"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .any(|version| version["name"] == "v2" && version["served"] == true);
+                objects = self
+                    .list(&format!(
+                        "/apis/{GROUP}/{}/{}s",
+                        if has_v2 { "v2" } else { "v1" },
+                        kind.to_lowercase()
+                    ))
+                    .await?;
+                if state.state() != State::Ready
+                    || state.version() != Some(if has_v2 { "v2" } else { "v1" })
+                    || cached(watch) != Some(objects.clone())
+                {
+                    return Ok(Some(format!(
+                        "{state} holds {:?}, and the server {objects:?}",
+                        cached(watch)
+                    )));
+                }
+            } else if state.state() != State::Absent {
+                return Ok(Some(format!("{state}, though it is not installed")));
+            }
+            for name in NAMES {
+                let wanted = objects.get(name).map(|object| {
+                    (object["metadata"]["uid"].as_str().unwrap().to_owned(), object["spec"].clone())
+                });
+                let last = observed.lock().last.get(&(kind.into(), name.into())).cloned().flatten();
+                let expected =
+                    wanted.iter().flat_map(|(uid, spec)| [format!("{uid}-{spec}"), format!("{uid}-always")]);
+                let actual = children
+                    .keys()
+                    .filter(|child| wanted.as_ref().is_some_and(|(uid, _)| child.starts_with(uid)))
+                    .cloned();
+                if last != wanted || !expected.eq(actual) {
+                    return Ok(Some(format!(
+                        "{kind} {name} is {wanted:?}, was last reconciled as {last:?}, or has the wrong children"
+                    )));
+                }
+            }
+        }
+        let open = self.proxy.count(|request| {
+            request.is_watch() && request.is_open() && !about("customresourcedefinitions")(request)
+        });
+        Ok((open != self.installed.len() + 1)
+            .then(|| format!("{open} watches are open for {} kinds", self.installed.len() + 1)))
+    }
+}
+
+fn comparable(object: &Value) -> (String, Value) {
+    let mut object = merged(object.clone(), json!({"apiVersion": null, "kind": null}));
+    object["metadata"]["managedFields"] = Value::Null;
+    (object["metadata"]["name"].as_str().unwrap().into(), object)
+}
+
+fn cached<K>(watch: &Handle<K>) -> Option<BTreeMap<String, Value>> {
+    Some(watch.installed().ok()??.list().iter().map(|entry| comparable(&entry.parse().unwrap())).collect())
+}
+
+async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let user = cluster.user("default", "operator").await?;
+    let proxy = Proxy::start(user.config()).await?;
+    let (runtime, observed) = (Isolated::new(), Arc::new(Mutex::new(Observed::default())));
+    let options =
+        builder(proxy.config()).watch_timeout(Duration::from_secs(6)).request_timeout(Duration::from_secs(3));
+    let manager = runtime.enter(|| options.build())?;
+    let maps = manager.watch(Watch::<ConfigMap>::typed().namespaces(["default"]))?;
+    let watches = KINDS
+        .map(|kind| manager.watch(Watch::dynamic(format!("{GROUP}/v2,v1/{kind}").parse().unwrap())).unwrap());
+    for (kind, watch) in KINDS.into_iter().zip(&watches) {
+        let controller = Controller::new(kind, watch).owns(&maps).backoff(POLL, POLL * 5);
+        manager.add(controller, Operator { observed: observed.clone(), maps: maps.clone() })?;
+    }
+    let (installed, deleted, live, counts) = Default::default();
+    let mut chaos = Chaos {
+        rng: Rng::with_seed(seed),
+        cluster: &cluster,
+        user,
+        proxy,
+        installed,
+        faults: vec![],
+        has_rights: false,
+        writes: 0,
+        deleted,
+        live,
+        counts,
+    };
+    chaos.grant(true).await?;
+    let running = runtime.enter(|| run(&manager));
+    until("the start", || manager.check_ready().is_ok()).await?;
+    polls(&chaos.proxy, 2).await?;
+    let baseline = runtime.tasks() - chaos.proxy.connections();
+
+    let began = Instant::now();
+    while began.elapsed() < length {
+        // Foreign objects that look as much like children as they can.
+        for uid in chaos.live.values() {
+            let owner = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "Alpha", "metadata": {"name": "a", "uid": uid}});
+            cluster
+                .apply(&merged(config_map("default", &format!("foreign-{uid}")), owned_by(&owner)))
+                .await?;
+        }
+        for _ in 0..STEPS_PER_ROUND {
+            let step = chaos.step().await?;
+            println!("{:?} {step}", began.elapsed());
+            *chaos.counts.entry(step).or_default() += 1;
+            let pause = chaos.rng.u64(0..100);
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+        }
+        chaos.faults.clear();
+        let on_crds = chaos.rng.bool();
+        chaos.grant(on_crds).await?;
+        let last = Mutex::new(None);
+        let settled = within(Duration::from_secs(120), "it to settle", || async {
+            let difference = chaos
+                .difference(&watches, &maps, &observed)
+                .await
+                .unwrap_or_else(|error| Some(error.to_string()));
+            *last.lock() = difference;
+            last.lock().is_none()
+        });
+        settled.await.map_err(|error| anyhow::anyhow!("{error}: {:?}", last.lock()))?;
+        *chaos.counts.entry("rounds settled").or_default() += 1;
+
+        {
+            let observed = observed.lock();
+            anyhow::ensure!(observed.violations.is_empty(), "{:?}", observed.violations);
+            let false_deletes = Vec::from_iter(observed.reported_deleted.difference(&chaos.deleted));
+            anyhow::ensure!(false_deletes.is_empty(), "reported as deleted while alive: {false_deletes:?}");
+        }
+        let current = Vec::from_iter(
+            observed.lock().last.values().flatten().map(|(uid, spec)| format!("{uid}-{spec}")),
+        );
+        for request in chaos.proxy.requests().iter().filter(|request| request.method() == "DELETE") {
+            let name = request.path().rsplit('/').next().unwrap();
+            let is_wanted = name.ends_with("-always")
+                || name.starts_with("foreign-")
+                || current.iter().any(|wanted| wanted == name);
+            anyhow::ensure!(!is_wanted, "{name} was deleted");
+        }
+        until("tasks to be back at the baseline", || {
+            runtime.tasks().saturating_sub(chaos.proxy.connections()) <= baseline
+        })
+        .await?;
+        // There is no garbage collector here.
+        for child in names(&maps)
+            .unwrap_or_default()
+            .iter()
+            .filter(|child| chaos.deleted.iter().any(|uid| child.contains(uid)))
+        {
+            cluster.delete(&config_map("default", child)).await?;
+        }
+    }
+    let pruned = chaos.proxy.count(|request| request.method() == "DELETE");
+    println!(
+        "seed {seed}: {:?}, {} passes, {pruned} prunes, {} requests",
+        chaos.counts,
+        observed.lock().passes,
+        chaos.proxy.requests().len()
+    );
+    running.stop().await?;
+    drop(manager);
+    until("no task and no socket to be left", || runtime.tasks() == 0 && chaos.proxy.connections() == 0).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn everything_at_once_settles_to_the_truth() -> Result<()> {
+    let setting = |name| std::env::var(name).ok().map(|text| text.trim().parse::<u64>()).transpose();
+    let (seed, seconds) = (setting("CHAOS_SEED")?.unwrap_or(1), setting("CHAOS_SECONDS")?.unwrap_or(25));
+    println!("CHAOS_SEED={seed}");
+    run_chaos(seed, Duration::from_secs(seconds))
+        .await
+        .map_err(|error| error.context(format!("CHAOS_SEED={seed}")))
+}

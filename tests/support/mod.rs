@@ -1,0 +1,366 @@
+//! What the tests share. Most run side by side on one cluster, each in its own API group and namespace.
+
+mod journal;
+mod logs;
+mod process;
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::Duration,
+};
+
+pub use anyhow::Result;
+pub use dynwatch::*;
+pub use dynwatch_testkit::{Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, within};
+use futures::StreamExt;
+pub use journal::{Call, Hook, Journal};
+pub use k8s_openapi::api::core::v1::ConfigMap;
+pub use kube::{Config, ResourceExt, core::DynamicObject};
+pub use logs::logged;
+pub use parking_lot::Mutex;
+pub use process::Process;
+pub use serde_json::{Value, json};
+use tokio::{
+    sync::{OnceCell, oneshot},
+    task::JoinHandle,
+};
+
+pub type Dynamic = Handle<DynamicObject>;
+pub type Cx = Context<DynamicObject>;
+
+pub const POLL: Duration = Duration::from_millis(200);
+pub const READ: &[&str] = &["list", "watch"];
+
+/// A test's own API group and namespace.
+#[derive(Clone)]
+pub struct Scene {
+    pub cluster: &'static Cluster,
+    pub ns: String,
+    pub group: String,
+}
+
+impl Scene {
+    pub async fn new() -> Result<Self> {
+        static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+        Self::on(SHARED.get_or_try_init(Cluster::start).await?).await
+    }
+
+    pub async fn with_controller_manager() -> Result<Self> {
+        static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+        let start = async || {
+            let cluster = Cluster::start().await?;
+            cluster.start_controller_manager(&[]).map(|()| cluster)
+        };
+        Self::on(SHARED.get_or_try_init(start).await?).await
+    }
+
+    async fn on(cluster: &'static Cluster) -> Result<Self> {
+        static SCENES: AtomicU32 = AtomicU32::new(100);
+        logs::capture();
+        let ns = format!("scene{}", SCENES.fetch_add(1, Ordering::Relaxed));
+        cluster.create_namespace(&ns).await?;
+        Ok(Self { cluster, group: format!("{ns}.test"), ns })
+    }
+
+    pub fn crd(&self, kind: &str) -> Crd {
+        crd(&self.group, kind)
+    }
+
+    pub async fn install(&self, kind: &str) -> Result<Crd> {
+        let crd = self.crd(kind);
+        self.cluster.install(&crd).await?;
+        Ok(crd)
+    }
+
+    pub fn describe(&self, kind: &str) -> Watch<DynamicObject> {
+        Watch::dynamic(format!("{}/v1/{kind}", self.group).parse().unwrap())
+    }
+
+    pub fn watch(&self, manager: &Manager, kind: &str) -> Dynamic {
+        manager.watch(self.describe(kind)).unwrap()
+    }
+
+    /// A watch of the ConfigMaps in the scene's namespace.
+    pub fn config_maps(&self, manager: &Manager) -> Handle<ConfigMap> {
+        manager.watch(Watch::typed().namespaces([&self.ns])).unwrap()
+    }
+
+    pub fn manager(&self) -> Manager {
+        manager(self.cluster.config())
+    }
+
+    pub async fn proxied(&self) -> Result<(Manager, Proxy)> {
+        let proxy = Proxy::start(self.cluster.config()).await?;
+        Ok((manager(proxy.config()), proxy))
+    }
+
+    pub async fn user(&self) -> Result<User<'static>> {
+        Ok(self.cluster.user(&self.ns, "operator").await?)
+    }
+
+    pub async fn other_namespace(&self, suffix: &str) -> Result<String> {
+        let name = format!("{}-{suffix}", self.ns);
+        self.cluster.create_namespace(&name).await?;
+        Ok(name)
+    }
+
+    pub fn object(&self, kind: &str, name: &str) -> Value {
+        if kind == "ConfigMap" { config_map(&self.ns, name) } else { self.crd(kind).object(&self.ns, name) }
+    }
+
+    pub async fn create(&self, kind: &str, name: &str) -> Result<Value> {
+        Ok(self.cluster.apply(&self.object(kind, name)).await?)
+    }
+
+    /// Creates an object with more fields.
+    pub async fn create_with(&self, kind: &str, name: &str, fields: Value) -> Result<Value> {
+        Ok(self.cluster.apply(&merged(self.object(kind, name), fields)).await?)
+    }
+
+    pub async fn patch(&self, kind: &str, name: &str, patch: Value) -> Result<Value> {
+        Ok(self.cluster.patch(&self.object(kind, name), patch).await?)
+    }
+
+    pub async fn delete(&self, kind: &str, name: &str) -> Result<()> {
+        Ok(self.cluster.delete(&self.object(kind, name)).await?)
+    }
+
+    /// `Null` if there is no such object.
+    pub async fn get(&self, kind: &str, name: &str) -> Result<Value> {
+        Ok(self.cluster.get(&self.object(kind, name)).await?.unwrap_or_default())
+    }
+
+    pub async fn until(&self, kind: &str, name: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        stored(self.cluster, &self.object(kind, name), holds).await
+    }
+}
+
+pub fn crd(group: &str, kind: &str) -> Crd {
+    Crd::new(group, kind, &format!("{}s", kind.to_lowercase()))
+}
+
+pub fn config_map(namespace: &str, name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": namespace, "name": name}})
+}
+
+pub fn named(name: &str) -> Partial {
+    Partial::new(json!({"metadata": {"name": name}}))
+}
+
+pub fn merged(mut base: Value, more: Value) -> Value {
+    match more {
+        Value::Object(fields) if base.is_object() => {
+            fields.into_iter().for_each(|(name, value)| base[&name] = merged(base[&name].take(), value));
+            base
+        }
+        more => more,
+    }
+}
+
+pub fn owned_by(owner: &Value) -> Value {
+    let (name, uid) = (&owner["metadata"]["name"], &owner["metadata"]["uid"]);
+    let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name, "uid": uid, "controller": true});
+    json!({"metadata": {"ownerReferences": [reference]}})
+}
+
+pub fn exists(object: &Value) -> bool {
+    !object.is_null()
+}
+
+/// `Null` if the object has no such condition.
+pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == type_).unwrap_or(&Value::Null)
+}
+
+pub fn builder(config: Config) -> ManagerBuilder {
+    logs::capture();
+    Manager::builder(config, "test").poll_interval(POLL)
+}
+
+pub fn manager(config: Config) -> Manager {
+    builder(config).build().unwrap()
+}
+
+pub struct Running {
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<Result<(), Error>>,
+}
+
+/// Runs until the result is stopped or dropped.
+pub fn run(manager: &Manager) -> Running {
+    let (stop, stopped) = oneshot::channel();
+    Running { stop, task: tokio::spawn(manager.clone().run(stopped)) }
+}
+
+impl Running {
+    pub async fn stop(self) -> Result<()> {
+        drop(self.stop);
+        Ok(self.task.await??)
+    }
+}
+
+/// Adds a controller whose passes are `pass`, and gives the journal of those that have returned.
+pub fn add<F>(
+    manager: &Manager,
+    controller: Controller<DynamicObject>,
+    pass: impl Fn(Arc<DynamicObject>, Cx) -> F + Send + Sync + 'static,
+) -> Journal
+where
+    F: Future<Output = Result<Action, Failure>> + Send,
+{
+    let journal = Journal::default();
+    let notes = journal.clone();
+    let reconciler = from_fn(move |object: Arc<DynamicObject>, cx| {
+        let (notes, passing) = (notes.clone(), pass(object.clone(), cx));
+        async move {
+            let result = passing.await;
+            notes.note(
+                Hook::Reconcile,
+                Key::of(&*object),
+                Some(object),
+                result.as_ref().err().map(ToString::to_string),
+            );
+            result
+        }
+    });
+    manager.add(controller, reconciler).unwrap();
+    journal
+}
+
+#[track_caller]
+pub fn until(what: &str, holds: impl Fn() -> bool) -> impl Future<Output = Result<()>> {
+    let what = format!("{what} at {}", std::panic::Location::caller());
+    async move { Ok(eventually(&what, || async { holds() }).await?) }
+}
+
+/// Waits until the stored object, or `Null` for none, is as wanted.
+pub async fn stored(cluster: &Cluster, manifest: &Value, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+    let last = Mutex::new(Value::Null);
+    let check = || async {
+        let Ok(found) = cluster.get(manifest).await else { return false };
+        *last.lock() = found.unwrap_or_default();
+        holds(&last.lock())
+    };
+    let waited = within(Duration::from_secs(90), "an object", check).await;
+    waited.map_err(|error| anyhow::anyhow!("{error}: {manifest} is {}", last.lock()))?;
+    Ok(last.into_inner())
+}
+
+pub async fn reach<K>(watch: &Handle<K>, state: State) -> Result<Availability> {
+    let waited = tokio::time::timeout(Duration::from_secs(60), watch.wait_for(state)).await;
+    Ok(waited.map_err(|_| anyhow::anyhow!("never {state}: {}", watch.availability()))??)
+}
+
+/// The sorted names in a cache; `None` unless it is installed.
+pub fn names<K>(watch: &Handle<K>) -> Option<Vec<String>> {
+    let mut names: Vec<String> =
+        watch.installed().ok()??.list().iter().map(|entry| entry.name().into()).collect();
+    names.sort();
+    Some(names)
+}
+
+pub async fn holds<K>(watch: &Handle<K>, expected: &[&str]) -> Result<()> {
+    let waited = until("the cache", || names(watch).is_some_and(|names| names == expected)).await;
+    waited.map_err(|_| anyhow::anyhow!("{watch:?} holds {:?}, not {expected:?}", names(watch)))
+}
+
+/// Records every state that a watch goes through from now on.
+pub fn states<K>(watch: &Handle<K>) -> Arc<Mutex<Vec<State>>> {
+    let (seen, mut changes) = (Arc::new(Mutex::new(Vec::new())), watch.changes());
+    let record = seen.clone();
+    tokio::spawn(async move {
+        while let Some(now) = changes.next().await {
+            record.lock().push(now.state());
+        }
+    });
+    seen
+}
+
+/// Lifts a fault when it is awaited.
+pub async fn lift(fault: dynwatch_testkit::FaultGuard) -> Result<()> {
+    drop(fault);
+    Ok(())
+}
+
+pub fn is_poll(request: &Request) -> bool {
+    request.path() == "/apis"
+}
+
+pub fn about(plural: &'static str) -> impl Fn(&Request) -> bool + Copy {
+    move |request| request.path().split('/').any(|part| part == plural)
+}
+
+pub fn watches_of(plural: &'static str) -> impl Fn(&Request) -> bool + Copy {
+    move |request| about(plural)(request) && request.is_watch()
+}
+
+/// The first pages of real lists, not the one-item samples.
+pub fn lists_of(plural: &'static str) -> impl Fn(&Request) -> bool + Copy {
+    move |request| {
+        about(plural)(request)
+            && request.parameter("limit") == Some("500")
+            && request.parameter("continue").is_none()
+    }
+}
+
+pub fn open_watches(proxy: &Proxy, plural: &'static str) -> usize {
+    proxy.count(|request| watches_of(plural)(request) && request.is_open())
+}
+
+/// Lets the manager poll `count` more times: a window in which to see that something does not happen.
+pub async fn polls(proxy: &Proxy, count: usize) -> Result<()> {
+    let target = proxy.count(is_poll) + count;
+    Ok(within(Duration::from_secs(120), "more polls", || async { proxy.count(is_poll) >= target }).await?)
+}
+
+/// The value of the one series whose line starts with `name{` and holds each of `labels`.
+pub fn metric(text: &str, name: &str, labels: &[&str]) -> Option<f64> {
+    let is_it = |line: &&str| {
+        line.starts_with(&format!("{name}{{")) && labels.iter().all(|label| line.contains(label))
+    };
+    text.lines().find(is_it)?.rsplit(' ').next()?.parse().ok()
+}
+
+pub fn upstream_crds() -> PathBuf {
+    std::env::var_os("DYNWATCH_CRDS").expect("DYNWATCH_CRDS must name the folder of upstream CRDs").into()
+}
+
+pub fn upstream_crd(name: &str) -> Value {
+    Cluster::read_manifests(upstream_crds().join(format!("{name}.yaml"))).unwrap().remove(0)
+}
+
+pub fn alive_tasks() -> usize {
+    tokio::runtime::Handle::current().metrics().num_alive_tasks()
+}
+
+/// A runtime for a manager alone, whose tasks can be counted apart from the test's.
+pub struct Isolated(Option<tokio::runtime::Runtime>);
+
+impl Isolated {
+    pub fn new() -> Self {
+        Self(Some(
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap(),
+        ))
+    }
+
+    pub fn enter<T>(&self, start: impl FnOnce() -> T) -> T {
+        let _entered = self.0.as_ref().unwrap().enter();
+        start()
+    }
+
+    /// The client has a task for each open connection.
+    pub fn tasks(&self) -> usize {
+        self.0.as_ref().unwrap().metrics().num_alive_tasks()
+    }
+}
+
+impl Drop for Isolated {
+    fn drop(&mut self) {
+        self.0.take().unwrap().shutdown_background();
+    }
+}

@@ -1,0 +1,60 @@
+//! The test kit leaves nothing behind.
+
+use std::path::Path;
+
+use crate::support::*;
+
+/// Whether any process works in the folder. The servers' working directory is the cluster's.
+fn is_in_use(folder: &Path) -> bool {
+    let works_there = |entry: std::fs::DirEntry| {
+        std::fs::read_link(entry.path().join("cwd"))
+            .is_ok_and(|cwd| cwd.to_string_lossy().starts_with(&*folder.to_string_lossy()))
+    };
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().any(works_there)
+}
+
+#[tokio::test]
+async fn a_panic_takes_the_cluster_down() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let folder = cluster.kubeconfig(&cluster.config())?.parent().unwrap().to_owned();
+    assert_eq!(is_in_use(&folder), cfg!(target_os = "linux"));
+    assert!(std::thread::spawn(move || panic!("a failing test drops {cluster:?}")).join().is_err());
+    assert!(!folder.exists() && !is_in_use(&folder));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_demo_keeps_its_cluster_on_request_and_even_kill_9_takes_it_down() -> Result<()> {
+    let mut demo = Process::start(env!("CARGO_BIN_EXE_demo"), None, &["--keep"])?;
+    let kubeconfig = || {
+        demo.out()
+            .iter()
+            .find_map(|line| Some(std::path::PathBuf::from(line.strip_prefix("export KUBECONFIG=")?)))
+    };
+    within(std::time::Duration::from_secs(240), "the story", || async {
+        kubeconfig().is_some() || demo.err().contains("error:")
+    })
+    .await?;
+    let kubeconfig = kubeconfig().ok_or_else(|| anyhow::anyhow!(demo.err()))?;
+    assert!(demo.out().iter().any(|line| line.contains("└─ Pod shop-1-a (ready)")));
+    let follow =
+        Process::start(env!("CARGO_BIN_EXE_follow"), Some(&kubeconfig), &["webapps.demo.example.com"])?;
+    follow
+        .prints(json!({"watch": "webapps.demo.example.com", "reconciled": "default/shop", "exists": true}))
+        .await?;
+
+    demo.signal("KILL").await?;
+    demo.exit().await?;
+    let folder = kubeconfig.parent().unwrap();
+    until("the cluster to go", || !folder.exists() && !is_in_use(folder)).await
+}
+
+#[tokio::test]
+async fn a_folder_without_binaries_is_an_error_that_says_so() -> Result<()> {
+    let mut demo = Process::spawn(
+        tokio::process::Command::new(env!("CARGO_BIN_EXE_demo")).env("KUBEBUILDER_ASSETS", "/nonexistent"),
+    )?;
+    assert!(!demo.exit().await?.success());
+    assert_eq!(demo.err(), "error: KUBEBUILDER_ASSETS: no etcd in /nonexistent");
+    Ok(())
+}

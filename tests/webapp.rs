@@ -1,0 +1,192 @@
+//! `webapp-operator` as a process.
+
+use std::path::PathBuf;
+
+use crate::support::*;
+
+pub const OPERATOR: &str = env!("CARGO_BIN_EXE_webapp-operator");
+
+pub fn app(namespace: &str, name: &str) -> Value {
+    let spec = json!({"image": "shop:1", "host": "shop.example.com", "tls": true});
+    json!({"apiVersion": "demo.example.com/v1", "kind": "WebApp", "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+}
+
+pub fn child(api_version: &str, kind: &str, namespace: &str, name: &str) -> Value {
+    json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}})
+}
+
+pub async fn printed(args: &[&str]) -> Result<Vec<Value>> {
+    let mut process = Process::start(OPERATOR, None, args)?;
+    anyhow::ensure!(process.exit().await?.success(), process.err());
+    Ok(serde_saphyr::from_multiple(&process.out().join("\n"))?)
+}
+
+fn deploy_folder() -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "examples", "webapp-operator", "deploy"].iter().collect()
+}
+
+/// Routes are an aggregated API here, as on OpenShift.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_whole_story_runs_under_only_the_generated_role_and_then_writes_nothing() -> Result<()> {
+    let cluster = Cluster::builder()
+        .api_server_args(&["--enable-admission-plugins=OwnerReferencesPermissionEnforcement"])
+        .start()
+        .await?;
+    cluster.create_namespace("shop").await?;
+    for manifest in printed(&["rbac", "--namespace", "shop", "--no-crds"]).await? {
+        assert_eq!(manifest["metadata"]["namespace"], "shop");
+        cluster.apply(&manifest).await?;
+    }
+    let proxy = Proxy::start(cluster.user("shop", "webapp-operator").await?.config()).await?;
+    let args = ["run", "--leader-elect", "--namespace", "shop", "--listen", "127.0.0.1:0"];
+    let mut operator = Process::start(OPERATOR, Some(&cluster.kubeconfig(&proxy.config())?), &args)?;
+    eventually("readiness with nothing installed", || async {
+        operator.get("/readyz").await.unwrap().0 == 200
+    })
+    .await?;
+
+    cluster.install(&printed(&["crd"]).await?[0]).await?;
+    let app = cluster.apply(&app("shop", "a")).await?;
+    let (ingress, route) = (
+        child("networking.k8s.io/v1", "Ingress", "shop", "a"),
+        child("route.openshift.io/v1", "Route", "shop", "a"),
+    );
+    let has = |type_: &'static str, status: &'static str| {
+        stored(&cluster, &app, move |app| condition(app, type_)["status"] == status)
+    };
+    stored(&cluster, &ingress, exists).await?;
+    assert!(
+        condition(&has("DependenciesReady", "False").await?, "DependenciesReady")["message"]
+            .to_string()
+            .contains("cert-manager.io")
+    );
+    assert!(
+        condition(&has("Ready", "False").await?, "Ready")["message"].to_string().contains("Deployment a")
+    );
+    let table = http::Request::get("/apis/demo.example.com/v1/webapps")
+        .header("accept", "application/json;as=Table;v=v1;g=meta.k8s.io");
+    let table: Value = cluster.client()?.request(table.body(vec![])?).await?;
+    assert_eq!(table["rows"][0]["cells"].as_array().unwrap()[..3], ["a", "False", "False"]);
+
+    let (routes, certificates) = (
+        cluster.aggregate(&crd("route.openshift.io", "Route")).await?,
+        crd("cert-manager.io", "Certificate"),
+    );
+    cluster.install(&certificates).await?;
+    tokio::try_join!(
+        stored(&cluster, &route, exists),
+        stored(&cluster, &ingress, Value::is_null),
+        has("DependenciesReady", "True")
+    )?;
+    cluster.delete(&routes.api_service()).await?;
+    cluster.uninstall(&certificates).await?;
+    tokio::try_join!(stored(&cluster, &ingress, exists), has("DependenciesReady", "False"))?;
+    cluster.patch(&app, json!({"spec": {"tls": false}})).await?;
+    has("DependenciesReady", "True").await?;
+
+    let passes = async || {
+        metric(
+            &operator.get("/metrics").await.unwrap().1,
+            "controller_runtime_reconcile_time_seconds_count",
+            &[],
+        )
+        .unwrap()
+    };
+    polls(&proxy, 1).await?;
+    let writes = || proxy.count(|request| request.is_write() && !about("leases")(request));
+    let (settled, passes_before) = (writes(), passes().await);
+    cluster.patch(&app, json!({"metadata": {"labels": {"poke": "1"}}})).await?;
+    eventually("a pass", || async { passes().await > passes_before }).await?;
+    polls(&proxy, 1).await?;
+    assert_eq!(writes(), settled);
+    assert!(
+        !operator.err().contains("is Forbidden") && !operator.err().contains("Lease:"),
+        "{}",
+        operator.err()
+    );
+
+    let watches: Value = serde_json::from_str(&operator.get("/debug/watches").await?.1)?;
+    let apps = watches
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|watch| watch["watch"].to_string().contains("WebApp"))
+        .unwrap();
+    assert_eq!(
+        (&apps["state"], &apps["objects"], &apps["users"]),
+        (&json!("Ready"), &json!(1), &json!(["webapp"]))
+    );
+    assert!(!watches.to_string().contains("shop:1"));
+    assert_eq!((operator.get("/healthz").await?.0, operator.get("/other").await?.0), (200, 404));
+    operator.signal("TERM").await?;
+    assert!(operator.exit().await?.success());
+    Ok(())
+}
+
+#[tokio::test]
+async fn readiness_says_what_to_grant() -> Result<()> {
+    let scene = Scene::new().await?;
+    let kubeconfig = scene.cluster.kubeconfig(&scene.user().await?.config())?;
+    let operator = Process::start(OPERATOR, Some(&kubeconfig), &["run", "--listen", "127.0.0.1:0"])?;
+    let says_so = |(code, body): (u16, String)| {
+        code == 503 && body.contains("grant the verb list on deployments.apps in all namespaces")
+    };
+    eventually("the reason", || async { says_so(operator.get("/readyz").await.unwrap()) }).await?;
+    assert_eq!(operator.get("/healthz").await?.0, 200);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_manifests_to_copy_are_current_and_the_server_accepts_them() -> Result<()> {
+    let read = |name: &str| Cluster::read_manifests(deploy_folder().join(name));
+    assert_eq!(read("crd.yaml")?, printed(&["crd"]).await?);
+    assert_eq!(read("rbac.yaml")?, printed(&["rbac", "--operator-namespace", "webapp-operator"]).await?);
+    let cluster = Scene::new().await?.cluster;
+    for manifest in
+        [read("namespace.yaml")?, read("crd.yaml")?, read("rbac.yaml")?, read("deployment.yaml")?].concat()
+    {
+        cluster.apply(&manifest).await?;
+    }
+    // The namespace enforces the restricted Pod Security level, which only a Pod is checked against.
+    let spec = read("deployment.yaml")?[0]["spec"]["template"]["spec"].take();
+    cluster.apply(&merged(child("v1", "Pod", "webapp-operator", "sample"), json!({"spec": spec}))).await?;
+    let args = Vec::from_iter(
+        spec["containers"][0]["args"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|arg| arg.as_str().unwrap())
+            .chain(["--help"]),
+    );
+    assert!(Process::start(OPERATOR, None, &args)?.exit().await?.success());
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs promtool"]
+async fn prometheus_accepts_the_metrics() -> Result<()> {
+    let scene = Scene::new().await?;
+    let kubeconfig = scene.cluster.kubeconfig(&scene.cluster.config())?;
+    let operator = Process::start(
+        OPERATOR,
+        Some(&kubeconfig),
+        &["run", "--leader-elect", "--namespace", &scene.ns, "--listen", "127.0.0.1:0"],
+    )?;
+    operator.logs("leading").await?;
+    let (text, file) = (operator.get("/metrics").await?.1, tempfile::NamedTempFile::new()?);
+    assert_eq!(metric(&text, "leader_election_master_status", &["name=\"webapp-operator\""]), Some(1.0));
+    assert_eq!(
+        metric(&text, "workqueue_depth", &["controller=\"webapp\"", "name=\"webapp\"", "priority=\"-100\""]),
+        Some(0.0)
+    );
+    for (text, is_valid) in [(text.clone(), true), (text.replace("\"}", "}"), false)] {
+        std::fs::write(&file, text)?;
+        let checked = tokio::process::Command::new("promtool")
+            .args(["check", "metrics"])
+            .stdin(file.reopen()?)
+            .status()
+            .await?;
+        assert_eq!(checked.success(), is_valid);
+    }
+    Ok(())
+}
