@@ -65,7 +65,8 @@ async fn adoption_from_a_stale_cache_does_not_take_what_was_just_claimed() -> Re
 async fn an_object_adopted_in_another_namespace_is_not_pruned_and_goes_with_its_owner() -> Result<()> {
     let mut rig = Rig::new().await?;
     let elsewhere = rig.scene.other_namespace("elsewhere").await?;
-    let far = rig.scene.cluster.apply(&config_map(&elsewhere, "far")).await?;
+    let earlier_mark = json!({"metadata": {"annotations": {"dynwatch/applied-by": "test/apps"}}});
+    let far = rig.scene.cluster.apply(&merged(config_map(&elsewhere, "far"), earlier_mark)).await?;
     rig.maps = rig.manager.watch(Watch::typed().namespaces([&rig.scene.ns, &elsewhere]))?;
     let journal = rig.add(move |_, cx, maps| {
         let adoption = Adoption::named(["far"]).namespace(&elsewhere);

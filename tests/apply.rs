@@ -308,3 +308,39 @@ async fn a_failed_write_is_retried_and_leaves_availability_alone() -> Result<()>
     assert_eq!(*seen.lock(), [State::Ready]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_child_released_behind_the_caches_back_is_not_taken_again() -> Result<()> {
+    let rig = Rig::new().await?;
+    let journal =
+        rig.add(async |app, cx, maps| Ok(cx.apply(&maps, from_spec(&app)).await.map(|_| Action::done())?));
+    let _running = run(&rig.manager);
+    rig.poke(&journal).await?;
+    let _lag = rig.proxy.inject(Fault::stall(), watches_of("configmaps"));
+    let released =
+        rig.scene.patch("ConfigMap", "child", json!({"metadata": {"ownerReferences": null}})).await?;
+    rig.set_spec(json!({"a": "1"})).await?;
+    journal.failed("a", "adopt it").await?;
+    assert_eq!(rig.scene.get("ConfigMap", "child").await?, released);
+    Ok(())
+}
+
+#[tokio::test]
+async fn two_controllers_that_share_a_child_settle() -> Result<()> {
+    let rig = Rig::new().await?;
+    let [first, second] = ["first", "second"].map(|name| {
+        let maps = rig.maps.clone();
+        add(&rig.manager, Controller::new(name, &rig.apps).owns(&maps), move |_, cx| {
+            let apply = cx.apply(&maps, named("common")).shared();
+            async { Ok(apply.await.map(|_| Action::done())?) }
+        })
+    });
+    let _running = run(&rig.manager);
+    tokio::try_join!(rig.poke(&first), second.reconciled("a"))?;
+    polls(&rig.proxy, 3).await?;
+    let settled = rig.writes();
+    rig.poke(&second).await?;
+    assert_eq!(rig.writes(), settled);
+    assert!([first, second].iter().flat_map(Journal::calls).all(|call| call.error.is_none()));
+    Ok(())
+}

@@ -1,4 +1,4 @@
-//! `follow` and `adopt`, as scripts use them.
+//! `follow` and `adopt` as scripts use them, and the README's program.
 
 use crate::support::*;
 
@@ -79,7 +79,7 @@ async fn adopt_works_in_bulk_and_reports_each_object() -> Result<()> {
         ))
     };
     let owner_uid = async || {
-        anyhow::Ok(scene.get("ConfigMap", "free").await?["metadata"]["ownerReferences"][0]["uid"].take())
+        anyhow::Ok(scene.get("ConfigMap", "free").await?["metadata"]["ownerReferences"][0]["uid"].clone())
     };
 
     assert_eq!(
@@ -95,6 +95,24 @@ async fn adopt_works_in_bulk_and_reports_each_object() -> Result<()> {
         (true, "free\treleased|taken\tunchanged|".into())
     );
     assert!(adopt("missing", &["v1/ConfigMap", "free"]).await?.1.contains("there is no"));
-    assert!(adopt("a", &["v1/ConfgMap", "free"]).await?.1.contains("check the spelling"));
+    assert!(adopt("a", &["v1/ConfgMap", "free"]).await?.1.contains("or misspelled"));
     Ok(())
+}
+
+#[tokio::test]
+async fn the_readmes_program_is_the_expose_example_and_it_works() -> Result<()> {
+    let program =
+        include_str!("../README.md").split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
+    assert_eq!(program, Some(include_str!("../examples/expose.rs")));
+
+    let cluster = Cluster::start().await?;
+    let _expose =
+        Process::start(env!("CARGO_BIN_EXE_expose"), Some(&cluster.kubeconfig(&cluster.config())?), &[])?;
+    let metadata = json!({"name": "shop", "labels": {"expose": "true"}});
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})).await?;
+    let routes = crd("route.openshift.io", "Route");
+    cluster.install(&routes).await?;
+    stored(&cluster, &routes.object("default", "shop"), |route| route["spec"]["to"]["name"] == "shop")
+        .await
+        .map(drop)
 }

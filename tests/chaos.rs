@@ -320,7 +320,7 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
     let running = runtime.enter(|| run(&manager));
     until("the start", || manager.check_ready().is_ok()).await?;
     polls(&chaos.proxy, 2).await?;
-    let baseline = runtime.tasks() - chaos.proxy.connections();
+    let baseline = runtime.own_tasks(&chaos.proxy);
 
     let began = Instant::now();
     while began.elapsed() < length {
@@ -369,10 +369,7 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
                 || current.iter().any(|wanted| wanted == name);
             anyhow::ensure!(!is_wanted, "{name} was deleted");
         }
-        until("tasks to be back at the baseline", || {
-            runtime.tasks().saturating_sub(chaos.proxy.connections()) <= baseline
-        })
-        .await?;
+        until("tasks to be back at the baseline", || runtime.own_tasks(&chaos.proxy) <= baseline).await?;
         // There is no garbage collector here.
         for child in names(&maps)
             .unwrap_or_default()

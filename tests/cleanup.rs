@@ -206,3 +206,14 @@ async fn the_garbage_collector_spares_children_until_their_owner_goes() -> Resul
         .await
         .map(drop)
 }
+
+#[tokio::test]
+async fn an_orphaning_delete_spares_annotated_children() -> Result<()> {
+    let scene = Scene::new().await?;
+    let ([_, far, _], _running) = far_flung_children(&scene).await?;
+    let apps = kube::core::Request::new(format!("/apis/{}/v1/namespaces/{}/apps", scene.group, scene.ns));
+    scene.cluster.client()?.request_text(apps.delete("a", &kube::api::DeleteParams::orphan())?).await?;
+    scene.until("App", "a", |app| app["metadata"]["finalizers"] == json!(["orphan"])).await?;
+    assert_eq!(scene.cluster.get(&far).await?.unwrap()["metadata"]["annotations"], Value::Null);
+    Ok(())
+}

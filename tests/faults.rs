@@ -352,11 +352,19 @@ async fn an_object_that_does_not_decode_is_reported_once_and_the_rest_flow() -> 
         logged(&[&format!("Widget {}/b does not decode", scene.ns), "expected u32 at spec.size"]).len(),
         1
     );
-    assert_eq!(logged(&[&format!("Widget {}/deep does not decode", scene.ns), "recursion limit"]).len(), 1);
+    assert_eq!(
+        logged(&[
+            "controller=\"typed\"",
+            &format!("Widget {}/deep does not decode", scene.ns),
+            "recursion limit"
+        ])
+        .len(),
+        1
+    );
     assert!(logged(&["s3cret"]).is_empty());
     assert_eq!(
         metric(&manager.metrics(), "dynwatch_watch_decode_failures", &[&widgets.kind().to_string()]),
-        Some(1.0)
+        Some(2.0)
     );
     seen.again("b", scene.patch("Widget", "b", json!({"spec": {"size": 3}}))).await
 }

@@ -152,3 +152,35 @@ async fn a_version_switch_prunes_nothing_and_a_removed_kind_counts_as_clean() ->
     assert_eq!((deletes(&rig), journal.calls().pop().unwrap().error), (0, None));
     Ok(())
 }
+
+#[tokio::test]
+async fn nothing_goes_by_the_word_of_an_owner_that_may_be_out_of_date() -> Result<()> {
+    let (rig, journal, _running) = started(&["child"]).await?;
+    let down = rig.proxy.inject(Fault::status(500, "down"), watches_of("apps"));
+    rig.proxy.cut();
+    tokio::try_join!(reach(&rig.apps, State::Stale), reach(&rig.maps, State::Stale))?;
+    reach(&rig.maps, State::Ready).await?;
+    // As the previous leader would have left things.
+    rig.set_spec(json!({"apply": ["child", "newer"]})).await?;
+    let marked = json!({"metadata": {"annotations": {"dynwatch/applied-by": "test/apps"}}});
+    journal
+        .again("a", rig.scene.create_with("ConfigMap", "newer", merged(owned_by(&rig.app), marked)))
+        .await?;
+    polls(&rig.proxy, 2).await?;
+    drop(down);
+    rig.poke(&journal).await?;
+    assert_eq!(deletes(&rig), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_404_for_the_version_is_not_taken_for_a_deleted_child() -> Result<()> {
+    let (rig, _, _running) = started(&["child"]).await?;
+    let unserved =
+        rig.proxy.inject(Fault::body(404, "404 page not found"), |request| request.method() == "DELETE");
+    rig.set_spec(json!({})).await?;
+    until("a retry", || deletes(&rig) >= 2).await?;
+    assert_eq!(names(&rig.maps).unwrap(), ["child"]);
+    drop(unserved);
+    rig.scene.until("ConfigMap", "child", Value::is_null).await.map(drop)
+}

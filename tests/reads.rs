@@ -118,6 +118,7 @@ async fn an_index_follows_changes_also_when_added_to_a_running_watch() -> Result
     scene.patch("Widget", "a", json!({"spec": {"colour": "blue"}})).await?;
     until("the index", || (with("red"), with("blue"), cache.len()) == (0, 1, 2)).await?;
     assert!(cache.indexed("size", "1").is_err());
+    assert_eq!([cache.objects()?.len(), cache.objects()?.len()], [2, 2]);
     Ok(())
 }
 

@@ -115,3 +115,33 @@ async fn each_namespace_has_its_own_state() -> Result<()> {
     assert!(matches!(widgets.installed_in(&closed), Err(Error::Unavailable(_))));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_schema_change_is_noticed_without_the_crd_watch_though_the_end_of_the_watch_is_lost() -> Result<()>
+{
+    let scene = Scene::new().await?;
+    let mut crd = serde_json::to_value(scene.install("Widget").await?)?;
+    scene.create("Widget", "a").await?;
+    let proxy = Proxy::start(scene.cluster.config()).await?;
+    let manager = builder(proxy.config()).watch_crds(false).build()?;
+    let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
+    reach(&widgets, State::Ready).await?;
+
+    let lists = proxy.count(lists_of("widgets"));
+    // A resumed watch that never answers with the 410 that would force a list.
+    let _resumed = proxy.inject(Fault::stall(), watches_of("widgets"));
+    let down =
+        proxy.inject(Fault::status(503, "down"), |request| about("widgets")(request) && !request.is_watch());
+    proxy.cut();
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] =
+        json!({"size": {"type": "integer", "default": 7}});
+    scene.cluster.install(&crd).await?;
+    scene.until("Widget", "a", |widget| widget["size"] == 7).await?;
+    drop(down);
+    until("the default", || {
+        widgets.get(&scene.ns, "a").is_ok_and(|widget| widget.unwrap().data["size"] == 7)
+    })
+    .await?;
+    assert!(proxy.count(lists_of("widgets")) > lists);
+    Ok(())
+}

@@ -69,7 +69,7 @@ async fn two_hundred_kinds_of_one_wildcard_come_and_go_and_leak_nothing() -> Res
     });
     let _running = runtime.enter(|| run(&manager));
     has_members(&set, &[]).await?;
-    let own_tasks = || runtime.tasks().saturating_sub(proxy.connections());
+    let own_tasks = || runtime.own_tasks(&proxy);
     polls(&proxy, 3).await?;
     let baseline = own_tasks();
 

@@ -326,3 +326,18 @@ async fn a_cycle_of_owners_ends() -> Result<()> {
     rig.scene.until("App", "a", |app| app["status"]["depths"] == json!([1, 2])).await?;
     journal.again("a", rig.scene.patch("ConfigMap", "two", json!({"data": {"k": "v"}}))).await
 }
+
+#[tokio::test]
+async fn a_status_write_for_an_object_that_has_gone_backs_off() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.set_spec(json!({"fields": {"x": 1}})).await?;
+    let (_journal, held) = (from_spec(&rig), rig.proxy.inject(Fault::stall(), Request::is_write));
+    let _running = run(&rig.manager);
+    until("the write", || rig.writes() == 1).await?;
+    let _lag = rig.proxy.inject(Fault::stall(), watches_of("apps"));
+    rig.scene.delete("App", "a").await?;
+    drop(held);
+    polls(&rig.proxy, 10).await?;
+    assert!(rig.writes() < 12, "{} writes", rig.writes());
+    Ok(())
+}

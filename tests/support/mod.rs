@@ -353,7 +353,13 @@ impl Isolated {
         start()
     }
 
-    /// The client has a task for each open connection.
+    /// Leaves out the HTTP client's tasks: one per connection, and one per open watch.
+    pub fn own_tasks(&self, proxy: &Proxy) -> usize {
+        self.tasks().saturating_sub(
+            proxy.connections() + proxy.count(|request| request.is_watch() && request.is_open()),
+        )
+    }
+
     pub fn tasks(&self) -> usize {
         self.0.as_ref().unwrap().metrics().num_alive_tasks()
     }

@@ -72,6 +72,17 @@ impl Error {
         Self::Invalid { what, input: input.chars().take(200).collect(), reason: reason.to_string() }
     }
 
+    /// A 404 for the object, as opposed to one for its kind or version, under which it may live on.
+    pub(crate) fn is_object_gone(&self) -> bool {
+        let names_an_object =
+            |status: &Status| status.details.as_ref().is_some_and(|details| !details.name.is_empty());
+        matches!(self, Self::Api(status) if status.is_not_found() && names_an_object(status))
+    }
+
+    pub(crate) fn conflict() -> Self {
+        Self::Api(Status::failure("the object has changed", "Conflict").with_code(409).boxed())
+    }
+
     pub(crate) fn has_code(&self, code: u16) -> bool {
         matches!(self, Self::Api(status) if status.code == code)
     }

@@ -106,6 +106,9 @@ struct Life {
     not_found: Option<(Instant, Instant)>,
     /// Since the 404s began, discovery has shown the kind in another version, or has failed.
     contested: bool,
+    /// The watch has ended early or broken, which is all that shows of a schema change without the CRD
+    /// watch. Objects may then read differently with no event, and only a list corrects that.
+    interrupted: bool,
     crd: Option<CrdStamp>,
     crd_changed: Instant,
     in_discovery: bool,
@@ -133,6 +136,8 @@ pub(crate) struct Machine {
     /// When an unbroken run of misses began.
     first_miss: Option<Instant>,
     probe_at: Option<Instant>,
+    /// From when the CRD watch counts as lost. A short gap is bridged by comparing generations.
+    blind_from: Option<Instant>,
     lives: u64,
 }
 
@@ -145,6 +150,7 @@ impl Machine {
             lookup: None,
             first_miss: None,
             probe_at: None,
+            blind_from: Some(now),
             lives: 0,
         }
     }
@@ -186,7 +192,11 @@ impl Machine {
     pub fn deadline(&self) -> Option<Instant> {
         let grace = self.life().and_then(|life| Some(life.not_found?.0 + NOT_FOUND_GRACE));
         let switch = self.life().map(|life| life.switch_after);
-        [self.probe_at, grace, switch].into_iter().flatten().filter(|&at| at > self.now).min()
+        [self.probe_at, grace, switch, self.blind_from]
+            .into_iter()
+            .flatten()
+            .filter(|&at| at > self.now)
+            .min()
     }
 
     pub fn step(&mut self, input: Input, now: Instant) -> Vec<Order> {
@@ -220,6 +230,7 @@ impl Machine {
             {
                 self.probe_at = Some(second);
             }
+            self.blind_from = lookup.crds.is_none().then(|| self.blind_from.unwrap_or(now + CRD_SETTLES));
             self.lookup = Some(lookup);
             return None;
         }
@@ -227,7 +238,9 @@ impl Machine {
         match input {
             Input::Listed => life.not_found = None,
             Input::Watching => (life.has_been_ready, life.trouble, life.not_found) = (true, None, None),
-            Input::Failed(trouble) => (life.trouble, life.not_found) = (Some(trouble), None),
+            Input::Failed(trouble) => {
+                (life.trouble, life.not_found, life.interrupted) = (Some(trouble), None, true)
+            }
             Input::NotFound => {
                 life.not_found = Some((life.not_found.map_or(now, |(first, _)| first), now));
                 return Some(Order::Probe);
@@ -243,12 +256,11 @@ impl Machine {
                     life.trouble = Some(trouble);
                 }
             }
-            // The watch may have delivered objects pruned by an old schema, which only a list corrects.
-            Input::EndedEarly => {
-                let blind = self.lookup.as_ref().is_none_or(|lookup| lookup.crds.is_none());
-                let unsettled = life.crd.is_some() && now < life.crd_changed + CRD_SETTLES;
-                return (unsettled || (blind && life.served.group.contains('.'))).then_some(Order::Relist);
+            // The list that followed the CRD's change may still have been answered under the old schema.
+            Input::EndedEarly if life.crd.is_some() && now < life.crd_changed + CRD_SETTLES => {
+                return Some(Order::Relist);
             }
+            Input::EndedEarly => life.interrupted = true,
             Input::Lookup(_) | Input::Timer => {}
         }
         None
@@ -256,6 +268,11 @@ impl Machine {
 
     fn follow_crd(&mut self, lookup: &Lookup) -> Option<Order> {
         let Phase::Running(life) = &mut self.phase else { return None };
+        if self.blind_from.is_some_and(|from| from <= self.now) {
+            // A group without a dot cannot hold CRDs.
+            return (std::mem::take(&mut life.interrupted) && life.served.group.contains('.'))
+                .then_some(Order::Relist);
+        }
         let crd =
             lookup.crds.as_ref()?.get(&life.served.plural).filter(|&crd| life.crd.as_ref() != Some(crd))?;
         life.crd_changed = self.now;
@@ -339,6 +356,7 @@ impl Machine {
             trouble: None,
             not_found: None,
             contested: false,
+            interrupted: false,
             crd: lookup.crds.as_ref().and_then(|crds| crds.get(&served.plural)).cloned(),
             crd_changed: self.now,
             in_discovery: true,

@@ -135,6 +135,18 @@ impl<K> Cache<K> {
 }
 
 impl<K: Object> Cache<K> {
+    /// Every object, decoded, in no particular order.
+    ///
+    /// # Errors
+    /// [`Error::Decode`] if any does not fit `K`. With [`Self::list`], you can go on without it.
+    pub fn objects(&self) -> Result<Vec<Arc<K>>> {
+        let mut kept = Vec::with_capacity(self.len());
+        if self.only.is_none() && self.stores().iter().all(|store| store.all_kept(&mut kept)) {
+            return Ok(kept);
+        }
+        self.list().iter().map(Entry::object).collect()
+    }
+
     /// An object, decoded. `namespace` is ignored for a cluster-scoped kind.
     ///
     /// # Errors

@@ -118,7 +118,9 @@ impl Inner {
             self.deliver(record, false, reached, changes);
         }
         self.reached = reached;
-        self.drop_overlays(|overlay| overlay.list != list || overlay.is_overtaken(reached));
+        // Written and then deleted while the watch was down, so no event has told of it or will.
+        let unlisted = self.drop_overlays(|overlay| overlay.list != list || overlay.is_overtaken(reached));
+        changes.extend(unlisted.into_iter().map(|written| Difference { old: Some(written), new: None }));
     }
 
     fn all_delivered(&self, wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
@@ -130,10 +132,14 @@ impl Inner {
         shown.chain(covered).filter(|record| wanted(record)).cloned().collect()
     }
 
-    fn drop_overlays(&mut self, done: impl Fn(&Overlay) -> bool) {
-        for (key, overlay) in self.overlays.extract_if(|_, overlay| done(overlay)).collect::<Vec<_>>() {
-            self.show(key.namespace(), key.name(), overlay.delivered);
-        }
+    /// Gives the objects that vanish with their overlays.
+    fn drop_overlays(&mut self, done: impl Fn(&Overlay) -> bool) -> Vec<Record> {
+        let dropped: Vec<_> = self.overlays.extract_if(|_, overlay| done(overlay)).collect();
+        let vanishes = |(key, overlay): (Key, Overlay)| {
+            let is_gone = overlay.delivered.is_none();
+            self.show(key.namespace(), key.name(), overlay.delivered).filter(|_| is_gone)
+        };
+        dropped.into_iter().filter_map(vanishes).collect()
     }
 
     fn overlay(&mut self, subject: &Record, exists: bool) {
@@ -221,6 +227,11 @@ impl Store {
             return records;
         };
         tables.in_namespace(namespace).into_iter().flatten().cloned().collect()
+    }
+
+    /// Adds every object to `objects`, for as long as each has been kept decoded.
+    pub fn all_kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> bool {
+        self.0.read().tables.all().all(|record| record.kept().map(|kept| objects.push(kept)).is_some())
     }
 
     pub fn len(&self, namespace: Option<&str>) -> usize {
@@ -366,7 +377,9 @@ mod tests {
             let mut replayed = BTreeMap::new();
             for Difference { old, new } in changes {
                 let name = old.as_ref().or(new.as_ref()).unwrap().name().to_owned();
-                prop_assert_eq!(replayed.remove(&name), old.map(|old| old.json().to_owned()));
+                let known = replayed.remove(&name);
+                // An own write that was never delivered can be told of as deleted.
+                prop_assert!(known == old.map(|old| old.json().to_owned()) || (known.is_none() && new.is_none()));
                 replayed.extend(new.map(|new| (name, new.json().to_owned())));
             }
             prop_assert_eq!(replayed, truth);
@@ -382,7 +395,8 @@ mod tests {
         assert!(store.get("ns", "a").is_some());
         store.begin_list();
         store.end_list("6", &mut changes);
-        assert!(store.get("ns", "a").is_none() && changes.is_empty());
+        assert!(store.get("ns", "a").is_none());
+        assert!(matches!(changes[..], [Difference { old: Some(_), new: None }]));
     }
 
     #[test]

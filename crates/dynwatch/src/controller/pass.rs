@@ -217,11 +217,12 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
     /// A watch tells of an object that leaves its selector as if it were deleted.
     async fn has_only_left(&self, member: &Member, cx: &Context<K>) -> Result<bool, Error> {
         let (view, identity) = (member.view(), &member.informer().identity);
-        let Some(served) =
-            view.served().filter(|_| !identity.selection.is_everything() && view.state() != State::Absent)
-        else {
+        let Some(served) = view.served().filter(|_| !identity.selection.is_everything()) else {
             return Ok(false);
         };
+        if view.state() == State::Absent {
+            return Ok(view.lanes.values().any(|lane| lane.lives_on));
+        }
         let selection = Selection { fields: Fields::named(cx.key().name()), ..Selection::default() };
         let query = Query { served: served.clone(), namespace: cx.key().namespace().into(), selection };
         match query.sample(&self.station().writer.transport).await {

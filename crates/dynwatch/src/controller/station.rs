@@ -12,7 +12,7 @@ use kube::{Client, runtime::events::Recorder};
 
 use super::{Failure, Role, Settings};
 use crate::{
-    informer::Registry,
+    informer::{Event, Registry},
     metrics::{ControllerMetrics, Ending},
     queue::{Dispatcher, LaneId, Outcome, Priority, Work},
     text::one_line,
@@ -73,6 +73,7 @@ impl Station {
             children_finalizer: format!("{}.dynwatch/{}", runtime.name, settings.slug()),
             owned: settings.with(&[Role::Owned]).cloned().collect(),
             own_writes: OwnWrites::default(),
+            orphaning: Default::default(),
         };
         Self {
             recorder: Recorder::new(
@@ -87,6 +88,12 @@ impl Station {
             dispatcher: Arc::downgrade(&runtime.dispatcher),
             settings,
             lane,
+        }
+    }
+
+    pub fn note(&self, event: &Event<'_>) {
+        if let Event::Object { old, new, .. } = *event {
+            new.or(old).inspect(|object| self.writer.note(object, new.is_some()));
         }
     }
 

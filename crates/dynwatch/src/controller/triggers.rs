@@ -141,6 +141,7 @@ impl Triggers {
 
     fn on_primary(&self, member: &Arc<Member>, event: &Event<'_>) {
         let own_writes = &self.station.writer.own_writes;
+        self.station.note(event);
         match *event {
             Event::Object { new: Some(new), cause: Cause::Replayed, .. } => {
                 self.enqueue(member, new, Priority::Low)
@@ -150,10 +151,7 @@ impl Triggers {
                     self.enqueue(member, new, Priority::High);
                 }
             }
-            Event::Object { old: Some(old), new: None, cause } => {
-                own_writes.forget(old);
-                self.on_removal(member, old, cause);
-            }
+            Event::Object { old: Some(old), new: None, cause } => self.on_removal(member, old, cause),
             Event::Object { .. } | Event::Availability { .. } => {}
         }
     }

@@ -127,7 +127,7 @@ impl Listing {
         if lookup.served.is_empty() {
             let others: Vec<&str> =
                 versions.iter().filter_map(|version| Some(&*version.find(kind)?.version)).collect();
-            (lookup.in_other_versions, lookup.offer) = (!others.is_empty(), self.offer(kind, &others));
+            (lookup.in_other_versions, lookup.offer) = (!others.is_empty(), self.offer(&others));
             lookup.ruled_out = crds.is_some_and(|(since, crds)| {
                 // A CRD's metadata does not give its kind, so each must show in discovery as another.
                 let other_kinds = self.resources().filter(|served| !names(served, kind));
@@ -138,7 +138,7 @@ impl Listing {
         lookup
     }
 
-    fn offer(&self, kind: &Kind, other_versions: &[&str]) -> String {
+    fn offer(&self, other_versions: &[&str]) -> String {
         let kinds: BTreeSet<String> = self.resources().map(|served| served.kind.clone()).collect();
         if !other_versions.is_empty() {
             format!("version mismatch: it is served only as {}", other_versions.join(", "))
@@ -146,7 +146,7 @@ impl Listing {
             NOT_INSTALLED.into()
         } else {
             let kinds = some_of(&Vec::from_iter(kinds), 30, ", ");
-            format!("the group is served but has no {}; check the spelling against {kinds}", kind.name())
+            format!("{NOT_INSTALLED}, or misspelled: the group serves only {kinds}")
         }
     }
 }

@@ -37,6 +37,7 @@ pub(super) struct Lane {
     /// Gives true on a 404.
     confirming: Fuse<BoxFuture<'static, bool>>,
     started: Instant,
+    lives_on: bool,
 }
 
 impl Lane {
@@ -49,12 +50,19 @@ impl Lane {
         let availability = Availability::probing(informer.identity.kind.clone());
         let store = Arc::<Store>::default();
         Self {
-            published: LaneView { availability, served: None, store: store.clone(), life: 0 },
+            published: LaneView {
+                availability,
+                served: None,
+                store: store.clone(),
+                life: 0,
+                lives_on: false,
+            },
             machine: Machine::new(Instant::now()),
             feed: None,
             switch_to: None,
             confirming: Fuse::terminated(),
             started: Instant::now(),
+            lives_on: false,
             informer,
             namespace,
             transport,
@@ -179,6 +187,7 @@ impl Lane {
                 feed.forgive();
             }
             Order::Stop { deleted } => {
+                self.lives_on = !deleted;
                 (self.switch_to, self.confirming) = (None, Fuse::terminated());
                 self.feed.as_mut()?.relist();
                 return Some((
@@ -202,6 +211,7 @@ impl Lane {
             served: served.or(before.served.as_ref()).cloned(),
             store: self.store.clone(),
             life: self.machine.lives(),
+            lives_on: self.lives_on,
         };
         let changed = now.availability.differs_from(&before.availability) || now.life != before.life;
         if !changed

@@ -176,6 +176,7 @@ fn set_lanes(informer: &Informer, wanted: &BTreeSet<String>, unknown: Option<Ava
                 served: None,
                 store: Arc::default(),
                 life: 0,
+                lives_on: false,
             });
         }
         view.unknown_namespaces = unknown;

@@ -21,6 +21,8 @@ pub(crate) struct LaneView {
     pub store: Arc<Store>,
     /// Counts installations.
     pub life: u64,
+    /// The kind is absent for this watch, but its objects may exist in another version.
+    pub lives_on: bool,
 }
 
 impl LaneView {

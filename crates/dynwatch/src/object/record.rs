@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     Key,
     error::{Error, Result},
-    text::{one_line, without_values},
+    text::{cut, one_line, without_values},
 };
 
 /// operator-sdk's annotations, for an owner that an owner reference cannot name.
@@ -252,9 +252,13 @@ impl Record {
         }
     }
 
+    pub fn kept<K: Send + Sync + 'static>(&self) -> Option<Arc<K>> {
+        self.0.decoded.get()?.clone().downcast().ok()
+    }
+
     /// Decodes as the watch's type. A failure is logged once, until the object decodes again.
     pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self, keep: bool) -> Result<Arc<K>> {
-        if let Some(kept) = self.0.decoded.get().and_then(|kept| kept.clone().downcast().ok()) {
+        if let Some(kept) = self.kept() {
             return Ok(kept);
         }
         let object = Arc::new(self.parse::<K>().inspect_err(|error| {
@@ -278,7 +282,7 @@ impl Record {
                 self.json(),
             ));
             let path = again.err().map(|error| error.path().to_string()).unwrap_or_default();
-            let reason = one_line(&format!("{} at {path}", without_values(&error)));
+            let reason = one_line(&format!("{} at {}", without_values(&error), cut(path, 120)));
             Error::Decode { kind: self.kind().into(), key: self.key(), reason }
         })
     }

@@ -53,6 +53,7 @@ impl Inbox {
 
     fn on_event(&self, source: &Group, member: &Arc<Member>, event: &Event<'_>) {
         let own_writes = &self.station.writer.own_writes;
+        self.station.note(event);
         let (object, type_, created) = match *event {
             Event::Availability { new_answer: true, .. } => (None, ChangeType::Availability, false),
             Event::Object { new: Some(new), cause: Cause::Changed, .. } if own_writes.absorbs(new) => return,
@@ -61,7 +62,6 @@ impl Inbox {
             }
             Event::Object { new: Some(new), .. } => (Some(new), ChangeType::Updated, false),
             Event::Object { old: Some(old), cause, .. } => {
-                own_writes.forget(old);
                 (Some(old), if cause == Cause::Left { ChangeType::Left } else { ChangeType::Deleted }, false)
             }
             Event::Object { .. } | Event::Availability { .. } => return,

@@ -7,7 +7,7 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use super::{
-    Requests,
+    APPLIED_BY, Requests,
     request::{Place, as_manager},
 };
 use crate::{
@@ -211,12 +211,16 @@ impl Change<'_> {
             }
             Direction::Adopt => self.owner.annotate(&mut after)?,
         }
-        let (before, after) = (before.metadata, after.metadata);
+        let (before, mut after) = (before.metadata, after.metadata);
         if before == after {
             return Ok(None);
         }
         if self.direction == Direction::Adopt && object.is_deleting() {
             return Err(OwnershipError::Deleting(object.key()).into());
+        }
+        // A mark left from an earlier owner would get it pruned before it was ever applied.
+        if self.direction == Direction::Adopt && !self.shared {
+            after.annotations.iter_mut().for_each(|annotations| _ = annotations.remove(APPLIED_BY));
         }
         let mut annotations: Map<String, Value> =
             before.annotations.into_iter().flatten().map(|(name, _)| (name, Value::Null)).collect();

@@ -10,7 +10,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
-    APPLIED_BY, Scope, desired, fields,
+    APPLIED_BY, Scope, desired, fields, marked_as,
     request::{Place, as_manager},
     scope::{ChildId, Receipt},
 };
@@ -23,6 +23,7 @@ use crate::{
     watch::Member,
 };
 
+const CONFLICT_RETRIES: usize = 2;
 /// The API server's limit, less a UID and a slash.
 const SHARED_MANAGER_PREFIX: usize = 128 - 37;
 
@@ -68,7 +69,7 @@ impl<K> Apply<K> {
     }
 
     /// Gives the object a reference that does not control it, so that several owners can apply it. It
-    /// lives until the last of them is deleted, and is never pruned.
+    /// lives until the last of them is deleted, and is never pruned. They must agree on the fields that they set.
     pub fn shared(mut self) -> Self {
         self.relation = Relation::Shared;
         self
@@ -120,47 +121,73 @@ impl Application<'_> {
             body["metadata"]["name"].as_str(),
         )?;
         self.address(&mut body, &place)?;
-        let (mut body, annotated) = self.own(body, &place)?;
+        let (body, annotated) = self.own(body, &place)?;
         self.check_selected(&body, &place)?;
 
         let child = ChildId::new(&place.served, place.key.clone());
-        let (sent, last) = (body.clone(), {
+        let last = {
             let mut ledger = scope.ledger.lock();
             ledger.wanted.insert(child.clone());
             ledger.memory.applied.get(&child).copied()
-        });
-        let existing = match place.cached() {
-            Some(cached) if last == Some(Receipt::new(&sent, &cached)) => return Ok(cached),
-            Some(cached) => Some(cached),
-            // It may lie outside the selector, or the cache may lag.
-            None => requests.get(&place).await?.map(|body| place.record(&body)).transpose()?,
         };
+        let (mut cached, mut retries) = (place.cached(), 0..CONFLICT_RETRIES);
+        if let Some(unchanged) = cached.take_if(|cached| last == Some(Receipt::new(&body, cached))) {
+            return Ok(unchanged);
+        }
+        let record = loop {
+            let existing = match cached.take() {
+                Some(cached) => Some(cached),
+                // It may lie outside the selector, or the cache may lag.
+                None => requests.get(&place).await?.map(|body| place.record(&body)).transpose()?,
+            };
+            match self.send(body.clone(), existing.as_ref(), annotated, &place).await {
+                Err(error) if error.has_code(409) && retries.next().is_some() => {}
+                sent => break sent?,
+            }
+        };
+        scope.ledger.lock().memory.applied.insert(child, Receipt::new(&body, &record));
+        Ok(record)
+    }
+
+    /// Applies on condition that the object is still `existing`, so that what was checked of it holds.
+    async fn send(
+        &self,
+        mut body: Value,
+        existing: Option<&Record>,
+        annotated: bool,
+        place: &Place,
+    ) -> Result<Record> {
         let params = PatchParams::apply(&self.field_manager()).force();
-        match &existing {
-            Some(existing) => self.check_claim(existing)?,
+        match existing {
+            Some(existing) => {
+                self.check_claim(existing)?;
+                body["metadata"]["uid"] = existing.uid().into();
+                body["metadata"]["resourceVersion"] = existing.resource_version().into();
+            }
             // Older servers would create it, and that holds up the CRD's deletion.
             None if place.terminating => {
                 let view = self.member.view();
                 return Err(view.unavailable(&view.availability).into());
             }
-            None => {}
-        }
-        if annotated {
-            scope.set_finalizer(&scope.writer.children_finalizer, true).await?;
-        }
-        match &existing {
-            Some(existing) => {
-                body["metadata"]["uid"] = existing.uid().into();
-                if scope.writer.has_marked(existing) != Some(true) {
-                    self.take_fields(&place, &params, &mut body, existing).await?;
-                }
-            }
             // The server ignores this when it creates, and answers 409 if someone else just has.
             None => body["metadata"]["resourceVersion"] = "1".into(),
         }
-        let record = place.wrote(&requests.patch(&place, &params, Patch::Apply(&body)).await?)?;
-        scope.ledger.lock().memory.applied.insert(child, Receipt::new(&sent, &record));
-        Ok(record)
+        if annotated {
+            self.scope.set_finalizer(&self.scope.writer.children_finalizer, true).await?;
+        }
+        if let Some(existing) = existing.filter(|existing| self.has_marked(existing) != Some(true)) {
+            self.take_fields(place, &params, &mut body, existing).await?;
+        }
+        place.wrote(&self.scope.requests().patch(place, &params, Patch::Apply(&body)).await?)
+    }
+
+    /// Controllers that share an object must write one mark, or each would undo the other's for ever.
+    fn mark(&self) -> &str {
+        if self.relation == Relation::Shared { "shared" } else { &self.scope.writer.mark }
+    }
+
+    fn has_marked(&self, object: &Record) -> Option<bool> {
+        marked_as(object, self.mark())
     }
 
     /// One manager's apply replaces its earlier owner reference, so each sharing owner has its own.
@@ -211,7 +238,7 @@ impl Application<'_> {
                 _ => owner.control(&mut child)?,
             }
         }
-        super::ownership::annotate(&mut child, APPLIED_BY, &self.scope.writer.mark)?;
+        super::ownership::annotate(&mut child, APPLIED_BY, self.mark())?;
         Ok((child.0, annotated))
     }
 
@@ -231,7 +258,7 @@ impl Application<'_> {
 
     fn check_claim(&self, existing: &Record) -> Result<(), OwnershipError> {
         let owner = self.scope.object().ok().filter(|_| self.relation != Relation::Unowned);
-        let marked = self.scope.writer.has_marked(existing);
+        let marked = self.has_marked(existing);
         let ours = match (existing.controller(), owner) {
             (_, Some(owner)) if owner.uid() == existing.uid() => {
                 return Err(OwnershipError::OwnsItself(existing.key()));
@@ -270,8 +297,6 @@ impl Application<'_> {
         existing: &Record,
     ) -> Result<()> {
         let (requests, manager) = (self.scope.requests(), self.field_manager());
-        // Whatever was checked about the object must still hold when it is taken.
-        body["metadata"]["resourceVersion"] = existing.resource_version().into();
         let trial =
             Transport::json(&requests.patch(place, &params.clone().dry_run(), Patch::Apply(body)).await?)?;
         if let Some(entries) = fields::with_sole_owner(&trial, &manager) {

@@ -32,7 +32,7 @@ impl Scope {
             .patch(&place, &as_manager(&self.writer.field_manager), Patch::Merge(&patch))
             .await
         {
-            Err(error) if error.has_code(404) && !present => return Ok(()),
+            Err(error) if error.is_object_gone() && !present => return Ok(()),
             answer => place.wrote(&answer?)?,
         };
         // Removing the last finalizer deletes the object, and the answer does not say so otherwise.

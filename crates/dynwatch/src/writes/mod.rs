@@ -13,7 +13,7 @@ mod request;
 mod scope;
 mod status;
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::HashSet, sync::Arc, time::Instant};
 
 pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
 pub(crate) use adopt::{Direction, change_ownership};
@@ -22,13 +22,14 @@ pub use condition::Condition;
 pub use desired::{Desired, Partial};
 pub(crate) use own_writes::OwnWrites;
 pub use ownership::{Ownable, Owner, OwnershipError};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 pub(crate) use request::Requests;
 pub(crate) use scope::{Memory, Scope};
 
 use crate::{
     Error,
     error::Result,
+    object::Record,
     server::Transport,
     watch::{Group, Member},
 };
@@ -70,9 +71,22 @@ pub(crate) struct Writer {
     pub children_finalizer: String,
     pub owned: Vec<Group>,
     pub own_writes: OwnWrites,
+    /// The UIDs of owners whose deletion is to spare their children. The garbage collector takes its
+    /// `orphan` finalizer away within moments, so a pass may come too late to see it.
+    pub orphaning: Mutex<HashSet<String>>,
 }
 
 impl Writer {
+    /// Takes in an event of an object that the controller reconciles or reports on.
+    pub fn note(&self, object: &Record, exists: bool) {
+        if !exists {
+            self.own_writes.forget(object);
+            self.orphaning.lock().remove(object.uid());
+        } else if object.is_deleting() && object.finalizers().iter().any(|finalizer| finalizer == "orphan") {
+            self.orphaning.lock().insert(object.uid().into());
+        }
+    }
+
     pub fn check_owned(&self, member: &Member) -> Result<()> {
         let reason = "this controller has not declared it with `owns`";
         let declared = self.owned.iter().any(|group| group.contains(member));
@@ -81,7 +95,12 @@ impl Writer {
             .ok_or_else(|| Error::invalid("watch to write to", &member.kind().to_string(), reason))
     }
 
-    fn has_marked(&self, record: &crate::object::Record) -> Option<bool> {
-        record.annotations().get(APPLIED_BY).map(|mark| *mark == self.mark)
+    fn has_marked(&self, record: &Record) -> Option<bool> {
+        marked_as(record, &self.mark)
     }
+}
+
+/// `None` if the object has no mark.
+fn marked_as(record: &Record, mark: &str) -> Option<bool> {
+    record.annotations().get(APPLIED_BY).map(|found| found == mark)
 }

@@ -2,12 +2,19 @@
 
 use std::sync::Arc;
 
-use super::{Scope, request::Place, scope::ChildId};
+use kube::api::Patch;
+use serde_json::json;
+
+use super::{
+    APPLIED_BY, Scope,
+    request::{Place, as_manager},
+    scope::{ChildId, Subject},
+};
 use crate::{
     Error, State,
     error::Result,
     informer::{LaneView, View},
-    object::{Link, Record},
+    object::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, Record},
     watch::{Group, Member},
 };
 
@@ -40,6 +47,16 @@ impl Scope {
         if self.ledger.lock().unfinished > 0 {
             return Ok(());
         }
+        // What is unwanted was judged by the owner, so an owner that may be out of date proves nothing.
+        let Subject { member, given, .. } = self.subject()?;
+        let owners = member.view();
+        if !owners
+            .lane(given.namespace())?
+            .is_some_and(|lane| matches!(lane.state(), State::Ready | State::Terminating))
+        {
+            self.wait_for(owners.wait);
+            return Ok(());
+        }
         let mut first_error = None;
         for member in kinds.iter().flat_map(Group::members) {
             self.writer.check_owned(&member)?;
@@ -53,14 +70,15 @@ impl Scope {
         first_error.map_or(Ok(()), Err)
     }
 
-    /// For an object being deleted: deletes the children that the garbage collector does not know of,
+    /// For an object being deleted: deletes (or orphans) the children that the garbage collector ignores,
     /// and then lets the object go. Where some may be unseen, it waits for their watch instead.
     pub async fn release_children(&self) -> Result<()> {
         let finalizer = &self.writer.children_finalizer;
         if !self.object()?.finalizers().contains(finalizer) {
             return Ok(());
         }
-        let mut saw_all = true;
+        self.writer.note(self.object()?, true);
+        let (spare, mut saw_all) = (self.writer.orphaning.lock().contains(self.object()?.uid()), true);
         for group in &self.writer.owned {
             if let Group::Set(set) = group {
                 set.check_enumerated()?;
@@ -70,11 +88,23 @@ impl Scope {
                     self.controlled_children(&member, &[State::Ready, State::Terminating])?;
                 saw_all &= complete;
                 for child in children.iter().filter(|child| self.is_our_annotated(child)) {
-                    self.delete(&member, child).await?;
+                    if spare {
+                        self.disown(&member, child).await?
+                    } else {
+                        self.delete(&member, child).await?
+                    }
                 }
             }
         }
         if saw_all { self.set_finalizer(finalizer, false).await } else { Ok(()) }
+    }
+
+    async fn disown(&self, member: &Member, child: &Record) -> Result<()> {
+        let annotations = json!({OWNER_KEY: null, OWNER_KIND: null, OWNER_UID: null, APPLIED_BY: null});
+        let patch =
+            json!({"metadata": {"resourceVersion": child.resource_version(), "annotations": annotations}});
+        let (place, params) = (Place::find(member, child.key())?, as_manager(&self.writer.field_manager));
+        place.wrote(&self.requests().patch(&place, &params, Patch::Merge(&patch)).await?).map(drop)
     }
 
     fn is_our_annotated(&self, child: &Record) -> bool {

@@ -104,7 +104,7 @@ impl Requests<'_> {
     /// The whole object, with `managedFields`.
     pub(super) async fn get(&self, place: &Place) -> Result<Option<Vec<u8>>> {
         match self.send(place, place.request().get(place.key.name(), &GetParams::default())).await {
-            Err(error) if error.has_code(404) => Ok(None),
+            Err(error) if error.is_object_gone() => Ok(None),
             answer => answer.map(Some),
         }
     }
@@ -141,7 +141,7 @@ impl Requests<'_> {
         // The answer is the object while finalizers hold it, and a status or the object once it is gone.
         let lingering = match self.send(place, place.request().delete(record.name(), &params)).await {
             Ok(body) => place.record(&body).ok().filter(Record::is_deleting),
-            Err(Error::Api(status)) if status.is_not_found() => None,
+            Err(error) if error.is_object_gone() => None,
             Err(error) => return Err(error),
         };
         match lingering {

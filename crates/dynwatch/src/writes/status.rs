@@ -4,7 +4,7 @@
 //! that the pass did not set are sent again, and `managedFields` tells which those are.
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use kube::{api::PatchParams, core::Status};
+use kube::api::PatchParams;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -149,7 +149,7 @@ impl Scope {
             let (before, params) = (object.clone(), PatchParams::apply(&self.writer.field_manager).force());
             let sending = self.writer.own_writes.begin(&before);
             match self.requests().patch_status(&place, &params, &body).await {
-                Err(error) if error.has_code(404) => return Ok(true),
+                Err(error) if error.is_object_gone() => return Err(Error::conflict()),
                 answer => *object = place.wrote(&answer?)?,
             }
             changed_meanwhile = sending.end(&object);
@@ -186,9 +186,7 @@ impl Scope {
         let Some(body) = self.requests().get(place).await? else { return Ok(None) };
         let stored: Value = Transport::json(&body)?;
         if stored["metadata"]["resourceVersion"] != object.resource_version() {
-            return Err(Error::Api(
-                Status::failure("the object has changed", "Conflict").with_code(409).boxed(),
-            ));
+            return Err(Error::conflict());
         }
         let carried = to_carry(&stored, &self.writer.field_manager);
         Ok(Some(draft.over(&stored["status"], &carried)).filter(|status| *status != carried))

@@ -1,0 +1,3 @@
+fn main() -> anyhow::Result<()> {
+    dynwatch_benches::run(|| 0)
+}

@@ -1,0 +1,175 @@
+//! Many objects and many events.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use dynwatch_testkit::{Fault, Proxy, Request};
+use serde_json::{Value, json};
+
+use super::Bench;
+use crate::{
+    contenders::SENTINEL,
+    data::{self, OWNERS},
+    process::GO,
+    report::{DISPATCH, EVENT_CPU, GET, HEAP, SYNC_CPU},
+};
+
+const OURS: &str = "dynwatch";
+const OURS_DECODED: &str = "dynwatch, keep_decoded";
+const RUST: [&str; 3] = [OURS, "kube typed", "kube dynamic"];
+const CACHE: &str = "cache.test";
+
+impl Bench {
+    async fn certificates(&self, group: &str, numbers: std::ops::Range<usize>) -> Result<f64> {
+        self.cluster.install(&data::crd(group, "Certificate")?).await?;
+        data::create(&self.cluster, numbers.map(|number| data::certificate(group, number))).await
+    }
+
+    pub(super) async fn events(&mut self) -> Result<()> {
+        let (group, count) = ("events.test", self.size(100_000, 40_000));
+        self.certificates(group, 0..OWNERS).await?;
+        self.cluster.install(&data::crd(group, "App")?).await?;
+        let app = |owner| json!({"apiVersion": format!("{group}/v1"), "kind": "App", "metadata": {"namespace": data::key(owner).0, "name": format!("app-{owner}")}});
+        data::create(&self.cluster, (0..OWNERS).map(app)).await?;
+
+        // The server cannot make events fast enough, so the proxy replays its objects as events.
+        let list = http::Request::get(format!("/apis/{group}/v1/certificates")).body(Vec::new())?;
+        let mut list: Value = self.cluster.client()?.request(list).await?;
+        let is_sentinels = |object: &Value| object["metadata"]["ownerReferences"][0]["name"] == SENTINEL;
+        let (last, others): (Vec<_>, Vec<_>) =
+            list["items"].as_array_mut().context("no items")?.drain(..).partition(is_sentinels);
+        let event = |(mut object, version): (Value, u64)| {
+            object["metadata"]["resourceVersion"] = version.to_string().into();
+            format!("{{\"type\":\"MODIFIED\",\"object\":{object}}}\n")
+        };
+        let replay = Fault::body(
+            200,
+            String::from_iter(
+                others.into_iter().cycle().take(count - 1).chain(last).zip(900_000_000..).map(event),
+            ),
+        );
+        let is_watch = |request: &Request| request.is_watch() && request.path().ends_with("/certificates");
+        let is_first = move |request: &Request| {
+            is_watch(request) && request.parameter("resourceVersion").is_some_and(|version| version.len() < 9)
+        };
+
+        for name in RUST.repeat(self.size(5, 2)) {
+            let proxy = Proxy::start(self.cluster.config()).await?;
+            let mut contender = self.programs.spawn(
+                name,
+                "owners",
+                group,
+                &self.cluster.kubeconfig(&proxy.config())?,
+                false,
+            )?;
+            contender.ask("start").await?;
+            contender.until(1).await?;
+            contender.settle(Duration::from_millis(300)).await?;
+            let _replaying = proxy.inject(replay.clone(), is_first);
+            let before = contender.ask("stats").await?;
+            proxy.cut();
+            let after = contender.until(before.progress as usize + 1).await?;
+            self.report.add(EVENT_CPU, name, (after.cpu_us - before.cpu_us) / count as f64);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn dispatch(&mut self) -> Result<()> {
+        let (group, count) = ("dispatch.test", self.size(10_000, 5000));
+        self.certificates(group, 0..count).await?;
+        for name in [OURS, "kube typed"].repeat(self.size(3, 1)) {
+            let mut contender = self.spawn(name, "sleep", group, false)?;
+            contender.ask("start").await?;
+            let (before, after) = (contender.until(count).await?, contender.until(count * 4).await?);
+            self.report.add(
+                DISPATCH,
+                name,
+                (after.progress - before.progress) / (after.cpu_us - before.cpu_us) * 1e6,
+            );
+        }
+        Ok(())
+    }
+
+    /// CPU per object, and resident or live memory per object, from the start through one reconcile of each.
+    async fn sync(
+        &self,
+        name: &str,
+        count: usize,
+        count_heap: bool,
+    ) -> Result<(f64, f64, crate::process::Contender)> {
+        let mut contender = self.spawn(name, "sync", CACHE, count_heap)?;
+        let (heap, resident) = (contender.ask("heap").await?.heap, contender.memory("VmRSS")?);
+        let before = contender.ask("stats").await?;
+        contender.ask("start").await?;
+        let cpu = contender.until(count).await?.cpu_us - before.cpu_us;
+        contender.settle(Duration::from_millis(100)).await?;
+        let memory = if count_heap {
+            contender.ask("heap").await?.heap - heap
+        } else {
+            contender.memory("VmRSS")? - resident
+        };
+        Ok((cpu / count as f64, memory / count as f64, contender))
+    }
+
+    pub(super) async fn cache(&mut self) -> Result<()> {
+        let count = self.size(20_000, 5000);
+        let size = self.certificates(CACHE, 0..count).await?;
+        self.report.add("Objects cached", "all", count as f64);
+        self.report.add("Size on the wire, B", "all", size);
+        let contenders = self.programs.available(&[&RUST[..], &[OURS_DECODED, GO]].concat());
+        // The first list also warms the server.
+        for &name in &contenders {
+            let (_, heap, _) = self.sync(name, count, true).await?;
+            self.report.add(HEAP, name, heap);
+        }
+        for name in contenders.repeat(self.size(3, 1)) {
+            let (cpu, resident, mut contender) = self.sync(name, count, false).await?;
+            self.report.add(SYNC_CPU, name, cpu);
+            self.report.add("Resident memory per object after sync, B", name, resident);
+            let reads = contender.ask(&format!("reads {count}")).await?.reads;
+            for (figure, field, unit) in [
+                (GET, "get", 1.0),
+                ("Decoded list, µs", "list", 1000.0),
+                ("Lookup by owner, µs", "owned", 1000.0),
+            ] {
+                reads[field].as_f64().inspect(|nanos| self.report.add(figure, name, nanos / unit));
+            }
+        }
+        for (number, name) in [OURS, "kube typed"].into_iter().enumerate() {
+            let (_, _, mut contender) = self.sync(name, count, false).await?;
+            let (steady, before) = (contender.memory("VmRSS")?, contender.ask("stats").await?);
+            contender.reset_peak()?;
+            // Any edit of the CRD makes every client list again.
+            let edit = json!({"spec": {"names": {"shortNames": [format!("edit{number}")]}}});
+            self.cluster.patch(&data::crd(CACHE, "Certificate")?, edit).await?;
+            for _ in 0..600 {
+                if contender.ask("stats").await?.cpu_us - before.cpu_us > count as f64 {
+                    break;
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            contender.settle(Duration::from_secs(2)).await?;
+            self.report.add(
+                "Peak during a relist, over steady resident memory",
+                name,
+                contender.memory("VmHWM")? / steady,
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) async fn scale(&mut self) -> Result<()> {
+        let (few, many) = (self.size(20_000, 5000), self.size(200_000, 15_000));
+        self.certificates(CACHE, few..many).await?;
+        let (_, heap, _) = self.sync(OURS, many, true).await?;
+        let (cpu, resident, _) = self.sync(OURS, many, false).await?;
+        for (figure, value) in [
+            ("live heap per object, B", heap),
+            ("resident memory per object, B", resident),
+            ("CPU per object, µs", cpu),
+        ] {
+            self.report.add(&format!("With {many} objects: {figure}"), OURS, value);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! What is measured. Contenders take turns within each repeat, so that drift affects all alike.
+
+mod churn;
+mod load;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use dynwatch_testkit::Cluster;
+
+use crate::{
+    process::{Contender, Programs},
+    report::Report,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Case {
+    /// From applying a CRD to having its kind synced.
+    Activation,
+    /// Absent kinds: their cost, and activation after a long absence.
+    Idle,
+    /// Install and remove one kind, many times.
+    Cycles,
+    /// Install and remove many kinds at once.
+    Kinds,
+    /// CPU per event.
+    Events,
+    /// Dispatch with many reconciles in flight.
+    Dispatch,
+    /// CPU, memory and reads, with many objects.
+    Cache,
+    /// `cache`, and then ten times as many objects.
+    Scale,
+}
+
+struct Bench {
+    cluster: Cluster,
+    kubeconfig: PathBuf,
+    programs: Programs,
+    report: Report,
+    quick: bool,
+}
+
+impl Bench {
+    fn size(&self, full: usize, quick: usize) -> usize {
+        if self.quick { quick } else { full }
+    }
+
+    fn spawn(&self, contender: &str, task: &str, subject: &str, count_heap: bool) -> Result<Contender> {
+        self.programs.spawn(contender, task, subject, &self.kubeconfig, count_heap)
+    }
+}
+
+pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
+    let (programs, cluster) = (Programs::build().await?, Cluster::start().await?);
+    let mut bench = Bench {
+        kubeconfig: cluster.kubeconfig(&cluster.config())?,
+        cluster,
+        programs,
+        report: Report::default(),
+        quick,
+    };
+    let cpu_info = std::fs::read_to_string("/proc/cpuinfo")?;
+    let cpu = cpu_info
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "))
+        .map_or("unknown CPU", |(_, name)| name);
+    let server = bench.cluster.client()?.apiserver_version().await?.git_version;
+    let (cores, mode) = (std::thread::available_parallelism()?, if quick { "quick" } else { "full" });
+    bench.report.setting =
+        format!("{cores} cores of {cpu}, shared with kube-apiserver {server} and etcd; {mode} mode.");
+    for team in 0..20 {
+        bench.cluster.create_namespace(&format!("team-{team}")).await?;
+    }
+    let wants = |case| {
+        chosen.is_empty() || chosen.contains(&case) || (case == Case::Cache && chosen.contains(&Case::Scale))
+    };
+    for &case in Case::value_variants().iter().filter(|&&case| wants(case)) {
+        let began = std::time::Instant::now();
+        match case {
+            Case::Activation => bench.activation().await?,
+            Case::Idle => bench.idle().await?,
+            Case::Cycles => bench.cycles().await?,
+            Case::Kinds => bench.kinds().await?,
+            Case::Events => bench.events().await?,
+            Case::Dispatch => bench.dispatch().await?,
+            Case::Cache => bench.cache().await?,
+            Case::Scale => bench.scale().await?,
+        }
+        eprintln!("{case:?} took {:.0?}", began.elapsed());
+    }
+    Ok(bench.report)
+}

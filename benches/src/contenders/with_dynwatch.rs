@@ -1,0 +1,65 @@
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use dynwatch::{Action, Controller, Handle, Manager, Object, State, Watch, from_fn};
+use kube::core::DynamicObject;
+use serde_json::json;
+
+use super::{READS, Task, advance, time};
+use crate::data::{self, Certificate};
+
+fn add<K: Object>(manager: &Manager, controller: Controller<K>, task: Task) -> Result<()> {
+    let reconciler = from_fn(move |object: Arc<K>, _| async move {
+        let again = task.reconcile(object.meta().name.as_deref()).await;
+        Ok(if again { Action::requeue_after(Duration::ZERO) } else { Action::done() })
+    });
+    let concurrency = if matches!(task, Task::Sleep | Task::Owners) { usize::MAX } else { 8 };
+    Ok(manager.add(controller.concurrency(concurrency), reconciler).map(drop)?)
+}
+
+fn offer_reads(certificates: Handle<Certificate>) {
+    let _ = READS.set(Box::new(move |count| {
+        let Ok(Some(cache)) = certificates.installed() else { return json!(null) };
+        let keys: Vec<_> = (0..count).map(data::key).collect();
+        let owner = |number| {
+            let mut owner = DynamicObject::new("", &data::resource("", ""));
+            owner.metadata.uid = Some(data::owner_uid(number));
+            owner
+        };
+        let owners: Vec<_> = (0..data::OWNERS).map(owner).collect();
+        json!({
+            "get": time(|call| cache.get(&keys[call * 7919 % count].0, &keys[call * 7919 % count].1)),
+            "list": time(|_| cache.objects()),
+            "owned": time(|call| cache.owned_by(&owners[call % owners.len()])),
+        })
+    }));
+}
+
+pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -> Result<()> {
+    let manager = Manager::builder(config, "bench").build()?;
+    let certificates = || {
+        let watch = Watch::<Certificate>::of(format!("{subject}/v1/Certificate").parse()?);
+        manager.watch(if contender.ends_with("decoded") { watch.keep_decoded() } else { watch })
+    };
+    match task {
+        Task::Sync | Task::Sleep => {
+            add(&manager, Controller::new("certificates", &certificates()?), task)?;
+            offer_reads(certificates()?);
+        }
+        Task::Owners => {
+            let apps = manager.watch(Watch::dynamic(format!("{subject}/v1/App").parse()?))?;
+            add(&manager, Controller::new("apps", &apps).owns(&certificates()?), task)?;
+        }
+        Task::Activate => {
+            let certificates = certificates()?;
+            tokio::spawn(async move { certificates.wait_for(State::Ready).await.map(|_| advance()) });
+        }
+        Task::Follow => {
+            for kind in subject.split(',') {
+                add(&manager, Controller::new(kind, &manager.watch(Watch::dynamic(kind.parse()?))?), task)?;
+            }
+        }
+    }
+    tokio::spawn(manager.run(std::future::pending::<()>()));
+    Ok(())
+}

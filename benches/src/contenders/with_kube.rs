@@ -1,0 +1,121 @@
+//! kube's runtime, as its documentation on optimisation advises.
+
+use std::{convert::Infallible, fmt::Debug, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::{Stream, StreamExt};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject},
+    runtime::{
+        Controller, WatchStreamExt, conditions,
+        controller::Action,
+        reflector::{self, ObjectRef, Store, store::Writer},
+        wait::await_condition,
+        watcher,
+    },
+};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::{READS, Task, advance, time};
+use crate::data::{self, Certificate};
+
+trait Watched:
+    Resource<DynamicType = ApiResource> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
+}
+
+impl<K: Resource<DynamicType = ApiResource> + Clone + Debug + DeserializeOwned + Send + Sync + 'static>
+    Watched for K
+{
+}
+
+fn cached<K: Watched>(
+    client: Client,
+    resource: &ApiResource,
+    strip: bool,
+) -> (Store<K>, impl Stream<Item = watcher::Result<K>> + Send + use<K>) {
+    let writer = Writer::new(resource.clone());
+    let (store, events) =
+        (writer.as_reader(), watcher(Api::<K>::all_with(client, resource), watcher::Config::default()));
+    let lean = events
+        .default_backoff()
+        .modify(move |object| _ = object.meta_mut().managed_fields.take_if(|_| strip));
+    (store, reflector::reflector(writer, lean).touched_objects())
+}
+
+fn spawn<K: Watched>(controller: Controller<K>, task: Task) {
+    let reconcile = move |object: Arc<K>, _| async move {
+        let again = task.reconcile(object.meta().name.as_deref()).await;
+        Ok::<_, Infallible>(if again { Action::requeue(Duration::ZERO) } else { Action::await_change() })
+    };
+    tokio::spawn(
+        controller.run(reconcile, |_, _, _| Action::await_change(), Arc::new(())).for_each(async |_| ()),
+    );
+}
+
+fn offer_reads<K: Watched>(store: Store<K>, resource: ApiResource) {
+    let _ = READS.set(Box::new(move |count| {
+        let keys: Vec<_> = (0..count)
+            .map(data::key)
+            .map(|(namespace, name)| ObjectRef::new_with(&name, resource.clone()).within(&namespace))
+            .collect();
+        let owners: Vec<_> = (0..data::OWNERS).map(data::owner_uid).collect();
+        let owned_by = |uid: &String| {
+            let mut objects = store.state();
+            objects.retain(|object| object.owner_references().iter().any(|owner| owner.uid == *uid));
+            objects
+        };
+        json!({
+            "get": time(|call| store.get(&keys[call * 7919 % count])),
+            "list": time(|_| store.state()),
+            "owned": time(|call| owned_by(&owners[call % owners.len()])),
+        })
+    }));
+}
+
+fn start_with<K: Watched>(client: Client, task: Task, group: &str, strip: bool, watch_crd: bool) {
+    let resource = data::resource(group, "Certificate");
+    let (store, objects) = cached::<K>(client.clone(), &resource, strip);
+    match task {
+        Task::Owners => {
+            let apps = data::resource(group, "App");
+            let controller = Controller::new_with(
+                Api::<DynamicObject>::all_with(client, &apps),
+                watcher::Config::default(),
+                apps,
+            );
+            spawn(controller.owns_stream_with(objects, resource), task);
+        }
+        Task::Activate => {
+            let name = format!("certificates.{group}");
+            tokio::spawn(async move {
+                if watch_crd {
+                    let _ = await_condition(
+                        Api::<CustomResourceDefinition>::all(client),
+                        &name,
+                        conditions::is_crd_established(),
+                    )
+                    .await;
+                }
+                tokio::spawn(objects.for_each(async |_| ()));
+                store.wait_until_ready().await.map(|()| advance())
+            });
+        }
+        _ => {
+            offer_reads(store.clone(), resource.clone());
+            spawn(Controller::for_stream_with(objects, store, resource), task);
+        }
+    }
+}
+
+pub fn start(contender: &str, task: Task, group: &str, config: kube::Config) -> Result<()> {
+    let client = Client::try_from(config)?;
+    match contender {
+        "kube dynamic" => start_with::<DynamicObject>(client, task, group, false, false),
+        _ => start_with::<Certificate>(client, task, group, true, contender == "kube with a CRD watch"),
+    }
+    Ok(())
+}
