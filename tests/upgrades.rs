@@ -43,7 +43,8 @@ async fn editing_a_crd_with_thousands_of_objects_costs_one_paged_list() -> Resul
     })
     .await?;
     polls(&proxy, 15).await?;
-    // A second one only if the first was answered under the old schema, which ends its watch early.
+    until("the new watch", || open_watches(&proxy, "widgets") == 1).await?;
+    // A second one only if the old schema's watch ended before the CRD's event came, or served the first.
     let lists = proxy.count(lists_of("widgets")) - before;
     assert!(lists == 1 || (lists == 2 && proxy.count(watches_of("widgets")) > 2), "{lists} lists");
     assert!(proxy.count(|request| request.parameter("continue").is_some()) >= 8);

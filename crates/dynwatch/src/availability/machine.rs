@@ -109,6 +109,8 @@ struct Life {
     /// The watch has ended early or broken, which is all that shows of a schema change without the CRD
     /// watch. Objects may then read differently with no event, and only a list corrects that.
     interrupted: bool,
+    /// The last list began before the CRD was known, so its generation is not.
+    listed_blind: bool,
     crd: Option<CrdStamp>,
     crd_changed: Instant,
     in_discovery: bool,
@@ -204,6 +206,7 @@ impl Machine {
         let mut orders = Vec::from_iter(self.learn(input));
         if let Some(lookup) = self.lookup.take() {
             orders.extend(self.follow_crd(&lookup));
+            orders.extend(self.doubt_schema());
             orders.extend(self.follow_discovery(&lookup));
             self.lookup = Some(lookup);
         }
@@ -268,11 +271,6 @@ impl Machine {
 
     fn follow_crd(&mut self, lookup: &Lookup) -> Option<Order> {
         let Phase::Running(life) = &mut self.phase else { return None };
-        if self.blind_from.is_some_and(|from| from <= self.now) {
-            // A group without a dot cannot hold CRDs.
-            return (std::mem::take(&mut life.interrupted) && life.served.group.contains('.'))
-                .then_some(Order::Relist);
-        }
         let crd =
             lookup.crds.as_ref()?.get(&life.served.plural).filter(|&crd| life.crd.as_ref() != Some(crd))?;
         life.crd_changed = self.now;
@@ -282,6 +280,19 @@ impl Machine {
             return Some(self.start(&served, lookup));
         }
         (before.generation != crd.generation && !crd.terminating).then_some(Order::Relist)
+    }
+
+    /// Lists again after an interruption, unless generations can show whether the schema has changed.
+    fn doubt_schema(&mut self) -> Option<Order> {
+        let Phase::Running(life) = &mut self.phase else { return None };
+        // A group without a dot cannot hold CRDs.
+        let is_blind =
+            self.blind_from.is_some_and(|from| from <= self.now) && life.served.group.contains('.');
+        if !life.interrupted || !(is_blind || (life.listed_blind && life.crd.is_some())) {
+            return None;
+        }
+        (life.interrupted, life.listed_blind) = (false, life.crd.is_none());
+        Some(Order::Relist)
     }
 
     fn follow_discovery(&mut self, lookup: &Lookup) -> Option<Order> {
@@ -350,6 +361,7 @@ impl Machine {
 
     fn start(&mut self, served: &Arc<Served>, lookup: &Lookup) -> Order {
         self.lives += 1;
+        let crd = lookup.crds.as_ref().and_then(|crds| crds.get(&served.plural)).cloned();
         self.phase = Phase::Running(Box::new(Life {
             served: served.clone(),
             has_been_ready: false,
@@ -357,7 +369,8 @@ impl Machine {
             not_found: None,
             contested: false,
             interrupted: false,
-            crd: lookup.crds.as_ref().and_then(|crds| crds.get(&served.plural)).cloned(),
+            listed_blind: crd.is_none(),
+            crd,
             crd_changed: self.now,
             in_discovery: true,
             confirmed: None,

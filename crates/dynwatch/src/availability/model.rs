@@ -214,3 +214,28 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_is_not() {
+    let now = Instant::now();
+    let lookup = |has_crd: bool| {
+        let stamp = CrdStamp { uid: "uid".into(), generation: 2, terminating: false };
+        Input::Lookup(Lookup {
+            asked: now,
+            answered: now,
+            served: vec![widgets("v1").into()],
+            gap: None,
+            offer: String::new(),
+            in_other_versions: false,
+            ruled_out: false,
+            crds: Some(Crds::from_iter(has_crd.then(|| ("widgets".into(), stamp))).into()),
+        })
+    };
+    let broken = || Input::Failed(Trouble { forbidden: false, message: String::new() });
+    let mut machine = Machine::new(now);
+    let inputs = [lookup(false), Input::Watching, lookup(true), broken(), Input::Watching, broken()];
+    assert_eq!(
+        inputs.map(|input| machine.step(input, now).contains(&Order::Relist)),
+        [false, false, false, true, false, false]
+    );
+}

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{
     APPLIED_BY, Scope,
     request::{Place, as_manager},
-    scope::{ChildId, Subject},
+    scope::ChildId,
 };
 use crate::{
     Error, State,
@@ -47,27 +47,38 @@ impl Scope {
         if self.ledger.lock().unfinished > 0 {
             return Ok(());
         }
-        // What is unwanted was judged by the owner, so an owner that may be out of date proves nothing.
-        let Subject { member, given, .. } = self.subject()?;
-        let owners = member.view();
-        if !owners
-            .lane(given.namespace())?
-            .is_some_and(|lane| matches!(lane.state(), State::Ready | State::Terminating))
-        {
-            self.wait_for(owners.wait);
-            return Ok(());
-        }
-        let mut first_error = None;
+        let mut unwanted = Vec::new();
         for member in kinds.iter().flat_map(Group::members) {
             self.writer.check_owned(&member)?;
             for child in self.controlled_children(&member, &[State::Ready])?.0 {
-                let unwanted = !self.ledger.lock().wanted.contains(&ChildId::of(&child));
-                if unwanted && self.writer.has_marked(&child) == Some(true) {
-                    first_error = first_error.or(self.delete(&member, &child).await.err());
+                let is_wanted = self.ledger.lock().wanted.contains(&ChildId::of(&child));
+                if !is_wanted && self.writer.has_marked(&child) == Some(true) {
+                    unwanted.push((member.clone(), child));
                 }
             }
         }
+        if unwanted.is_empty() {
+            return Ok(());
+        }
+        self.check_owner_is_current().await?;
+        let mut first_error = None;
+        for (member, child) in unwanted {
+            first_error = first_error.or(self.delete(&member, &child).await.err());
+        }
         first_error.map_or(Ok(()), Err)
+    }
+
+    /// What is unwanted was judged from the cached owner, which may lag behind its children: another
+    /// replica can have made them for a newer spec.
+    async fn check_owner_is_current(&self) -> Result<()> {
+        let subject = self.subject()?;
+        let (owner, place) =
+            (subject.latest.lock().await, Place::find(&subject.member, subject.given.key())?);
+        let stored = self.requests().get(&place).await?.map(|body| place.record(&body)).transpose()?;
+        stored
+            .filter(|stored| stored.resource_version() == owner.resource_version())
+            .map(drop)
+            .ok_or_else(Error::conflict)
     }
 
     /// For an object being deleted: deletes (or orphans) the children that the garbage collector ignores,
