@@ -1,14 +1,15 @@
 //! Certificates of about 2 KB, as a type and as test data.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use anyhow::Result;
 use dynwatch_testkit::{Cluster, Crd};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{
+    Resource,
     api::{ApiResource, PostParams},
-    core::{GroupVersionKind, Object, Request},
+    core::{GroupVersionKind, NamespaceResourceScope, ObjectMeta, Request},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,12 +17,51 @@ use serde_json::{Value, json};
 /// Each Certificate has one of this many owners.
 pub const OWNERS: usize = 2000;
 
-pub type Certificate = Object<Spec, Status>;
+/// The group of the cases with many objects.
+pub const GROUP: &str = "load.test";
+
+/// What kube's derive would make. `kube::core::Object` would burden kube's store with dynamic keys.
+#[derive(Clone, Debug, Deserialize)]
+#[expect(dead_code, reason = "decoding the fields is the work being measured")]
+pub struct Certificate {
+    metadata: ObjectMeta,
+    spec: Spec,
+    status: Option<Status>,
+}
+
+impl Resource for Certificate {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        "Certificate".into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        GROUP.into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        "certificates".into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[expect(dead_code, reason = "decoding the fields is the work being measured")]
-pub struct Spec {
+#[expect(dead_code, reason = "as above")]
+struct Spec {
     secret_name: String,
     common_name: Option<String>,
     dns_names: Vec<String>,
@@ -49,10 +89,10 @@ struct PrivateKey {
     rotation_policy: String,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[expect(dead_code, reason = "as above")]
-pub struct Status {
+struct Status {
     conditions: Vec<Condition>,
     not_after: String,
     not_before: String,
@@ -83,7 +123,7 @@ pub fn key(number: usize) -> (String, String) {
     (format!("team-{}", number % OWNERS % 20), format!("service-{number}-tls"))
 }
 
-pub fn certificate(group: &str, number: usize) -> Value {
+pub fn certificate(number: usize) -> Value {
     let (mut rng, owner, (namespace, name)) =
         (fastrand::Rng::with_seed(number as u64), number % OWNERS, key(number));
     let hosts: Vec<String> = (0..rng.usize(1..5))
@@ -96,12 +136,12 @@ pub fn certificate(group: &str, number: usize) -> Value {
     let (algorithm, size) = if rng.bool() { ("RSA", 2048) } else { ("ECDSA", 256) };
     let day = |month: u32| format!("2026-{month:02}-{:02}T08:{:02}:00Z", number % 28 + 1, number % 60);
     json!({
-        "apiVersion": format!("{group}/v1"),
+        "apiVersion": format!("{GROUP}/v1"),
         "kind": "Certificate",
         "metadata": {
             "namespace": namespace, "name": name, "labels": labels,
             "ownerReferences": [{
-                "apiVersion": format!("{group}/v1"), "kind": "App", "name": format!("app-{owner}"), "uid": owner_uid(owner), "controller": true,
+                "apiVersion": format!("{GROUP}/v1"), "kind": "App", "name": format!("app-{owner}"), "uid": owner_uid(owner), "controller": true,
             }],
         },
         "spec": {

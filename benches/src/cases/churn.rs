@@ -65,9 +65,9 @@ impl Bench {
 
     pub(super) async fn activation(&mut self) -> Result<()> {
         let (client, group) = (self.cluster.client()?, "activation.test");
-        for repeat in 0..self.size(40, 10) {
-            // The peers without a CRD watch take seconds, so they get few turns.
-            let slow: &[&str] = if repeat < self.size(2, 1) { &["kube typed", GO] } else { &[] };
+        for repeat in 0..self.size(30, 10) {
+            // The peers without a CRD watch take seconds, so they get one turn.
+            let slow: &[&str] = if repeat == 0 { &["kube dynamic", GO] } else { &[] };
             for name in self.programs.available(&[&[OURS, FLOOR, CRD_WATCH], slow].concat()) {
                 let mut contender =
                     (name != FLOOR).then(|| self.spawn(name, "activate", group, false)).transpose()?;
@@ -81,8 +81,7 @@ impl Bench {
         }
 
         let user = self.cluster.user("default", "no-crds").await?;
-        let groups: Vec<String> =
-            (0..self.size(12, 4)).map(|number| format!("polled{number}.test")).collect();
+        let groups: Vec<String> = (0..self.size(8, 4)).map(|number| format!("polled{number}.test")).collect();
         let (kubeconfig, mut waiting) = (self.cluster.kubeconfig(&user.config())?, Vec::new());
         for group in &groups {
             user.grant(None, &format!("certificates.{group}"), &["list", "watch"]).await?;
@@ -100,7 +99,7 @@ impl Bench {
 
     pub(super) async fn idle(&mut self) -> Result<()> {
         let (absence, began, mut waiting) = (self.size(120, 12) as u64, Instant::now(), Vec::new());
-        let slow: &[&str] = if self.quick { &[] } else { &[GO, "kube typed"] };
+        let slow: &[&str] = if self.quick { &[] } else { &[GO, "kube dynamic"] };
         for (number, name) in
             self.programs.available(&[&[OURS, CRD_WATCH].repeat(5), slow].concat()).into_iter().enumerate()
         {

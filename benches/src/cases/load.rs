@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Bench;
 use crate::{
     contenders::SENTINEL,
-    data::{self, OWNERS},
+    data::{self, GROUP, OWNERS},
     process::GO,
     report::{DISPATCH, EVENT_CPU, GET, HEAP, SYNC_CPU},
 };
@@ -17,17 +17,18 @@ use crate::{
 const OURS: &str = "dynwatch";
 const OURS_DECODED: &str = "dynwatch, keep_decoded";
 const RUST: [&str; 3] = [OURS, "kube typed", "kube dynamic"];
-const CACHE: &str = "cache.test";
 
 impl Bench {
-    async fn certificates(&self, group: &str, numbers: std::ops::Range<usize>) -> Result<f64> {
-        self.cluster.install(&data::crd(group, "Certificate")?).await?;
-        data::create(&self.cluster, numbers.map(|number| data::certificate(group, number))).await
+    /// Adds Certificates until there are `count`. The cases run in order of size.
+    async fn grow_to(&mut self, count: usize) -> Result<f64> {
+        self.cluster.install(&data::crd(GROUP, "Certificate")?).await?;
+        let numbers = std::mem::replace(&mut self.certificates, count)..count;
+        data::create(&self.cluster, numbers.map(data::certificate)).await
     }
 
     pub(super) async fn events(&mut self) -> Result<()> {
-        let (group, count) = ("events.test", self.size(100_000, 40_000));
-        self.certificates(group, 0..OWNERS).await?;
+        let (group, count) = (GROUP, self.size(100_000, 40_000));
+        self.grow_to(OWNERS).await?;
         self.cluster.install(&data::crd(group, "App")?).await?;
         let app = |owner| json!({"apiVersion": format!("{group}/v1"), "kind": "App", "metadata": {"namespace": data::key(owner).0, "name": format!("app-{owner}")}});
         data::create(&self.cluster, (0..OWNERS).map(app)).await?;
@@ -53,7 +54,7 @@ impl Bench {
             is_watch(request) && request.parameter("resourceVersion").is_some_and(|version| version.len() < 9)
         };
 
-        for name in RUST.repeat(self.size(5, 2)) {
+        for name in RUST.repeat(self.size(3, 1)) {
             let proxy = Proxy::start(self.cluster.config()).await?;
             let mut contender = self.programs.spawn(
                 name,
@@ -66,6 +67,8 @@ impl Bench {
             contender.until(1).await?;
             contender.settle(Duration::from_millis(300)).await?;
             let _replaying = proxy.inject(replay.clone(), is_first);
+            // A second list of the Apps would wake the sentinel early.
+            let _held = proxy.inject(Fault::stall(), |request| request.path().ends_with("/apps"));
             let before = contender.ask("stats").await?;
             proxy.cut();
             let after = contender.until(before.progress as usize + 1).await?;
@@ -75,9 +78,9 @@ impl Bench {
     }
 
     pub(super) async fn dispatch(&mut self) -> Result<()> {
-        let (group, count) = ("dispatch.test", self.size(10_000, 5000));
-        self.certificates(group, 0..count).await?;
-        for name in [OURS, "kube typed"].repeat(self.size(3, 1)) {
+        let (group, count) = (GROUP, self.size(10_000, 4000));
+        self.grow_to(count).await?;
+        for name in [OURS, OURS_DECODED, "kube typed"].repeat(self.size(3, 1)) {
             let mut contender = self.spawn(name, "sleep", group, false)?;
             contender.ask("start").await?;
             let (before, after) = (contender.until(count).await?, contender.until(count * 4).await?);
@@ -97,7 +100,7 @@ impl Bench {
         count: usize,
         count_heap: bool,
     ) -> Result<(f64, f64, crate::process::Contender)> {
-        let mut contender = self.spawn(name, "sync", CACHE, count_heap)?;
+        let mut contender = self.spawn(name, "sync", GROUP, count_heap)?;
         let (heap, resident) = (contender.ask("heap").await?.heap, contender.memory("VmRSS")?);
         let before = contender.ask("stats").await?;
         contender.ask("start").await?;
@@ -113,7 +116,7 @@ impl Bench {
 
     pub(super) async fn cache(&mut self) -> Result<()> {
         let count = self.size(20_000, 5000);
-        let size = self.certificates(CACHE, 0..count).await?;
+        let size = self.grow_to(count).await?;
         self.report.add("Objects cached", "all", count as f64);
         self.report.add("Size on the wire, B", "all", size);
         let contenders = self.programs.available(&[&RUST[..], &[OURS_DECODED, GO]].concat());
@@ -141,7 +144,7 @@ impl Bench {
             contender.reset_peak()?;
             // Any edit of the CRD makes every client list again.
             let edit = json!({"spec": {"names": {"shortNames": [format!("edit{number}")]}}});
-            self.cluster.patch(&data::crd(CACHE, "Certificate")?, edit).await?;
+            self.cluster.patch(&data::crd(GROUP, "Certificate")?, edit).await?;
             for _ in 0..600 {
                 if contender.ask("stats").await?.cpu_us - before.cpu_us > count as f64 {
                     break;
@@ -159,8 +162,8 @@ impl Bench {
     }
 
     pub(super) async fn scale(&mut self) -> Result<()> {
-        let (few, many) = (self.size(20_000, 5000), self.size(200_000, 15_000));
-        self.certificates(CACHE, few..many).await?;
+        let many = self.size(200_000, 15_000);
+        self.grow_to(many).await?;
         let (_, heap, _) = self.sync(OURS, many, true).await?;
         let (cpu, resident, _) = self.sync(OURS, many, false).await?;
         for (figure, value) in [

@@ -40,6 +40,7 @@ struct Bench {
     programs: Programs,
     report: Report,
     quick: bool,
+    certificates: usize,
 }
 
 impl Bench {
@@ -59,6 +60,7 @@ pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
         cluster,
         programs,
         report: Report::default(),
+        certificates: 0,
         quick,
     };
     let cpu_info = std::fs::read_to_string("/proc/cpuinfo")?;

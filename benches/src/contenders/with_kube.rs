@@ -1,13 +1,13 @@
 //! kube's runtime, as its documentation on optimisation advises.
 
-use std::{convert::Infallible, fmt::Debug, sync::Arc, time::Duration};
+use std::{convert::Infallible, fmt::Debug, hash::Hash, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::{Stream, StreamExt};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject},
+    api::DynamicObject,
     runtime::{
         Controller, WatchStreamExt, conditions,
         controller::Action,
@@ -23,18 +23,23 @@ use super::{READS, Task, advance, time};
 use crate::data::{self, Certificate};
 
 trait Watched:
-    Resource<DynamicType = ApiResource> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+    Resource<DynamicType: Clone + Debug + Eq + Hash + Unpin>
+    + Clone
+    + Debug
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
 {
 }
 
-impl<K: Resource<DynamicType = ApiResource> + Clone + Debug + DeserializeOwned + Send + Sync + 'static>
-    Watched for K
-{
-}
+impl Watched for Certificate {}
+
+impl Watched for DynamicObject {}
 
 fn cached<K: Watched>(
     client: Client,
-    resource: &ApiResource,
+    resource: &K::DynamicType,
     strip: bool,
 ) -> (Store<K>, impl Stream<Item = watcher::Result<K>> + Send + use<K>) {
     let writer = Writer::new(resource.clone());
@@ -56,7 +61,7 @@ fn spawn<K: Watched>(controller: Controller<K>, task: Task) {
     );
 }
 
-fn offer_reads<K: Watched>(store: Store<K>, resource: ApiResource) {
+fn offer_reads<K: Watched>(store: Store<K>, resource: K::DynamicType) {
     let _ = READS.set(Box::new(move |count| {
         let keys: Vec<_> = (0..count)
             .map(data::key)
@@ -76,8 +81,14 @@ fn offer_reads<K: Watched>(store: Store<K>, resource: ApiResource) {
     }));
 }
 
-fn start_with<K: Watched>(client: Client, task: Task, group: &str, strip: bool, watch_crd: bool) {
-    let resource = data::resource(group, "Certificate");
+fn start_with<K: Watched>(
+    client: Client,
+    task: Task,
+    group: &str,
+    resource: K::DynamicType,
+    strip: bool,
+    watch_crd: bool,
+) {
     let (store, objects) = cached::<K>(client.clone(), &resource, strip);
     match task {
         Task::Owners => {
@@ -114,8 +125,15 @@ fn start_with<K: Watched>(client: Client, task: Task, group: &str, strip: bool, 
 pub fn start(contender: &str, task: Task, group: &str, config: kube::Config) -> Result<()> {
     let client = Client::try_from(config)?;
     match contender {
-        "kube dynamic" => start_with::<DynamicObject>(client, task, group, false, false),
-        _ => start_with::<Certificate>(client, task, group, true, contender == "kube with a CRD watch"),
+        "kube typed" => start_with::<Certificate>(client, task, group, (), true, false),
+        _ => start_with::<DynamicObject>(
+            client,
+            task,
+            group,
+            data::resource(group, "Certificate"),
+            false,
+            contender.ends_with("CRD watch"),
+        ),
     }
     Ok(())
 }

@@ -261,7 +261,10 @@ impl<K: Clone + Eq + Hash> Queue<K> {
             (outcome.retry || missed).then(|| backoff.unwrap_or_else(|| Backoff::new(first, last).into()));
         let parked = (!outcome.waits.is_empty()).then_some(PARKED_RETRY);
         let delays = [backoff.as_mut().map(|backoff| backoff.next()), outcome.requeue_after, parked];
-        match delays.into_iter().flatten().min() {
+        let delay = delays.into_iter().flatten().min();
+        // Straight back in line, so that the same worker can go on with it.
+        let again = again.max((delay == Some(Duration::ZERO)).then_some(Priority::High));
+        match delay {
             Some(delay) => {
                 self.tickets += 1;
                 let timer = (after(now, delay), self.tickets);

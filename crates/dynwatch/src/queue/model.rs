@@ -115,6 +115,7 @@ proptest! {
                         let delay = [backoff, requeue_after, park.then_some(PARKED_RETRY)].into_iter().flatten().min();
                         model.due.extend(delay.map(|delay| (key, now + delay)));
                         model.parked.extend(park.then_some(key));
+if delay == Some(Duration::ZERO) { model.add(key); }
                     }
                 }
                 Step::Finish { .. } => {}
