@@ -1,6 +1,12 @@
 //! Answers and connections that go wrong.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use kube::core::Object as Typed;
 
@@ -281,11 +287,17 @@ async fn malformed_answers_give_a_clear_error_and_empty_nothing() -> Result<()> 
         rig.recovers().await?;
         // Long enough for the backoff to start over.
         polls(&rig.proxy, 12).await?;
-        let fault = rig.proxy.inject(Fault::body(200, body), |request| {
-            about("widgets")(request) && request.parameter("resourceVersion").is_some()
+        // The list that follows is held, so that the message stays to be seen.
+        let served = Arc::new(AtomicBool::new(false));
+        let after = served.clone();
+        let _slow = rig
+            .proxy
+            .inject(Fault::stall(), move |request| lists_of("widgets")(request) && after.load(SeqCst));
+        let fault = rig.proxy.inject(Fault::body(200, body), move |request| {
+            served.fetch_or(watches_of("widgets")(request), SeqCst);
+            watches_of("widgets")(request)
         });
         let lists = rig.proxy.count(lists_of("widgets"));
-        let _slow = rig.proxy.inject(Fault::stall(), lists_of("widgets"));
         rig.proxy.cut();
         rig.says(State::Stale, cause).await?;
         until("a list", || rig.proxy.count(lists_of("widgets")) > lists).await?;

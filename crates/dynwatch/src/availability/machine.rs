@@ -19,6 +19,11 @@ pub(super) const BETWEEN_MISSES: Duration = Duration::from_secs(3);
 const NOT_FOUND_GRACE: Duration = Duration::from_secs(1);
 /// The server ends watches on the old schema about a second after a CRD changes.
 const CRD_SETTLES: Duration = Duration::from_secs(5);
+/// We can hear of an edit before the server has taken it in, and a list would then show the old schema
+/// under a watch on the new one. So the list waits for the old watch to end, or at most this long.
+const RELIST_AFTER_EDIT: Duration = Duration::from_secs(2);
+/// A watch that ends sooner after an edit than this was ended for an earlier one.
+const EARLIEST_END_AFTER_EDIT: Duration = Duration::from_millis(500);
 const FIRST_SWITCH_RETRY: Duration = Duration::from_millis(250);
 const LAST_SWITCH_RETRY: Duration = Duration::from_secs(15);
 
@@ -113,6 +118,7 @@ struct Life {
     listed_blind: bool,
     crd: Option<CrdStamp>,
     crd_changed: Instant,
+    relist_at: Option<Instant>,
     in_discovery: bool,
     /// The lookup that the last `Confirm` was about.
     confirmed: Option<Instant>,
@@ -194,7 +200,7 @@ impl Machine {
     pub fn deadline(&self) -> Option<Instant> {
         let grace = self.life().and_then(|life| Some(life.not_found?.0 + NOT_FOUND_GRACE));
         let switch = self.life().map(|life| life.switch_after);
-        [self.probe_at, grace, switch, self.blind_from]
+        [self.probe_at, grace, switch, self.life().and_then(|life| life.relist_at), self.blind_from]
             .into_iter()
             .flatten()
             .filter(|&at| at > self.now)
@@ -259,8 +265,8 @@ impl Machine {
                     life.trouble = Some(trouble);
                 }
             }
-            // The list that followed the CRD's change may still have been answered under the old schema.
             Input::EndedEarly if life.crd.is_some() && now < life.crd_changed + CRD_SETTLES => {
+                life.relist_at.take_if(|_| now >= life.crd_changed + EARLIEST_END_AFTER_EDIT);
                 return Some(Order::Relist);
             }
             Input::EndedEarly => life.interrupted = true,
@@ -279,12 +285,18 @@ impl Machine {
             let served = life.served.clone();
             return Some(self.start(&served, lookup));
         }
-        (before.generation != crd.generation && !crd.terminating).then_some(Order::Relist)
+        if before.generation != crd.generation && !crd.terminating {
+            life.relist_at = Some(self.now + RELIST_AFTER_EDIT);
+        }
+        None
     }
 
-    /// Lists again after an interruption, unless generations can show whether the schema has changed.
+    /// Lists again after an edit of the CRD, and after an interruption that may have hidden one.
     fn doubt_schema(&mut self) -> Option<Order> {
         let Phase::Running(life) = &mut self.phase else { return None };
+        if life.relist_at.take_if(|at| *at <= self.now).is_some() {
+            return Some(Order::Relist);
+        }
         // A group without a dot cannot hold CRDs.
         let is_blind =
             self.blind_from.is_some_and(|from| from <= self.now) && life.served.group.contains('.');
@@ -372,6 +384,7 @@ impl Machine {
             listed_blind: crd.is_none(),
             crd,
             crd_changed: self.now,
+            relist_at: None,
             in_discovery: true,
             confirmed: None,
             switching: false,
