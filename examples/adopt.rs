@@ -42,7 +42,7 @@ struct Args {
 }
 
 async fn until_ready<K>(watch: &Handle<K>) -> anyhow::Result<()> {
-    let mut changes = watch.changes();
+    let mut changes = watch.availability_changes();
     while let Some(now) = changes.next().await {
         match now.state() {
             State::Probing | State::Syncing => {}

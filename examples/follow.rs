@@ -98,8 +98,8 @@ impl Reconciler<DynamicObject> for Follow {
         Ok(Action::done())
     }
 
-    async fn deleted(&self, key: Key, cx: Context<DynamicObject>) -> Result<Action, Failure> {
-        self.0.send((cx.kind().clone(), key, None)).await?;
+    async fn deleted(&self, cx: Context<DynamicObject>) -> Result<Action, Failure> {
+        self.0.send((cx.kind().clone(), cx.key().clone(), None)).await?;
         Ok(Action::done())
     }
 }
@@ -117,10 +117,10 @@ async fn follow(args: Args) -> anyhow::Result<()> {
         let (name, is_wildcard) = (format!("follow-{number}"), text.trim().starts_with('*'));
         let (controller, states) = if is_wildcard {
             let set = manager.watch_set(text.parse()?, describe)?;
-            (Controller::new(&name, &set), set.changes().boxed())
+            (Controller::new(&name, &set), set.availability_changes().boxed())
         } else {
             let watch = manager.watch(describe(text.parse()?))?;
-            (Controller::new(&name, &watch), watch.changes().boxed())
+            (Controller::new(&name, &watch), watch.availability_changes().boxed())
         };
         let (sender, reconciles) = mpsc::channel(64);
         manager.add(controller, Follow(sender))?;

@@ -77,5 +77,6 @@ async fn an_object_adopted_in_another_namespace_is_not_pruned_and_goes_with_its_
     rig.poke(&journal).await?;
     assert!(rig.scene.cluster.get(&far).await?.is_some());
     rig.scene.delete("App", "a").await?;
-    stored(rig.scene.cluster, &far, Value::is_null).await.map(drop)
+    rig.scene.cluster.wait_for(&far, Value::is_null).await?;
+    Ok(())
 }

@@ -244,7 +244,7 @@ async fn malformed_and_unwatched_applies_are_refused_without_a_request() -> Resu
         "labels do not match ours=yes",
         "fields do not match",
         "Missing is Absent",
-        "not declared it with `owns`",
+        "must declare that watch with `owns`",
     ];
     for (error, cause) in errors.lock().iter().zip(causes) {
         assert!(error.contains(cause), "{error}");
@@ -285,7 +285,7 @@ async fn a_context_that_outlives_its_pass_refuses_writes() -> Result<()> {
     let _running = run(&rig.manager);
     rig.poke(&journal).await?;
     let cx = kept.lock().take().unwrap();
-    assert!(matches!(cx.apply(&rig.maps, named("late")).await, Err(Error::PassEnded)));
+    assert!(matches!(cx.apply(&rig.maps, named("late")).await, Err(Error::PassEnded { .. })));
     assert_eq!(rig.writes(), 0);
     Ok(())
 }
@@ -343,4 +343,33 @@ async fn two_controllers_that_share_a_child_settle() -> Result<()> {
     assert_eq!(rig.writes(), settled);
     assert!([first, second].iter().flat_map(Journal::calls).all(|call| call.error.is_none()));
     Ok(())
+}
+
+#[tokio::test]
+async fn an_apply_tells_what_it_did_and_a_refusal_names_the_child() -> Result<()> {
+    let (rig, outcomes) = (Rig::new().await?, Arc::new(Mutex::new(Vec::new())));
+    rig.set_spec(json!({"a": "1"})).await?;
+    let record = outcomes.clone();
+    let journal = rig.add(move |app, cx, maps| {
+        let record = record.clone();
+        async move {
+            let applied = cx.apply(&maps, from_spec(&app)).await?;
+            record.lock().push(applied.outcome());
+            Ok(Action::done())
+        }
+    });
+    let _running = run(&rig.manager);
+    until("the child's own event", || outcomes.lock().len() > 1).await?;
+    rig.set_spec(json!({"a": "2"})).await?;
+    until("the update", || outcomes.lock().ends_with(&[ApplyOutcome::Updated, ApplyOutcome::Unchanged]))
+        .await?;
+    outcomes.lock().dedup();
+    assert_eq!(
+        *outcomes.lock(),
+        [ApplyOutcome::Created, ApplyOutcome::Unchanged, ApplyOutcome::Updated, ApplyOutcome::Unchanged]
+    );
+    rig.set_spec(json!({"no spaces": "3"})).await?;
+    journal
+        .failed("a", &format!("cannot apply ConfigMap {}/child: the API server answered 422", rig.scene.ns))
+        .await
 }

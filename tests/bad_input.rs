@@ -24,17 +24,21 @@ async fn watches() -> Result<()> {
     refused(manager.watch(maps().namespaces([""; 0])), "leave it out to watch all");
     refused(manager.watch(maps().index("i", |_| None).index("i", |_| None)), "already has one");
     refused(
-        manager.watch_set(Kinds::group("a.b")?, |kind| Watch::dynamic(kind).labels("=")),
+        manager.watch_set(KindSelector::group("a.b")?, |kind| Watch::dynamic(kind).labels("=")),
         "label selector",
     );
-    refused("example.com".parse::<Kinds>(), "write *.group");
+    refused("example.com".parse::<KindSelector>(), "write *.group");
     refused(NamespaceSet::new(["a_b"]), "may not contain '_'");
     refused(manager.namespaces_matching("a=b")?.replace(["a"]), "follows a selector");
 
     let _same =
         [manager.watch(maps().namespaces([" Shop "]))?, manager.watch(maps().namespaces(["shop", "shop"]))?];
     assert_eq!(
-        manager.watches().iter().filter(|status| status.watch == "v1/ConfigMap namespaces=shop").count(),
+        manager
+            .watch_statuses()
+            .iter()
+            .filter(|status| status.watch() == "v1/ConfigMap namespaces=shop")
+            .count(),
         1
     );
     Ok(())
@@ -74,6 +78,15 @@ async fn controllers() -> Result<()> {
     refused(add(Controller::new("a", &widgets).concurrency(0)), "concurrency");
     refused(add(Controller::new("a", &widgets).resync(Duration::ZERO)), "resync");
     refused(add(Controller::new("a", &widgets).owns(&foreign)), "another manager");
+    refused(
+        add(Controller::new("a", &widgets).backoff(Duration::MAX, Duration::from_secs(1))),
+        "longer than the longest",
+    );
+    refused(add(Controller::new("a", &widgets).filter(&foreign, |_, _| true)), "has not declared");
+    let owner =
+        Owner::new(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n", "uid": "1"}}))?;
+    refused(manager.adopt(&owner, &foreign, Adoption::named(["a"])).await, "another manager");
+    refused(Manager::offline("ns", "test").build()?.run(async {}).await, "offline");
     add(Controller::new("a/b", &widgets).timeout(Duration::MAX).resync(Duration::MAX))?;
     refused(add(Controller::new("a-b", &widgets)), "already has a controller named \"a/b\"");
     refused(manager.rbac(Rbac::new("ns", "account")), "Watch::plural");

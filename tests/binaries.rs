@@ -109,10 +109,12 @@ async fn the_readmes_program_is_the_expose_example_and_it_works() -> Result<()> 
     let _expose =
         Process::start(env!("CARGO_BIN_EXE_expose"), Some(&cluster.kubeconfig(&cluster.config())?), &[])?;
     let metadata = json!({"name": "shop", "labels": {"expose": "true"}});
-    cluster.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})).await?;
+    let service = cluster.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})).await?;
     let routes = crd("route.openshift.io", "Route");
     cluster.install(&routes).await?;
-    stored(&cluster, &routes.object("default", "shop"), |route| route["spec"]["to"]["name"] == "shop")
-        .await
-        .map(drop)
+    let route = routes.object("default", "shop");
+    cluster.wait_for(&route, |route| route["spec"]["to"]["name"] == "shop").await?;
+    cluster.patch(&service, json!({"metadata": {"labels": null}})).await?;
+    cluster.wait_for(&route, Value::is_null).await?;
+    Ok(())
 }

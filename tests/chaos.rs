@@ -72,7 +72,7 @@ impl Reconciler<DynamicObject> for Operator {
         Ok(Action::done().prune())
     }
 
-    async fn deleted(&self, _: Key, cx: Cx) -> Result<Action, Failure> {
+    async fn deleted(&self, cx: Cx) -> Result<Action, Failure> {
         let in_pass = self.enter(&cx).await;
         let mut observed = self.observed.lock();
         let uid = observed.last.insert(in_pass.1.clone(), None).flatten().map(|(uid, _)| uid);
@@ -84,7 +84,7 @@ impl Reconciler<DynamicObject> for Operator {
 struct Chaos<'a> {
     rng: Rng,
     cluster: &'a Cluster,
-    user: User<'a>,
+    user: User,
     proxy: Proxy,
     installed: BTreeMap<&'static str, Crd>,
     faults: Vec<FaultGuard>,
@@ -284,7 +284,7 @@ fn comparable(object: &Value) -> (String, Value) {
 }
 
 fn cached<K>(watch: &Handle<K>) -> Option<BTreeMap<String, Value>> {
-    Some(watch.installed().ok()??.list().iter().map(|entry| comparable(&entry.parse().unwrap())).collect())
+    Some(watch.installed().ok()??.entries().iter().map(|entry| comparable(&entry.parse().unwrap())).collect())
 }
 
 async fn run_chaos(seed: u64, length: Duration) -> Result<()> {

@@ -158,7 +158,7 @@ async fn far_flung_children(scene: &Scene) -> Result<([Value; 3], Running)> {
     let running = run(&manager);
     scene.create("App", "a").await?;
     for child in &children[1..] {
-        let metadata = &stored(scene.cluster, child, exists).await?["metadata"];
+        let metadata = &scene.cluster.wait_for(child, exists).await?["metadata"];
         assert_eq!(metadata["ownerReferences"], Value::Null);
         assert_eq!(metadata["annotations"]["operator-sdk/primary-resource"], format!("{}/a", scene.ns));
         assert_eq!(
@@ -175,9 +175,9 @@ async fn annotated_children_are_repaired_and_go_with_their_owner_though_a_kind_i
     let scene = Scene::new().await?;
     let ([_, far, role], _running) = far_flung_children(&scene).await?;
     scene.cluster.patch(&far, json!({"data": {"k": "drift"}})).await?;
-    stored(scene.cluster, &far, |far| far["data"]["k"] == "v").await?;
+    scene.cluster.wait_for(&far, |far| far["data"]["k"] == "v").await?;
     scene.cluster.delete(&role).await?;
-    stored(scene.cluster, &role, exists).await?;
+    scene.cluster.wait_for(&role, exists).await?;
 
     scene.cluster.uninstall(&scene.crd("Part")).await?;
     scene.delete("App", "a").await?;
@@ -192,7 +192,8 @@ async fn the_garbage_collector_spares_children_until_their_owner_goes() -> Resul
     let scene = Scene::with_controller_manager().await?;
     let (children, _running) = far_flung_children(&scene).await?;
     let uids = async || {
-        futures::future::try_join_all(children.iter().map(|child| stored(scene.cluster, child, exists))).await
+        futures::future::try_join_all(children.iter().map(|child| scene.cluster.wait_for(child, exists)))
+            .await
     };
     let before = uids().await?;
     // Once this orphan is collected, the collector knows Apps and has looked at our children.
@@ -202,9 +203,9 @@ async fn the_garbage_collector_spares_children_until_their_owner_goes() -> Resul
     assert_eq!(uids().await?, before);
 
     scene.delete("App", "a").await?;
-    futures::future::try_join_all(children.iter().map(|child| stored(scene.cluster, child, Value::is_null)))
-        .await
-        .map(drop)
+    futures::future::try_join_all(children.iter().map(|child| scene.cluster.wait_for(child, Value::is_null)))
+        .await?;
+    Ok(())
 }
 
 #[tokio::test]

@@ -36,6 +36,62 @@ async fn a_mapper_sees_both_states_and_its_panic_stops_nothing() -> Result<()> {
     journal.again("a", journal.again("b", labelled("b"))).await?;
     journal.again("b", labelled("missing")).await?;
     assert!(journal.calls().iter().all(|call| call.key.name() != "missing"));
+    let mended = scene.patch("ConfigMap", "unlabelled", json!({"metadata": {"labels": {"for": "a"}}}));
+    journal.again("a", mended).await
+}
+
+#[tokio::test]
+async fn a_referenced_object_wakes_only_those_that_name_it() -> Result<()> {
+    let scene = widgets(&["b"]).await?;
+    scene.create_with("Widget", "a", json!({"uses": "first"})).await?;
+    let manager = scene.manager();
+    let controller = Controller::new("widgets", &scene.watch(&manager, "Widget"))
+        .references(&scene.config_maps(&manager), |widget| {
+            Some(Key::new(&widget.namespace()?, widget.data["uses"].as_str()?))
+        });
+    let journal = Journal::of(&manager, controller);
+    let _running = run(&manager);
+    tokio::try_join!(journal.reconciled("a"), journal.reconciled("b"))?;
+    journal.again("a", scene.create("ConfigMap", "first")).await?;
+    journal.again("a", scene.patch("Widget", "a", json!({"uses": "second"}))).await?;
+    scene.delete("ConfigMap", "first").await?;
+    journal.again("a", scene.create("ConfigMap", "second")).await?;
+    journal.again("a", scene.delete("ConfigMap", "second")).await?;
+    assert_eq!(journal.passes("b"), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_panic_in_a_stream_or_a_filter_stops_nothing() -> Result<()> {
+    let scene = widgets(&["a"]).await?;
+    let manager = scene.manager();
+    let (watch, bug) = (scene.watch(&manager, "Widget"), format!("a bug in {}", scene.ns));
+    let controller = Controller::new("widgets", &watch)
+        .uses(&scene.watch(&manager, "Gadget"))
+        .triggered_by(futures::stream::once(async move { panic!("{bug}") }))
+        .filter(&watch, |_, _| panic!("another bug"));
+    let journal = Journal::of(&manager, controller);
+    let _running = run(&manager);
+    journal.reconciled("a").await?;
+    journal.again("a", scene.install("Gadget")).await?;
+    journal.again("a", scene.patch("Widget", "a", json!({"spec": 1}))).await
+}
+
+#[tokio::test]
+async fn a_failure_can_choose_its_delay_and_an_unchanged_object_is_not_decoded_again() -> Result<()> {
+    let scene = widgets(&["a"]).await?;
+    let (manager, hour) = (scene.manager(), Duration::from_secs(3600));
+    let controller = Controller::new("widgets", &scene.watch(&manager, "Widget")).backoff(hour, hour);
+    let journal = add(&manager, controller, async |widget, _| match widget.data["done"].is_null() {
+        true => Err(Failure::from("not yet").retry_after(Duration::ZERO)),
+        false => Ok(Action::done()),
+    });
+    let _running = run(&manager);
+    until("two retries", || journal.passes("a") > 2).await?;
+    scene.patch("Widget", "a", json!({"done": true})).await?;
+    until("the change", || journal.calls().last().is_some_and(|call| call.error.is_none())).await?;
+    let objects = Vec::from_iter(journal.calls().into_iter().filter_map(|call| call.object));
+    assert!(objects.windows(2).any(|pair| Arc::ptr_eq(&pair[0], &pair[1])));
     Ok(())
 }
 

@@ -333,13 +333,13 @@ async fn an_object_that_does_not_decode_is_reported_once_and_the_rest_flow() -> 
     let Rig { scene, manager, journal: dynamic, proxy: _proxy, .. } = rig(|options| options).await?;
     let (widgets, seen) =
         (manager.watch(Watch::<Widget>::of(format!("Widget.{}", scene.group).parse()?))?, Journal::default());
-    let notes = seen.clone();
-    manager.add(
+    manager.add_fn(
         Controller::new("typed", &widgets).concurrency(1),
-        from_fn(move |_, cx: Context<Widget>| {
+        seen.clone(),
+        async |_, cx, notes| {
             notes.note(Hook::Reconcile, cx.key().clone(), None, None);
-            async { Ok(Action::done()) }
-        }),
+            Ok(Action::done())
+        },
     )?;
     scene.patch("Widget", "a", json!({"spec": {"size": 1}})).await?;
     scene.patch("Widget", "b", json!({"spec": {"size": "s3cret"}})).await?;

@@ -161,7 +161,7 @@ async fn a_removed_kind_is_no_longer_asked_for_and_its_cache_is_freed() -> Resul
     let requests = proxy.count(about("widgets"));
     polls(&proxy, 30).await?;
     assert_eq!((proxy.count(about("widgets")), open_watches(&proxy, "widgets")), (requests, 0));
-    assert_eq!((manager.watches()[0].objects, manager.watches()[0].bytes), (0, 0));
+    assert_eq!((manager.watch_statuses()[0].objects(), manager.watch_statuses()[0].bytes()), (0, 0));
     assert!(widgets.installed()?.is_none());
     Ok(())
 }
@@ -220,7 +220,7 @@ async fn equal_watches_share_one_connection_until_the_last_is_dropped() -> Resul
     let _running = run(&manager);
     reach(&first, State::Ready).await?;
     let second = scene.watch(&manager, "WIDGET");
-    assert_eq!((second.availability().state(), manager.watches().len()), (State::Ready, 1));
+    assert_eq!((second.availability().state(), manager.watch_statuses().len()), (State::Ready, 1));
 
     drop(first);
     polls(&proxy, 8).await?;
@@ -230,8 +230,10 @@ async fn equal_watches_share_one_connection_until_the_last_is_dropped() -> Resul
     assert!(manager.metrics().contains("Widget"));
 
     drop(second);
-    until("the watch to close", || open_watches(&proxy, "widgets") == 0 && manager.watches().is_empty())
-        .await?;
+    until("the watch to close", || {
+        open_watches(&proxy, "widgets") == 0 && manager.watch_statuses().is_empty()
+    })
+    .await?;
     assert!(!manager.metrics().contains("Widget"));
     Ok(())
 }
@@ -330,8 +332,8 @@ async fn shutdown_lets_a_reconcile_finish_and_leaves_no_task() -> Result<()> {
     })?;
     assert_eq!((journal.passes("a"), std::sync::Arc::strong_count(&gate)), (1, 1));
     assert_eq!(scene.get("Widget", "a").await?["status"]["finished"], true);
-    assert!(matches!(manager.watch(scene.describe("Gadget")), Err(Error::Stopped)));
-    assert!(matches!(widgets.wait_for(State::Ready).await, Err(Error::Stopped)));
+    assert!(matches!(manager.watch(scene.describe("Gadget")), Err(Error::Stopped { .. })));
+    assert!(matches!(widgets.wait_for(State::Ready).await, Err(Error::Stopped { .. })));
 
     drop(manager);
     until("no task to be left, though a handle is", || alive_tasks() == 0).await?;

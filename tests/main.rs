@@ -15,6 +15,7 @@ mod namespaces;
 mod outages;
 mod pruning;
 mod reads;
+
 mod replicas;
 mod rights;
 mod sets;
@@ -24,3 +25,4 @@ mod upgrades;
 mod upstream_crds;
 mod webapp;
 mod world;
+mod world_writes;

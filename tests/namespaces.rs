@@ -79,7 +79,7 @@ async fn a_selected_namespace_stays_watched_until_its_finalized_objects_are_gone
     let _running = run(&manager);
     journal.reconciled("a").await?;
     scene.cluster.delete(&namespace(&scene.ns)).await?;
-    stored(scene.cluster, &namespace(&scene.ns), Value::is_null).await?;
+    scene.cluster.wait_for(&namespace(&scene.ns), Value::is_null).await?;
     assert_eq!(journal.count(Hook::Cleanup, "a"), 1);
     until("the watch to close", || open_watches(&proxy, "widgets") == 0).await
 }
@@ -100,7 +100,7 @@ async fn deleting_a_namespace_with_our_role_binding_forbids_only_that_one() -> R
     let _running = run(&manager);
     reach(&widgets, State::Ready).await?;
     scene.cluster.delete(&namespace(&doomed)).await?;
-    stored(scene.cluster, &namespace(&doomed), Value::is_null).await?;
+    scene.cluster.wait_for(&namespace(&doomed), Value::is_null).await?;
     proxy.cut();
     assert!(reach(&widgets, State::Forbidden).await?.message().contains(&doomed));
 

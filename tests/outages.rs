@@ -81,7 +81,7 @@ async fn an_aggregated_api_comes_fails_recovers_and_goes() -> Result<()> {
     reach(&routes_watch, State::Stale).await?;
     let is_down = |service: &Value| condition(service, "Available")["status"] == "False";
     cluster.patch(&backend.api_service(), json!({"metadata": {"labels": {"checked": "now"}}})).await?;
-    stored(&cluster, &backend.api_service(), is_down).await?;
+    cluster.wait_for(&backend.api_service(), is_down).await?;
     let late = crate::support::manager(cluster.config());
     let (late_watch, _late_running) = (watch(&late, "route.openshift.io/v1/Route"), run(&late));
     assert!(reach(&late_watch, State::Failing).await?.message().contains("503"));
@@ -113,7 +113,7 @@ async fn an_api_service_without_a_backend_affects_only_its_own_kinds() -> Result
     cluster.apply(&json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": "v1.dead.test"}, "spec": spec})).await?;
     let manager = manager(cluster.config());
     let (dead, widgets) = (watch(&manager, "dead.test/v1/Thing"), watch(&manager, "live.test/v1/Widget"));
-    let all = manager.watch_set(Kinds::category("all")?, Watch::metadata)?;
+    let all = manager.watch_set(KindSelector::category("all")?, Watch::metadata)?;
     let _running = run(&manager);
     assert!(reach(&dead, State::Failing).await?.message().contains("503"));
     reach(&widgets, State::Absent).await?;

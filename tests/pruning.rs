@@ -104,7 +104,8 @@ async fn an_unsynced_kind_never_reads_as_empty_and_is_not_pruned() -> Result<()>
     });
     let _running = run(&rig.manager);
     rig.poke(&journal).await?;
-    assert_eq!((rig.maps.installed().unwrap_err().state(), deletes(&rig)), (State::Syncing, 0));
+    assert!(matches!(rig.maps.installed(), Err(Error::Unavailable(why)) if why.state() == State::Syncing));
+    assert_eq!(deletes(&rig), 0);
     assert_eq!(condition(&rig.scene.get("App", "a").await?, "Ready")["status"], "Unknown");
     drop(stall);
     rig.scene.until("ConfigMap", "child", Value::is_null).await.map(drop)

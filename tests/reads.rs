@@ -54,7 +54,7 @@ async fn typed_dynamic_and_metadata_watches_read_the_same_object() -> Result<()>
     let typed = scene.config_maps(&manager);
     let dynamic = manager.watch(Watch::dynamic("v1/ConfigMap".parse()?).namespaces([&scene.ns]))?;
     let metadata = manager.watch(Watch::<PartialObjectMeta<ConfigMap>>::typed().namespaces([&scene.ns]))?;
-    assert_eq!(typed.installed().unwrap_err().state(), State::Probing);
+    assert!(matches!(typed.installed(), Err(Error::Unavailable(why)) if why.state() == State::Probing));
     let _running = run(&manager);
     tokio::try_join!(holds(&typed, &["a"]), holds(&metadata, &["a"]))?;
 
@@ -66,7 +66,7 @@ async fn typed_dynamic_and_metadata_watches_read_the_same_object() -> Result<()>
         (entry.kind(), &entry.labels()["l"][..], entry.parse::<Value>()?.get("data")),
         ("ConfigMap", "1", None)
     );
-    assert_eq!(manager.watches().len(), 2);
+    assert_eq!(manager.watch_statuses().len(), 2);
     assert!(matches!(typed.get("default", "a"), Err(Error::NotWatched { .. })));
     assert!(matches!(typed.installed()?.unwrap().get("", "a"), Err(Error::NotWatched { .. })));
     Ok(())
@@ -111,14 +111,25 @@ async fn an_index_follows_changes_also_when_added_to_a_running_watch() -> Result
     let indexed = manager.watch(scene.describe("Widget").index("colour", colour).keep_decoded())?;
     let cache = indexed.installed()?.unwrap();
     let with = |colour| cache.indexed("colour", colour).unwrap().len();
-    assert_eq!((with("red"), with("re"), manager.watches().len()), (1, 0, 1));
+    assert_eq!((with("red"), with("re"), manager.watch_statuses().len()), (1, 0, 1));
     assert!(Arc::ptr_eq(&cache.get(&scene.ns, "a")?.unwrap(), &cache.get(&scene.ns, "a")?.unwrap()));
 
     scene.create_with("Widget", "b", json!({"spec": {"colour": "explosive"}})).await?;
     scene.patch("Widget", "a", json!({"spec": {"colour": "blue"}})).await?;
     until("the index", || (with("red"), with("blue"), cache.len()) == (0, 1, 2)).await?;
     assert!(cache.indexed("size", "1").is_err());
-    assert_eq!([cache.objects()?.len(), cache.objects()?.len()], [2, 2]);
+    let colours = || {
+        let mut colours = Vec::from_iter(
+            cache.objects().unwrap().iter().map(|widget| widget.data["spec"]["colour"].clone()),
+        );
+        colours.sort_by_key(Value::to_string);
+        colours
+    };
+    assert_eq!([colours(), colours()], [["blue", "explosive"]; 2]);
+    scene.patch("Widget", "a", json!({"spec": {"colour": "green"}})).await?;
+    scene.delete("Widget", "b").await?;
+    holds(&indexed, &["a"]).await?;
+    assert_eq!([colours(), colours()], [["green"]; 2]);
     Ok(())
 }
 

@@ -38,7 +38,7 @@ async fn with_web_apps() -> Result<Scene> {
 
 /// Creates a WebApp, and waits until some replica has reconciled it.
 async fn served(cluster: &Cluster, manifest: Value) -> Result<Value> {
-    stored(cluster, &cluster.apply(&manifest).await?, |app| exists(&app["status"])).await
+    Ok(cluster.wait_for(&cluster.apply(&manifest).await?, |app| exists(&app["status"])).await?)
 }
 
 #[tokio::test]
@@ -103,10 +103,11 @@ async fn a_process_that_is_cut_off_stands_by_before_the_other_writes() -> Result
     while writes(&proxies[1]).len() < 10 {
         replicas += 1;
         let changed = cluster.apply(&merged(app(&ns, "a"), json!({"spec": {"replicas": replicas}}))).await?;
-        stored(cluster, &changed, |app| {
-            condition(app, "Ready")["observedGeneration"] == changed["metadata"]["generation"]
-        })
-        .await?;
+        cluster
+            .wait_for(&changed, |app| {
+                condition(app, "Ready")["observedGeneration"] == changed["metadata"]["generation"]
+            })
+            .await?;
     }
     assert!(
         first.err().contains("standing by") && writes(&proxies[0]).last().unwrap() < &writes(&proxies[1])[0]
@@ -158,7 +159,7 @@ async fn a_leader_that_cannot_renew_cancels_its_reconciles_before_another_starts
     assert_eq!(*log.lock(), ["first begins", "first ends", "second begins"]);
     assert!(!first.is_leader() && second.is_leader());
     let (owner, maps) = (Owner::new(&scene.get("Widget", "a").await?)?, scene.config_maps(&first));
-    assert!(matches!(first.adopt(&owner, &maps, Adoption::named(["m"])).await, Err(Error::NotLeader)));
+    assert!(matches!(first.adopt(&owner, &maps, Adoption::named(["m"])).await, Err(Error::NotLeader { .. })));
     Ok(())
 }
 
@@ -194,13 +195,13 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
     let cluster = Cluster::start().await?;
     cluster.start_controller_manager(&election)?;
     let lease = lease("default", "webapp-operator");
-    let theirs = stored(&cluster, &lease, exists).await?;
+    let theirs = cluster.wait_for(&lease, exists).await?;
     let mut ours = replica(&cluster, cluster.config(), "default", &[]).await?;
     let time = |lease: &Value| {
         lease["spec"]["renewTime"].as_str().unwrap().parse::<k8s_openapi::jiff::Timestamp>().unwrap()
     };
     let start = time(&cluster.get(&lease).await?.unwrap());
-    let later = stored(&cluster, &lease, |lease| time(lease).duration_since(start).as_secs() > 18).await?;
+    let later = cluster.wait_for(&lease, |lease| time(lease).duration_since(start).as_secs() > 18).await?;
     assert_eq!(later["spec"]["holderIdentity"], theirs["spec"]["holderIdentity"]);
     assert!(!ours.err().contains("leading"));
     ours.signal("TERM").await?;
@@ -209,20 +210,21 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
     // Now the other way round: ours holds the Lease, and a second controller manager waits for it.
     let lease = self::lease("kube-public", "webapp-operator");
     let mut ours = replica(&cluster, cluster.config(), "kube-public", &[]).await?;
-    let held = stored(&cluster, &lease, exists).await?;
+    let held = cluster.wait_for(&lease, exists).await?;
     cluster.start_controller_manager(
         &[&election[..], &["--leader-elect-resource-namespace=kube-public"]].concat(),
     )?;
     let later =
-        stored(&cluster, &lease, |lease| time(lease).duration_since(time(&held)).as_secs() > 22).await?;
+        cluster.wait_for(&lease, |lease| time(lease).duration_since(time(&held)).as_secs() > 22).await?;
     assert_eq!(later["spec"]["holderIdentity"], held["spec"]["holderIdentity"]);
     ours.signal("TERM").await?;
     ours.exit().await?;
-    stored(&cluster, &lease, |lease| {
-        lease["spec"]["leaseTransitions"] == 1 && lease["spec"]["holderIdentity"] != ""
-    })
-    .await
-    .map(drop)
+    cluster
+        .wait_for(&lease, |lease| {
+            lease["spec"]["leaseTransitions"] == 1 && lease["spec"]["holderIdentity"] != ""
+        })
+        .await?;
+    Ok(())
 }
 
 #[tokio::test]
@@ -248,13 +250,13 @@ async fn shards_reconcile_only_their_own_and_a_move_loses_nothing() -> Result<()
     })
     .await?;
     for shard in ["east", "west"] {
-        stored(cluster, &lease(&ns, &format!("webapp-operator-{shard}")), exists).await?;
+        cluster.wait_for(&lease(&ns, &format!("webapp-operator-{shard}")), exists).await?;
     }
 
     let deployment = child("apps/v1", "Deployment", &ns, "a");
     let before = cluster.get(&deployment).await?.unwrap();
     cluster.apply(&merged(in_shard("a", "west"), json!({"spec": {"replicas": 3}}))).await?;
-    let after = stored(cluster, &deployment, |deployment| deployment["spec"]["replicas"] == 3).await?;
+    let after = cluster.wait_for(&deployment, |deployment| deployment["spec"]["replicas"] == 3).await?;
     assert!(
         ["uid", "ownerReferences"].iter().all(|field| before["metadata"][field] == after["metadata"][field])
     );

@@ -10,7 +10,6 @@ use k8s_openapi::api::{
     core::v1::Pod,
     events::v1::Event as StoredEvent,
 };
-use kube::runtime::events::{Event, EventType};
 
 use crate::{apply::Rig, support::*};
 
@@ -199,13 +198,10 @@ async fn a_status_is_written_after_a_panic_and_a_bad_one_is_named() -> Result<()
         cx.set_condition(Condition::new("Bad", true, "not a word", ""));
         Ok(Action::done())
     });
-    rig.manager.add(
-        Controller::new("maps", &rig.maps),
-        from_fn(async |_, cx: Context<ConfigMap>| {
-            cx.set_status(json!({"x": 1}));
-            Ok(Action::done())
-        }),
-    )?;
+    rig.manager.add_fn(Controller::new("maps", &rig.maps), (), async |_, cx, ()| {
+        cx.set_status(json!({"x": 1}));
+        Ok(Action::done())
+    })?;
     rig.scene.create("ConfigMap", "m").await?;
     let _running = run(&rig.manager);
     assert_eq!(types(&rig.scene.until("App", "a", |app| exists(&app["status"])).await?), ["Good"]);
@@ -221,15 +217,9 @@ async fn a_status_is_written_after_a_panic_and_a_bad_one_is_named() -> Result<()
 async fn events_are_published_about_the_object() -> Result<()> {
     let rig = Rig::new().await?;
     let journal = rig.add(async |_, cx, _| {
-        let note = Some("x".repeat(5000));
-        cx.publish(Event {
-            type_: EventType::Warning,
-            reason: "Tested".into(),
-            action: "Test".into(),
-            note,
-            secondary: None,
-        })
-        .await?;
+        // The server refuses the first, which must not stop the pass.
+        cx.publish_event("", "no reason").await;
+        cx.publish_warning("Tested", "x".repeat(5000)).await;
         Ok(Action::done())
     });
     let _running = run(&rig.manager);

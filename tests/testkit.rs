@@ -50,6 +50,14 @@ async fn the_demo_keeps_its_cluster_on_request_and_even_kill_9_takes_it_down() -
 }
 
 #[tokio::test]
+async fn a_kind_that_is_not_served_is_an_error_that_says_so() -> Result<()> {
+    let scene = Scene::new().await?;
+    let error = scene.cluster.get(&scene.object("Widget", "a")).await.unwrap_err();
+    assert_eq!(error.to_string(), format!("{}/v1 does not serve Widget", scene.group));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_folder_without_binaries_is_an_error_that_says_so() -> Result<()> {
     let mut demo = Process::spawn(
         tokio::process::Command::new(env!("CARGO_BIN_EXE_demo")).env("KUBEBUILDER_ASSETS", "/nonexistent"),

@@ -73,17 +73,18 @@ async fn gateway_policy_follows_both_apis_in_both_orders() -> Result<()> {
     let certificate =
         |name| json!({"apiVersion": "cert-manager.io/v1", "kind": "Certificate", "metadata": {"name": name}});
     let missing_are = async |kinds: &[&str]| {
-        stored(&cluster, &policy, |policy| {
-            let condition = condition(policy, "DependenciesReady");
-            let names = |kind: &&str| {
-                condition["message"]
-                    .as_str()
-                    .is_some_and(|message| message.contains(&format!("{kind} is Absent")))
-            };
-            ["Gateway", "Certificate"].iter().filter(|kind| names(kind)).eq(kinds)
-                && condition["status"] == if kinds.is_empty() { "True" } else { "False" }
-        })
-        .await
+        cluster
+            .wait_for(&policy, |policy| {
+                let condition = condition(policy, "DependenciesReady");
+                let names = |kind: &&str| {
+                    condition["message"]
+                        .as_str()
+                        .is_some_and(|message| message.contains(&format!("{kind} is Absent")))
+                };
+                ["Gateway", "Certificate"].iter().filter(|kind| names(kind)).eq(kinds)
+                    && condition["status"] == if kinds.is_empty() { "True" } else { "False" }
+            })
+            .await
     };
     let set = async |crds: &[Value], installed: bool| {
         for crd in crds {
@@ -106,27 +107,29 @@ async fn gateway_policy_follows_both_apis_in_both_orders() -> Result<()> {
         set(second, true).await?;
         missing_are(&[]).await?;
         for name in ["shop-tls", "blog-tls"] {
-            let issued = stored(&cluster, &certificate(name), exists).await?;
+            let issued = cluster.wait_for(&certificate(name), exists).await?;
             assert_eq!(issued["spec"]["dnsNames"], json!([name.replace("-tls", ".example.com")]));
             cluster
                 .patch_status(&issued, json!({"conditions": [{"type": "Ready", "status": "True"}]}))
                 .await?;
         }
-        stored(&cluster, &policy, |policy| {
-            condition(policy, "Ready")["status"] == "True"
-                && policy["status"]["routes"] == json!(["default/shop"])
-        })
-        .await?;
+        cluster
+            .wait_for(&policy, |policy| {
+                condition(policy, "Ready")["status"] == "True"
+                    && policy["status"]["routes"] == json!(["default/shop"])
+            })
+            .await?;
         until("the picture", || {
             std::fs::read_to_string(&dot).is_ok_and(|dot| dot.matches(" -> ").count() == 4)
         })
         .await?;
         cluster.apply(&gateway(&["shop"])).await?;
-        stored(&cluster, &certificate("blog-tls"), Value::is_null).await?;
+        cluster.wait_for(&certificate("blog-tls"), Value::is_null).await?;
 
         set(first, false).await?;
         missing_are(&[if second_kind == "Gateway" { "Certificate" } else { "Gateway" }]).await?;
         set(second, false).await?;
     }
-    missing_are(&["Gateway", "Certificate"]).await.map(drop)
+    missing_are(&["Gateway", "Certificate"]).await?;
+    Ok(())
 }

@@ -52,9 +52,9 @@ async fn the_whole_story_runs_under_only_the_generated_role_and_then_writes_noth
         child("route.openshift.io/v1", "Route", "shop", "a"),
     );
     let has = |type_: &'static str, status: &'static str| {
-        stored(&cluster, &app, move |app| condition(app, type_)["status"] == status)
+        cluster.wait_for(&app, move |app| condition(app, type_)["status"] == status)
     };
-    stored(&cluster, &ingress, exists).await?;
+    cluster.wait_for(&ingress, exists).await?;
     assert!(
         condition(&has("DependenciesReady", "False").await?, "DependenciesReady")["message"]
             .to_string()
@@ -74,13 +74,13 @@ async fn the_whole_story_runs_under_only_the_generated_role_and_then_writes_noth
     );
     cluster.install(&certificates).await?;
     tokio::try_join!(
-        stored(&cluster, &route, exists),
-        stored(&cluster, &ingress, Value::is_null),
+        cluster.wait_for(&route, exists),
+        cluster.wait_for(&ingress, Value::is_null),
         has("DependenciesReady", "True")
     )?;
     cluster.delete(&routes.api_service()).await?;
     cluster.uninstall(&certificates).await?;
-    tokio::try_join!(stored(&cluster, &ingress, exists), has("DependenciesReady", "False"))?;
+    tokio::try_join!(cluster.wait_for(&ingress, exists), has("DependenciesReady", "False"))?;
     cluster.patch(&app, json!({"spec": {"tls": false}})).await?;
     has("DependenciesReady", "True").await?;
 
@@ -138,7 +138,7 @@ async fn readiness_says_what_to_grant() -> Result<()> {
 
 #[tokio::test]
 async fn the_manifests_to_copy_are_current_and_the_server_accepts_them() -> Result<()> {
-    let read = |name: &str| Cluster::read_manifests(deploy_folder().join(name));
+    let read = |name: &str| read_manifests(deploy_folder().join(name));
     assert_eq!(read("crd.yaml")?, printed(&["crd"]).await?);
     assert_eq!(read("rbac.yaml")?, printed(&["rbac", "--operator-namespace", "webapp-operator"]).await?);
     let cluster = Scene::new().await?.cluster;

@@ -6,19 +6,19 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::support::*;
 
-const QUICK: Duration = Duration::from_millis(10);
+pub const QUICK: Duration = Duration::from_millis(10);
 
 type Log<T> = Arc<Mutex<Vec<T>>>;
 
 /// Hands each pass to the test, which ends it.
-struct Passes(
+pub struct Passes(
     tokio::sync::mpsc::UnboundedReceiver<(World, tokio::sync::oneshot::Sender<Result<(), Failure>>)>,
 );
 
-struct Pass(World, tokio::sync::oneshot::Sender<Result<(), Failure>>);
+pub struct Pass(pub World, pub tokio::sync::oneshot::Sender<Result<(), Failure>>);
 
 impl Passes {
-    fn of(manager: &Manager, controller: WorldController) -> Self {
+    pub fn of(manager: &Manager, controller: WorldController) -> Self {
         let (sender, passes) = tokio::sync::mpsc::unbounded_channel();
         let reconciler = move |world: World| {
             let (end, ended) = tokio::sync::oneshot::channel();
@@ -30,7 +30,7 @@ impl Passes {
     }
 
     /// Lets passes succeed until one is as wanted.
-    async fn until(&mut self, wanted: impl Fn(&World) -> bool) -> Result<Pass> {
+    pub async fn until(&mut self, wanted: impl Fn(&World) -> bool) -> Result<Pass> {
         loop {
             let (world, end) = tokio::time::timeout(Duration::from_secs(60), self.0.recv()).await?.unwrap();
             if wanted(&world) {
@@ -39,12 +39,12 @@ impl Passes {
         }
     }
 
-    async fn next(&mut self) -> Result<Pass> {
+    pub async fn next(&mut self) -> Result<Pass> {
         self.until(|_| true).await
     }
 }
 
-fn changes(world: &World) -> Vec<String> {
+pub fn changes(world: &World) -> Vec<String> {
     world
         .changes()
         .iter()
@@ -70,8 +70,8 @@ async fn the_snapshot_stands_still_and_changes_coalesce_and_survive_a_failure() 
     assert_eq!(changes(&first.0), ["Added a", "Added b"]);
     assert!(first.0.installed(&absent)?.is_none());
     assert!(
-        matches!(first.0.list(&failing), Err(Error::Unavailable(_)))
-            && matches!(first.0.list(&undeclared), Err(Error::Invalid { .. }))
+        matches!(first.0.entries(&failing), Err(Error::Unavailable(_)))
+            && matches!(first.0.entries(&undeclared), Err(Error::Invalid { .. }))
     );
 
     scene.delete("Widget", "b").await?;
@@ -79,7 +79,7 @@ async fn the_snapshot_stands_still_and_changes_coalesce_and_survive_a_failure() 
         scene.create_with("Widget", name, json!({"spec": size})).await?;
     }
     holds(&widgets, &["a", "c", "last"]).await?;
-    assert_eq!(Vec::from_iter(first.0.list(&widgets)?.iter().map(Entry::name)), ["a", "b"]);
+    assert_eq!(Vec::from_iter(first.0.entries(&widgets)?.iter().map(Entry::name)), ["a", "b"]);
     drop(first);
 
     let second = passes.next().await?;
@@ -94,49 +94,6 @@ async fn the_snapshot_stands_still_and_changes_coalesce_and_survive_a_failure() 
     assert!(arrival.0.changes().iter().all(|change| change.type_() == ChangeType::Availability
         && change.is_of(&absent)
         && !change.is_of(&widgets)));
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_world_applies_prunes_writes_status_and_cleans_up_after_far_children() -> Result<()> {
-    let scene = Scene::new().await?;
-    let (elsewhere, _) = (scene.other_namespace("elsewhere").await?, scene.install("App").await?);
-    scene.create("App", "a").await?;
-    let manager = scene.manager();
-    let (apps, maps) = (
-        scene.watch(&manager, "App"),
-        manager.watch(Watch::<ConfigMap>::typed().namespaces([&scene.ns, &elsewhere]))?,
-    );
-    let mut passes = Passes::of(&manager, WorldController::new("world").reports_on(&apps).owns(&maps));
-    let _running = run(&manager);
-    let (far, summary) = (config_map(&elsewhere, "far"), config_map(&scene.ns, "summary"));
-    for children in [&["one", "two"][..], &["one"]] {
-        let pass = passes
-            .until(|world| {
-                world.list(&maps).is_ok_and(|maps| maps.len() == if children.len() == 2 { 0 } else { 4 })
-            })
-            .await?;
-        let app = &pass.0.list(&apps)?[0];
-        let cx = pass.0.context(app)?;
-        for child in children.iter().map(|name| named(name)).chain([Partial::new(far.clone())]) {
-            cx.apply(&maps, child).await?;
-        }
-        pass.0.apply(&maps, Partial::new(summary.clone())).await?;
-        cx.set_status(json!({"children": children.len()}));
-        pass.0.prune(&maps, app)?;
-        let world = pass.0.clone();
-        drop(pass);
-        scene.until("App", "a", |app| app["status"]["children"] == children.len()).await?;
-        eventually("the pass to end", || async {
-            matches!(world.apply(&maps, Partial::new(summary.clone())).await, Err(Error::PassEnded))
-        })
-        .await?;
-    }
-    holds(&maps, &["far", "one", "summary"]).await?;
-
-    scene.delete("App", "a").await?;
-    passes.until(|world| world.list(&apps).is_ok_and(|apps| apps.is_empty())).await?;
-    assert_eq!(scene.cluster.get(&far).await?, None);
     Ok(())
 }
 
@@ -175,7 +132,7 @@ async fn a_topology_links_owners_and_users_references() -> Result<()> {
 
     let names =
         |nodes: &Vec<&Entry<DynamicObject>>| Vec::from_iter(nodes.iter().map(|node| node.name().to_owned()));
-    let (gate, both) = (&world.list(&gates)?[0], &world.list(&paths)?[0]);
+    let (gate, both) = (&world.entries(&gates)?[0], &world.entries(&paths)?[0]);
     assert_eq!(names(&topology.roots()), ["g"]);
     assert_eq!(names(&topology.children(gate)), ["both", "direct", &role]);
     assert_eq!(names(&topology.parents(both)), ["g", "direct"]);
@@ -212,7 +169,7 @@ async fn a_workflow_skips_waits_and_reports() -> Result<()> {
         .on(&widgets)
     };
     let check = move |world: World| {
-        let is_bad = world.list(&checked).unwrap().iter().any(|widget| widget.name() == "bad");
+        let is_bad = world.entries(&checked).unwrap().iter().any(|widget| widget.name() == "bad");
         async move { if is_bad { Err("bad".into()) } else { Ok(()) } }
     };
     let workflow = Workflow::new()
@@ -249,7 +206,7 @@ async fn a_workflow_skips_waits_and_reports() -> Result<()> {
 async fn a_requested_pass_comes_and_a_set_of_kinds_is_in_the_snapshot() -> Result<()> {
     let scene = Scene::new().await?;
     let manager = scene.manager();
-    let set = manager.watch_set(Kinds::group(&scene.group)?, Watch::dynamic)?;
+    let set = manager.watch_set(KindSelector::group(&scene.group)?, Watch::dynamic)?;
     let mut passes = Passes::of(&manager, WorldController::new("world").watches(&set));
     let _running = run(&manager);
     passes.next().await?.0.requeue_after(QUICK);
@@ -257,7 +214,7 @@ async fn a_requested_pass_comes_and_a_set_of_kinds_is_in_the_snapshot() -> Resul
     let crd = scene.install("Widget").await?;
     scene.create("Widget", "a").await?;
     let added = passes.until(|world| changes(world) == ["Added a"]).await?;
-    assert_eq!(added.0.list(&added.0.members(&set)?[0])?.len(), 1);
+    assert_eq!(added.0.entries(&added.0.members(&set)?[0])?.len(), 1);
     drop(added);
     scene.cluster.uninstall(&crd).await?;
     let deleted = passes.until(|world| changes(world) == ["Deleted a"]).await?;

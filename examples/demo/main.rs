@@ -8,9 +8,9 @@ use std::{
 
 use anyhow::{Context as _, Result, bail};
 use clap::Parser;
-use dynwatch::{Action, Controller, Manager, from_fn};
+use dynwatch::{Action, Controller, Manager};
 use dynwatch_examples::webapp::{NAME, WebApp, WebAppSpec, WebApps};
-use dynwatch_testkit::{Cluster, Crd, eventually};
+use dynwatch_testkit::{Cluster, Crd, eventually, read_manifests};
 use kube::CustomResourceExt;
 use serde_json::Value;
 use tokio::sync::watch;
@@ -44,7 +44,7 @@ fn crds(folder: Option<&Path>) -> Result<[Value; 2]> {
         if path.extension().is_some_and(|ending| {
             ["yaml", "yml", "json"].iter().any(|known| ending.eq_ignore_ascii_case(known))
         }) {
-            found.extend(Cluster::read_manifests(path)?);
+            found.extend(read_manifests(path)?);
         }
     }
     for crd in &mut crds {
@@ -167,13 +167,10 @@ fn follow_tree(manager: &Manager, operator: &WebApps) -> Result<watch::Receiver<
         .descendants(&operator.ingresses)
         .descendants(&operator.routes)
         .descendants(&operator.certificates);
-    manager.add(
-        controller,
-        from_fn(move |_, cx| {
-            let shown = cx.children().map(|children| sender.send_replace(children.to_string()));
-            async { Ok(shown.map(|_| Action::done())?) }
-        }),
-    )?;
+    manager.add_fn(controller, sender, |_, cx, sender| async move {
+        sender.send_replace(cx.children()?.to_string());
+        Ok(Action::done())
+    })?;
     Ok(tree)
 }
 

@@ -52,7 +52,7 @@ struct Policies {
 impl Policies {
     async fn attach(self: Arc<Self>, world: World) -> Result<(), Failure> {
         let topology = world.topology(&self.links)?;
-        for policy in world.list(&self.policies)? {
+        for policy in world.entries(&self.policies)? {
             let (cx, gateway) =
                 (world.context(&policy)?, topology.parents(&policy).into_iter().find(is_gateway));
             let attached = gateway
@@ -73,7 +73,7 @@ impl Policies {
 
     async fn certify(self: Arc<Self>, world: World) -> Result<(), Failure> {
         let (topology, mut failures) = (world.topology(&self.links)?, Vec::new());
-        for policy in world.list(&self.policies)?.iter().filter(|policy| !policy.is_deleting()) {
+        for policy in world.entries(&self.policies)?.iter().filter(|policy| !policy.is_deleting()) {
             let (cx, Ok(object)) = (world.context(policy)?, policy.object()) else { continue };
             for gateway in topology.parents(policy).into_iter().filter(is_gateway) {
                 for certificate in certificates(&object, &gateway.parse()?) {
@@ -90,7 +90,7 @@ impl Policies {
         let unfinished = steps
             .iter()
             .find(|step| !matches!(step.outcome(), StepOutcome::Succeeded | StepOutcome::Unchanged));
-        for policy in world.list(&self.policies)? {
+        for policy in world.entries(&self.policies)? {
             let cx = world.context(&policy)?;
             cx.set_condition(StepReport::dependencies_condition(&steps));
             if *steps[0].outcome() == StepOutcome::Skipped {

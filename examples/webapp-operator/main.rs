@@ -2,7 +2,7 @@ use std::{net::SocketAddr, process::ExitCode};
 
 use anyhow::Context;
 use clap::{Args, Parser};
-use dynwatch::{LeaderElection, Manager, Rbac};
+use dynwatch::{LeaderElection, Manager, ManagerBuilder, Rbac};
 use dynwatch_examples::{
     print_yaml, shutdown_signal,
     webapp::{NAME, WebApp, WebApps},
@@ -51,13 +51,15 @@ struct Scope {
 }
 
 impl Scope {
-    fn manager(&self, config: Config, leader_elect: bool) -> anyhow::Result<Manager> {
+    fn manager(&self, mut builder: ManagerBuilder, leader_elect: bool) -> anyhow::Result<Manager> {
         let shard = self.shard.as_deref().map(str::trim);
-        let mut builder = Manager::builder(config.clone(), NAME);
         if leader_elect {
             let name = shard.map_or(NAME.into(), |shard| format!("{NAME}-{shard}"));
-            let namespace = self.namespace.as_ref().unwrap_or(&config.default_namespace);
-            builder = builder.leader_election(LeaderElection::new().name(&name).namespace(namespace));
+            let election = LeaderElection::new().name(&name);
+            builder = builder.leader_election(match &self.namespace {
+                Some(namespace) => election.namespace(namespace),
+                None => election,
+            });
         }
         let manager = builder.build()?;
         WebApps::add(&manager, self.namespace.as_deref(), shard)?;
@@ -70,15 +72,14 @@ fn main() -> ExitCode {
         match Command::parse() {
             Command::Crd => print_yaml(&[WebApp::crd()]),
             Command::Rbac { scope, operator_namespace, no_crds } => {
-                // The manager never runs, so this address is never dialled.
-                let mut config = Config::new("http://127.0.0.1".parse()?);
                 let home = operator_namespace
                     .or(scope.namespace.clone())
                     .unwrap_or("default".into())
                     .trim()
                     .to_lowercase();
-                config.default_namespace.clone_from(&home);
-                let roles = scope.manager(config, true)?.rbac(Rbac::new(&home, NAME).crds(!no_crds))?;
+                let roles = scope
+                    .manager(Manager::offline(&home, NAME), true)?
+                    .rbac(Rbac::new(&home, NAME).crds(!no_crds))?;
                 let mut manifests = vec![
                     json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": NAME, "namespace": home}}),
                 ];
@@ -87,7 +88,7 @@ fn main() -> ExitCode {
             }
             Command::Run { scope, leader_elect, listen } => {
                 let shutdown = shutdown_signal()?;
-                let manager = scope.manager(Config::infer().await?, leader_elect)?;
+                let manager = scope.manager(Manager::builder(Config::infer().await?, NAME), leader_elect)?;
                 if let Some(address) = listen {
                     let bound =
                         manager.serve(address).with_context(|| format!("cannot listen on {address}"))?;

@@ -7,7 +7,7 @@ mod children;
 use std::sync::Arc;
 
 use dynwatch::{
-    Action, Condition, Context, Controller, Error, Failure, Handle, Manager, Object, Reconciler, Watch,
+    Action, Condition, Context, Controller, Decodable, Error, Failure, Handle, Manager, Reconciler, Watch,
 };
 use k8s_openapi::{
     api::{
@@ -98,7 +98,7 @@ impl WebApps {
 
     /// Adds the operator to a manager. Without a shard, it takes the WebApps that have no shard label.
     pub fn add(manager: &Manager, namespace: Option<&str>, shard: Option<&str>) -> Result<Self, Error> {
-        fn child<K: Object>(
+        fn child<K: Decodable>(
             manager: &Manager,
             watch: Watch<K>,
             namespace: Option<&str>,
@@ -134,7 +134,7 @@ impl WebApps {
     }
 }
 
-fn within<K: Object>(watch: Watch<K>, namespace: Option<&str>) -> Watch<K> {
+fn within<K: Decodable>(watch: Watch<K>, namespace: Option<&str>) -> Watch<K> {
     match namespace {
         Some(namespace) => watch.namespaces([namespace]),
         None => watch,

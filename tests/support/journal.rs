@@ -109,7 +109,7 @@ impl Reconciler<DynamicObject> for Journal {
         self.done(Hook::Cleanup, &cx, Some(object))
     }
 
-    async fn deleted(&self, _: Key, cx: Cx) -> Result<Action, Failure> {
+    async fn deleted(&self, cx: Cx) -> Result<Action, Failure> {
         self.done(Hook::Deleted, &cx, None)
     }
 }

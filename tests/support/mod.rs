@@ -15,7 +15,9 @@ use std::{
 
 pub use anyhow::Result;
 pub use dynwatch::*;
-pub use dynwatch_testkit::{Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, within};
+pub use dynwatch_testkit::{
+    Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, read_manifests, within,
+};
 use futures::StreamExt;
 pub use journal::{Call, Hook, Journal};
 pub use k8s_openapi::api::core::v1::ConfigMap;
@@ -98,7 +100,7 @@ impl Scene {
         Ok((manager(proxy.config()), proxy))
     }
 
-    pub async fn user(&self) -> Result<User<'static>> {
+    pub async fn user(&self) -> Result<User> {
         Ok(self.cluster.user(&self.ns, "operator").await?)
     }
 
@@ -135,7 +137,7 @@ impl Scene {
     }
 
     pub async fn until(&self, kind: &str, name: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
-        stored(self.cluster, &self.object(kind, name), holds).await
+        Ok(self.cluster.wait_for(&self.object(kind, name), holds).await?)
     }
 }
 
@@ -214,9 +216,8 @@ where
     F: Future<Output = Result<Action, Failure>> + Send,
 {
     let journal = Journal::default();
-    let notes = journal.clone();
-    let reconciler = from_fn(move |object: Arc<DynamicObject>, cx| {
-        let (notes, passing) = (notes.clone(), pass(object.clone(), cx));
+    let added = manager.add_fn(controller, journal.clone(), move |object, cx, notes| {
+        let passing = pass(object.clone(), cx);
         async move {
             let result = passing.await;
             notes.note(
@@ -228,7 +229,7 @@ where
             result
         }
     });
-    manager.add(controller, reconciler).unwrap();
+    added.unwrap();
     journal
 }
 
@@ -236,19 +237,6 @@ where
 pub fn until(what: &str, holds: impl Fn() -> bool) -> impl Future<Output = Result<()>> {
     let what = format!("{what} at {}", std::panic::Location::caller());
     async move { Ok(eventually(&what, || async { holds() }).await?) }
-}
-
-/// Waits until the stored object, or `Null` for none, is as wanted.
-pub async fn stored(cluster: &Cluster, manifest: &Value, holds: impl Fn(&Value) -> bool) -> Result<Value> {
-    let last = Mutex::new(Value::Null);
-    let check = || async {
-        let Ok(found) = cluster.get(manifest).await else { return false };
-        *last.lock() = found.unwrap_or_default();
-        holds(&last.lock())
-    };
-    let waited = within(Duration::from_secs(90), "an object", check).await;
-    waited.map_err(|error| anyhow::anyhow!("{error}: {manifest} is {}", last.lock()))?;
-    Ok(last.into_inner())
 }
 
 pub async fn reach<K>(watch: &Handle<K>, state: State) -> Result<Availability> {
@@ -259,7 +247,7 @@ pub async fn reach<K>(watch: &Handle<K>, state: State) -> Result<Availability> {
 /// The sorted names in a cache; `None` unless it is installed.
 pub fn names<K>(watch: &Handle<K>) -> Option<Vec<String>> {
     let mut names: Vec<String> =
-        watch.installed().ok()??.list().iter().map(|entry| entry.name().into()).collect();
+        watch.installed().ok()??.entries().iter().map(|entry| entry.name().into()).collect();
     names.sort();
     Some(names)
 }
@@ -271,7 +259,7 @@ pub async fn holds<K>(watch: &Handle<K>, expected: &[&str]) -> Result<()> {
 
 /// Records every state that a watch goes through from now on.
 pub fn states<K>(watch: &Handle<K>) -> Arc<Mutex<Vec<State>>> {
-    let (seen, mut changes) = (Arc::new(Mutex::new(Vec::new())), watch.changes());
+    let (seen, mut changes) = (Arc::new(Mutex::new(Vec::new())), watch.availability_changes());
     let record = seen.clone();
     tokio::spawn(async move {
         while let Some(now) = changes.next().await {
@@ -331,7 +319,7 @@ pub fn upstream_crds() -> PathBuf {
 }
 
 pub fn upstream_crd(name: &str) -> Value {
-    Cluster::read_manifests(upstream_crds().join(format!("{name}.yaml"))).unwrap().remove(0)
+    read_manifests(upstream_crds().join(format!("{name}.yaml"))).unwrap().remove(0)
 }
 
 pub fn alive_tasks() -> usize {

@@ -66,8 +66,8 @@ impl Bench {
     pub(super) async fn activation(&mut self) -> Result<()> {
         let (client, group) = (self.cluster.client()?, "activation.test");
         for repeat in 0..self.size(30, 10) {
-            // The peers without a CRD watch take seconds, so they get one turn.
-            let slow: &[&str] = if repeat == 0 { &["kube dynamic", GO] } else { &[] };
+            // The peers without a CRD watch take seconds, so they get few turns.
+            let slow: &[&str] = if repeat < self.size(3, 1) { &["kube dynamic", GO] } else { &[] };
             for name in self.programs.available(&[&[OURS, FLOOR, CRD_WATCH], slow].concat()) {
                 let mut contender =
                     (name != FLOOR).then(|| self.spawn(name, "activate", group, false)).transpose()?;
@@ -132,17 +132,19 @@ impl Bench {
                 json!({"kubectl.kubernetes.io/last-applied-configuration": "x".repeat(40_000)});
             self.cluster.install(&crd).await?;
             large.push(crd);
+            if matches!(large.len(), 1 | 10) {
+                let growth = (idler.settle(Duration::from_secs(2)).await?.heap - before.heap) / 1000.0;
+                self.report.add(
+                    "Idle: heap growth from unrelated 440 KB CRDs, KB",
+                    &format!("{OURS}, after {}", large.len()),
+                    growth,
+                );
+            }
         }
         sleep(Duration::from_secs(absence).saturating_sub(began.elapsed())).await;
         let per_poll = (proxy.requests().len() - requests) as f64 / (window.elapsed().as_secs_f64() / 2.0);
         self.report.add("Idle with 100 absent kinds: requests per poll interval", OURS, per_poll);
         self.report.add("Idle: log lines", OURS, idler.log_lines() - lines);
-        self.report.add(
-            "Idle: heap growth from ten unrelated 440 KB CRDs, KB",
-            OURS,
-            (idler.ask("heap").await?.heap - before.heap) / 1000.0,
-        );
-
         let client = self.cluster.client()?;
         client.apiserver_version().await?;
         for (name, group, mut contender) in waiting {
@@ -166,6 +168,8 @@ impl Bench {
             // A missed object ends the run here, with an error.
             let reconciled = contender.until(cycle).await?.progress;
             if cycle == 50 || cycle == cycles {
+                // The HTTP client drops a spare connection, with its buffers, after 90 to 180 s.
+                sleep(Duration::from_secs(self.size(185, 0) as u64)).await;
                 let stats = contender.settle(Duration::from_secs(2)).await?;
                 let at = format!("{OURS}, cycle {cycle}");
                 self.report.add("Install and remove cycles: reconciles", &at, reconciled);

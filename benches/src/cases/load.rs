@@ -80,15 +80,18 @@ impl Bench {
     pub(super) async fn dispatch(&mut self) -> Result<()> {
         let (group, count) = (GROUP, self.size(10_000, 4000));
         self.grow_to(count).await?;
-        for name in [OURS, OURS_DECODED, "kube typed"].repeat(self.size(3, 1)) {
-            let mut contender = self.spawn(name, "sleep", group, false)?;
-            contender.ask("start").await?;
-            let (before, after) = (contender.until(count).await?, contender.until(count * 4).await?);
-            self.report.add(
-                DISPATCH,
-                name,
-                (after.progress - before.progress) / (after.cpu_us - before.cpu_us) * 1e6,
-            );
+        for (figure, task) in [(DISPATCH, "sleep"), ("The same, each requeued after 10 ms", "sleep-and-wait")]
+        {
+            for name in [OURS, OURS_DECODED, "kube typed"].repeat(self.size(3, 1)) {
+                let mut contender = self.spawn(name, task, group, false)?;
+                contender.ask("start").await?;
+                let (before, after) = (contender.until(count).await?, contender.until(count * 4).await?);
+                self.report.add(
+                    figure,
+                    name,
+                    (after.progress - before.progress) / (after.cpu_us - before.cpu_us) * 1e6,
+                );
+            }
         }
         Ok(())
     }
@@ -165,13 +168,12 @@ impl Bench {
         let many = self.size(200_000, 15_000);
         self.grow_to(many).await?;
         let (_, heap, _) = self.sync(OURS, many, true).await?;
-        let (cpu, resident, _) = self.sync(OURS, many, false).await?;
-        for (figure, value) in [
-            ("live heap per object, B", heap),
-            ("resident memory per object, B", resident),
-            ("CPU per object, µs", cpu),
-        ] {
-            self.report.add(&format!("With {many} objects: {figure}"), OURS, value);
+        let figure = |what| format!("With {many} objects: {what}");
+        self.report.add(&figure("live heap per object, B"), OURS, heap);
+        for _ in 0..self.size(3, 1) {
+            let (cpu, resident, _) = self.sync(OURS, many, false).await?;
+            self.report.add(&figure("resident memory per object, B"), OURS, resident);
+            self.report.add(&figure("CPU per object, µs"), OURS, cpu);
         }
         Ok(())
     }

@@ -40,8 +40,8 @@ fn advance() {
 enum Task {
     /// Reconciles each Certificate, doing nothing.
     Sync,
-    /// Each reconcile sleeps for a second, and asks for the next.
-    Sleep,
+    /// Each reconcile sleeps for a second, and asks for the next after this delay.
+    Sleep(Duration),
     /// Reconciles Apps that own Certificates. All but the sentinel hang, so events only queue keys.
     Owners,
     /// Counts progress when a kind that is absent at first has synced.
@@ -51,15 +51,15 @@ enum Task {
 }
 
 impl Task {
-    /// The body of every contender's reconciler. True asks for another pass.
-    async fn reconcile(self, name: Option<&str>) -> bool {
+    /// The body of every contender's reconciler. It gives the delay until another pass.
+    async fn reconcile(self, name: Option<&str>) -> Option<Duration> {
         match self {
             Self::Owners if name != Some(SENTINEL) => std::future::pending().await,
-            Self::Sleep => tokio::time::sleep(Duration::from_secs(1)).await,
+            Self::Sleep(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             _ => {}
         }
         advance();
-        self == Self::Sleep
+        if let Self::Sleep(delay) = self { Some(delay) } else { None }
     }
 }
 
@@ -76,7 +76,8 @@ fn time<T>(mut call: impl FnMut(usize) -> T) -> f64 {
 pub async fn serve(contender: &str, task: &str, subject: &str, live_heap: fn() -> usize) -> Result<()> {
     let task = match task {
         "sync" => Task::Sync,
-        "sleep" => Task::Sleep,
+        "sleep" => Task::Sleep(Duration::ZERO),
+        "sleep-and-wait" => Task::Sleep(Duration::from_millis(10)),
         "owners" => Task::Owners,
         "activate" => Task::Activate,
         "follow" => Task::Follow,

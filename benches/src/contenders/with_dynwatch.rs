@@ -1,20 +1,20 @@
-use std::{sync::Arc, time::Duration};
-
 use anyhow::Result;
-use dynwatch::{Action, Controller, Handle, Manager, Object, State, Watch, from_fn};
+use dynwatch::{Action, Controller, Decodable, Handle, Manager, State, Watch};
 use kube::core::DynamicObject;
 use serde_json::json;
 
 use super::{READS, Task, advance, time};
 use crate::data::{self, Certificate};
 
-fn add<K: Object>(manager: &Manager, controller: Controller<K>, task: Task) -> Result<()> {
-    let reconciler = from_fn(move |object: Arc<K>, _| async move {
-        let again = task.reconcile(object.meta().name.as_deref()).await;
-        Ok(if again { Action::requeue_after(Duration::ZERO) } else { Action::done() })
-    });
-    let concurrency = if matches!(task, Task::Sleep | Task::Owners) { usize::MAX } else { 8 };
-    Ok(manager.add(controller.concurrency(concurrency), reconciler).map(drop)?)
+fn add<K: Decodable>(manager: &Manager, controller: Controller<K>, task: Task) -> Result<()> {
+    let concurrency = if matches!(task, Task::Sleep(_) | Task::Owners) { usize::MAX } else { 8 };
+    manager.add_fn(controller.concurrency(concurrency), task, |object, _, task| async move {
+        Ok(task
+            .reconcile(object.meta().name.as_deref())
+            .await
+            .map_or_else(Action::done, Action::requeue_after))
+    })?;
+    Ok(())
 }
 
 fn offer_reads(certificates: Handle<Certificate>) {
@@ -42,7 +42,7 @@ pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -
         manager.watch(if contender.ends_with("decoded") { watch.keep_decoded() } else { watch })
     };
     match task {
-        Task::Sync | Task::Sleep => {
+        Task::Sync | Task::Sleep(_) => {
             add(&manager, Controller::new("certificates", &certificates()?), task)?;
             offer_reads(certificates()?);
         }

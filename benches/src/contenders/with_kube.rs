@@ -1,6 +1,6 @@
 //! kube's runtime, as its documentation on optimisation advises.
 
-use std::{convert::Infallible, fmt::Debug, hash::Hash, sync::Arc, time::Duration};
+use std::{convert::Infallible, fmt::Debug, hash::Hash, sync::Arc};
 
 use anyhow::Result;
 use futures::{Stream, StreamExt};
@@ -54,7 +54,7 @@ fn cached<K: Watched>(
 fn spawn<K: Watched>(controller: Controller<K>, task: Task) {
     let reconcile = move |object: Arc<K>, _| async move {
         let again = task.reconcile(object.meta().name.as_deref()).await;
-        Ok::<_, Infallible>(if again { Action::requeue(Duration::ZERO) } else { Action::await_change() })
+        Ok::<_, Infallible>(again.map_or_else(Action::await_change, Action::requeue))
     };
     tokio::spawn(
         controller.run(reconcile, |_, _, _| Action::await_change(), Arc::new(())).for_each(async |_| ()),

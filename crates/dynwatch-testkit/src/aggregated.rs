@@ -34,8 +34,8 @@ use crate::{
 ///
 /// The backend authenticates nobody. It stops when this is dropped; the APIService stays.
 #[derive(Debug)]
-pub struct AggregatedApi<'a> {
-    cluster: &'a Cluster,
+pub struct AggregatedApi {
+    cluster: Cluster,
     names: Arc<Names>,
     port: u16,
     running: Option<(DropGuard, TaskTracker)>,
@@ -54,7 +54,7 @@ impl Cluster {
     ///
     /// # Errors
     /// As [`Self::install`].
-    pub async fn aggregate(&self, crd: &Crd) -> Result<AggregatedApi<'_>> {
+    pub async fn aggregate(&self, crd: &Crd) -> Result<AggregatedApi> {
         let mut backing = crd.0.clone();
         let group = text(&backing["spec"]["group"]).to_owned();
         let version = text(&backing["spec"]["versions"][0]["name"]).to_owned();
@@ -65,7 +65,7 @@ impl Cluster {
         self.install(&backing).await?;
 
         let names = Arc::new(Names { group, backing_group, version });
-        let mut api = AggregatedApi { cluster: self, names, port: free_port()?, running: None };
+        let mut api = AggregatedApi { cluster: self.clone(), names, port: free_port()?, running: None };
         api.listen().await?;
         self.apply(&json!({
             "apiVersion": "v1",
@@ -80,7 +80,7 @@ impl Cluster {
     }
 }
 
-impl AggregatedApi<'_> {
+impl AggregatedApi {
     /// The APIService's manifest. Delete it to take the kind out of the cluster, and apply it to bring
     /// the kind back.
     pub fn api_service(&self) -> Value {

@@ -3,7 +3,10 @@
 use std::{
     net::TcpListener,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU32, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
@@ -11,7 +14,7 @@ use kube::{Client, Config};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{Error, Result, assets, error::Doing, janitor::Janitor, within};
+use crate::{Error, Result, assets, error::Doing, janitor::Janitor, relay, within};
 
 const ETCD: &str = "etcd";
 const API_SERVER: &str = "kube-apiserver";
@@ -55,9 +58,13 @@ pub enum Stop {
 
 /// A running etcd and kube-apiserver.
 ///
-/// They end, and their folder goes, when this is dropped or the process ends in any way. A cluster is
-/// tied to no tokio runtime, so tests can share one in a `static`.
-pub struct Cluster {
+/// It is cheap to clone. The servers end, and their folder goes, when the last clone, [`User`](crate::User)
+/// or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any way. A cluster is tied to
+/// no tokio runtime, so tests can share one in a `static`.
+#[derive(Clone)]
+pub struct Cluster(Arc<Servers>);
+
+struct Servers {
     janitor: Mutex<Janitor>,
     assets: PathBuf,
     api_server_args: Vec<String>,
@@ -68,7 +75,7 @@ pub struct Cluster {
 
 impl std::fmt::Debug for Cluster {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Cluster({})", self.admin.cluster_url)
+        write!(f, "Cluster({})", self.0.admin.cluster_url)
     }
 }
 
@@ -127,12 +134,19 @@ impl Cluster {
         admin.auth_info.token = Some(token.into());
         let certificate = janitor.folder().join("tls.crt");
         let janitor = Mutex::new(janitor);
-        Ok(Self { janitor, assets, api_server_args, admin, certificate, kubeconfigs: AtomicU32::new(0) })
+        Ok(Self(Arc::new(Servers {
+            janitor,
+            assets,
+            api_server_args,
+            admin,
+            certificate,
+            kubeconfigs: AtomicU32::new(0),
+        })))
     }
 
     /// Connection settings with every right.
     pub fn config(&self) -> Config {
-        self.admin.clone()
+        self.0.admin.clone()
     }
 
     /// A new client with every right.
@@ -148,9 +162,7 @@ impl Cluster {
 
     /// For polling: kube's own retries would hide a 429 or a 503 for minutes.
     pub(crate) fn impatient_client(&self) -> Result<Client> {
-        let mut config = self.config();
-        config.default_retry = false;
-        Ok(Client::try_from(config)?)
+        relay::upstream(self.config())
     }
 
     /// Writes a kubeconfig file for `config`, which comes from this cluster, a [`User`](crate::User) or
@@ -161,7 +173,7 @@ impl Cluster {
     pub fn kubeconfig(&self, config: &Config) -> Result<PathBuf> {
         let server = config.cluster_url.to_string();
         let cluster =
-            json!({"server": server.trim_end_matches('/'), "certificate-authority": self.certificate});
+            json!({"server": server.trim_end_matches('/'), "certificate-authority": self.0.certificate});
         let context = json!({"cluster": "test", "user": "test", "namespace": config.default_namespace});
         let text = json!({
             "apiVersion": "v1",
@@ -171,8 +183,8 @@ impl Cluster {
             "users": [{"name": "test", "user": config.auth_info}],
             "contexts": [{"name": "test", "context": context}],
         });
-        let number = self.kubeconfigs.fetch_add(1, Ordering::Relaxed);
-        let path = self.certificate.with_file_name(format!("kubeconfig-{number}"));
+        let number = self.0.kubeconfigs.fetch_add(1, Ordering::Relaxed);
+        let path = self.0.certificate.with_file_name(format!("kubeconfig-{number}"));
         write_private(&path, &text.to_string())?;
         Ok(path)
     }
@@ -183,10 +195,10 @@ impl Cluster {
     /// # Errors
     /// [`Error::Setup`] if the binary is not there; envtest archives do not include it.
     pub fn start_controller_manager(&self, args: &[&str]) -> Result<()> {
-        if !self.assets.join(CONTROLLER_MANAGER).is_file() {
+        if !self.0.assets.join(CONTROLLER_MANAGER).is_file() {
             return Err(Error::Setup(format!(
                 "no {CONTROLLER_MANAGER} in {}: point KUBEBUILDER_ASSETS at a folder that has one",
-                self.assets.display()
+                self.0.assets.display()
             )));
         }
         let mut all = words(
@@ -195,9 +207,9 @@ impl Cluster {
         );
         all.push(format!("--kubeconfig={}", self.kubeconfig(&self.config())?.display()));
         all.extend(args.iter().map(ToString::to_string));
-        let mut janitor = self.janitor.lock();
+        let mut janitor = self.0.janitor.lock();
         janitor.kill(CONTROLLER_MANAGER);
-        janitor.spawn(&self.assets, CONTROLLER_MANAGER, &all)
+        janitor.spawn(&self.0.assets, CONTROLLER_MANAGER, &all)
     }
 
     /// Stops the API server. etcd keeps the data.
@@ -206,12 +218,12 @@ impl Cluster {
     /// [`Error::Setup`] if the process cannot be signalled.
     pub async fn stop_api_server(&self, how: Stop) -> Result<()> {
         if how == Stop::Graceful {
-            self.janitor.lock().terminate(API_SERVER)?;
+            self.0.janitor.lock().terminate(API_SERVER)?;
             // Open watches hold a graceful exit up for a minute.
-            let exited = || async { self.janitor.lock().exited(API_SERVER) };
+            let exited = || async { self.0.janitor.lock().exited(API_SERVER) };
             let _ = within(Duration::from_secs(5), "the API server's exit", exited).await;
         }
-        self.janitor.lock().kill(API_SERVER);
+        self.0.janitor.lock().kill(API_SERVER);
         Ok(())
     }
 
@@ -221,13 +233,13 @@ impl Cluster {
     /// [`Error::Setup`] if it exits or is not ready in three minutes; it quotes the server's log.
     pub async fn start_api_server(&self) -> Result<()> {
         {
-            let mut janitor = self.janitor.lock();
+            let mut janitor = self.0.janitor.lock();
             if janitor.exited(API_SERVER) {
-                janitor.spawn(&self.assets, API_SERVER, &self.api_server_args)?;
+                janitor.spawn(&self.0.assets, API_SERVER, &self.0.api_server_args)?;
             }
         }
         let client = self.impatient_client()?;
-        let dead = || [ETCD, API_SERVER].into_iter().find(|name| self.janitor.lock().exited(name));
+        let dead = || [ETCD, API_SERVER].into_iter().find(|name| self.0.janitor.lock().exited(name));
         let answers = async |path| crate::objects::get_text(&client, path).await.is_ok();
         let settled = || async {
             dead().is_some() || (answers("/readyz").await && answers("/api/v1/namespaces/default").await)
@@ -235,7 +247,7 @@ impl Cluster {
         let waited = within(Duration::from_secs(180), "the API server", settled).await;
         match dead().or(waited.err().map(|_| API_SERVER)) {
             Some(name) => {
-                let log = self.janitor.lock().log_tail(name);
+                let log = self.0.janitor.lock().log_tail(name);
                 Err(Error::Setup(format!("{name} did not start; its log ends:\n{log}")))
             }
             None => Ok(()),

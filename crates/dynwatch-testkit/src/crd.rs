@@ -1,14 +1,10 @@
 //! CustomResourceDefinitions for tests, and installing them.
 
-use std::path::Path;
-
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Cluster, Error, Result,
-    error::Doing,
-    eventually,
+    Cluster, Error, Result, eventually,
     objects::{get_text, to_value},
 };
 
@@ -129,17 +125,6 @@ impl Cluster {
         self.delete(&stored).await?;
         let gone = || async { matches!(self.get(&stored).await, Ok(None)) };
         eventually(&format!("{name} to be deleted"), gone).await
-    }
-
-    /// Reads the manifests in a YAML or JSON file, for [`Self::install`] or [`Self::apply`].
-    ///
-    /// # Errors
-    /// [`Error::Setup`] if the file cannot be read or parsed.
-    pub fn read_manifests(path: impl AsRef<Path>) -> Result<Vec<Value>> {
-        let step = format!("read {}", path.as_ref().display());
-        let documents: Vec<Value> =
-            serde_saphyr::from_multiple(&std::fs::read_to_string(path).doing(&step)?).doing(&step)?;
-        Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
     }
 
     /// The watches that the API server has open on a CRD's objects, from all clients, by its metrics.

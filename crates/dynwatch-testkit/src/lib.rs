@@ -14,9 +14,9 @@
 //! ```
 //!
 //! The binaries come from the folder named by `KUBEBUILDER_ASSETS`, or else from a per-user cache
-//! that is filled on first use. Linux and macOS are supported.
+//! that is filled on first use. It is tested on Linux, should work on macOS, and does not on Windows.
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 
 mod aggregated;
 mod assets;
@@ -34,6 +34,7 @@ pub use aggregated::AggregatedApi;
 pub use cluster::{Cluster, ClusterBuilder, Stop};
 pub use crd::Crd;
 pub use error::{Error, Result};
+pub use objects::read_manifests;
 pub use proxy::{Fault, FaultGuard, Proxy, Request};
 pub use user::User;
 pub use wait::{eventually, within};

@@ -1,16 +1,19 @@
 //! Writing and reading objects of any kind, named by their manifests.
 
+use std::path::Path;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::{
     Api, Client,
     api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams},
     core::GroupVersion,
 };
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::{Dispatch, instrument::WithSubscriber};
 
-use crate::{Cluster, Error, Result, crd::text, error::Doing};
+use crate::{Cluster, Error, Result, crd::text, error::Doing, eventually};
 
 pub(crate) fn to_value(manifest: &impl Serialize) -> Result<Value> {
     serde_json::to_value(manifest).map_err(|cause| Error::Manifest(format!("not a manifest: {cause}")))
@@ -20,6 +23,17 @@ pub(crate) fn to_value(manifest: &impl Serialize) -> Result<Value> {
 pub(crate) async fn get_text(client: &Client, path: &str) -> Result<String> {
     let request = http::Request::get(path).body(vec![]).doing("form a request")?;
     Ok(client.request_text(request).with_subscriber(Dispatch::none()).await?)
+}
+
+/// Reads the manifests in a YAML or JSON file, for [`Cluster::install`] or [`Cluster::apply`].
+///
+/// # Errors
+/// [`Error::Setup`] if the file cannot be read or parsed.
+pub fn read_manifests(path: impl AsRef<Path>) -> Result<Vec<Value>> {
+    let step = format!("read {}", path.as_ref().display());
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple(&std::fs::read_to_string(path).doing(&step)?).doing(&step)?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
 struct Located {
@@ -36,15 +50,20 @@ impl Cluster {
             Some(value) => Ok(value),
         };
         let (api_version, kind, name) = (field("/apiVersion")?, field("/kind")?, field("/metadata/name")?);
-        let version: GroupVersion = api_version.parse().doing("parse apiVersion")?;
+        let unserved = || Error::Manifest(format!("{api_version} does not serve {kind}"));
+        let version: GroupVersion = api_version.parse().map_err(|_| unserved())?;
         let client = self.client()?;
-        let listed: APIResourceList = match version.group.as_str() {
-            "" => client.list_core_api_resources(api_version).await?,
-            _ => client.list_api_group_resources(api_version).await?,
+        let listed = match version.group.as_str() {
+            "" => client.list_core_api_resources(api_version).await,
+            _ => client.list_api_group_resources(api_version).await,
+        };
+        let listed: APIResourceList = match listed {
+            Err(kube::Error::Api(status)) if status.is_not_found() => return Err(unserved()),
+            listed => listed?,
         };
         let found = (listed.resources.iter())
             .find(|resource| resource.kind == kind && !resource.name.contains('/'))
-            .ok_or_else(|| Error::Manifest(format!("{api_version} does not serve {kind}")))?;
+            .ok_or_else(unserved)?;
         let resource = ApiResource::from_gvk_with_plural(&version.with_kind(kind), &found.name);
         let api = match found.namespaced {
             true => {
@@ -93,6 +112,33 @@ impl Cluster {
     pub async fn get(&self, manifest: &impl Serialize) -> Result<Option<Value>> {
         let Located { api, name, .. } = self.locate(manifest).await?;
         api.get_opt(&name).await?.as_ref().map(to_value).transpose()
+    }
+
+    /// Waits, for at most 60 seconds, until the object that `manifest` names is as wanted, and gives it. While
+    /// there is no such object, `holds` is given `null`.
+    ///
+    /// ```no_run
+    /// # async fn test(cluster: dynwatch_testkit::Cluster, route: serde_json::Value) -> dynwatch_testkit::Result<()> {
+    /// let stored = cluster.wait_for(&route, |route| route["spec"]["host"] == "shop.example.com").await?;
+    /// cluster.wait_for(&route, serde_json::Value::is_null).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::TimedOut`], which shows the last state of the object or why it could not be read.
+    pub async fn wait_for(&self, manifest: &impl Serialize, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        let (manifest, last) = (to_value(manifest)?, Mutex::new(Ok(Value::Null)));
+        let check = || async {
+            let found = self.get(&manifest).await;
+            *last.lock() = found.map(Option::unwrap_or_default);
+            last.lock().as_ref().is_ok_and(&holds)
+        };
+        let what = format!("{} {}", text(&manifest["kind"]), text(&manifest["metadata"]["name"]));
+        match (eventually(&what, check).await, last.into_inner()) {
+            (Ok(()), object) => object,
+            (Err(_), Ok(object)) => Err(Error::TimedOut(format!("{what}, which is {object}"))),
+            (Err(_), Err(error)) => Err(Error::TimedOut(format!("{what}, which cannot be read: {error}"))),
+        }
     }
 
     /// Deletes the object that `manifest` names, without waiting for finalizers. One that is not there

@@ -134,6 +134,17 @@ struct Shared {
 type State = Arc<Mutex<Shared>>;
 
 /// A plain-HTTP proxy on loopback. It passes on each caller's own credentials, and stops when dropped.
+///
+/// ```no_run
+/// # use dynwatch_testkit::{Fault, Proxy, eventually};
+/// # async fn test(cluster: dynwatch_testkit::Cluster) -> dynwatch_testkit::Result<()> {
+/// let proxy = Proxy::start(cluster.config()).await?;
+/// // Run your operator with `proxy.config()`.
+/// let outage = proxy.inject(Fault::status(503, "down"), |request| request.is_write());
+/// eventually("a retry", || async { proxy.count(|request| request.is_write()) >= 2 }).await?;
+/// drop(outage);
+/// # Ok(()) }
+/// ```
 pub struct Proxy {
     config: Config,
     state: State,
@@ -150,7 +161,8 @@ impl Proxy {
     /// Starts a proxy, on the current runtime, to the server that `config` names.
     ///
     /// # Errors
-    /// [`Error::Setup`](crate::Error::Setup) if it cannot listen.
+    /// [`Error::Setup`](crate::Error::Setup) if it cannot listen; [`Error::Api`](crate::Error::Api) if kube
+    /// cannot use `config`.
     pub async fn start(mut config: Config) -> Result<Self> {
         let mut anonymous = config.clone();
         anonymous.auth_info = Default::default();

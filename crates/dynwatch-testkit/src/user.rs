@@ -10,9 +10,17 @@ use crate::{Cluster, Error, Result, eventually};
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// A service account, with no rights but discovery until some are granted.
+///
+/// ```no_run
+/// # async fn test(cluster: dynwatch_testkit::Cluster) -> dynwatch_testkit::Result<()> {
+/// let user = cluster.user("default", "operator").await?;
+/// user.grant(None, "deployments.apps", &["list", "watch"]).await?;
+/// // Run your operator with `user.config()`.
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
-pub struct User<'a> {
-    cluster: &'a Cluster,
+pub struct User {
+    cluster: Cluster,
     namespace: String,
     name: String,
     config: Config,
@@ -31,7 +39,7 @@ impl Cluster {
     ///
     /// # Errors
     /// [`Error::Api`] if the account or its token is refused.
-    pub async fn user(&self, namespace: &str, name: &str) -> Result<User<'_>> {
+    pub async fn user(&self, namespace: &str, name: &str) -> Result<User> {
         let metadata = json!({"namespace": namespace, "name": name});
         self.apply(&json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})).await?;
         let accounts = Api::<ServiceAccount>::namespaced(self.client()?, namespace);
@@ -45,7 +53,7 @@ impl Cluster {
         config.auth_info.token = Some(token.into());
         config.default_namespace = namespace.into();
         Ok(User {
-            cluster: self,
+            cluster: self.clone(),
             namespace: namespace.into(),
             name: name.into(),
             config,
@@ -54,7 +62,7 @@ impl Cluster {
     }
 }
 
-impl User<'_> {
+impl User {
     /// Connection settings for this user. The default namespace is the account's.
     pub fn config(&self) -> Config {
         self.config.clone()
@@ -64,7 +72,7 @@ impl User<'_> {
     /// has taken effect. `resource` is written `plural.group`, or `plural` for the core group.
     ///
     /// # Errors
-    /// [`Error::Api`] if the role is refused.
+    /// [`Error::Api`] if the role is refused; [`Error::TimedOut`] if it does not take effect.
     pub async fn grant(&self, namespace: Option<&str>, resource: &str, verbs: &[&str]) -> Result<()> {
         let (plural, group) = resource.split_once('.').unwrap_or((resource, ""));
         let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };

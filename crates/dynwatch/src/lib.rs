@@ -28,7 +28,7 @@
 //!
 //! # async fn main_() -> Result<(), Box<dyn std::error::Error>> {
 //! let manager = Manager::builder(kube::Config::infer().await?, "expose").build()?;
-//! let services = manager.watch(Watch::<Service>::typed().labels("expose=true"))?;
+//! let services = manager.watch(Watch::<Service>::typed())?;
 //! let routes = manager.watch(Watch::dynamic("route.openshift.io/v1/Route".parse()?))?;
 //! manager.add(Controller::new("routes", &services).owns(&routes), Expose(routes))?;
 //! manager.run(std::future::pending::<()>()).await?;
@@ -65,11 +65,16 @@ mod kind;
 mod lease;
 mod manager;
 mod metrics;
+mod names;
 mod object;
 mod pace;
 mod queue;
+mod readiness;
+mod sealed;
 mod selector;
+mod served;
 mod server;
+mod state;
 mod tasks;
 #[cfg(test)]
 mod testing;
@@ -78,25 +83,27 @@ mod watch;
 mod world;
 mod writes;
 
-pub use availability::{Availability, State, Unavailable};
+pub use availability::Availability;
 pub use cache::Cache;
-pub use children::{Child, Children, Readiness};
-pub use controller::{Action, Context, Controller, Failure, Reconciler, Terminal, from_fn};
-pub use error::Error;
+pub use children::{Child, Children};
+pub use controller::{Action, Context, Controller, Failure, Reconciler, Terminal};
+pub use error::{ApiError, Error, OwnershipError};
 pub use informer::NamespaceSet;
 pub use key::Key;
 pub use kind::Kind;
 pub use kube;
 pub use lease::LeaderElection;
-pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, WatchStatus};
-pub use object::{Entry, Object};
-pub use selector::Labels;
-pub use watch::{Handle, KindSet, Kinds, Source, Watch};
+pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
+pub use object::{Decodable, Entry};
+pub use readiness::Readiness;
+pub use selector::IntoSelector;
+pub use state::{State, Unavailable};
+pub use watch::{Handle, KindSelector, KindSet, Source, Watch};
 pub use world::{
     Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,
     WorldReconciler,
 };
 pub use writes::{
-    Adoption, AdoptionOutcome, AdoptionReport, Apply, Condition, Desired, Ownable, Owner, OwnershipError,
-    Partial,
+    Adoption, AdoptionOutcome, AdoptionReport, Applied, Apply, ApplyOutcome, Condition, Desired, Ownable,
+    Owner, Partial,
 };

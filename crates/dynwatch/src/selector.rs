@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::{
     error::{Error, Result},
-    text::{check_label_value, check_qualified},
+    names::{check_label_value, check_qualified},
+    sealed::Token,
 };
 
 const MAX_LENGTH: usize = 16 << 10;
@@ -15,38 +16,40 @@ const MAX_LENGTH: usize = 16 << 10;
 /// A label selector: kube's [`Selector`] or [`Expression`], or text such as `"app=web,tier in (a,b)"`.
 ///
 /// The trait is sealed.
-pub trait Labels: sealed::Parse {}
+pub trait IntoSelector: sealed::Parse {}
 
-impl<T: sealed::Parse> Labels for T {}
+impl<T: sealed::Parse> IntoSelector for T {}
 
 pub(crate) mod sealed {
+    use super::Token;
+
     pub trait Parse {
         /// Checked and sorted, so that equal selectors print alike.
-        fn into_selector(self) -> Result<kube::core::Selector, crate::Error>;
+        fn into_selector(self, _: Token) -> Result<kube::core::Selector, crate::Error>;
     }
 }
 
 impl sealed::Parse for Selector {
-    fn into_selector(self) -> Result<Selector> {
+    fn into_selector(self, _: Token) -> Result<Selector> {
         let text = self.to_string();
         checked(self, &text)
     }
 }
 
 impl sealed::Parse for Expression {
-    fn into_selector(self) -> Result<Selector> {
-        Selector::from(self).into_selector()
+    fn into_selector(self, _: Token) -> Result<Selector> {
+        Selector::from(self).into_selector(Token)
     }
 }
 
 impl sealed::Parse for String {
-    fn into_selector(self) -> Result<Selector> {
-        self.as_str().into_selector()
+    fn into_selector(self, _: Token) -> Result<Selector> {
+        self.as_str().into_selector(Token)
     }
 }
 
 impl sealed::Parse for &str {
-    fn into_selector(self) -> Result<Selector> {
+    fn into_selector(self, _: Token) -> Result<Selector> {
         let mut in_set = false;
         let separates = |c| {
             in_set = (in_set || c == '(') && c != ')';
@@ -205,9 +208,9 @@ mod tests {
 
     #[test]
     fn label_selectors_are_normalised() {
-        let selector = " b == 2 , a IN ( y, x ),!c,example.com/d!=, e ".into_selector().unwrap();
+        let selector = " b == 2 , a IN ( y, x ),!c,example.com/d!=, e ".into_selector(Token).unwrap();
         assert_eq!(selector.to_string(), "a in (x,y),b=2,example.com/d!=,e,!c");
-        assert!(" ".into_selector().unwrap().selects_all());
+        assert!(" ".into_selector(Token).unwrap().selects_all());
     }
 
     #[test]
@@ -221,14 +224,14 @@ mod tests {
             ("app: web", "may not contain ':'"),
             (&"a,".repeat(1 << 20), "longer than"),
         ] {
-            let error = text.into_selector().unwrap_err().to_string();
+            let error = text.into_selector(Token).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
     }
 
     #[test]
     fn a_value_cannot_add_a_term() {
-        assert!(Expression::Equal("a".into(), "b,c=d".into()).into_selector().is_err());
+        assert!(Expression::Equal("a".into(), "b,c=d".into()).into_selector(Token).is_err());
         assert_eq!(Fields::named(r"a,b=c\").to_string(), r"metadata.name=a\,b\=c\\");
         assert_eq!(Fields::parse(r"metadata.name == a\,b\=c\\").unwrap(), Fields::named(r"a,b=c\"));
     }

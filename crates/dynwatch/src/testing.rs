@@ -4,8 +4,8 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use crate::{
-    kind::Served,
     object::{Record, Scanner},
+    served::Served,
 };
 
 /// A fixed seed, unless `PROPTEST_RNG_SEED` gives another.

@@ -9,21 +9,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::State;
-use crate::kind::Served;
+use super::schema::{CRD_SETTLES, Schema};
+use crate::{State, pace::Backoff, served::Served};
 
 pub(super) const PROBING: &str = "asking the API server";
 /// Discovery leaves out kinds for a moment after the server starts.
-pub(super) const BETWEEN_MISSES: Duration = Duration::from_secs(3);
+pub(crate) const BETWEEN_MISSES: Duration = Duration::from_secs(3);
 /// Discovery lags a removal by milliseconds, which should not show as an outage.
 const NOT_FOUND_GRACE: Duration = Duration::from_secs(1);
-/// The server ends watches on the old schema about a second after a CRD changes.
-const CRD_SETTLES: Duration = Duration::from_secs(5);
-/// We can hear of an edit before the server has taken it in, and a list would then show the old schema
-/// under a watch on the new one. So the list waits for the old watch to end, or at most this long.
-const RELIST_AFTER_EDIT: Duration = Duration::from_secs(2);
-/// A watch that ends sooner after an edit than this was ended for an earlier one.
-const EARLIEST_END_AFTER_EDIT: Duration = Duration::from_millis(500);
 const FIRST_SWITCH_RETRY: Duration = Duration::from_millis(250);
 const LAST_SWITCH_RETRY: Duration = Duration::from_secs(15);
 
@@ -111,20 +104,13 @@ struct Life {
     not_found: Option<(Instant, Instant)>,
     /// Since the 404s began, discovery has shown the kind in another version, or has failed.
     contested: bool,
-    /// The watch has ended early or broken, which is all that shows of a schema change without the CRD
-    /// watch. Objects may then read differently with no event, and only a list corrects that.
-    interrupted: bool,
-    /// The last list began before the CRD was known, so its generation is not.
-    listed_blind: bool,
-    crd: Option<CrdStamp>,
-    crd_changed: Instant,
-    relist_at: Option<Instant>,
+    schema: Schema,
     in_discovery: bool,
     /// The lookup that the last `Confirm` was about.
     confirmed: Option<Instant>,
     switching: bool,
     switch_after: Instant,
-    switch_retry: Duration,
+    switch_retry: Backoff,
 }
 
 #[derive(Debug)]
@@ -189,7 +175,7 @@ impl Machine {
             (broken, format!("{} answers 404, but is not known to be gone", life.served.resource()))
         } else if !life.has_been_ready {
             (State::Syncing, "the first list is running".into())
-        } else if life.served.terminating || life.crd.as_ref().is_some_and(|crd| crd.terminating) {
+        } else if life.served.terminating || life.schema.is_terminating() {
             (State::Terminating, "its CRD is being deleted".into())
         } else {
             (State::Ready, String::new())
@@ -200,7 +186,7 @@ impl Machine {
     pub fn deadline(&self) -> Option<Instant> {
         let grace = self.life().and_then(|life| Some(life.not_found?.0 + NOT_FOUND_GRACE));
         let switch = self.life().map(|life| life.switch_after);
-        [self.probe_at, grace, switch, self.life().and_then(|life| life.relist_at), self.blind_from]
+        [self.probe_at, grace, switch, self.life().and_then(|life| life.schema.deadline()), self.blind_from]
             .into_iter()
             .flatten()
             .filter(|&at| at > self.now)
@@ -248,7 +234,8 @@ impl Machine {
             Input::Listed => life.not_found = None,
             Input::Watching => (life.has_been_ready, life.trouble, life.not_found) = (true, None, None),
             Input::Failed(trouble) => {
-                (life.trouble, life.not_found, life.interrupted) = (Some(trouble), None, true)
+                (life.trouble, life.not_found) = (Some(trouble), None);
+                life.schema.watch_broke();
             }
             Input::NotFound => {
                 life.not_found = Some((life.not_found.map_or(now, |(first, _)| first), now));
@@ -256,20 +243,15 @@ impl Machine {
             }
             Input::Switched(served) => {
                 (life.served, life.not_found, life.switching) = (served, None, false);
-                life.switch_retry = FIRST_SWITCH_RETRY;
+                life.switch_retry.reset();
             }
             Input::SwitchFailed(trouble) => {
-                (life.switching, life.switch_after) = (false, now + life.switch_retry);
-                life.switch_retry = (life.switch_retry * 2).min(LAST_SWITCH_RETRY);
+                (life.switching, life.switch_after) = (false, now + life.switch_retry.next());
                 if life.not_found.is_some() {
                     life.trouble = Some(trouble);
                 }
             }
-            Input::EndedEarly if life.crd.is_some() && now < life.crd_changed + CRD_SETTLES => {
-                life.relist_at.take_if(|_| now >= life.crd_changed + EARLIEST_END_AFTER_EDIT);
-                return Some(Order::Relist);
-            }
-            Input::EndedEarly => life.interrupted = true,
+            Input::EndedEarly => return life.schema.watch_ended_early(now).then_some(Order::Relist),
             Input::Lookup(_) | Input::Timer => {}
         }
         None
@@ -277,34 +259,16 @@ impl Machine {
 
     fn follow_crd(&mut self, lookup: &Lookup) -> Option<Order> {
         let Phase::Running(life) = &mut self.phase else { return None };
-        let crd =
-            lookup.crds.as_ref()?.get(&life.served.plural).filter(|&crd| life.crd.as_ref() != Some(crd))?;
-        life.crd_changed = self.now;
-        let before = life.crd.replace(crd.clone())?;
-        if before.uid != crd.uid {
-            let served = life.served.clone();
-            return Some(self.start(&served, lookup));
-        }
-        if before.generation != crd.generation && !crd.terminating {
-            life.relist_at = Some(self.now + RELIST_AFTER_EDIT);
-        }
-        None
+        let (served, crd) = (life.served.clone(), lookup.crds.as_ref()?.get(&life.served.plural)?);
+        life.schema.is_replaced_by(crd, self.now).then(|| self.start(&served, lookup))
     }
 
-    /// Lists again after an edit of the CRD, and after an interruption that may have hidden one.
     fn doubt_schema(&mut self) -> Option<Order> {
         let Phase::Running(life) = &mut self.phase else { return None };
-        if life.relist_at.take_if(|at| *at <= self.now).is_some() {
-            return Some(Order::Relist);
-        }
         // A group without a dot cannot hold CRDs.
         let is_blind =
             self.blind_from.is_some_and(|from| from <= self.now) && life.served.group.contains('.');
-        if !life.interrupted || !(is_blind || (life.listed_blind && life.crd.is_some())) {
-            return None;
-        }
-        (life.interrupted, life.listed_blind) = (false, life.crd.is_none());
-        Some(Order::Relist)
+        life.schema.take_relist(is_blind, self.now).then_some(Order::Relist)
     }
 
     fn follow_discovery(&mut self, lookup: &Lookup) -> Option<Order> {
@@ -380,16 +344,12 @@ impl Machine {
             trouble: None,
             not_found: None,
             contested: false,
-            interrupted: false,
-            listed_blind: crd.is_none(),
-            crd,
-            crd_changed: self.now,
-            relist_at: None,
+            schema: Schema::new(crd, self.now),
             in_discovery: true,
             confirmed: None,
             switching: false,
             switch_after: self.now,
-            switch_retry: FIRST_SWITCH_RETRY,
+            switch_retry: Backoff::new(FIRST_SWITCH_RETRY, LAST_SWITCH_RETRY),
         }));
         Order::Start(served.clone())
     }

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 
 use super::{machine::BETWEEN_MISSES, *};
 use crate::{
-    kind::Served,
+    served::Served,
     testing::{seeded, widgets},
 };
 

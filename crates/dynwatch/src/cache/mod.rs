@@ -9,7 +9,7 @@ use kube::Resource;
 pub(crate) use store::{Difference, Store};
 pub(crate) use tables::Index;
 
-use crate::{Entry, Error, Key, Kind, Object, error::Result, object::Record};
+use crate::{Decodable, Entry, Error, Key, Kind, error::Result, object::Record};
 
 /// The stores of one watch.
 #[derive(Clone)]
@@ -40,6 +40,18 @@ pub(crate) struct Reading {
 /// Reads never wait and never touch the network. They see events as those arrive, and this process's
 /// own writes at once. Ask the handle again on each reconcile: a cache stays with one installation of
 /// the kind, and stops changing when that ends.
+///
+/// ```
+/// # use dynwatch::{Failure, Handle};
+/// # use k8s_openapi::api::core::v1::{Pod, Service};
+/// # fn read(pods: Handle<Pod>, owner: Service) -> Result<(), Failure> {
+/// let Some(pods) = pods.installed()? else { return Ok(()) };
+/// let web = pods.get("shop", "web")?;
+/// for entry in pods.owned_by(&owner).iter().filter(|entry| !entry.is_deleting()) {
+///     println!("{} runs on {:?}", entry.key(), entry.object()?.spec.as_ref().map(|spec| &spec.node_name));
+/// }
+/// # Ok(()) }
+/// ```
 pub struct Cache<K> {
     stores: Arc<Stores>,
     /// Set when narrowed to one namespace.
@@ -70,7 +82,7 @@ impl<K> Cache<K> {
         }
     }
 
-    fn entries(&self, find: impl Fn(&Store) -> Vec<Record>) -> Vec<Entry<K>> {
+    fn gather(&self, find: impl Fn(&Store) -> Vec<Record>) -> Vec<Entry<K>> {
         let records = self.stores().into_iter().flat_map(|store| find(store));
         let in_view = |record: &Record| self.only.as_deref().is_none_or(|only| only == record.namespace());
         records.filter(in_view).map(|record| Entry::new(record, self.reading.keep_decoded)).collect()
@@ -103,14 +115,15 @@ impl<K> Cache<K> {
     }
 
     /// Every object, in no particular order. Those that do not decode are included.
-    pub fn list(&self) -> Vec<Entry<K>> {
-        self.entries(|store| store.list(self.only.as_deref()))
+    #[doc(alias = "list")]
+    pub fn entries(&self) -> Vec<Entry<K>> {
+        self.gather(|store| store.list(self.only.as_deref()))
     }
 
     /// The objects that name `owner`, by reference or by annotation. An index lookup.
     pub fn owned_by(&self, owner: &impl Resource) -> Vec<Entry<K>> {
         let uid = owner.meta().uid.as_deref().unwrap_or_default();
-        self.entries(|store| store.owned_by_uid(uid))
+        self.gather(|store| store.owned_by_uid(uid))
     }
 
     /// The objects for which the index named `index` gave `value`; see [`Watch::index`](crate::Watch::index).
@@ -120,7 +133,7 @@ impl<K> Cache<K> {
     pub fn indexed(&self, index: &str, value: &str) -> Result<Vec<Entry<K>>> {
         let found = self.reading.indexes.iter().find(|known| known.name == index);
         let index = found.ok_or_else(|| Error::invalid("index", index, "the watch does not define it"))?;
-        Ok(self.entries(|store| store.indexed(index, value)))
+        Ok(self.gather(|store| store.indexed(index, value)))
     }
 
     /// How many objects there are.
@@ -134,17 +147,23 @@ impl<K> Cache<K> {
     }
 }
 
-impl<K: Object> Cache<K> {
+impl<K: Decodable> Cache<K> {
     /// Every object, decoded, in no particular order.
     ///
     /// # Errors
-    /// [`Error::Decode`] if any does not fit `K`. With [`Self::list`], you can go on without it.
+    /// [`Error::Decode`] if any does not fit `K`. With [`Self::entries`], you can go on without it.
+    #[doc(alias = "state")]
     pub fn objects(&self) -> Result<Vec<Arc<K>>> {
-        let mut kept = Vec::with_capacity(self.len());
-        if self.only.is_none() && self.stores().iter().all(|store| store.all_kept(&mut kept)) {
-            return Ok(kept);
+        if self.only.is_some() || !self.reading.keep_decoded {
+            return self.entries().iter().map(Entry::object).collect();
         }
-        self.list().iter().map(Entry::object).collect()
+        let mut objects = Vec::with_capacity(self.len());
+        for store in self.stores() {
+            for record in store.kept(&mut objects) {
+                objects.push(record.decode(true)?);
+            }
+        }
+        Ok(objects)
     }
 
     /// An object, decoded. `namespace` is ignored for a cluster-scoped kind.

@@ -229,9 +229,16 @@ impl Store {
         tables.in_namespace(namespace).into_iter().flatten().cloned().collect()
     }
 
-    /// Adds every object to `objects`, for as long as each has been kept decoded.
-    pub fn all_kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> bool {
-        self.0.read().tables.all().all(|record| record.kept().map(|kept| objects.push(kept)).is_some())
+    /// Adds the objects that have been kept decoded as `K` to `objects`, and gives the rest.
+    pub fn kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> Vec<Record> {
+        if let Some(rest) = self.0.read().tables.kept(objects) {
+            return rest;
+        }
+        // Not worth a copy of tables that a snapshot shares.
+        if let Some(tables) = Arc::get_mut(&mut self.0.write().tables) {
+            tables.add_kept();
+        }
+        self.list(None)
     }
 
     pub fn len(&self, namespace: Option<&str>) -> usize {

@@ -3,18 +3,38 @@
 use std::{
     collections::BTreeMap,
     hash::BuildHasher,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
-use crate::object::{NamedOwner, Record};
+use crate::{
+    Decodable,
+    object::{Decoded, NamedOwner, Record},
+    tasks::contain,
+};
 
 type Indexer = Box<dyn Fn(&Record) -> Vec<String> + Send + Sync>;
 
 pub(crate) struct Index {
     pub name: String,
     pub values: Indexer,
+}
+
+impl Index {
+    /// An object that does not decode, or on which `values` panics, has no values.
+    pub fn new<K: Decodable, V: IntoIterator<Item = String>>(
+        name: &str,
+        values: impl Fn(&K) -> V + Send + Sync + 'static,
+    ) -> Self {
+        let values = Box::new(move |record: &Record| {
+            let object = record.decode(false).ok();
+            object
+                .and_then(|object| contain("an index", || Vec::from_iter(values(&object))))
+                .unwrap_or_default()
+        });
+        Self { name: name.into(), values }
+    }
 }
 
 #[derive(Clone)]
@@ -54,6 +74,9 @@ pub(super) struct Tables {
     /// By a hash of the owner, then by the record's address. Readers check for collisions.
     by_owner: BTreeMap<(u64, usize), Record>,
     indexes: Vec<IndexTable>,
+    /// By address, once all objects have been read through a watch that keeps them decoded. Going through
+    /// each record to its decoded form would double the cache misses of such a read.
+    kept: Option<HashMap<usize, (Record, OnceLock<Decoded>)>>,
     pub len: usize,
     pub bytes: usize,
 }
@@ -85,6 +108,7 @@ impl Tables {
                 self.by_owner.remove(&(self.owner_hash(&owner), old.address()));
             }
             self.indexes.iter_mut().for_each(|table| table.remove(old));
+            self.kept.as_mut().and_then(|kept| kept.remove(&old.address()));
         }
         if let Some(new) = &new {
             (self.len, self.bytes) = (self.len + 1, self.bytes + new.json().len());
@@ -92,6 +116,7 @@ impl Tables {
                 self.by_owner.insert((self.owner_hash(&owner), new.address()), new.clone());
             }
             self.indexes.retain_mut(|table| table.add(new));
+            self.kept.as_mut().and_then(|kept| kept.insert(new.address(), (new.clone(), OnceLock::new())));
         }
         old
     }
@@ -112,6 +137,25 @@ impl Tables {
     pub fn maybe_owned_by(&self, uid_or_name: &str) -> impl Iterator<Item = &Record> {
         let hash = self.hasher.hash_one(uid_or_name);
         self.by_owner.range((hash, 0)..).take_while(move |(key, _)| key.0 == hash).map(|(_, record)| record)
+    }
+
+    pub fn add_kept(&mut self) {
+        self.kept =
+            Some(self.all().map(|record| (record.address(), (record.clone(), OnceLock::new()))).collect());
+    }
+
+    /// As [`super::Store::kept`]; `None` before [`Self::add_kept`].
+    pub fn kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> Option<Vec<Record>> {
+        let mut rest = Vec::new();
+        for (record, shortcut) in self.kept.as_ref()?.values() {
+            let kept =
+                shortcut.get().or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept.clone())));
+            match kept.and_then(|kept| kept.clone().downcast().ok()) {
+                Some(object) => objects.push(object),
+                None => rest.push(record.clone()),
+            }
+        }
+        Some(rest)
     }
 
     fn table_of(&self, index: &Arc<Index>) -> Option<&IndexTable> {

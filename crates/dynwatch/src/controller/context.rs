@@ -1,16 +1,21 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::{Client, runtime::events::Event};
+use kube::{
+    Client,
+    runtime::events::{Event, EventType},
+};
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{Role, Settings, Station};
+#[cfg(doc)]
+use crate::Error;
 use crate::{
-    Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Error, Handle, Key, Kind,
-    Owner, State, Unavailable,
+    Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Failure, Handle, Key, Kind,
+    Owner, State,
     error::Result,
-    text::cut,
+    text::{cut, one_line},
     watch::{Group, Member},
     writes::{Direction, Scope, change_ownership},
 };
@@ -28,8 +33,21 @@ pub(crate) struct Pass {
 
 /// Writes on behalf of one object, during one pass.
 ///
-/// It is cheap to clone. Once the pass has ended, or the Lease is lost, its writes fail with
-/// [`Error::PassEnded`] or [`Error::NotLeader`].
+/// It is cheap to clone. Each call that sends a request can fail with *the request's errors*: [`Error::Api`],
+/// [`Error::Connection`], [`Error::NotLeader`] once the Lease is lost, and [`Error::PassEnded`]. A status set
+/// after the pass has ended is dropped.
+///
+/// ```
+/// # use dynwatch::{Action, Context, Failure, Handle, Partial, kube::core::DynamicObject};
+/// # async fn reconcile(cx: Context<DynamicObject>, routes: Handle<DynamicObject>, route: Partial) -> Result<Action, Failure> {
+/// if cx.needs(&routes)?.is_some() {
+///     cx.apply(&routes, route).await?;
+/// }
+/// cx.set_condition(cx.dependencies_condition());
+/// cx.set_condition(cx.children()?.ready_condition());
+/// Ok(Action::done().prune())
+/// # }
+/// ```
 pub struct Context<K> {
     pass: Arc<Pass>,
     reconciles: PhantomData<fn() -> K>,
@@ -71,7 +89,8 @@ impl<K> Context<K> {
     /// # Errors
     /// When awaited: [`Error::Ownership`] if the child exists and is not this controller's,
     /// [`Error::NotWatched`] if the watch would not see it, [`Error::Unavailable`] if its kind is not
-    /// installed or not known to be, [`Error::Invalid`] for a malformed body, and the request's errors.
+    /// installed or not known to be, [`Error::Invalid`] for a malformed body or a watch that is not
+    /// owned, and the request's errors.
     pub fn apply<C>(&self, watch: &Handle<C>, desired: impl Desired<C>) -> Apply<C> {
         Apply::new(self.pass.scope.clone(), watch, desired)
     }
@@ -85,7 +104,8 @@ impl<K> Context<K> {
     /// error.
     ///
     /// # Errors
-    /// [`Error::Api`] with code 409 if it has changed, and the request's errors.
+    /// [`Error::Api`] with code 409 if it has changed, [`Error::Invalid`] for a watch that is not owned, and
+    /// the request's errors.
     pub async fn delete<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
         self.pass.scope.delete(&watch.member, &entry.record).await
     }
@@ -95,7 +115,8 @@ impl<K> Context<K> {
     /// applied.
     ///
     /// # Errors
-    /// If the choice is malformed or the watch cannot be read. Each object's own fate is in the report.
+    /// [`Error::Invalid`] for a malformed choice or a watch that is not owned, and [`Error::Unavailable`] unless
+    /// its kind is installed. Each object's own fate is in the report.
     pub async fn adopt<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
         self.change_ownership(&watch.member, adoption, Direction::Adopt).await
     }
@@ -127,7 +148,7 @@ impl<K> Context<K> {
     /// [`Error::Invalid`] in [`Reconciler::deleted`](crate::Reconciler::deleted), where there is no object.
     pub fn children(&self) -> Result<Children> {
         let groups = Settings::distinct(self.pass.station.settings.with(&[Role::Owned, Role::Descendant]));
-        Children::find(&self.pass.scope, &groups.iter().flat_map(Group::members).collect::<Vec<_>>())
+        Children::find(&self.pass.scope, &groups)
     }
 
     /// Like [`Handle::installed`], and notes for [`Self::dependencies_condition`] that this object needs
@@ -135,7 +156,7 @@ impl<K> Context<K> {
     ///
     /// # Errors
     /// As [`Handle::installed`].
-    pub fn needs<C>(&self, watch: &Handle<C>) -> Result<Option<Cache<C>>, Unavailable> {
+    pub fn needs<C>(&self, watch: &Handle<C>) -> Result<Option<Cache<C>>> {
         self.pass.needed.lock().push(watch.member.clone());
         watch.installed()
     }
@@ -163,17 +184,34 @@ impl<K> Context<K> {
     /// Sets the other fields of the status, in the same write as [`Self::set_condition`].
     ///
     /// Fields that an earlier call set and this one leaves out are removed. A pass that does not call it
-    /// leaves them as they are. A `conditions` list in it is merged by type.
+    /// leaves them as they are. A `conditions` list in it is merged by type. A value that does not serialize to
+    /// a JSON object fails the pass.
     pub fn set_status(&self, status: impl Serialize) {
         self.pass.scope.set_status(&status);
     }
 
-    /// Publishes a Kubernetes Event about the object through kube's recorder. The note is cut to 1,024
-    /// bytes.
+    /// Publishes a `Normal` Kubernetes Event about the object. `reason` is one CamelCase word, and the note
+    /// is cut to 1,024 bytes.
     ///
-    /// # Errors
-    /// The request's errors.
-    pub async fn publish(&self, mut event: Event) -> Result<()> {
+    /// It needs [`Rbac::events`](crate::Rbac::events). A failure is logged and does not fail the pass.
+    pub async fn publish_event(&self, reason: &str, note: impl Into<String>) {
+        self.publish(EventType::Normal, reason, note.into()).await;
+    }
+
+    /// Like [`Self::publish_event`], for a `Warning`.
+    pub async fn publish_warning(&self, reason: &str, note: impl Into<String>) {
+        self.publish(EventType::Warning, reason, note.into()).await;
+    }
+
+    async fn publish(&self, type_: EventType, reason: &str, note: String) {
+        let (reason, note) = (reason.trim().to_owned(), Some(cut(note, MAX_NOTE)));
+        let event = Event { type_, action: reason.clone(), reason, note, secondary: None };
+        if let Err(failure) = self.record(&event).await {
+            tracing::warn!("cannot publish an Event: {}", one_line(&failure.to_string()));
+        }
+    }
+
+    async fn record(&self, event: &Event) -> Result<(), Failure> {
         let Pass { station, scope, .. } = &*self.pass;
         scope.requests().check()?;
         let object = scope.object()?;
@@ -185,17 +223,8 @@ impl<K> Context<K> {
             uid: Some(object.uid().into()),
             ..ObjectReference::default()
         };
-        event.note = event.note.map(|note| cut(note, MAX_NOTE));
-        match tokio::time::timeout(station.request_timeout, station.recorder.publish(&event, &regarding))
-            .await
-        {
-            Ok(Ok(())) => Ok(()),
-            Ok(Err(kube::Error::Api(status))) => Err(Error::Api(status)),
-            Ok(Err(error)) => Err(Error::Connection(crate::error::with_causes(&error))),
-            Err(_) => {
-                Err(Error::Connection(format!("an Event timed out after {:?}", station.request_timeout)))
-            }
-        }
+        Ok(tokio::time::timeout(station.request_timeout, station.recorder.publish(event, &regarding))
+            .await??)
     }
 }
 

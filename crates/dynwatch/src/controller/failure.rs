@@ -3,13 +3,12 @@
 use std::{fmt, time::Duration};
 
 use crate::{
-    Error,
-    availability::Wait,
-    error::{BoxError, causes, with_causes},
+    error::{BoxError, Conflict, causes, with_causes},
+    state::Wait,
 };
 
 /// What is to follow a reconcile that succeeded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Action {
     pub(crate) requeue_after: Option<Duration>,
@@ -31,7 +30,7 @@ impl Action {
     /// [kept](crate::Context::keep).
     ///
     /// Nothing is pruned if an apply failed in this pass. A kind whose watch is not `Ready` is pruned
-    /// once it is.
+    /// once it is. An object that leaves its watch's selector gets no pass, and so keeps its children.
     pub fn prune(self) -> Self {
         Self { prune: true, ..self }
     }
@@ -41,17 +40,33 @@ impl Action {
 ///
 /// It is retried with backoff, unless the error is, or was caused by, [`Terminal`] or
 /// [`Unavailable`](crate::Unavailable). Its text is logged, so keep secrets out of it.
-pub struct Failure(BoxError);
+pub struct Failure {
+    error: BoxError,
+    pub(crate) retry_after: Option<Duration>,
+}
 
 impl<E: Into<BoxError>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self(error.into())
+        Self { error: error.into(), retry_after: None }
     }
 }
 
 impl Failure {
+    /// Retries after `delay`, or sooner if something changes, instead of by the controller's backoff. It has
+    /// no effect on a failure that is terminal or waits for a watch.
+    ///
+    /// ```
+    /// # use dynwatch::Failure;
+    /// # use std::time::Duration;
+    /// let failure = Failure::from("the registry's rate limit is reached").retry_after(Duration::from_secs(60));
+    /// ```
+    #[must_use]
+    pub fn retry_after(self, delay: Duration) -> Self {
+        Self { retry_after: Some(delay), ..self }
+    }
+
     fn find<T: std::error::Error + 'static>(&self) -> Option<&T> {
-        causes(&*self.0).find_map(|cause| cause.downcast_ref())
+        causes(&*self.error).find_map(|cause| cause.downcast_ref())
     }
 
     pub(crate) fn wait(&self) -> Option<Wait> {
@@ -62,16 +77,15 @@ impl Failure {
         self.find::<NotRetried>().is_some()
     }
 
-    /// One of our writes met a newer object. That is routine, and the next pass will see it.
     pub(crate) fn is_conflict(&self) -> bool {
-        matches!(self.find(), Some(Error::Api(status)) if status.is_conflict())
+        self.find::<Conflict>().is_some()
     }
 }
 
 /// The error and its causes.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&with_causes(&*self.0))
+        f.write_str(&with_causes(&*self.error))
     }
 }
 
@@ -82,7 +96,8 @@ impl fmt::Debug for Failure {
 }
 
 /// An error that retrying cannot mend, such as a bad spec. The object is reconciled again only when
-/// something changes. It keeps that meaning inside anyhow's errors and your own.
+/// something changes, or at the resync. It keeps that meaning inside anyhow's errors, and in your own as a
+/// source or transparently.
 ///
 /// ```
 /// # use dynwatch::{Failure, Terminal};
@@ -117,7 +132,7 @@ mod tests {
     use anyhow::Context;
 
     use super::*;
-    use crate::{State, Unavailable};
+    use crate::{Error, State, Unavailable};
 
     #[derive(Debug, thiserror::Error)]
     enum Users {
@@ -146,6 +161,11 @@ mod tests {
             with_context(terminal().into()).into(),
         ] {
             assert_eq!((failure.wait(), failure.is_terminal()), (None, true));
+        }
+        let conflict = || Error::conflict("apply Pod a/b".into());
+        for failure in [Failure::from(Users::from(conflict())), anyhow::Error::from(conflict()).into()] {
+            assert!(failure.is_conflict());
+            assert_eq!(failure.to_string(), conflict().to_string());
         }
         assert!(!Failure::from("plain").is_terminal());
     }

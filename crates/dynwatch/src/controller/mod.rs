@@ -1,6 +1,7 @@
 //! Controllers that reconcile one object at a time.
 
 mod context;
+mod deletions;
 mod failure;
 mod pass;
 mod reconciler;
@@ -8,19 +9,21 @@ mod settings;
 mod station;
 mod triggers;
 
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{fmt, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 pub use context::Context;
 pub(crate) use context::{dependencies_condition, lacking};
 pub use failure::{Action, Failure, Terminal};
 use futures::{Stream, StreamExt, stream::BoxStream};
-pub use reconciler::{Reconciler, from_fn};
+pub(crate) use reconciler::FromFn;
+pub use reconciler::Reconciler;
 pub(crate) use settings::{Role, Settings};
 pub(crate) use station::{DELETION_BACKLOG, Runtime, Setback, Station};
 use tokio_util::sync::DropGuard;
 
 use crate::{
-    Entry, Handle, Key, Object, Source,
+    Decodable, Entry, Handle, Key, Source,
+    cache::Index,
     informer::Subscription,
     object::Record,
     queue::Runner,
@@ -34,7 +37,7 @@ type Filter = Box<dyn Fn(&Member, &Record, &Record) -> bool + Send + Sync>;
 /// [`Manager::add`](crate::Manager::add) starts it, and reports any malformed part.
 ///
 /// When a watch that it names is installed, removed or changes version, all its objects are reconciled.
-/// Wherever a watch goes, a [`KindSet`](crate::KindSet) can go too.
+/// A [`Source`] is one watch or a [`KindSet`](crate::KindSet).
 ///
 /// ```
 /// # use dynwatch::{Controller, Handle, Key, kube::core::DynamicObject};
@@ -66,7 +69,7 @@ fn entry<C>(member: &Member, record: &Record) -> Entry<C> {
     Entry::new(record.clone(), member.reading.keep_decoded)
 }
 
-impl<K: Object> Controller<K> {
+impl<K: Decodable> Controller<K> {
     /// `name` is unique in its manager, and has up to 63 ASCII characters. It is stored on the children
     /// that the controller applies, so keep it from one release of your operator to the next.
     pub fn new(name: &str, primary: &impl Source<K>) -> Self {
@@ -117,6 +120,39 @@ impl<K: Object> Controller<K> {
         self.declare(Role::Read, watch)
     }
 
+    /// Reconciles an object when one of this watch that it refers to changes, comes or goes. `referred` gives
+    /// their keys, with the namespace `""` for a cluster-scoped kind. It backs an index, so it has the limits of
+    /// [`Watch::index`](crate::Watch::index).
+    ///
+    /// ```
+    /// # use dynwatch::{Controller, Handle, Key, kube::ResourceExt};
+    /// # use k8s_openapi::api::core::v1::{Secret, Service};
+    /// # fn describe(services: Handle<Service>, secrets: Handle<Secret>) {
+    /// let controller = Controller::new("tls", &services).references(&secrets, |service| {
+    ///     let name = service.annotations().get("example.com/tls-secret")?;
+    ///     Some(Key::new(&service.namespace()?, name))
+    /// });
+    /// # }
+    /// ```
+    pub fn references<C, Keys>(
+        self,
+        watch: &impl Source<C>,
+        referred: impl Fn(&K) -> Keys + Send + Sync + 'static,
+    ) -> Self
+    where
+        Keys: IntoIterator<Item = Key>,
+    {
+        let values = move |object: &K| referred(object).into_iter().map(|key| key.to_string());
+        let (index, primary) = (Arc::new(Index::new("references", values)), self.primary.clone());
+        self.watches(watch, move |changed| {
+            let (value, mut referrers) = (changed.key().to_string(), Vec::new());
+            for view in primary.members().iter().map(|member| member.view()) {
+                referrers.extend(view.readable_stores().flat_map(|store| store.indexed(&index, &value)));
+            }
+            referrers.into_iter().map(|referrer| referrer.key())
+        })
+    }
+
     /// Declares a watch that the reconciler only reads. Its objects trigger nothing, but its coming and
     /// going does.
     pub fn uses<C>(self, watch: &impl Source<C>) -> Self {
@@ -130,12 +166,13 @@ impl<K: Object> Controller<K> {
     }
 
     /// Ignores the updates of a watch for which `wanted(old, new)` is false. Creations, deletions and the
-    /// start of a deletion always count.
+    /// start of a deletion always count. The controller must declare the watch.
     pub fn filter<C>(
         mut self,
         watch: &impl Source<C>,
         wanted: impl Fn(&Entry<C>, &Entry<C>) -> bool + Send + Sync + 'static,
     ) -> Self {
+        self.settings.filtered.push(Group::of(watch));
         self.filters.push((
             Group::of(watch),
             Box::new(move |member, old, new| wanted(&entry(member, old), &entry(member, new))),
@@ -143,9 +180,12 @@ impl<K: Object> Controller<K> {
         self
     }
 
-    /// Reconciles each key that `keys` yields, for changes outside the cluster.
+    /// Reconciles each key that `keys` yields, for changes outside the cluster. A panic ends that stream alone.
     pub fn triggered_by(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
-        self.streams.push(keys.boxed());
+        let ends_on_panic = |key: std::thread::Result<Key>| {
+            std::future::ready(key.inspect_err(|_| tracing::error!("a stream of keys panicked")).ok())
+        };
+        self.streams.push(AssertUnwindSafe(keys).catch_unwind().filter_map(ends_on_panic).boxed());
         self
     }
 

@@ -1,40 +1,32 @@
 //! One pass over one object: which hook runs, and the writes around it.
 
 use std::{
-    collections::HashMap,
     marker::PhantomData,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use tracing::Instrument;
 
-use super::{Role, Setback, Station, triggers::Triggers};
+use super::{
+    Role, Setback, Station,
+    triggers::{Remembered, Triggers},
+};
 use crate::{
-    Action, Context, Error, Object, Reconciler, State, Unavailable,
+    Action, Context, Decodable, Error, Reconciler, State,
     informer::View,
-    object::Record,
+    object::{LastDecoded, Record},
     queue::{Outcome, Runner, Work},
     selector::Fields,
     server::{Query, Selection},
     watch::{Group, Member},
-    writes::{Memory, Scope},
+    writes::Scope,
 };
-
-/// Kept from one pass over an object to the next.
-#[derive(Default)]
-struct Remembered {
-    writes: Memory,
-    logged_failure: Option<u64>,
-}
 
 pub(super) struct Passes<K, R> {
     triggers: Arc<Triggers>,
     reconciler: R,
-    /// Objects with nothing to remember have no entry.
-    remembered: Mutex<HashMap<Work, Remembered>>,
     reconciles: PhantomData<fn() -> K>,
 }
 
@@ -47,35 +39,46 @@ impl Drop for EndsScope<'_> {
     }
 }
 
-impl<K: Object, R: Reconciler<K>> Runner for Passes<K, R> {
-    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome> {
+impl<K: Decodable, R: Reconciler<K>> Runner for Passes<K, R> {
+    fn run<'a>(
+        &'a self,
+        work: &'a Work,
+        queued_for: Duration,
+        decoded: &'a mut LastDecoded,
+    ) -> BoxFuture<'a, Outcome> {
         let Some(member) = &work.member else { return Box::pin(std::future::ready(Outcome::default())) };
         let controller = &self.station().settings.name;
         let span =
             tracing::info_span!("reconcile", controller, kind = member.kind().name(), object = %work.key);
-        Box::pin(self.pass(member, work, queued_for).instrument(span))
+        Box::pin(self.pass(member, work, queued_for, decoded).instrument(span))
     }
 }
 
-impl<K: Object, R: Reconciler<K>> Passes<K, R> {
+impl<K: Decodable, R: Reconciler<K>> Passes<K, R> {
     pub fn new(triggers: Arc<Triggers>, reconciler: R) -> Self {
-        Self { triggers, reconciler, remembered: Mutex::default(), reconciles: PhantomData }
+        Self { triggers, reconciler, reconciles: PhantomData }
     }
 
     fn station(&self) -> &Arc<Station> {
         &self.triggers.station
     }
 
-    async fn pass(&self, member: &Arc<Member>, work: &Work, queued_for: Duration) -> Outcome {
+    async fn pass(
+        &self,
+        member: &Arc<Member>,
+        work: &Work,
+        queued_for: Duration,
+        decoded: &mut LastDecoded,
+    ) -> Outcome {
         let (station, started) = (self.station(), Instant::now());
         // Read before the cache: a deletion is noted after the cache shows it.
-        let deletion = self.triggers.deletions.lock().pending.get(work).copied();
-        let object = match self.look_up(member, work) {
+        let deletion = self.triggers.deletions.lock().pending(work);
+        let object = match self.triggers.look_up(member, work) {
             Ok(object) => object,
             Err(unavailable) => return Outcome { waits: vec![unavailable.wait], ..Outcome::default() },
         };
         let Remembered { writes, mut logged_failure } =
-            self.remembered.lock().remove(work).unwrap_or_default();
+            self.triggers.remembered.lock().remove(work).unwrap_or_default();
         if object.is_none() && deletion.is_none() {
             return Outcome::default();
         }
@@ -88,7 +91,7 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
             Some(object) if object.is_deleting() && self.manages_deletion() => {
                 Box::pin(self.finalize(member, object, &scope, cx)).await
             }
-            Some(object) => self.reconcile(member, object, &scope, cx).await,
+            Some(object) => self.reconcile(member, object, &scope, cx, decoded).await,
             None => Box::pin(self.deleted(member, cx)).await,
         };
         let (mut outcome, mut setbacks, complete) = (Outcome::default(), Vec::new(), result.is_ok());
@@ -107,30 +110,13 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
         let (outcome, ending) = station.judge(&setbacks, outcome, &mut logged_failure);
         station.metrics.record(ending, queued_for, started.elapsed());
         let is_over = !outcome.retry && outcome.requeue_after.is_none() && outcome.waits.is_empty();
-        if deletion.is_some() && (object.is_some() || is_over) {
-            let pending = &mut self.triggers.deletions.lock().pending;
-            if pending.get(work).copied() == deletion {
-                pending.remove(work);
-            }
+        if let Some(deletion) = deletion.filter(|_| object.is_some() || is_over) {
+            self.triggers.deletions.lock().handled(work, deletion);
         }
         if (object.is_some() || !is_over) && (!writes.is_empty() || logged_failure.is_some()) {
-            self.remembered.lock().insert(work.clone(), Remembered { writes, logged_failure });
+            self.triggers.remembered.lock().insert(work.clone(), Remembered { writes, logged_failure });
         }
         outcome
-    }
-
-    fn look_up(&self, member: &Member, work: &Work) -> Result<Option<Record>, Unavailable> {
-        if matches!(&self.triggers.primary, Group::Set(set) if !set.contains(member)) {
-            return Ok(None);
-        }
-        let (view, key) = (member.view(), &work.key);
-        // A key without a namespace is left over from a cluster-scoped life of the kind.
-        let lane = match view.lane(key.namespace()) {
-            Err(_) if key.namespace().is_empty() => None,
-            lane => lane?,
-        };
-        let Some(lane) = lane else { return Ok(None) };
-        Ok(view.installed(&lane.availability)?.then(|| lane.store.get(key.namespace(), key.name())).flatten())
     }
 
     fn manages_deletion(&self) -> bool {
@@ -147,11 +133,14 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
         record: &Record,
         scope: &Scope,
         cx: Context<K>,
+        decoded: &mut LastDecoded,
     ) -> Result<Action, Setback> {
         let station = self.station();
         record.mark_reconciled();
         // Logged once by the record. Retrying cannot help until the object changes.
-        let Ok(object) = record.decode::<K>(member.reading.keep_decoded) else { return Ok(Action::done()) };
+        let Ok(object) = decoded.decode(record, member.reading.keep_decoded) else {
+            return Ok(Action::done());
+        };
         let mut blocked = false;
         for view in self.required().filter(|view| !view.state().is_readable()) {
             // Where a verdict is moments away, `blocked` would only make the status flicker.
@@ -159,7 +148,7 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
             scope.wait_for(view.wait);
         }
         if blocked {
-            return station.guard(async { self.reconciler.blocked(object, cx).await }).await;
+            return Box::pin(station.guard(async { self.reconciler.blocked(object, cx).await })).await;
         }
         if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
             return Err(view.unavailable(&view.availability).into());
@@ -168,7 +157,7 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
         if let Some(finalizer) = station.settings.finalizer.as_ref().filter(|_| !record.is_deleting()) {
             Box::pin(scope.set_finalizer(finalizer, true)).await?;
         }
-        if scope.has_annotated_children() {
+        if station.writer.lacks_children_finalizer(record) {
             Box::pin(scope.set_finalizer(&station.writer.children_finalizer, true)).await?;
         }
         let action = station.guard(async { self.reconciler.reconcile(object, cx).await }).await?;
@@ -211,7 +200,7 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
         if self.has_only_left(member, &cx).await? {
             return Ok(Action::done());
         }
-        self.station().guard(async { self.reconciler.deleted(cx.key().clone(), cx).await }).await
+        self.station().guard(async { self.reconciler.deleted(cx).await }).await
     }
 
     /// A watch tells of an object that leaves its selector as if it were deleted.
@@ -228,7 +217,8 @@ impl<K: Object, R: Reconciler<K>> Passes<K, R> {
         match query.sample(&self.station().writer.transport).await {
             // The kind has gone, or this version of it; its watch will soon tell which.
             Err(fault) if fault.is_not_found() => Err(view.unavailable(&view.availability).into()),
-            page => Ok(!page?.records.is_empty()),
+            Err(fault) => Err(fault.during(format!("look for {} {}", served.kind, cx.key()))),
+            Ok(page) => Ok(!page.records.is_empty()),
         }
     }
 }

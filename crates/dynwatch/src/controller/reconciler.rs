@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{Action, Context, Failure, Key};
+use crate::{Action, Context, Failure};
 
 /// Brings the cluster in line with objects of type `K`. Write its methods as `async fn`.
 ///
@@ -21,6 +21,10 @@ use crate::{Action, Context, Failure, Key};
 ///     }
 /// }
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a reconciler of `{K}`",
+    note = "implement `dynwatch::Reconciler<{K}>`, or give a function or closure to `Manager::add_fn`"
+)]
 pub trait Reconciler<K>: Send + Sync + 'static {
     /// Called for each object, and again whenever it or something that it depends on changes.
     ///
@@ -58,53 +62,63 @@ pub trait Reconciler<K>: Send + Sync + 'static {
         async { Ok(Action::done()) }
     }
 
-    /// Called after an object has been deleted, unless a new one has its name by then. It is not called
-    /// for one that merely leaves a selector, a namespace set or the accepted versions. By default it
-    /// does nothing.
+    /// Called after an object has been deleted, unless a new one has its name by then; [`Context::key`]
+    /// names it. It is not called for one that merely leaves a selector, a namespace set or the accepted
+    /// versions. By default it does nothing.
     ///
     /// Deletions while the operator is down are not seen; use a finalizer for what must happen.
-    fn deleted(&self, key: Key, cx: Context<K>) -> impl Future<Output = Result<Action, Failure>> + Send {
-        drop((key, cx));
+    fn deleted(&self, cx: Context<K>) -> impl Future<Output = Result<Action, Failure>> + Send {
+        drop(cx);
         async { Ok(Action::done()) }
     }
 }
 
-/// A [`Reconciler`] made of a function or closure.
-///
-/// ```
-/// # use dynwatch::{Action, Controller, Manager, Watch, from_fn};
-/// # fn add(manager: Manager) -> Result<(), dynwatch::Error> {
-/// let jobs = manager.watch(Watch::dynamic("jobs.batch".parse()?))?;
-/// manager.add(
-///     Controller::new("jobs", &jobs),
-///     from_fn(|_job, cx| async move {
-///         println!("{}", cx.key());
-///         Ok(Action::done())
-///     }),
-/// )?;
-/// # Ok(()) }
-/// ```
-pub fn from_fn<K, F>(
-    reconcile: impl Fn(Arc<K>, Context<K>) -> F + Send + Sync + 'static,
-) -> impl Reconciler<K>
-where
-    F: Future<Output = Result<Action, Failure>> + Send,
-{
-    struct FromFn<R>(R);
-
-    impl<K, F, R> Reconciler<K> for FromFn<R>
-    where
-        R: Fn(Arc<K>, Context<K>) -> F + Send + Sync + 'static,
-        F: Future<Output = Result<Action, Failure>> + Send,
-    {
-        fn reconcile(
-            &self,
-            object: Arc<K>,
-            cx: Context<K>,
-        ) -> impl Future<Output = Result<Action, Failure>> + Send {
-            self.0(object, cx)
-        }
+impl<K, R: Reconciler<K>> Reconciler<K> for Arc<R> {
+    fn reconcile(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send {
+        R::reconcile(self, object, cx)
     }
 
-    FromFn(reconcile)
+    fn blocked(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send {
+        R::blocked(self, object, cx)
+    }
+
+    fn cleanup(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send {
+        R::cleanup(self, object, cx)
+    }
+
+    fn deleted(&self, cx: Context<K>) -> impl Future<Output = Result<Action, Failure>> + Send {
+        R::deleted(self, cx)
+    }
+}
+
+pub(crate) struct FromFn<S, R> {
+    pub state: S,
+    pub reconcile: R,
+}
+
+impl<K, S, F, R> Reconciler<K> for FromFn<S, R>
+where
+    S: Clone + Send + Sync + 'static,
+    R: Fn(Arc<K>, Context<K>, S) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<Action, Failure>> + Send,
+{
+    fn reconcile(
+        &self,
+        object: Arc<K>,
+        cx: Context<K>,
+    ) -> impl Future<Output = Result<Action, Failure>> + Send {
+        (self.reconcile)(object, cx, self.state.clone())
+    }
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    Error, error::Result, informer::Registry, queue::LaneOptions, text::check_qualified, watch::Group,
+    Error, error::Result, informer::Registry, names::check_qualified, queue::LaneOptions, watch::Group,
 };
 
 /// What a controller does with a watch.
@@ -22,6 +22,7 @@ pub(crate) enum Role {
 pub(crate) struct Settings {
     pub name: String,
     pub uses: Vec<(Role, Group)>,
+    pub filtered: Vec<Group>,
     pub finalizer: Option<String>,
     pub field_manager: Option<String>,
     pub lane: LaneOptions,
@@ -34,6 +35,7 @@ impl Settings {
         Self {
             name: name.trim().into(),
             uses: Vec::new(),
+            filtered: Vec::new(),
             finalizer: None,
             field_manager: None,
             lane: LaneOptions { concurrency, backoff: (Duration::from_millis(50), Duration::from_secs(300)) },
@@ -108,9 +110,22 @@ impl Settings {
                 return Err(Error::invalid(what, "0", "it must be more than zero"));
             }
         }
-        match self.uses.iter().find(|(_, group)| !std::ptr::eq(group.registry().as_ptr(), &**registry)) {
-            Some((_, group)) => Err(Error::invalid("watch", &group.name(), "it belongs to another manager")),
-            None => Ok(()),
+        if first > last {
+            return Err(Error::invalid(
+                "backoff",
+                &format!("{first:?}, {last:?}"),
+                "the first delay is longer than the longest",
+            ));
         }
+        if let Some(group) =
+            self.filtered.iter().find(|group| !self.uses.iter().any(|(_, used)| used.is_same(group)))
+        {
+            return Err(Error::invalid(
+                "filter on",
+                &group.name(),
+                "this controller has not declared that watch",
+            ));
+        }
+        self.uses.iter().try_for_each(|(_, group)| group.check_belongs_to(registry))
     }
 }

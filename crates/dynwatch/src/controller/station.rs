@@ -19,7 +19,7 @@ use crate::{
     writes::{Gate, OwnWrites, Writer},
 };
 
-/// Past this many unhandled deletions, objects that came and went unreconciled are forgotten.
+/// Past this many unhandled deletions, objects that came and went unreconciled are dropped.
 pub(crate) const DELETION_BACKLOG: usize = 10_000;
 
 /// What the manager lends to its controllers.
@@ -72,6 +72,7 @@ impl Station {
             mark,
             children_finalizer: format!("{}.dynwatch/{}", runtime.name, settings.slug()),
             owned: settings.with(&[Role::Owned]).cloned().collect(),
+            has_cleanup: settings.finalizer.is_some(),
             own_writes: OwnWrites::default(),
             orphaning: Default::default(),
         };
@@ -148,6 +149,10 @@ impl Station {
             match failure.wait() {
                 _ if *ending == Ending::Terminal => {}
                 Some(wait) => outcome.waits.push(wait),
+                None if failure.retry_after.is_some() => {
+                    outcome.requeue_after =
+                        outcome.requeue_after.into_iter().chain(failure.retry_after).min();
+                }
                 None => outcome.retry = true,
             }
         }

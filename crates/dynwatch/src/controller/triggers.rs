@@ -10,27 +10,30 @@ use futures::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{DELETION_BACKLOG, Filter, Mapper, Role, Settings, Station, lacking};
+use super::{DELETION_BACKLOG, Filter, Mapper, Role, Settings, Station, deletions::Deletions, lacking};
 use crate::{
-    Key,
+    Key, Unavailable,
     informer::{Cause, Event, Subscription, View},
     object::{Link, NamedOwner, Record},
     queue::{Priority, Work},
-    tasks::{after, sleep_until},
+    tasks::{after, contain, sleep_until},
     watch::{Group, Member},
+    writes::Memory,
 };
 
+/// Kept from one pass over an object to the next.
 #[derive(Default)]
-pub(super) struct Deletions {
-    /// Each has a number, so that a pass clears only the deletion that it handled.
-    pub pending: HashMap<Work, u64>,
-    count: u64,
+pub(super) struct Remembered {
+    pub writes: Memory,
+    pub logged_failure: Option<u64>,
 }
 
 pub(super) struct Triggers {
     pub station: Arc<Station>,
     pub primary: Group,
-    pub deletions: Mutex<Deletions>,
+    pub deletions: Mutex<Deletions<Work>>,
+    /// Objects with nothing to remember have no entry.
+    pub remembered: Mutex<HashMap<Work, Remembered>>,
     /// The watches that can lie between a primary and its descendants.
     family: Vec<Group>,
     mappers: Vec<(Group, Mapper)>,
@@ -50,7 +53,8 @@ impl Triggers {
         Self {
             station,
             primary,
-            deletions: Mutex::default(),
+            deletions: Deletions::new(DELETION_BACKLOG).into(),
+            remembered: Mutex::default(),
             family,
             mappers,
             filters,
@@ -136,7 +140,7 @@ impl Triggers {
         self.filters
             .iter()
             .filter(|(group, _)| group.is_same(source))
-            .all(|(_, wanted)| wanted(member, old, new))
+            .all(|(_, wanted)| contain("a filter", || wanted(member, old, new)).unwrap_or(true))
     }
 
     fn on_primary(&self, member: &Arc<Member>, event: &Event<'_>) {
@@ -159,21 +163,39 @@ impl Triggers {
     fn on_removal(&self, member: &Arc<Member>, object: &Record, cause: Cause) {
         let work = Work { member: Some(member.clone()), key: object.key() };
         if cause == Cause::Left {
-            // The pass finds nothing, and drops what was remembered about the object.
-            return self.station.enqueue(work, Priority::Low);
+            return self.forget(work);
         }
-        let mut deletions = self.deletions.lock();
-        let unseen = deletions.pending.len() >= DELETION_BACKLOG
-            && !object.was_reconciled()
-            && !deletions.pending.contains_key(&work);
-        if unseen && self.station.forget(&work) {
-            return;
-        }
-        deletions.count += 1;
-        let number = deletions.count;
-        deletions.pending.insert(work.clone(), number);
-        drop(deletions);
+        let dropped = self.deletions.lock().note(work.clone(), object.was_reconciled());
         self.station.enqueue(work, Priority::High);
+        dropped.into_iter().for_each(|work| self.forget(work));
+    }
+
+    /// Drops a key that has no object. That takes no pass, so a standby holds on to nothing either.
+    fn forget(&self, work: Work) {
+        let was_idle = self.station.forget(&work);
+        if was_idle {
+            self.remembered.lock().remove(&work);
+        }
+        // Looked at afterwards, since the key may just have been queued for another reason.
+        let exists =
+            work.member.as_ref().is_some_and(|member| !matches!(self.look_up(member, &work), Ok(None)));
+        if !was_idle || exists || self.deletions.lock().pending(&work).is_some() {
+            self.station.enqueue(work, Priority::Low);
+        }
+    }
+
+    pub fn look_up(&self, member: &Member, work: &Work) -> Result<Option<Record>, Unavailable> {
+        if matches!(&self.primary, Group::Set(set) if !set.contains(member)) {
+            return Ok(None);
+        }
+        let (view, key) = (member.view(), &work.key);
+        // A key without a namespace is left over from a cluster-scoped life of the kind.
+        let lane = match view.lane(key.namespace()) {
+            Err(_) if key.namespace().is_empty() => None,
+            lane => lane?,
+        };
+        let Some(lane) = lane else { return Ok(None) };
+        Ok(view.installed(&lane.availability)?.then(|| lane.store.get(key.namespace(), key.name())).flatten())
     }
 
     fn on_secondary(&self, source: &Group, member: &Member, event: &Event<'_>) {
@@ -191,7 +213,8 @@ impl Triggers {
                 for (_, mapper) in self.mappers.iter().filter(|(group, _)| group.is_same(source)) {
                     old.into_iter()
                         .chain(new)
-                        .flat_map(|object| mapper(member, object))
+                        // One by one, so that a panic on the old state cannot hide the edit that mends it.
+                        .flat_map(|object| contain("a mapper", || mapper(member, object)).unwrap_or_default())
                         .for_each(|key| self.trigger(&key));
                 }
             }

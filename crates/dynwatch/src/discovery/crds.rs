@@ -5,8 +5,8 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 use super::Discovery;
 use crate::{
     availability::{CrdStamp, Crds},
-    kind::Served,
     object::Record,
+    served::Served,
     server::{Delivery, Feed, Query, Report, Selection},
 };
 

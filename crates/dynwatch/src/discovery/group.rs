@@ -37,6 +37,13 @@ impl GroupView {
         Some(self.listing.as_ref()?.lookup(kind, self.crds.as_ref()))
     }
 
+    /// When a listing that found nothing was asked for, unless the CRD watch bears it out.
+    pub fn unconfirmed_miss(&self) -> Option<Instant> {
+        let asked = self.listing.as_ref().filter(|listing| listing.resources().next().is_none())?.asked;
+        let confirmed = self.crds.as_ref().is_some_and(|(since, crds)| *since <= asked && crds.is_empty());
+        (!confirmed).then_some(asked)
+    }
+
     fn lags_crds(&self) -> bool {
         let (Some(listing), Some((_, crds))) = (&self.listing, &self.crds) else { return false };
         !listing.plurals().into_iter().eq(crds.keys())
@@ -51,12 +58,12 @@ struct Shared {
     view: watch::Sender<GroupView>,
 }
 
-pub(crate) struct Group {
+pub(crate) struct FollowedGroup {
     shared: Arc<Shared>,
     _task: DropGuard,
 }
 
-impl Group {
+impl FollowedGroup {
     pub(super) fn start(
         name: &str,
         transport: Arc<Transport>,

@@ -13,9 +13,10 @@ use serde::Deserialize;
 use crate::{
     Kind,
     availability::{Crds, Gap, Lookup, Trouble},
-    kind::Served,
+    names::check_label,
+    served::Served,
     server::{Fault, Transport},
-    text::{check_label, some_of},
+    text::some_of,
 };
 
 const TERMINATING_VERBS: [&str; 5] = ["delete", "deletecollection", "get", "list", "watch"];
@@ -31,7 +32,7 @@ struct Version {
 
 #[derive(Debug)]
 pub(crate) struct Listing {
-    asked: Instant,
+    pub(super) asked: Instant,
     answered: Instant,
     /// The server's preferred version first.
     versions: Result<Vec<Version>, Fault>,

@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub(crate) use group::{Group, GroupView};
+pub(crate) use group::{FollowedGroup, GroupView};
 pub(crate) use listing::NOT_INSTALLED;
 use parking_lot::Mutex;
 use poll::Catalog;
@@ -31,19 +31,19 @@ pub(crate) type Polls = Option<Result<Arc<Catalog>, Fault>>;
 
 #[derive(Default)]
 struct Known {
-    groups: HashMap<String, Weak<Group>>,
+    groups: HashMap<String, Weak<FollowedGroup>>,
     crds: HashMap<String, Arc<Crds>>,
     /// Since when `crds` has been complete and watched.
     crds_since: Option<Instant>,
 }
 
 impl Known {
-    fn groups(&mut self) -> Vec<Arc<Group>> {
+    fn groups(&mut self) -> Vec<Arc<FollowedGroup>> {
         self.groups.retain(|_, group| group.strong_count() > 0);
         self.groups.values().filter_map(Weak::upgrade).collect()
     }
 
-    fn tell_crds(&self, group: &Group) {
+    fn tell_crds(&self, group: &FollowedGroup) {
         let crds = self.crds.get(group.name()).cloned().unwrap_or_default();
         group.set_crds(self.crds_since.map(|since| (since, crds)));
     }
@@ -79,12 +79,12 @@ impl Discovery {
     }
 
     /// The group is followed until the last of these is dropped.
-    pub fn group(&self, name: &str) -> Arc<Group> {
+    pub fn group(&self, name: &str) -> Arc<FollowedGroup> {
         let mut known = self.known.lock();
         if let Some(group) = known.groups.get(name).and_then(Weak::upgrade) {
             return group;
         }
-        let group = Group::start(name, self.transport.clone(), &self.tasks, self.interval);
+        let group = FollowedGroup::start(name, self.transport.clone(), &self.tasks, self.interval);
         known.tell_crds(&group);
         known.groups.insert(name.into(), Arc::downgrade(&group));
         group

@@ -12,8 +12,8 @@ use tokio::time::MissedTickBehavior;
 
 use super::{Discovery, listing::fingerprint};
 use crate::{
+    names::check_subdomain,
     server::{Fault, Transport},
-    text::check_subdomain,
 };
 
 #[derive(Debug, PartialEq)]

@@ -11,11 +11,11 @@ use tokio::sync::watch;
 
 use super::{Cause, Counters, Informer, LaneView, Namespaces, view::NOWHERE};
 use crate::{
-    Availability, State,
+    State,
     availability::{Input, Machine, Order, Trouble},
     cache::{Difference, Store},
-    discovery::{Group, GroupView},
-    kind::Served,
+    discovery::{FollowedGroup, GroupView},
+    served::Served,
     server::{Delivery, Fault, Feed, Query, Report, Transport},
     tasks::sleep_until,
 };
@@ -27,7 +27,7 @@ pub(super) struct Lane {
     informer: Arc<Informer>,
     namespace: String,
     transport: Arc<Transport>,
-    group: Arc<Group>,
+    group: Arc<FollowedGroup>,
     machine: Machine,
     published: LaneView,
     store: Arc<Store>,
@@ -45,18 +45,12 @@ impl Lane {
         informer: Arc<Informer>,
         namespace: String,
         transport: Arc<Transport>,
-        group: Arc<Group>,
+        group: Arc<FollowedGroup>,
     ) -> Self {
-        let availability = Availability::probing(informer.identity.kind.clone());
-        let store = Arc::<Store>::default();
+        let published = LaneView::probing(informer.identity.kind.clone());
         Self {
-            published: LaneView {
-                availability,
-                served: None,
-                store: store.clone(),
-                life: 0,
-                lives_on: false,
-            },
+            store: published.store.clone(),
+            published,
             machine: Machine::new(Instant::now()),
             feed: None,
             switch_to: None,
@@ -67,7 +61,6 @@ impl Lane {
             namespace,
             transport,
             group,
-            store,
         }
     }
 

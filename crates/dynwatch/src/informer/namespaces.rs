@@ -12,7 +12,7 @@ use std::{
 use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
-use crate::{Availability, Error, error::Result, text::check_label};
+use crate::{Availability, Error, error::Result, names::check_label};
 
 /// The names, or why they are not known.
 pub(crate) type Members = Result<BTreeSet<String>, Availability>;
@@ -22,6 +22,15 @@ pub(crate) type Members = Result<BTreeSet<String>, Availability>;
 /// Make one from a list with [`NamespaceSet::new`], or from a label selector with
 /// [`Manager::namespaces_matching`](crate::Manager::namespaces_matching). When a namespace leaves the
 /// set, its objects leave the caches, and that never counts as a deletion.
+///
+/// ```
+/// # use dynwatch::{NamespaceSet, Watch};
+/// # use k8s_openapi::api::core::v1::Pod;
+/// let tenants = NamespaceSet::new(["shop"])?;
+/// let pods = Watch::<Pod>::typed().namespace_set(&tenants);
+/// tenants.replace(["shop", "blog"])?;
+/// # Ok::<(), dynwatch::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct NamespaceSet(Arc<Shared>);
 

@@ -171,13 +171,9 @@ fn set_lanes(informer: &Informer, wanted: &BTreeSet<String>, unknown: Option<Ava
         let changed = !wanted.iter().eq(view.lanes.keys());
         left.extend(view.lanes.extract_if(.., |namespace, _| !wanted.contains(namespace)));
         for namespace in wanted {
-            view.lanes.entry(namespace.clone()).or_insert_with(|| LaneView {
-                availability: Availability::probing(informer.identity.kind.clone()),
-                served: None,
-                store: Arc::default(),
-                life: 0,
-                lives_on: false,
-            });
+            view.lanes
+                .entry(namespace.clone())
+                .or_insert_with(|| LaneView::probing(informer.identity.kind.clone()));
         }
         view.unknown_namespaces = unknown;
         changed.then_some(!left.is_empty())

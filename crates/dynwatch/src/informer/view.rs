@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     Availability, Kind, State, Unavailable,
-    availability::Wait,
     cache::{Store, Stores},
-    kind::Served,
     object::Record,
+    served::Served,
+    state::Wait,
 };
 
 /// The lane of a watch over no namespace. It finds out whether the kind is served, and lists nothing.
@@ -26,6 +26,16 @@ pub(crate) struct LaneView {
 }
 
 impl LaneView {
+    pub(super) fn probing(kind: Kind) -> Self {
+        Self {
+            availability: Availability::probing(kind),
+            served: None,
+            store: Arc::default(),
+            life: 0,
+            lives_on: false,
+        }
+    }
+
     pub fn state(&self) -> State {
         self.availability.state()
     }

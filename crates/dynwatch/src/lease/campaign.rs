@@ -82,8 +82,7 @@ impl Campaign {
         resign: CancellationToken,
     ) {
         let changed = Arc::new(Notify::new());
-        let notify = changed.clone();
-        let _listening = Group::of(&lease).listen(Arc::new(move |_, _| notify.notify_one()));
+        let _listening = Group::of(&lease).notify(&changed);
         let (mut leading, mut next_try) = (false, Instant::now());
         loop {
             let until = self.elector.leads_until(Instant::now());

@@ -7,12 +7,19 @@ use std::time::Duration;
 
 pub(crate) use campaign::{Campaign, Election};
 
-use crate::{Error, error::Result, informer::Namespaces, text::check_subdomain};
+use crate::{Error, error::Result, informer::Namespaces, names::check_subdomain};
 
 /// Options for [`ManagerBuilder::leader_election`](crate::ManagerBuilder::leader_election).
 ///
 /// The Lease is compatible with client-go's, so a Go operator that uses the same name and namespace can
 /// be replaced in a rolling update.
+///
+/// ```
+/// # use dynwatch::{LeaderElection, Manager};
+/// # fn build(config: kube::Config) -> Result<Manager, dynwatch::Error> {
+/// Manager::builder(config, "my-operator").leader_election(LeaderElection::new().namespace("operators")).build()
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LeaderElection {

@@ -9,12 +9,12 @@ use crate::{
     controller::Runtime,
     discovery::Discovery,
     error::Result,
-    informer::{Event, Informer, Registry},
+    informer::{Event, Informer, Namespaces, Registry},
     lease::Campaign,
+    names::check_label,
     queue::Dispatcher,
     server::{Limits, Transport},
     tasks::Tasks,
-    text::check_label,
     writes::Gate,
 };
 
@@ -23,6 +23,26 @@ const DAY: Duration = Duration::from_secs(86400);
 pub(super) enum Connection {
     Config(Box<Config>),
     Client(Client),
+    /// With the default namespace.
+    Offline(String),
+}
+
+impl Connection {
+    fn into_client(self) -> Result<Client> {
+        let mut config = match self {
+            Self::Client(client) => return Ok(client),
+            Self::Config(config) => *config,
+            Self::Offline(namespace) => {
+                let mut config = Config::new(http::Uri::from_static("http://127.0.0.1:0"));
+                (config.default_namespace, config.root_cert) =
+                    (Namespaces::check_one(&namespace)?, Some(Vec::new()));
+                config
+            }
+        };
+        // kube's retries would hide a 429, 503 or 504 for minutes.
+        config.default_retry = false;
+        Client::try_from(config).map_err(|error| Error::Client { source: error.into() })
+    }
 }
 
 /// Options for a [`Manager`]. [`Self::build`] reports any that is out of range.
@@ -160,14 +180,8 @@ impl ManagerBuilder {
     /// cannot use the configuration.
     pub fn build(self) -> Result<Manager> {
         self.check()?;
-        let client = match self.connection {
-            Connection::Client(client) => client,
-            Connection::Config(mut config) => {
-                // kube's retries would hide a 429, 503 or 504 for minutes.
-                config.default_retry = false;
-                Client::try_from(*config).map_err(|error| Error::Client(error.into()))?
-            }
-        };
+        let is_offline = matches!(self.connection, Connection::Offline(_));
+        let client = self.connection.into_client()?;
         let election = self
             .leader_election
             .map(|options| options.resolve(&self.name, client.default_namespace()))
@@ -195,7 +209,7 @@ impl ManagerBuilder {
             gate,
             start_timeout: self.start_timeout,
         };
-        let manager = Manager::new(Core::new(runtime, election.clone(), self.shutdown_grace));
+        let manager = Manager::new(Core::new(runtime, election.clone(), self.shutdown_grace, is_offline));
         if let Some(election) = election {
             let name = format!("metadata.name={}", election.name);
             let lease =

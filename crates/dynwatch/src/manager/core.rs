@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::api::coordination::v1::Lease;
 use parking_lot::Mutex;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error, Handle,
@@ -26,6 +26,7 @@ pub(super) struct Core {
     /// Watches that start later do not take readiness back.
     pub has_synced: AtomicBool,
     pub stopping: CancellationToken,
+    is_offline: bool,
     /// By slug, since two names with one slug would share a finalizer.
     controllers: Mutex<BTreeMap<String, Attached>>,
     shutdown_grace: Duration,
@@ -34,8 +35,14 @@ pub(super) struct Core {
 }
 
 impl Core {
-    pub fn new(runtime: Runtime, election: Option<Arc<Election>>, shutdown_grace: Duration) -> Self {
+    pub fn new(
+        runtime: Runtime,
+        election: Option<Arc<Election>>,
+        shutdown_grace: Duration,
+        is_offline: bool,
+    ) -> Self {
         Self {
+            is_offline,
             runtime,
             election,
             sets: Mutex::default(),
@@ -60,11 +67,7 @@ impl Core {
         });
     }
 
-    pub fn add(
-        &self,
-        settings: &Settings,
-        attach: impl FnOnce(&Runtime) -> Attached,
-    ) -> Result<(String, LaneId)> {
+    pub fn add(&self, settings: &Settings, attach: impl FnOnce(&Runtime) -> Attached) -> Result<LaneId> {
         settings.check(&self.runtime.registry)?;
         let (slug, mut controllers) = (settings.slug(), self.controllers.lock());
         if self.stopping.is_cancelled() {
@@ -75,19 +78,18 @@ impl Core {
                 format!("the manager already has a controller named {:?}", other.station.settings.name);
             return Err(Error::invalid("controller name", &settings.name, reason));
         }
-        let lane = controllers.entry(slug.clone()).or_insert(attach(&self.runtime)).station.lane;
-        Ok((slug, lane))
+        Ok(controllers.entry(slug).or_insert(attach(&self.runtime)).station.lane)
     }
 
-    /// The tracker tells when the controller's reconciles have ended.
-    pub fn remove(&self, slug: &str, lane: LaneId) -> Option<TaskTracker> {
-        let attached = {
-            let mut controllers = self.controllers.lock();
-            controllers.get(slug).filter(|attached| attached.station.lane == lane)?;
-            controllers.remove(slug)
-        };
+    pub fn remove(&self, lane: LaneId) {
+        let attached =
+            self.controllers.lock().extract_if(.., |_, attached| attached.station.lane == lane).next();
         drop(attached);
-        self.runtime.dispatcher.remove_lane(lane)
+        self.runtime.dispatcher.remove_lane(lane);
+    }
+
+    pub fn sets(&self) -> Vec<Arc<Set>> {
+        self.sets.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn stations(&self) -> Vec<Arc<Station>> {
@@ -96,6 +98,9 @@ impl Core {
 
     pub async fn run(&self, shutdown: impl Future) -> Result<()> {
         let Runtime { registry, dispatcher, .. } = &self.runtime;
+        if self.is_offline {
+            return Err(Error::invalid("call", "run", "the manager is offline"));
+        }
         if !registry.tasks.start() {
             return Err(match registry.tasks.is_stopped() {
                 true => Error::Stopped,

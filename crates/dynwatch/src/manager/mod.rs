@@ -2,10 +2,12 @@
 
 mod builder;
 mod core;
-mod observe;
+mod health;
 mod rbac;
+mod scrape;
 #[cfg(feature = "server")]
 mod serve;
+mod watch_status;
 
 use std::{
     fmt,
@@ -14,17 +16,21 @@ use std::{
 
 use builder::Connection;
 pub use builder::ManagerBuilder;
+pub use health::NotReady;
 use kube::{Client, Config};
-pub use observe::{NotReady, WatchStatus};
-pub use rbac::Rbac;
+pub use rbac::{Rbac, Roles};
+use tokio_util::task::TaskTracker;
+pub use watch_status::WatchStatus;
 
 use self::core::Core;
 use crate::{
-    Adoption, AdoptionReport, Controller, Error, Handle, Kind, KindSet, Kinds, Labels, NamespaceSet, Object,
-    Owner, Reconciler, Watch, WorldController, WorldReconciler,
+    Action, Adoption, AdoptionReport, Context, Controller, Decodable, Error, Failure, Handle, IntoSelector,
+    Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
+    controller::FromFn,
     error::Result,
     queue::LaneId,
-    watch::{Member, namespaces_matching},
+    sealed::Token,
+    watch::{Group, Member, namespaces_matching},
     writes::{Direction, Requests, change_ownership},
 };
 
@@ -57,15 +63,16 @@ impl Drop for HaltsOnDrop {
 #[derive(Clone, Debug)]
 pub struct ControllerHandle {
     core: Weak<Core>,
-    slug: String,
     lane: LaneId,
+    passes: Option<TaskTracker>,
 }
 
 impl ControllerHandle {
     /// Removes the controller, cancels its reconciles and waits until they have ended. It needs no request.
     /// The name is then free again, and watches that nothing else holds stop.
     pub async fn stop(&self) {
-        if let Some(passes) = self.core.upgrade().and_then(|core| core.remove(&self.slug, self.lane)) {
+        self.core.upgrade().inspect(|core| core.remove(self.lane));
+        if let Some(passes) = &self.passes {
             passes.wait().await;
         }
     }
@@ -84,6 +91,12 @@ impl Manager {
     /// request times out, which delays new watches and hides the cause of outages.
     pub fn with_client(client: Client, name: &str) -> ManagerBuilder {
         ManagerBuilder::new(Connection::Client(client), name)
+    }
+
+    /// Like [`Self::builder`], for a manager that has no cluster and cannot run, as for [`Self::rbac`].
+    /// `namespace` is where the operator would run, and so the Lease's default.
+    pub fn offline(namespace: &str, name: &str) -> ManagerBuilder {
+        ManagerBuilder::new(Connection::Offline(namespace.into()), name)
     }
 
     fn new(core: Core) -> Self {
@@ -111,10 +124,10 @@ impl Manager {
     /// called once now with a sample kind, to check it.
     ///
     /// ```
-    /// # use dynwatch::{Kinds, Manager, Watch};
+    /// # use dynwatch::{KindSelector, Manager, Watch};
     /// # fn watch(manager: Manager) -> Result<(), dynwatch::Error> {
     /// let all = manager.watch_set("*.cert-manager.io".parse()?, Watch::dynamic)?;
-    /// let some = manager.watch_set(Kinds::category("managed")?, |kind| Watch::metadata(kind).labels("team=a"))?;
+    /// let some = manager.watch_set(KindSelector::category("managed")?, |kind| Watch::metadata(kind).labels("team=a"))?;
     /// # Ok(()) }
     /// ```
     ///
@@ -122,7 +135,7 @@ impl Manager {
     /// As [`Self::watch`].
     pub fn watch_set<K: 'static>(
         &self,
-        kinds: Kinds,
+        kinds: KindSelector,
         describe: impl Fn(Kind) -> Watch<K> + Send + 'static,
     ) -> Result<KindSet<K>> {
         let (core, dispatcher) = (self.core(), self.core().runtime.dispatcher.clone());
@@ -141,8 +154,8 @@ impl Manager {
     ///
     /// # Errors
     /// [`Error::Invalid`] for a malformed selector; [`Error::Stopped`].
-    pub fn namespaces_matching(&self, selector: impl Labels) -> Result<NamespaceSet> {
-        namespaces_matching(&self.core().runtime.registry, selector.into_selector()?)
+    pub fn namespaces_matching(&self, selector: impl IntoSelector) -> Result<NamespaceSet> {
+        namespaces_matching(&self.core().runtime.registry, selector.into_selector(Token)?)
     }
 
     /// Adds a controller. It starts once each of its watches has a first verdict, or after the
@@ -151,14 +164,48 @@ impl Manager {
     /// # Errors
     /// [`Error::Invalid`] for a malformed option, a name in use, or another manager's watch;
     /// [`Error::Stopped`].
-    pub fn add<K: Object>(
+    pub fn add<K: Decodable>(
         &self,
         controller: Controller<K>,
         reconciler: impl Reconciler<K>,
     ) -> Result<ControllerHandle> {
         let added =
             self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
-        added.map(|added| self.handle(added))
+        added.map(|lane| self.handle(lane))
+    }
+
+    /// Like [`Self::add`], with a function or closure for [`Reconciler::reconcile`]. Each call gets a clone of
+    /// `state`, such as a handle, a tuple of handles, an `Arc`, or `()`.
+    ///
+    /// ```
+    /// # use dynwatch::{Action, Controller, Manager, Watch};
+    /// # use k8s_openapi::api::core::v1::{Node, Pod};
+    /// # fn add(manager: Manager) -> Result<(), dynwatch::Error> {
+    /// let pods = manager.watch(Watch::<Pod>::typed())?;
+    /// let nodes = manager.watch(Watch::<Node>::typed())?;
+    /// manager.add_fn(Controller::new("pods", &pods).uses(&nodes), nodes, |pod, cx, nodes| async move {
+    ///     if let Some(name) = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) {
+    ///         println!("{} has a node: {}", cx.key(), nodes.get("", name)?.is_some());
+    ///     }
+    ///     Ok(Action::done())
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Self::add`].
+    pub fn add_fn<K, S, F>(
+        &self,
+        controller: Controller<K>,
+        state: S,
+        reconcile: impl Fn(Arc<K>, Context<K>, S) -> F + Send + Sync + 'static,
+    ) -> Result<ControllerHandle>
+    where
+        K: Decodable,
+        S: Clone + Send + Sync + 'static,
+        F: Future<Output = Result<Action, Failure>> + Send,
+    {
+        self.add(controller, FromFn { state, reconcile })
     }
 
     /// Adds a controller that reconciles everything at once.
@@ -172,17 +219,21 @@ impl Manager {
     ) -> Result<ControllerHandle> {
         let added =
             self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
-        added.map(|added| self.handle(added))
+        added.map(|lane| self.handle(lane))
     }
 
-    fn handle(&self, (slug, lane): (String, LaneId)) -> ControllerHandle {
-        ControllerHandle { core: Arc::downgrade(self.core()), slug, lane }
+    fn handle(&self, lane: LaneId) -> ControllerHandle {
+        ControllerHandle {
+            core: Arc::downgrade(self.core()),
+            lane,
+            passes: self.core().runtime.dispatcher.passes(lane),
+        }
     }
 
     /// [`Context::adopt`](crate::Context::adopt), from outside a reconcile.
     ///
     /// # Errors
-    /// As that, and [`Error::NotLeader`] on a standby.
+    /// As that, [`Error::Invalid`] for another manager's watch, and [`Error::NotLeader`] on a standby.
     pub async fn adopt<K>(
         &self,
         owner: &Owner,
@@ -208,11 +259,12 @@ impl Manager {
     async fn change_ownership(
         &self,
         owner: &Owner,
-        member: &Member,
+        member: &Arc<Member>,
         adoption: Adoption,
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         let runtime = &self.core().runtime;
+        Group::One(member.clone()).check_belongs_to(&runtime.registry)?;
         let requests = Requests {
             transport: &runtime.registry.transport,
             gate: &runtime.gate,
@@ -227,7 +279,7 @@ impl Manager {
     /// releases the Lease, ends its tasks and drops the reconcilers. Dropping the future ends all at once.
     ///
     /// # Errors
-    /// If the manager is running, or has run.
+    /// [`Error::Invalid`] if the manager is running or is offline; [`Error::Stopped`] if it has run.
     pub async fn run(self, shutdown: impl Future) -> Result<()> {
         self.core().run(shutdown).await
     }

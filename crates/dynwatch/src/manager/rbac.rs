@@ -1,6 +1,9 @@
 //! Derives roles from what a manager has declared.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use kube::core::DynamicObject;
 use serde_json::{Value, json};
@@ -11,7 +14,7 @@ use crate::{
     controller::Role,
     error::Result,
     informer::{Informer, Namespaces},
-    text::check_subdomain,
+    names::check_subdomain,
     watch::{Group, Rule, Set},
 };
 
@@ -25,6 +28,7 @@ pub struct Rbac {
     service_account: String,
     crds: bool,
     events: bool,
+    status: bool,
 }
 
 impl Rbac {
@@ -35,6 +39,7 @@ impl Rbac {
             service_account: service_account.trim().into(),
             crds: false,
             events: false,
+            status: true,
         }
     }
 
@@ -44,10 +49,33 @@ impl Rbac {
         self
     }
 
-    /// Also allows [`Context::publish`](crate::Context::publish). Off by default.
+    /// Also allows [`Context::publish_event`](crate::Context::publish_event). Off by default.
     pub fn events(mut self, allowed: bool) -> Self {
         self.events = allowed;
         self
+    }
+
+    /// Allows writing the status of primaries, and of what a world controller reports on. On by default.
+    pub fn status(mut self, allowed: bool) -> Self {
+        self.status = allowed;
+        self
+    }
+}
+
+/// The roles and bindings from [`Manager::rbac`]. They print as a JSON `List`, ready for `kubectl apply`.
+#[derive(Clone, Debug)]
+pub struct Roles(Vec<DynamicObject>);
+
+impl Roles {
+    /// Each role, followed by its binding.
+    pub fn iter(&self) -> impl Iterator<Item = &DynamicObject> {
+        self.0.iter()
+    }
+}
+
+impl fmt::Display for Roles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", json!({"apiVersion": "v1", "kind": "List", "items": self.0}))
     }
 }
 
@@ -160,16 +188,27 @@ impl Manager {
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
     /// outside their owner's namespace. What you do with [`Self::client`] is not covered.
     ///
+    /// ```
+    /// # use dynwatch::{Manager, Rbac, Watch};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), dynwatch::Error> {
+    /// let manager = Manager::offline("operators", "my-operator").build()?;
+    /// let _routes = manager.watch(Watch::dynamic("route.openshift.io/v1/Route".parse()?).plural("routes"))?;
+    /// let roles = manager.rbac(Rbac::new("operators", "my-operator").crds(true))?;
+    /// assert!(roles.to_string().contains(r#""routes""#));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Invalid`] for a dynamic watch without a [plural](crate::Watch::plural), a set of kinds that
     /// is not a group, or a malformed name.
-    pub fn rbac(&self, options: Rbac) -> Result<Vec<DynamicObject>> {
+    pub fn rbac(&self, options: Rbac) -> Result<Roles> {
         let (core, mut rules) = (self.core(), Rules::default());
         let (namespace, account) = (Namespaces::check_one(&options.namespace)?, &options.service_account);
         check_subdomain(account)
             .map_err(|why| Error::invalid("service account", account, format!("it {why}")))?;
 
-        let sets: Vec<_> = core.sets.lock().iter().filter_map(std::sync::Weak::upgrade).collect();
+        let sets = core.sets();
         for set in &sets {
             rules.allow(&Target::of_set(set)?, &["list", "watch"]);
         }
@@ -192,7 +231,9 @@ impl Manager {
                     let is_finalized =
                         station.settings.finalizer.is_some() || (*role == Role::Reported && owns_any);
                     rules.allow(&target, if is_finalized { &["get", "patch"] } else { &["get"] });
-                    rules.allow(&target.sub("status"), &["patch"]);
+                    if options.status {
+                        rules.allow(&target.sub("status"), &["patch"]);
+                    }
                     if owns_any {
                         // OpenShift asks for this before a reference may block its owner's deletion.
                         rules.allow(&target.sub("finalizers"), &["update"]);
@@ -227,6 +268,8 @@ impl Manager {
         }
         let manifests = rules
             .manifests(account, &json!({"kind": "ServiceAccount", "namespace": namespace, "name": account}));
-        serde_json::from_value(manifests.into()).map_err(|why| Error::invalid("role", account, why))
+        serde_json::from_value(manifests.into())
+            .map(Roles)
+            .map_err(|why| Error::invalid("role", account, why))
     }
 }

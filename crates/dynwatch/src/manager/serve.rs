@@ -28,7 +28,7 @@ impl Manager {
     /// | `/healthz` | 200 |
     /// | `/readyz` | 200, or 503 with the reasons from [`Self::check_ready`] |
     /// | `/metrics` | [`Self::metrics`] |
-    /// | `/debug/watches` | [`Self::watches`] as JSON |
+    /// | `/debug/watches` | [`Self::watch_statuses`] as JSON |
     ///
     /// Nobody is authenticated, so keep the port inside the cluster.
     ///
@@ -79,7 +79,7 @@ fn answer<B>(core: &Core, request: &Request<B>) -> Response<String> {
         },
         "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, core.metrics()),
         "/debug/watches" => {
-            (StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(core.watches())))
+            (StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(core.watch_statuses())))
         }
         _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /debug/watches\n".into()),
     };

@@ -8,9 +8,9 @@ use crate::{Key, error::Result};
 
 /// A type that objects can be decoded to: k8s-openapi's, those from kube's derive, `DynamicObject`,
 /// `kube::core::Object` and `PartialObjectMeta`. It is implemented for all that qualify.
-pub trait Object: Resource + DeserializeOwned + Send + Sync + 'static {}
+pub trait Decodable: Resource + DeserializeOwned + Send + Sync + 'static {}
 
-impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Object for K {}
+impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 
 /// One state of a cached object. It is cheap to clone, and gives metadata without decoding.
 pub struct Entry<K> {
@@ -88,7 +88,7 @@ impl<K> Entry<K> {
     }
 }
 
-impl<K: Object> Entry<K> {
+impl<K: Decodable> Entry<K> {
     /// Decodes the object. It has no `managedFields`.
     ///
     /// # Errors

@@ -4,8 +4,9 @@ mod entry;
 mod record;
 mod scan;
 
-pub use entry::{Entry, Object};
+pub use entry::{Decodable, Entry};
 pub(crate) use record::{
-    Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of, version_number,
+    Decoded, LastDecoded, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,
+    version_number,
 };
 pub(crate) use scan::{Page, Scanner, WatchEvent};

@@ -105,8 +105,10 @@ struct Stored {
     reconciled: AtomicBool,
     /// The last list that held the object.
     listed: AtomicU32,
-    decoded: OnceLock<Arc<dyn Any + Send + Sync>>,
+    decoded: OnceLock<Decoded>,
 }
+
+pub(crate) type Decoded = Arc<dyn Any + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Record(Arc<Stored>);
@@ -252,13 +254,13 @@ impl Record {
         }
     }
 
-    pub fn kept<K: Send + Sync + 'static>(&self) -> Option<Arc<K>> {
-        self.0.decoded.get()?.clone().downcast().ok()
+    pub fn kept(&self) -> Option<&Decoded> {
+        self.0.decoded.get()
     }
 
     /// Decodes as the watch's type. A failure is logged once, until the object decodes again.
     pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self, keep: bool) -> Result<Arc<K>> {
-        if let Some(kept) = self.kept() {
+        if let Some(kept) = self.kept().and_then(|kept| kept.clone().downcast().ok()) {
             return Ok(kept);
         }
         let object = Arc::new(self.parse::<K>().inspect_err(|error| {
@@ -285,6 +287,27 @@ impl Record {
             let reason = one_line(&format!("{} at {}", without_values(&error), cut(path, 120)));
             Error::Decode { kind: self.kind().into(), key: self.key(), reason }
         })
+    }
+}
+
+/// The object that one worker decoded last. A key that was triggered while it ran, as by its children,
+/// often runs again at once and unchanged, and then need not be decoded again.
+#[derive(Default)]
+pub(crate) struct LastDecoded(Option<(Record, Decoded)>);
+
+impl LastDecoded {
+    pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(
+        &mut self,
+        record: &Record,
+        keep: bool,
+    ) -> Result<Arc<K>> {
+        let last = self.0.take().filter(|(last, _)| last.address() == record.address());
+        let object: Arc<K> = match last.and_then(|(_, object)| object.downcast().ok()) {
+            Some(object) => object,
+            None => record.decode(keep)?,
+        };
+        self.0 = Some((record.clone(), object.clone()));
+        Ok(object)
     }
 }
 

@@ -13,9 +13,9 @@ use serde::{
 use serde_json::value::RawValue;
 
 use super::record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of};
-use crate::{kind::Served, text::without_values};
+use crate::{served::Served, text::without_values};
 
-const KEPT_BUFFER_BYTES: usize = 64 << 10;
+const KEPT_BUFFER_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
 pub(crate) enum WatchEvent {

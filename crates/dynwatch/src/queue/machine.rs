@@ -11,7 +11,7 @@ use std::{
 
 use hashbrown::{HashMap, HashSet};
 
-use crate::{availability::Wait, pace::Backoff, tasks::after};
+use crate::{pace::Backoff, state::Wait, tasks::after};
 
 /// Low-priority work that has waited this long gets every other turn of its lane.
 pub(super) const AGED: Duration = Duration::from_secs(1);

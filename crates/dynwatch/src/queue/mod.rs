@@ -24,7 +24,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Key,
-    availability::Wait,
+    object::LastDecoded,
+    state::Wait,
     tasks::{Tasks, sleep_until},
     watch::Member,
 };
@@ -57,12 +58,18 @@ impl Hash for Work {
 }
 
 pub(crate) trait Runner: Send + Sync {
-    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome>;
+    fn run<'a>(
+        &'a self,
+        work: &'a Work,
+        queued_for: Duration,
+        decoded: &'a mut LastDecoded,
+    ) -> BoxFuture<'a, Outcome>;
 }
 
 struct Slot {
-    runner: Box<dyn Runner>,
-    stop: CancellationToken,
+    runner: Arc<dyn Runner>,
+    /// Cancelled when the lane is removed or the term ends. One token for both is cheaper to wait on.
+    cancel: Option<CancellationToken>,
     passes: TaskTracker,
 }
 
@@ -70,14 +77,14 @@ struct Job {
     lane: LaneId,
     work: Work,
     queued_for: Duration,
-    slot: Arc<Slot>,
-    term: CancellationToken,
+    runner: Arc<dyn Runner>,
+    cancel: CancellationToken,
     _counted: [tokio_util::task::task_tracker::TaskTrackerToken; 2],
 }
 
 struct State {
     queue: Queue<Work>,
-    slots: HashMap<LaneId, Arc<Slot>>,
+    slots: HashMap<LaneId, Slot>,
     /// Keys start only during a term, and are cancelled when it is.
     term: Option<CancellationToken>,
     draining: bool,
@@ -124,15 +131,15 @@ impl Dispatcher {
         let State { queue, slots, term, draining, alarm } = &mut *state;
         while let Some(term) = term.as_ref().filter(|_| !*draining)
             && let Some((lane, work, queued_for)) = queue.start(now)
+            && let Some(slot) = slots.get_mut(&lane)
         {
-            let slot = slots[&lane].clone();
             jobs.push(Job {
                 lane,
                 work,
                 queued_for,
-                term: term.clone(),
+                cancel: slot.cancel.get_or_insert_with(|| term.child_token()).clone(),
                 _counted: [self.passes.token(), slot.passes.token()],
-                slot,
+                runner: slot.runner.clone(),
             });
         }
         if let Some(next) = queue.next_timer().filter(|&next| alarm.is_none_or(|alarm| next < alarm)) {
@@ -147,19 +154,18 @@ impl Dispatcher {
     }
 
     async fn work(self: Arc<Self>, first: Job) {
-        let mut next = Some(first);
+        let (mut next, mut decoded) = (Some(first), LastDecoded::default());
         while let Some(job) = next {
             let outcome = tokio::select! {
                 biased;
-                () = job.term.cancelled() => Outcome { requeue_after: Some(Duration::ZERO), ..Outcome::default() },
-                () = job.slot.stop.cancelled() => Outcome::default(),
-                outcome = AssertUnwindSafe(job.slot.runner.run(&job.work, job.queued_for)).catch_unwind() => {
+                () = job.cancel.cancelled() => Outcome { requeue_after: Some(Duration::ZERO), ..Outcome::default() },
+                outcome = AssertUnwindSafe(job.runner.run(&job.work, job.queued_for, &mut decoded)).catch_unwind() => {
                     outcome.unwrap_or(Outcome { retry: true, ..Outcome::default() })
                 }
             };
             let ((), mut jobs) =
                 self.change_and_take(|state, now| state.queue.finish(job.lane, job.work, outcome, now));
-            drop((job.slot, job._counted));
+            drop((job.runner, job._counted));
             next = jobs.pop();
             jobs.into_iter().for_each(|job| self.spawn(job));
             // A run of reconciles that never wait must not starve the informers.
@@ -185,8 +191,8 @@ impl Dispatcher {
     pub fn add_lane<T>(&self, options: LaneOptions, make: impl FnOnce(LaneId) -> (Box<dyn Runner>, T)) -> T {
         let lane = self.state.lock().queue.add_lane(options);
         let (runner, made) = make(lane);
-        let slot = Slot { runner, stop: CancellationToken::new(), passes: TaskTracker::new() };
-        self.state.lock().slots.insert(lane, slot.into());
+        let slot = Slot { runner: runner.into(), cancel: None, passes: TaskTracker::new() };
+        self.state.lock().slots.insert(lane, slot);
         made
     }
 
@@ -194,16 +200,22 @@ impl Dispatcher {
         self.change(|state, _| state.queue.open(lane));
     }
 
-    /// Cancels the lane's reconciles. The tracker tells when they have ended.
-    pub fn remove_lane(&self, lane: LaneId) -> Option<TaskTracker> {
+    /// Tells when the lane has been removed and its reconciles have ended.
+    pub fn passes(&self, lane: LaneId) -> Option<TaskTracker> {
+        Some(self.state.lock().slots.get(&lane)?.passes.clone())
+    }
+
+    /// Cancels the lane's reconciles.
+    pub fn remove_lane(&self, lane: LaneId) {
         let slot = {
             let mut state = self.state.lock();
             state.queue.remove_lane(lane);
-            state.slots.remove(&lane)?
+            state.slots.remove(&lane)
         };
-        slot.stop.cancel();
-        slot.passes.close();
-        Some(slot.passes.clone())
+        if let Some(slot) = slot {
+            slot.cancel.inspect(|cancel| cancel.cancel());
+            slot.passes.close();
+        }
     }
 
     pub fn add(self: &Arc<Self>, lane: LaneId, work: Work, priority: Priority) {
@@ -233,7 +245,12 @@ impl Dispatcher {
 
     /// Cancels the running reconciles. They are queued again for the next term.
     pub fn end_term(&self) {
-        let term = self.state.lock().term.take();
+        let term = {
+            let mut state = self.state.lock();
+            // The term's token reaches those that have been handed out.
+            state.slots.values_mut().for_each(|slot| slot.cancel = None);
+            state.term.take()
+        };
         term.inspect(|term| term.cancel());
     }
 

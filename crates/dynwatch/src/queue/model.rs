@@ -8,7 +8,7 @@ use std::{
 use proptest::prelude::*;
 
 use super::machine::*;
-use crate::{availability::Wait, testing::seeded};
+use crate::{state::Wait, testing::seeded};
 
 const FIRST: Duration = Duration::from_millis(100);
 const OPTIONS: LaneOptions = LaneOptions { concurrency: 2, backoff: (FIRST, Duration::from_millis(800)) };

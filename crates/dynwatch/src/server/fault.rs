@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use kube::core::Status;
 
-use crate::{Error, text::one_line};
+use crate::{ApiError, Error, text::one_line};
 
 /// No server asks for more; a proxy that does must not stop a watch for good.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -51,16 +51,15 @@ impl Fault {
         self.code() == Some(429) && self.says("storage is (re)initializing")
     }
 
+    /// `request` reads like `apply Secret shop/tls`.
+    pub fn during(self, request: String) -> Error {
+        match self {
+            Self::Refused { status, .. } => ApiError::new(one_line(&request), status).into(),
+            other => Error::Connection { request: one_line(&request), reason: other.to_string() },
+        }
+    }
+
     pub fn retry_after(&self) -> Duration {
         if let Self::Refused { retry_after: Some(delay), .. } = self { *delay } else { Duration::ZERO }
-    }
-}
-
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        match fault {
-            Fault::Refused { status, .. } => Self::Api(status),
-            other => Self::Connection(other.to_string()),
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Fault;
 
-const KEPT_BUFFER_BYTES: usize = 64 << 10;
+const KEPT_BUFFER_BYTES: usize = 16 << 10;
 
 pub(super) struct Lines {
     partial: Vec<u8>,

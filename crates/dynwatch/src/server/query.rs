@@ -7,10 +7,10 @@ use kube::{client::Body, core::Selector};
 
 use super::{Fault, Transport};
 use crate::{
-    kind::Served,
     object::{Page, Scanner},
     pace::Backoff,
     selector::Fields,
+    served::Served,
 };
 
 /// Aggregated servers need not know the metadata forms, hence the plain fallback.

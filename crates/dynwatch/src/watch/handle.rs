@@ -8,7 +8,7 @@ use futures::Stream;
 
 use super::{Group, ReadinessRule};
 use crate::{
-    Availability, Cache, Error, Key, Kind, Object, State, Unavailable,
+    Availability, Cache, Decodable, Error, Key, Kind, State,
     cache::Reading,
     error::Result,
     informer::{Claim, Informer, LaneView, Registry, View},
@@ -40,7 +40,7 @@ impl Member {
         self.informer().view()
     }
 
-    pub fn installed<K>(&self, view: &View) -> Result<Option<Cache<K>>, Unavailable> {
+    pub fn installed<K>(&self, view: &View) -> Result<Option<Cache<K>>> {
         Ok(view
             .installed(&view.availability)?
             .then(|| Cache::new(view.stores.clone(), None, self.reading.clone())))
@@ -94,9 +94,9 @@ impl<K> Handle<K> {
     /// The cache if the kind is installed, or `None` if it is known not to be.
     ///
     /// # Errors
-    /// When it is not known: the watch, or one of its namespaces, is `Probing`, `Syncing`, `Forbidden`
-    /// or `Failing`. So a cache that has not synced can never be read as empty.
-    pub fn installed(&self) -> Result<Option<Cache<K>>, Unavailable> {
+    /// [`Error::Unavailable`] when it is not known: the watch, or one of its namespaces, is `Probing`,
+    /// `Syncing`, `Forbidden` or `Failing`. So a cache that has not synced can never be read as empty.
+    pub fn installed(&self) -> Result<Option<Cache<K>>> {
         self.member.installed(&self.member.view())
     }
 
@@ -115,7 +115,7 @@ impl<K> Handle<K> {
 
     /// The state right now, and then each change of state or version, until the manager stops. A reader
     /// that falls 64 changes behind misses the oldest. The stream keeps the watch running.
-    pub fn changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + 'static + use<K> {
+    pub fn availability_changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + 'static + use<K> {
         Group::One(self.member.clone()).changes()
     }
 
@@ -124,7 +124,7 @@ impl<K> Handle<K> {
     /// # Errors
     /// [`Error::Stopped`] if the manager stops first.
     pub async fn wait_for(&self, state: State) -> Result<Availability> {
-        let mut changes = self.changes();
+        let mut changes = self.availability_changes();
         while let Some(availability) = futures::StreamExt::next(&mut changes).await {
             if availability.state() == state {
                 return Ok(availability);
@@ -134,7 +134,7 @@ impl<K> Handle<K> {
     }
 }
 
-impl<K: Object> Handle<K> {
+impl<K: Decodable> Handle<K> {
     /// An object from the cache; `None` also if the kind is not installed. `namespace` is ignored for a
     /// cluster-scoped kind.
     ///

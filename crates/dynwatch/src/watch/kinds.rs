@@ -3,17 +3,18 @@ use std::{fmt, str::FromStr};
 use kube::core::Selector;
 
 use crate::{
-    Error, Labels,
+    Error, IntoSelector,
     error::Result,
     kind::canonical_group,
-    text::{check_label, check_subdomain},
+    names::{check_label, check_subdomain},
+    sealed::Token,
 };
 
 /// Describes a set of kinds, for [`Manager::watch_set`](crate::Manager::watch_set).
 ///
-/// `"*.example.com".parse()` is the same as [`Kinds::group`].
+/// `"*.example.com".parse()` is the same as [`KindSelector::group`].
 #[derive(Clone, Debug)]
-pub struct Kinds(pub(crate) Rule);
+pub struct KindSelector(pub(crate) Rule);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Rule {
@@ -22,7 +23,7 @@ pub(crate) enum Rule {
     CrdLabels(Selector),
 }
 
-impl Kinds {
+impl KindSelector {
     /// Every kind of an API group that can be listed and watched. The core group is `core`.
     ///
     /// # Errors
@@ -47,12 +48,12 @@ impl Kinds {
     ///
     /// # Errors
     /// [`Error::Invalid`] for a malformed selector.
-    pub fn crd_labels(selector: impl Labels) -> Result<Self> {
-        Ok(Self(Rule::CrdLabels(selector.into_selector()?)))
+    pub fn crd_labels(selector: impl IntoSelector) -> Result<Self> {
+        Ok(Self(Rule::CrdLabels(selector.into_selector(Token)?)))
     }
 }
 
-impl FromStr for Kinds {
+impl FromStr for KindSelector {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -64,7 +65,7 @@ impl FromStr for Kinds {
     }
 }
 
-impl fmt::Display for Kinds {
+impl fmt::Display for KindSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Rule::Group(group) if group.is_empty() => f.write_str("*.core"),

@@ -1,6 +1,7 @@
 //! Describing a watch, and the handles that read it.
 
 mod handle;
+mod keeper;
 mod kinds;
 mod namespaces;
 mod set;
@@ -10,7 +11,7 @@ use std::{fmt, marker::PhantomData, sync::Arc};
 
 pub use handle::Handle;
 pub(crate) use handle::Member;
-pub use kinds::Kinds;
+pub use kinds::KindSelector;
 pub(crate) use kinds::Rule;
 use kube::{
     Resource,
@@ -23,15 +24,15 @@ pub use source::Source;
 pub(crate) use source::{Group, SourceListener};
 
 use crate::{
-    Error, Kind, Labels, NamespaceSet, Object, Readiness,
+    Decodable, Error, IntoSelector, Kind, NamespaceSet, Readiness,
     cache::{Index, Reading},
     error::Result,
     informer::{Identity, Namespaces, Registry},
+    names::check_label,
     object::Record,
+    sealed::Token,
     selector::Fields,
     server::Selection,
-    tasks::contain,
-    text::check_label,
 };
 
 pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
@@ -76,7 +77,7 @@ impl Watch<PartialObjectMeta> {
     }
 }
 
-impl<K: Object> Watch<K> {
+impl<K: Decodable> Watch<K> {
     /// Watches the kind of a Rust type, in that type's version. `PartialObjectMeta<T>` watches only the
     /// metadata of `T`.
     pub fn typed() -> Self
@@ -110,8 +111,12 @@ impl<K: Object> Watch<K> {
     }
 
     /// Watches only objects whose labels match. It replaces an earlier selector.
-    pub fn labels(self, selector: impl Labels) -> Self {
-        self.set(selector.into_selector(), |watch, labels| watch.identity.selection.labels = labels)
+    ///
+    /// An object that stops matching only leaves the watch: it keeps its children and finalizers, so that
+    /// another shard can take it over. For a label that switches a feature on, watch all objects, test the
+    /// label in the reconciler, and [prune](crate::Action::prune).
+    pub fn labels(self, selector: impl IntoSelector) -> Self {
+        self.set(selector.into_selector(Token), |watch, labels| watch.identity.selection.labels = labels)
     }
 
     /// Watches only objects whose fields match, as in `metadata.name=web`. It replaces an earlier
@@ -139,28 +144,22 @@ impl<K: Object> Watch<K> {
     /// Adds an index for [`Cache::indexed`](crate::Cache::indexed).
     ///
     /// `values` runs on every change while the cache is locked, so it must be quick and must not read a
-    /// cache. An object that does not decode is in no index.
+    /// cache. Each change is decoded for it, and an object that does not decode is in no index.
     pub fn index<V: IntoIterator<Item = String>>(
         self,
         name: &str,
         values: impl Fn(&K) -> V + Send + Sync + 'static,
     ) -> Self {
-        let values = Box::new(move |record: &Record| {
-            let values = record
-                .decode(false)
-                .ok()
-                .and_then(|object| contain("an index", || Vec::from_iter(values(&object))));
-            values.unwrap_or_default()
-        });
         let index = match self.reading.indexes.iter().any(|index| index.name == name) {
             true => Err(Error::invalid("index", name, "the watch already has one of that name")),
-            false => Ok(Index { name: name.into(), values }),
+            false => Ok(Index::new(name, values)),
         };
         self.set(index, |watch, index| watch.reading.indexes.push(index.into()))
     }
 
     /// Keeps each object decoded once it has been read, so that reading it again is a pointer copy. That
-    /// adds the decoded size to the memory used. Off by default.
+    /// adds the decoded size to the memory used. Off by default. If equal watches have different Rust types,
+    /// only the first type read is kept.
     pub fn keep_decoded(mut self) -> Self {
         self.reading.keep_decoded = true;
         self

@@ -20,8 +20,7 @@ pub(crate) fn namespaces_matching(registry: &Arc<Registry>, selector: Selector) 
     let members = sender.clone();
     let task = registry.tasks.spawn(async move {
         let changed = Arc::new(Notify::new());
-        let notify = changed.clone();
-        let _listening = Group::of(&namespaces).listen(Arc::new(move |_, _| notify.notify_one()));
+        let _listening = Group::of(&namespaces).notify(&changed);
         loop {
             let now = current(&namespaces);
             // Once known, the names stand through an outage or a 403: losing them would empty caches.

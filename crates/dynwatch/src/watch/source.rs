@@ -8,11 +8,13 @@ use std::{
 
 use futures::{Stream, StreamExt, future::OptionFuture, task::AtomicWaker};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::{Member, set::Set};
 use crate::{
-    Availability, Handle, KindSet,
+    Availability, Error, Handle, KindSet, Unavailable,
     informer::{Event, Registry, Subscription},
+    sealed::Token,
     tasks::contain,
 };
 
@@ -27,14 +29,14 @@ mod sealed {
     pub struct Erased(pub(super) super::Group);
 
     pub trait Sealed {
-        fn erased(&self) -> Erased;
+        fn erased(&self, _: super::Token) -> Erased;
     }
 }
 
 impl<K> Source<K> for Handle<K> {}
 
 impl<K> sealed::Sealed for Handle<K> {
-    fn erased(&self) -> sealed::Erased {
+    fn erased(&self, _: Token) -> sealed::Erased {
         sealed::Erased(Group::One(self.member.clone()))
     }
 }
@@ -42,7 +44,7 @@ impl<K> sealed::Sealed for Handle<K> {
 impl<K> Source<K> for KindSet<K> {}
 
 impl<K> sealed::Sealed for KindSet<K> {
-    fn erased(&self) -> sealed::Erased {
+    fn erased(&self, _: Token) -> sealed::Erased {
         sealed::Erased(Group::Set(self.set.clone()))
     }
 }
@@ -57,7 +59,7 @@ pub(crate) enum Group {
 
 impl Group {
     pub fn of<K>(source: &impl Source<K>) -> Self {
-        source.erased().0
+        source.erased(Token).0
     }
 
     pub fn members(&self) -> Vec<Arc<Member>> {
@@ -65,6 +67,16 @@ impl Group {
             Self::One(member) => vec![member.clone()],
             Self::Set(set) => set.members(),
         }
+    }
+
+    /// The ids of the members of all `groups`.
+    pub fn ids<'a>(groups: impl Iterator<Item = &'a Self>) -> Vec<u64> {
+        groups.flat_map(Self::members).map(|member| member.id()).collect()
+    }
+
+    /// Fails while a set's members are not known.
+    pub fn check_enumerated(&self) -> Result<(), Unavailable> {
+        if let Self::Set(set) = self { set.check_enumerated() } else { Ok(()) }
     }
 
     /// Visits the members in an API group. It runs for every event, so it allocates nothing for one watch.
@@ -91,11 +103,18 @@ impl Group {
         }
     }
 
-    pub fn registry(&self) -> &Weak<Registry> {
+    fn registry(&self) -> &Weak<Registry> {
         match self {
             Self::One(member) => &member.registry,
             Self::Set(set) => &set.registry,
         }
+    }
+
+    pub fn check_belongs_to(&self, registry: &Registry) -> Result<(), Error> {
+        let belongs = std::ptr::eq(self.registry().as_ptr(), registry);
+        belongs
+            .then_some(())
+            .ok_or_else(|| Error::invalid("watch", &self.name(), "it belongs to another manager"))
     }
 
     pub fn name(&self) -> String {
@@ -126,6 +145,12 @@ impl Group {
             }
             Self::Set(set) => set.listeners.add(listener),
         }
+    }
+
+    /// Wakes `notify` on every event.
+    pub fn notify(&self, notify: &Arc<Notify>) -> Subscription {
+        let notify = notify.clone();
+        self.listen(Arc::new(move |_, _| notify.notify_one()))
     }
 
     /// Listens from now on, after a replay of what is there.

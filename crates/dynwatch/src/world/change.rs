@@ -14,7 +14,8 @@ use crate::{
 pub enum ChangeType {
     /// The object is new, or was listed when its watch became readable.
     Added,
-    /// The object has changed, or was replaced by one of the same name.
+    /// The object has changed or was replaced by one of the same name, or the last pass left work for it
+    /// undone: a status write failed, or pruning had to wait.
     Updated,
     /// The object has been deleted, or has stopped matching the watch's selectors.
     Deleted,
@@ -91,6 +92,13 @@ impl Batch {
     ) {
         let sources = if matches!(source, Group::Set(_)) { vec![source.clone()] } else { Vec::new() };
         self.push(Noted { change: Change { member: member.clone(), key, type_, sources }, unseen: created });
+    }
+
+    /// Notes an update, unless something is noted of the object already.
+    pub fn revisit(&mut self, member: &Arc<Member>, key: &Key) {
+        if !self.changes.contains_key(&(member.id(), Some(key.clone()))) {
+            self.note(&Group::One(member.clone()), member, Some(key.clone()), ChangeType::Updated, false);
+        }
     }
 
     fn push(&mut self, mut later: Noted) {

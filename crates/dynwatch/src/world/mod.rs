@@ -31,7 +31,7 @@ use crate::{
 /// manager.add_world(WorldController::new("census").watches(&routes), move |world: World| {
 ///     let routes = routes.clone();
 ///     async move {
-///         println!("{} Routes after {} changes", world.list(&routes)?.len(), world.changes().len());
+///         println!("{} Routes after {} changes", world.entries(&routes)?.len(), world.changes().len());
 ///         Ok(())
 ///     }
 /// })?;
@@ -49,6 +49,12 @@ where
 {
     fn reconcile(&self, world: World) -> impl Future<Output = Result<(), Failure>> + Send {
         self(world)
+    }
+}
+
+impl<R: WorldReconciler> WorldReconciler for Arc<R> {
+    fn reconcile(&self, world: World) -> impl Future<Output = Result<(), Failure>> + Send {
+        R::reconcile(self, world)
     }
 }
 
@@ -84,8 +90,9 @@ impl WorldController {
         self.declare(Role::Owned, watch)
     }
 
-    /// Adds a watch whose objects get a status or children from the reconciler. It differs from
-    /// [`Self::watches`] only in the rights that [`Manager::rbac`](crate::Manager::rbac) asks for.
+    /// Adds a watch whose objects get a status or children from the reconciler. Unlike with
+    /// [`Self::watches`], [`Manager::rbac`](crate::Manager::rbac) asks for the rights to write them, and one that
+    /// has adopted children in another namespace gets the finalizer that deletes those.
     pub fn reports_on<K>(self, watch: &impl Source<K>) -> Self {
         self.declare(Role::Reported, watch)
     }

@@ -18,12 +18,14 @@ use super::{
 };
 use crate::{
     Key,
-    controller::{Setback, Station},
+    controller::{Role, Setback, Station},
+    error::Result,
     informer::{Cause, Event, Subscription},
+    object::{LastDecoded, Record},
     queue::{Outcome, Priority, Runner, Work},
     tasks::{after, sleep_until},
     watch::{Group, Member},
-    writes::Memory,
+    writes::{Memory, Scope},
 };
 
 const STATUS_WRITES_AT_ONCE: usize = 8;
@@ -66,12 +68,17 @@ impl Inbox {
             }
             Event::Object { .. } | Event::Availability { .. } => return,
         };
-        self.note(source, member, object.map(|object| object.key()), type_, created);
+        self.fresh.lock().note(source, member, object.map(|object| object.key()), type_, created);
+        self.changed.notify_one();
     }
 
-    fn note(&self, source: &Group, member: &Arc<Member>, key: Option<Key>, type_: ChangeType, created: bool) {
-        self.fresh.lock().note(source, member, key, type_, created);
-        self.changed.notify_one();
+    /// Puts an object among the next pass's changes, without asking for that pass.
+    fn revisit(&self, world: &World, subject: &Subject) {
+        if let Some((watch, key)) = subject
+            && let Some((member, _)) = world.0.views.get(watch)
+        {
+            self.fresh.lock().revisit(member, key);
+        }
     }
 
     fn ask_for_pass(&self, at: Instant) {
@@ -128,8 +135,23 @@ impl Drop for EndsWorld<'_> {
     }
 }
 
+/// An edit that arrives during a status write is held back, and would be lost if the write failed or was
+/// cancelled.
+struct Revisits<'a>(&'a Inbox, &'a World, &'a Subject);
+
+impl Drop for Revisits<'_> {
+    fn drop(&mut self) {
+        self.0.revisit(self.1, self.2);
+    }
+}
+
 impl<R: WorldReconciler> Runner for Passes<R> {
-    fn run<'a>(&'a self, _: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome> {
+    fn run<'a>(
+        &'a self,
+        _: &'a Work,
+        queued_for: Duration,
+        _: &'a mut LastDecoded,
+    ) -> BoxFuture<'a, Outcome> {
         let span = tracing::info_span!("reconcile", controller = self.inbox.station.settings.name);
         Box::pin(self.pass(queued_for).instrument(span))
     }
@@ -169,16 +191,19 @@ impl<R: WorldReconciler> Passes<R> {
         let prunes = std::mem::take(&mut world.0.writes.lock().prunes);
         let succeeded = setbacks.is_empty();
         for (scope, kind) in prunes.into_iter().filter(|_| succeeded) {
-            setbacks.extend(scope.prune(&[kind]).await.err().map(Setback::from));
+            setbacks.extend(self.prune(&world, &scope, kind).await.err().map(Setback::from));
         }
         setbacks.extend(self.write_statuses(&world).await);
-        setbacks.extend(self.release_children(&world).await);
+        setbacks.extend(self.keep_children_finalizers(&world).await);
 
         let Writes { scopes, mut memory, requeue_after, .. } =
             std::mem::replace(&mut *world.0.writes.lock(), Writes { ended: true, ..Writes::default() });
         let mut outcome = Outcome::default();
         for (subject, scope) in scopes {
             let (remembered, waits) = scope.conclude(world.0.is_full && succeeded);
+            if !waits.is_empty() {
+                self.inbox.revisit(&world, &subject);
+            }
             memory.insert(subject, remembered);
             outcome.waits.extend(waits);
         }
@@ -206,6 +231,21 @@ impl<R: WorldReconciler> Passes<R> {
         outcome
     }
 
+    /// The children of a workflow's step that did not run would look unwanted.
+    async fn prune(&self, world: &World, scope: &Scope, kind: Group) -> Result<()> {
+        let (kinds, left_out) = ([kind], world.0.writes.lock().left_out.clone());
+        if !left_out.unchanged && left_out.unknown.is_empty() {
+            return scope.prune(&kinds).await;
+        }
+        if !scope.unwanted(&kinds)?.is_empty() {
+            match left_out.unknown.is_empty() {
+                true => self.inbox.ask_for_pass(Instant::now()),
+                false => left_out.unknown.into_iter().for_each(|wait| scope.wait_for(wait)),
+            }
+        }
+        Ok(())
+    }
+
     async fn write_statuses(&self, world: &World) -> Vec<Setback> {
         let scopes: Vec<_> = world
             .0
@@ -215,12 +255,13 @@ impl<R: WorldReconciler> Passes<R> {
             .iter()
             .map(|(subject, scope)| (subject.clone(), scope.clone()))
             .collect();
-        let write = async |(subject, scope): (Subject, Arc<crate::writes::Scope>)| -> Result<(), Setback> {
-            if scope.write_status().await?
-                && let Some((watch, key)) = subject
-                && let Some((member, _)) = world.0.views.get(&watch)
-            {
-                self.inbox.note(&Group::One(member.clone()), member, Some(key), ChangeType::Updated, false);
+        let write = async |(subject, scope): (Subject, Arc<Scope>)| -> Result<(), Setback> {
+            let revisits = Revisits(&self.inbox, world, &subject);
+            if scope.write_status().await? {
+                drop(revisits);
+                self.inbox.changed.notify_one();
+            } else {
+                std::mem::forget(revisits);
             }
             Ok(())
         };
@@ -231,19 +272,23 @@ impl<R: WorldReconciler> Passes<R> {
         results.into_iter().filter_map(Result::err).collect()
     }
 
-    /// Owners with annotated children carry a finalizer, which no `cleanup` hook is here to remove.
-    async fn release_children(&self, world: &World) -> Vec<Setback> {
-        let finalizer = &self.inbox.station.writer.children_finalizer;
-        let mut setbacks = Vec::new();
-        for (member, view) in world.0.views.values().filter(|_| !self.inbox.station.writer.owned.is_empty()) {
-            let held: Vec<_> = view
-                .readable()
-                .filter(|owner| owner.is_deleting() && owner.finalizers().contains(finalizer))
-                .collect();
-            for owner in held {
-                setbacks.extend(
-                    world.scope(Some((member, &owner))).release_children().await.err().map(Setback::from),
-                );
+    /// Puts the finalizer on owners of annotated children, and sees to those that are being deleted.
+    async fn keep_children_finalizers(&self, world: &World) -> Vec<Setback> {
+        let (station, mut setbacks) = (&self.inbox.station, Vec::new());
+        let (writer, reported) = (&station.writer, Group::ids(station.settings.with(&[Role::Reported])));
+        for (member, view) in world.0.views.values().filter(|_| !writer.owned.is_empty()) {
+            let is_reported = reported.contains(&member.id());
+            let is_due = |owner: &Record| match owner.is_deleting() {
+                true => owner.finalizers().contains(&writer.children_finalizer),
+                false => is_reported && writer.lacks_children_finalizer(owner),
+            };
+            for owner in Vec::from_iter(view.readable().filter(is_due)) {
+                let scope = world.scope(Some((member, &owner)));
+                let kept = match owner.is_deleting() {
+                    true => scope.release_children().await,
+                    false => scope.set_finalizer(&writer.children_finalizer, true).await,
+                };
+                setbacks.extend(kept.err().map(Setback::from));
             }
         }
         setbacks

@@ -16,6 +16,7 @@ use crate::{
     error::Result,
     informer::View,
     object::Record,
+    state::Wait,
     watch::{Group, Member},
     writes::{Memory, Scope},
 };
@@ -25,8 +26,17 @@ pub(super) type Subject = Option<(u64, Key)>;
 
 type Members = Result<Vec<Arc<Member>>, Unavailable>;
 
+/// Why steps of a workflow did not run.
+#[derive(Clone, Default)]
+pub(super) struct LeftOut {
+    pub unchanged: bool,
+    /// The required kinds that are not known to be installed or absent.
+    pub unknown: Vec<Wait>,
+}
+
 #[derive(Default)]
 pub(super) struct Writes {
+    pub left_out: LeftOut,
     pub scopes: BTreeMap<Subject, Arc<Scope>>,
     /// From earlier passes, until a scope takes it.
     pub memory: HashMap<Subject, Memory>,
@@ -71,7 +81,7 @@ impl World {
     /// [`Error::Unavailable`] when it is not known; [`Error::Invalid`] for a watch that the controller has
     /// not declared.
     pub fn installed<K>(&self, watch: &Handle<K>) -> Result<Option<Cache<K>>> {
-        Ok(watch.member.installed(self.view(&watch.member)?)?)
+        watch.member.installed(self.view(&watch.member)?)
     }
 
     /// As [`Handle::installed_in`], at the time of the snapshot.
@@ -86,8 +96,9 @@ impl World {
     ///
     /// # Errors
     /// As [`Self::installed`].
-    pub fn list<K>(&self, watch: &Handle<K>) -> Result<Vec<Entry<K>>> {
-        let mut entries = self.installed(watch)?.map(|cache| cache.list()).unwrap_or_default();
+    #[doc(alias = "list")]
+    pub fn entries<K>(&self, watch: &Handle<K>) -> Result<Vec<Entry<K>>> {
+        let mut entries = self.installed(watch)?.map(|cache| cache.entries()).unwrap_or_default();
         entries.sort_by(|a, b| (a.namespace(), a.name()).cmp(&(b.namespace(), b.name())));
         Ok(entries)
     }
@@ -117,7 +128,8 @@ impl World {
     }
 
     /// Writes on behalf of an object in the snapshot: its status, and children that it owns. Each
-    /// object's status is written once, when the pass ends.
+    /// object's status is written once, when the pass ends. The context reads the live caches, not the
+    /// snapshot. It creates no child for an object that is being deleted, so skip those.
     ///
     /// # Errors
     /// [`Error::Invalid`] if the entry is not from this snapshot.

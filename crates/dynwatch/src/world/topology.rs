@@ -9,7 +9,7 @@ use std::{
 use kube::core::DynamicObject;
 
 use super::World;
-use crate::{Entry, Handle, Key, Object, error::Result, object::Record, watch::Member};
+use crate::{Decodable, Entry, Handle, Key, error::Result, object::Record, watch::Member};
 
 /// Paths can multiply at every level of a graph.
 const MAX_PATH_STEPS: usize = 1_000_000;
@@ -48,7 +48,7 @@ impl Links {
 
     /// Includes both watches, and links each object of `child` to the objects of `parent` that
     /// `parents_of` names. Keys that match nothing are ignored; an object that does not decode has no links.
-    pub fn link<C: Object, P, Keys>(
+    pub fn link<C: Decodable, P, Keys>(
         mut self,
         child: &Handle<C>,
         parent: &Handle<P>,
@@ -76,7 +76,19 @@ impl fmt::Debug for Links {
 ///
 /// Objects are looked up by UID, so any entry will do to ask about one. Answers are sorted by kind,
 /// namespace and name. [`Entry::parse`] turns a node into your type.
-#[derive(Clone, Debug, Default)]
+///
+/// ```
+/// # use dynwatch::{Failure, Handle, Key, Links, World};
+/// # use k8s_openapi::api::core::v1::{Node, Pod};
+/// # fn reconcile(world: World, pods: Handle<Pod>, nodes: Handle<Node>) -> Result<(), Failure> {
+/// let links = Links::new().link(&pods, &nodes, |pod| Some(Key::new("", pod.spec.as_ref()?.node_name.as_ref()?)));
+/// let topology = world.topology(&links)?;
+/// for node in world.entries(&nodes)? {
+///     println!("{} runs {} Pods", node.name(), topology.children(&node).len());
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
 pub struct Topology {
     nodes: Vec<Node>,
     by_uid: HashMap<String, usize>,
@@ -91,7 +103,8 @@ impl World {
     /// # Errors
     /// As [`Self::installed`], for any of the graph's kinds.
     pub fn topology(&self, links: &Links) -> Result<Topology> {
-        let mut graph = Topology::default();
+        let mut graph =
+            Topology { nodes: Vec::new(), by_uid: HashMap::new(), parents: Vec::new(), children: Vec::new() };
         for member in &links.kinds {
             let view = self.view(member)?;
             view.installed(&view.availability)?;

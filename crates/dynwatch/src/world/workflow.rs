@@ -6,7 +6,7 @@ use futures::future::{BoxFuture, join_all};
 
 use super::{ChangeType, World, WorldReconciler};
 use crate::{
-    Availability, Condition, Failure, Handle, Source,
+    Availability, Condition, Error, Failure, Handle, Source,
     controller::dependencies_condition,
     watch::{Group, Member},
 };
@@ -42,7 +42,8 @@ impl Step {
     }
 
     /// Runs the step only when this watch, or another given here, has changed. It still runs in the first
-    /// pass, after a pass that failed, and in a pass that a timer asked for.
+    /// pass, after a pass that failed, and in a pass that a timer asked for. The controller must declare
+    /// the watch.
     pub fn on<K>(mut self, watch: &impl Source<K>) -> Self {
         self.on.push(Group::of(watch));
         self
@@ -60,17 +61,28 @@ impl Step {
     }
 
     async fn take(&self, world: &World, held: bool) -> Result<(StepReport, Option<Failure>), Failure> {
+        let declared =
+            |group: &&Group| world.0.station.settings.uses.iter().any(|(_, used)| used.is_same(group));
+        if let Some(group) = self.on.iter().find(|group| !declared(group)) {
+            return Err(Error::invalid("watch", &group.name(), "this controller has not declared it").into());
+        }
         let mut lacking = Vec::new();
         for member in &self.requires {
-            lacking.extend(
-                Some(world.view(member)?.availability.clone())
-                    .filter(|required| !required.state().is_readable()),
-            );
+            let view = world.view(member)?;
+            match view.state().installed() {
+                Some(true) => continue,
+                Some(false) => {}
+                None => world.0.writes.lock().left_out.unknown.push(view.wait),
+            }
+            lacking.push(view.availability.clone());
         }
         let (outcome, failure) = match () {
             () if !lacking.is_empty() => (StepOutcome::Skipped, None),
             () if held => (StepOutcome::NotReached, None),
-            () if !self.is_due(world) => (StepOutcome::Unchanged, None),
+            () if !self.is_due(world) => {
+                world.0.writes.lock().left_out.unchanged = true;
+                (StepOutcome::Unchanged, None)
+            }
             () => match (self.run)(world.clone()).await {
                 Ok(()) => (StepOutcome::Succeeded, None),
                 Err(failure) => (StepOutcome::Failed(failure.to_string()), Some(failure)),
@@ -136,6 +148,9 @@ impl StepReport {
 /// A [`WorldReconciler`] that runs [`Step`]s in sequence or side by side.
 ///
 /// A step that fails stops those after it and fails the pass. One that is skipped stops nothing.
+///
+/// The children of a step that did not run are safe from [`World::prune`]. After an unchanged step, a pass in
+/// which all run comes first, and while a required kind is not known, pruning waits.
 ///
 /// ```
 /// # use dynwatch::{Handle, Step, Workflow, World, kube::core::DynamicObject};

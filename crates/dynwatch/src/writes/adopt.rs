@@ -11,8 +11,8 @@ use super::{
     request::{Place, as_manager},
 };
 use crate::{
-    Error, Key, Labels, Owner, OwnershipError, error::Result, informer::Namespaces, object::Record,
-    watch::Member,
+    Error, IntoSelector, Key, Owner, OwnershipError, error::Result, informer::Namespaces, object::Record,
+    sealed::Token, watch::Member,
 };
 
 const CONFLICT_RETRIES: usize = 4;
@@ -24,6 +24,15 @@ enum Choice {
 }
 
 /// Chooses objects to adopt or release; see [`Context::adopt`](crate::Context::adopt).
+///
+/// ```
+/// # use dynwatch::{Adoption, Context, Failure, Handle, kube::core::DynamicObject};
+/// # async fn reconcile(cx: Context<DynamicObject>, routes: Handle<DynamicObject>) -> Result<(), Failure> {
+/// for report in cx.adopt(&routes, Adoption::labelled("managed-by=old-operator")).await? {
+///     println!("{}: {:?}", report.key(), report.outcome());
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Adoption {
@@ -44,8 +53,8 @@ impl Adoption {
     }
 
     /// The cached objects whose labels match. An empty selector is refused, as it would take them all.
-    pub fn labelled(selector: impl Labels) -> Self {
-        Self::new(selector.into_selector().and_then(|selector| match selector.selects_all() {
+    pub fn labelled(selector: impl IntoSelector) -> Self {
+        Self::new(selector.into_selector(Token).and_then(|selector| match selector.selects_all() {
             true => Err(Error::invalid("label selector", "", "it is empty, and would choose every object")),
             false => Ok(Choice::Labelled(selector)),
         }))
@@ -152,7 +161,7 @@ fn choose(member: &Member, choice: &Choice, namespace: &str) -> Result<Vec<Key>>
         }
         Choice::Named(names) => names.iter().map(|name| Key::new(namespace, name)).collect(),
         Choice::Labelled(selector) => cache
-            .list()
+            .entries()
             .iter()
             .filter(|entry| selector.matches(&entry.labels()))
             .map(|entry| entry.key())
@@ -216,7 +225,7 @@ impl Change<'_> {
             return Ok(None);
         }
         if self.direction == Direction::Adopt && object.is_deleting() {
-            return Err(OwnershipError::Deleting(object.key()).into());
+            return Err(OwnershipError::Deleting { child: object.key() }.into());
         }
         // A mark left from an earlier owner would get it pruned before it was ever applied.
         if self.direction == Direction::Adopt && !self.shared {

@@ -15,11 +15,10 @@ use super::{
     scope::{ChildId, Receipt},
 };
 use crate::{
-    Desired, Entry, Error, Handle, Key, Owner, OwnershipError, Partial,
+    Applied, ApplyOutcome, Desired, Entry, Error, Handle, Key, Owner, OwnershipError, Partial,
     error::Result,
-    kind::Served,
     object::{Link, Record, group_of},
-    server::Transport,
+    served::Served,
     watch::Member,
 };
 
@@ -36,6 +35,16 @@ enum Relation {
 
 /// An apply that runs when it is awaited, and gives the stored object.
 /// It comes from [`Context::apply`](crate::Context::apply).
+///
+/// ```
+/// # use dynwatch::{ApplyOutcome, Context, Failure, Handle, Partial, kube::core::DynamicObject};
+/// # async fn reconcile(cx: Context<DynamicObject>, routes: Handle<DynamicObject>, route: Partial) -> Result<(), Failure> {
+/// let applied = cx.apply(&routes, route).await?;
+/// if applied.outcome() == ApplyOutcome::Created {
+///     cx.publish_event("RouteCreated", format!("created Route {}", applied.name())).await;
+/// }
+/// # Ok(()) }
+/// ```
 #[must_use = "nothing is applied until this is awaited"]
 pub struct Apply<K> {
     scope: Arc<Scope>,
@@ -63,13 +72,17 @@ impl<K> Apply<K> {
 
     /// Takes over an existing object that has no controller; by default that is refused. The fields that
     /// you apply become yours alone, so dropping one later removes it. Other fields are left as they are.
+    ///
+    /// It takes whatever has the name, and pruning may later delete that. If users choose the name, pick the
+    /// objects by label with [`Context::adopt`](crate::Context::adopt) instead, and apply without this.
     pub fn adopt(mut self) -> Self {
         self.adopt = true;
         self
     }
 
     /// Gives the object a reference that does not control it, so that several owners can apply it. It
-    /// lives until the last of them is deleted, and is never pruned. They must agree on the fields that they set.
+    /// lives until the last of them is deleted, and is never pruned. They must agree on the fields that
+    /// they set. An object that has a controller is refused.
     pub fn shared(mut self) -> Self {
         self.relation = Relation::Shared;
         self
@@ -83,16 +96,17 @@ impl<K> Apply<K> {
 }
 
 impl<K: 'static> IntoFuture for Apply<K> {
-    type Output = Result<Entry<K>>;
+    type Output = Result<Applied<K>>;
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
         let Self { scope, member, body, relation, adopt, .. } = self;
         Box::pin(async move {
-            let record = Application { scope: &scope, member: &member, relation, adopt }.run(body?).await?;
+            let (record, outcome) =
+                Application { scope: &scope, member: &member, relation, adopt }.run(body?).await?;
             let unfinished = &mut scope.ledger.lock().unfinished;
             *unfinished = unfinished.saturating_sub(1);
-            Ok(Entry::new(record, member.reading.keep_decoded))
+            Ok(Applied { entry: Entry::new(record, member.reading.keep_decoded), outcome })
         })
     }
 }
@@ -111,7 +125,7 @@ struct Application<'a> {
 }
 
 impl Application<'_> {
-    async fn run(&self, mut body: Value) -> Result<Record> {
+    async fn run(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
         let (scope, requests) = (self.scope, self.scope.requests());
         requests.check()?;
         scope.writer.check_owned(self.member)?;
@@ -132,9 +146,9 @@ impl Application<'_> {
         };
         let (mut cached, mut retries) = (place.cached(), 0..CONFLICT_RETRIES);
         if let Some(unchanged) = cached.take_if(|cached| last == Some(Receipt::new(&body, cached))) {
-            return Ok(unchanged);
+            return Ok((unchanged, ApplyOutcome::Unchanged));
         }
-        let record = loop {
+        let (record, before) = loop {
             let existing = match cached.take() {
                 Some(cached) => Some(cached),
                 // It may lie outside the selector, or the cache may lag.
@@ -142,11 +156,19 @@ impl Application<'_> {
             };
             match self.send(body.clone(), existing.as_ref(), annotated, &place).await {
                 Err(error) if error.has_code(409) && retries.next().is_some() => {}
-                sent => break sent?,
+                sent => break (sent?, existing),
             }
         };
         scope.ledger.lock().memory.applied.insert(child, Receipt::new(&body, &record));
-        Ok(record)
+        let outcome = match before {
+            None => {
+                tracing::info!("created {record:?}");
+                ApplyOutcome::Created
+            }
+            Some(before) if before.resource_version() == record.resource_version() => ApplyOutcome::Unchanged,
+            Some(_) => ApplyOutcome::Updated,
+        };
+        Ok((record, outcome))
     }
 
     /// Applies on condition that the object is still `existing`, so that what was checked of it holds.
@@ -169,6 +191,9 @@ impl Application<'_> {
                 let view = self.member.view();
                 return Err(view.unavailable(&view.availability).into());
             }
+            None if self.would_be_deleted_again() => {
+                return Err(OwnershipError::OwnerDeleting { child: place.key.clone() }.into());
+            }
             // The server ignores this when it creates, and answers 409 if someone else just has.
             None => body["metadata"]["resourceVersion"] = "1".into(),
         }
@@ -179,6 +204,13 @@ impl Application<'_> {
             self.take_fields(place, &params, &mut body, existing).await?;
         }
         place.wrote(&self.scope.requests().patch(place, &params, Patch::Apply(&body)).await?)
+    }
+
+    /// Only a `cleanup` hook, which holds its object until it is done, has use for a new child then.
+    fn would_be_deleted_again(&self) -> bool {
+        self.relation != Relation::Unowned
+            && !self.scope.writer.has_cleanup
+            && self.scope.object().is_ok_and(Record::is_deleting)
     }
 
     /// Controllers that share an object must write one mark, or each would undo the other's for ever.
@@ -261,7 +293,7 @@ impl Application<'_> {
         let marked = self.has_marked(existing);
         let ours = match (existing.controller(), owner) {
             (_, Some(owner)) if owner.uid() == existing.uid() => {
-                return Err(OwnershipError::OwnsItself(existing.key()));
+                return Err(OwnershipError::OwnsItself { child: existing.key() });
             }
             (Some(controller), Some(owner)) if controller.is(owner) => marked != Some(false),
             // Left by an earlier owner of the same name, and no garbage collector will come for it.
@@ -280,8 +312,10 @@ impl Application<'_> {
         };
         match ours {
             true => Ok(()),
-            false if !self.adopt => Err(OwnershipError::NotAdopted(existing.key())),
-            false if existing.is_deleting() => Err(OwnershipError::Deleting(existing.key())),
+            false if !self.adopt => {
+                Err(OwnershipError::NotAdopted { child: existing.key(), kind: existing.kind().into() })
+            }
+            false if existing.is_deleting() => Err(OwnershipError::Deleting { child: existing.key() }),
             false => Ok(()),
         }
     }
@@ -298,7 +332,7 @@ impl Application<'_> {
     ) -> Result<()> {
         let (requests, manager) = (self.scope.requests(), self.field_manager());
         let trial =
-            Transport::json(&requests.patch(place, &params.clone().dry_run(), Patch::Apply(body)).await?)?;
+            place.json(&requests.patch(place, &params.clone().dry_run(), Patch::Apply(body)).await?)?;
         if let Some(entries) = fields::with_sole_owner(&trial, &manager) {
             let patch = json!({"metadata": {"resourceVersion": existing.resource_version(), "managedFields": entries}});
             let patched =

@@ -1,10 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::{
-    Error,
-    error::Result,
-    text::{check_qualified, cut},
-};
+use crate::{Error, error::Result, names::check_qualified, text::cut};
 
 /// The limits of `metav1.Condition`.
 const MAX_MESSAGE: usize = 32768;

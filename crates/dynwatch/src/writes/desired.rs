@@ -4,7 +4,7 @@ use kube::Resource;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::{Error, error::Result};
+use crate::{Error, error::Result, sealed::Token};
 
 /// serde_json reads no deeper, so a deeper object could be written but never decoded.
 const MAX_DEPTH: usize = 120;
@@ -62,12 +62,12 @@ impl<K> Desired<K> for Partial {}
 
 mod sealed {
     pub trait Body<K> {
-        fn into_json(self) -> Result<serde_json::Value, crate::Error>;
+        fn into_json(self, _: super::Token) -> Result<serde_json::Value, crate::Error>;
     }
 }
 
 impl<K: Resource + Serialize> sealed::Body<K> for K {
-    fn into_json(self) -> Result<Value> {
+    fn into_json(self, _: Token) -> Result<Value> {
         let mut object = json_object("object", &self)?;
         object.remove("status");
         Ok(object.into())
@@ -75,14 +75,14 @@ impl<K: Resource + Serialize> sealed::Body<K> for K {
 }
 
 impl<K> sealed::Body<K> for Partial {
-    fn into_json(self) -> Result<Value> {
+    fn into_json(self, _: Token) -> Result<Value> {
         Ok(without_nulls("object", self.0)?.into())
     }
 }
 
 /// An object with a `metadata` object in it.
 pub(super) fn body<K>(desired: impl Desired<K>) -> Result<Value> {
-    let mut body = desired.into_json()?;
+    let mut body = desired.into_json(Token)?;
     let metadata = body.get_mut("metadata").and_then(Value::as_object_mut);
     let metadata = metadata.ok_or_else(|| Error::invalid("object", "", "it has no metadata"))?;
     metadata.retain(|field, _| !SERVER_FIELDS.contains(&field.as_str()));

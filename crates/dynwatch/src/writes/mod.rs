@@ -1,6 +1,8 @@
 //! Everything that changes the cluster, and the guards around it.
 
 mod adopt;
+mod annotated;
+mod applied;
 mod apply;
 mod condition;
 mod desired;
@@ -17,11 +19,12 @@ use std::{collections::HashSet, sync::Arc, time::Instant};
 
 pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
 pub(crate) use adopt::{Direction, change_ownership};
+pub use applied::{Applied, ApplyOutcome};
 pub use apply::Apply;
 pub use condition::Condition;
 pub use desired::{Desired, Partial};
 pub(crate) use own_writes::OwnWrites;
-pub use ownership::{Ownable, Owner, OwnershipError};
+pub use ownership::{Ownable, Owner};
 use parking_lot::{Mutex, RwLock};
 pub(crate) use request::Requests;
 pub(crate) use scope::{Memory, Scope};
@@ -29,13 +32,15 @@ pub(crate) use scope::{Memory, Scope};
 use crate::{
     Error,
     error::Result,
-    object::Record,
+    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record},
     server::Transport,
     watch::{Group, Member},
 };
 
 /// The annotation that names the controller which applied an object, and so may prune it.
 const APPLIED_BY: &str = "dynwatch/applied-by";
+/// All that a child loses when it is released.
+const OWNERSHIP_ANNOTATIONS: [&str; 4] = [OWNER_KEY, OWNER_KIND, OWNER_UID, APPLIED_BY];
 
 /// Whether this replica may write.
 #[derive(Debug)]
@@ -70,6 +75,7 @@ pub(crate) struct Writer {
     /// Holds an owner until its annotated children are deleted.
     pub children_finalizer: String,
     pub owned: Vec<Group>,
+    pub has_cleanup: bool,
     pub own_writes: OwnWrites,
     /// The UIDs of owners whose deletion is to spare their children. The garbage collector takes its
     /// `orphan` finalizer away within moments, so a pass may come too late to see it.
@@ -88,11 +94,9 @@ impl Writer {
     }
 
     pub fn check_owned(&self, member: &Member) -> Result<()> {
-        let reason = "this controller has not declared it with `owns`";
+        let reason = || format!("the controller {} must declare that watch with `owns`", self.mark);
         let declared = self.owned.iter().any(|group| group.contains(member));
-        declared
-            .then_some(())
-            .ok_or_else(|| Error::invalid("watch to write to", &member.kind().to_string(), reason))
+        declared.then_some(()).ok_or_else(|| Error::invalid("write to", &member.kind().to_string(), reason()))
     }
 
     fn has_marked(&self, record: &Record) -> Option<bool> {

@@ -4,48 +4,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, core::ObjectMeta};
 use serde::Serialize;
 
-use super::APPLIED_BY;
+use super::OWNERSHIP_ANNOTATIONS;
 use crate::{
-    Entry, Key, Partial,
+    Entry, Key, OwnershipError, Partial,
     object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of},
+    sealed::Token,
 };
-
-/// Why an object cannot be owned as asked. The API server accepts several of these, and the garbage
-/// collector then deletes the child at once, or never.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum OwnershipError {
-    /// The owner lacks this field. An object that was never stored has no UID.
-    #[error("the owner has no {0}")]
-    IncompleteOwner(&'static str),
-    /// The child's metadata is not an object of the usual shape.
-    #[error("the child's metadata is malformed")]
-    MalformedChild,
-    /// A reference cannot cross namespaces.
-    #[error("{0} is in another namespace than its owner, so an owner reference would get it deleted")]
-    OtherNamespace(Key),
-    /// A child without a namespace cannot refer to an owner that has one.
-    #[error("{0} has no namespace and its owner has one, so it would never be collected")]
-    ClusterScopedChild(Key),
-    /// An object cannot own itself.
-    #[error("{0} cannot own itself")]
-    OwnsItself(Key),
-    /// The child is another owner's.
-    #[error("{child} is controlled by {controller}")]
-    #[non_exhaustive]
-    AlreadyControlled {
-        /// The child.
-        child: Key,
-        /// Its controller's kind and name.
-        controller: String,
-    },
-    /// The object exists, and this controller did not make it. See [`Apply::adopt`](crate::Apply::adopt).
-    #[error("{0} exists and was not made by this controller; adopt it to take it over")]
-    NotAdopted(Key),
-    /// The child is being deleted.
-    #[error("{0} is being deleted")]
-    Deleting(Key),
-}
 
 /// An object that can be given an owner: any kube `Resource`, or a [`Partial`]. The trait is sealed.
 pub trait Ownable: sealed::Metadata {}
@@ -56,6 +20,7 @@ mod sealed {
     pub trait Metadata {
         fn edit(
             &mut self,
+            _: super::Token,
             edit: impl FnOnce(&mut kube::core::ObjectMeta) -> Result<(), super::OwnershipError>,
         ) -> Result<(), super::OwnershipError>;
     }
@@ -64,6 +29,7 @@ mod sealed {
 impl<K: Resource> sealed::Metadata for K {
     fn edit(
         &mut self,
+        _: Token,
         edit: impl FnOnce(&mut ObjectMeta) -> Result<(), OwnershipError>,
     ) -> Result<(), OwnershipError> {
         edit(self.meta_mut())
@@ -73,6 +39,7 @@ impl<K: Resource> sealed::Metadata for K {
 impl sealed::Metadata for Partial {
     fn edit(
         &mut self,
+        _: Token,
         edit: impl FnOnce(&mut ObjectMeta) -> Result<(), OwnershipError>,
     ) -> Result<(), OwnershipError> {
         let json = self.0.get_mut("metadata").ok_or(OwnershipError::MalformedChild)?;
@@ -95,7 +62,7 @@ impl sealed::Metadata for Partial {
 ///     "metadata": {"namespace": "a", "name": "shop", "uid": "1234"},
 /// }))?;
 /// let mut child = Partial::new(json!({"metadata": {"namespace": "b", "name": "config"}}));
-/// assert!(matches!(owner.control(&mut child), Err(OwnershipError::OtherNamespace(_))));
+/// assert!(matches!(owner.control(&mut child), Err(OwnershipError::OtherNamespace { .. })));
 /// owner.annotate(&mut child)?;
 /// # Ok::<(), OwnershipError>(())
 /// ```
@@ -114,9 +81,10 @@ impl Owner {
     /// [`OwnershipError::IncompleteOwner`] without an `apiVersion`, a kind, a name or a UID.
     pub fn new(object: &impl Serialize) -> Result<Self, OwnershipError> {
         let object = serde_json::to_value(object).unwrap_or_default();
-        let field = |path: &'static str| {
+        let field = |path: &str| {
             let text = path.split('.').fold(&object, |value, part| &value[part]).as_str();
-            text.filter(|text| !text.is_empty()).ok_or(OwnershipError::IncompleteOwner(path))
+            text.filter(|text| !text.is_empty())
+                .ok_or_else(|| OwnershipError::IncompleteOwner { field: path.into() })
         };
         Ok(Self {
             api_version: field("apiVersion")?.into(),
@@ -141,7 +109,7 @@ impl Owner {
     /// # Errors
     /// Where a reference is not legal, or another owner controls the child. The child is unchanged then.
     pub fn control(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
-        child.edit(|child| self.refer(child, true))
+        child.edit(Token, |child| self.refer(child, true))
     }
 
     /// Adds a reference that does not control the child, which then lives until its last owner goes.
@@ -149,7 +117,7 @@ impl Owner {
     /// # Errors
     /// Where a reference is not legal. The child is unchanged then.
     pub fn share(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
-        child.edit(|child| self.refer(child, false))
+        child.edit(Token, |child| self.refer(child, false))
     }
 
     /// Adds operator-sdk's `primary-resource` annotations and the owner's UID, which are legal anywhere.
@@ -158,7 +126,7 @@ impl Owner {
     /// # Errors
     /// If another owner controls the child. The child is unchanged then.
     pub fn annotate(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
-        child.edit(|child| {
+        child.edit(Token, |child| {
             self.check_free(child)?;
             let key = format!("{}/{}", self.key.namespace(), self.key.name());
             let annotations =
@@ -176,12 +144,10 @@ impl Owner {
     /// # Errors
     /// [`OwnershipError::MalformedChild`].
     pub fn release(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
-        child.edit(|child| {
+        child.edit(Token, |child| {
             let controlled = self.controller_of(child) == Some(Ok(()));
             if let Some(annotations) = child.annotations.as_mut().filter(|_| controlled) {
-                annotations.retain(|name, _| {
-                    ![OWNER_KEY, OWNER_KIND, OWNER_UID, APPLIED_BY].contains(&name.as_str())
-                });
+                annotations.retain(|name, _| !OWNERSHIP_ANNOTATIONS.contains(&name.as_str()));
             }
             child
                 .owner_references
@@ -203,7 +169,8 @@ impl Owner {
         group_kind(group_of(&self.api_version), &self.kind)
     }
 
-    /// `Ok` if it is this owner, and the other's name if not.
+    /// `Ok` if it is this owner, and the other's name if not. Annotations count by name alone, so that an
+    /// owner can adopt what an earlier namesake has left.
     fn controller_of(&self, child: &ObjectMeta) -> Option<Result<(), String>> {
         if let Some(reference) =
             child.owner_references.iter().flatten().find(|reference| reference.controller == Some(true))
@@ -222,7 +189,9 @@ impl Owner {
 
     fn check_free(&self, child: &ObjectMeta) -> Result<(), OwnershipError> {
         match self.controller_of(child) {
-            _ if child.uid.as_ref() == Some(&self.uid) => Err(OwnershipError::OwnsItself(key_of(child))),
+            _ if child.uid.as_ref() == Some(&self.uid) => {
+                Err(OwnershipError::OwnsItself { child: key_of(child) })
+            }
             Some(Err(controller)) => {
                 Err(OwnershipError::AlreadyControlled { child: key_of(child), controller })
             }
@@ -234,8 +203,8 @@ impl Owner {
         let key = key_of(child);
         match key.namespace() {
             namespace if self.can_be_referred_from(namespace) => {}
-            "" => return Err(OwnershipError::ClusterScopedChild(key)),
-            _ => return Err(OwnershipError::OtherNamespace(key)),
+            "" => return Err(OwnershipError::ClusterScopedChild { child: key }),
+            _ => return Err(OwnershipError::OtherNamespace { child: key }),
         }
         match self.check_free(child) {
             Err(OwnershipError::AlreadyControlled { .. }) if !controls => {}
@@ -269,7 +238,7 @@ impl<K> From<&Entry<K>> for Owner {
 }
 
 pub(super) fn annotate(child: &mut impl Ownable, name: &str, value: &str) -> Result<(), OwnershipError> {
-    child.edit(|child| {
+    child.edit(Token, |child| {
         child.annotations.get_or_insert_default().insert(name.into(), value.into());
         Ok(())
     })
@@ -301,12 +270,12 @@ mod tests {
         for (before, expected) in [
             (
                 child(json!({"namespace": "b", "name": "c"})),
-                OwnershipError::OtherNamespace(Key::new("b", "c")),
+                OwnershipError::OtherNamespace { child: Key::new("b", "c") },
             ),
-            (child(json!({"name": "c"})), OwnershipError::ClusterScopedChild(Key::new("", "c"))),
+            (child(json!({"name": "c"})), OwnershipError::ClusterScopedChild { child: Key::new("", "c") }),
             (
                 child(json!({"namespace": "a", "name": "c", "uid": "app"})),
-                OwnershipError::OwnsItself(Key::new("a", "c")),
+                OwnershipError::OwnsItself { child: Key::new("a", "c") },
             ),
             (child(json!(3)), OwnershipError::MalformedChild),
             (
@@ -322,7 +291,10 @@ mod tests {
             assert_eq!(after, before);
         }
         let unstored = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}});
-        assert_eq!(Owner::new(&unstored), Err(OwnershipError::IncompleteOwner("metadata.uid")));
+        assert_eq!(
+            Owner::new(&unstored),
+            Err(OwnershipError::IncompleteOwner { field: "metadata.uid".into() })
+        );
     }
 
     #[test]

@@ -2,19 +2,12 @@
 
 use std::sync::Arc;
 
-use kube::api::Patch;
-use serde_json::json;
-
-use super::{
-    APPLIED_BY, Scope,
-    request::{Place, as_manager},
-    scope::ChildId,
-};
+use super::{Scope, request::Place, scope::ChildId};
 use crate::{
     Error, State,
     error::Result,
     informer::{LaneView, View},
-    object::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, Record},
+    object::Record,
     watch::{Group, Member},
 };
 
@@ -42,12 +35,12 @@ impl Scope {
         self.ledger.lock().wanted.insert(ChildId::of(child));
     }
 
-    /// Deletes this controller's children that the pass neither applied nor kept.
-    pub async fn prune(&self, kinds: &[Group]) -> Result<()> {
-        if self.ledger.lock().unfinished > 0 {
-            return Ok(());
-        }
+    /// This controller's children that the pass neither applied nor kept; none after a failed apply.
+    pub fn unwanted(&self, kinds: &[Group]) -> Result<Vec<(Arc<Member>, Record)>> {
         let mut unwanted = Vec::new();
+        if self.ledger.lock().unfinished > 0 {
+            return Ok(unwanted);
+        }
         for member in kinds.iter().flat_map(Group::members) {
             self.writer.check_owned(&member)?;
             for child in self.controlled_children(&member, &[State::Ready])?.0 {
@@ -57,6 +50,11 @@ impl Scope {
                 }
             }
         }
+        Ok(unwanted)
+    }
+
+    pub async fn prune(&self, kinds: &[Group]) -> Result<()> {
+        let unwanted = self.unwanted(kinds)?;
         if unwanted.is_empty() {
             return Ok(());
         }
@@ -78,64 +76,16 @@ impl Scope {
         stored
             .filter(|stored| stored.resource_version() == owner.resource_version())
             .map(drop)
-            .ok_or_else(Error::conflict)
-    }
-
-    /// For an object being deleted: deletes (or orphans) the children that the garbage collector ignores,
-    /// and then lets the object go. Where some may be unseen, it waits for their watch instead.
-    pub async fn release_children(&self) -> Result<()> {
-        let finalizer = &self.writer.children_finalizer;
-        if !self.object()?.finalizers().contains(finalizer) {
-            return Ok(());
-        }
-        self.writer.note(self.object()?, true);
-        let (spare, mut saw_all) = (self.writer.orphaning.lock().contains(self.object()?.uid()), true);
-        for group in &self.writer.owned {
-            if let Group::Set(set) = group {
-                set.check_enumerated()?;
-            }
-            for member in group.members() {
-                let (children, complete) =
-                    self.controlled_children(&member, &[State::Ready, State::Terminating])?;
-                saw_all &= complete;
-                for child in children.iter().filter(|child| self.is_our_annotated(child)) {
-                    if spare {
-                        self.disown(&member, child).await?
-                    } else {
-                        self.delete(&member, child).await?
-                    }
-                }
-            }
-        }
-        if saw_all { self.set_finalizer(finalizer, false).await } else { Ok(()) }
-    }
-
-    async fn disown(&self, member: &Member, child: &Record) -> Result<()> {
-        let annotations = json!({OWNER_KEY: null, OWNER_KIND: null, OWNER_UID: null, APPLIED_BY: null});
-        let patch =
-            json!({"metadata": {"resourceVersion": child.resource_version(), "annotations": annotations}});
-        let (place, params) = (Place::find(member, child.key())?, as_manager(&self.writer.field_manager));
-        place.wrote(&self.requests().patch(&place, &params, Patch::Merge(&patch)).await?).map(drop)
-    }
-
-    fn is_our_annotated(&self, child: &Record) -> bool {
-        child.controller().is_some_and(|owner| owner.link == Link::Annotation)
-            && self.writer.has_marked(child) != Some(false)
-    }
-
-    /// Whether something has given the object annotated children without the finalizer, as bulk adoption does.
-    pub fn has_annotated_children(&self) -> bool {
-        let Ok(owner) = self.object() else { return false };
-        let has_some = |member: Arc<Member>| {
-            let ours = |child: &Record| self.is_our_annotated(child);
-            member.view().readable_stores().any(|store| store.owned_by_uid(owner.uid()).iter().any(ours))
-        };
-        self.writer.owned.iter().flat_map(Group::members).any(has_some)
+            .ok_or_else(|| Error::conflict(place.doing("prune the children of")))
     }
 
     /// Those in lanes whose state is `trusted`, and whether that was all lanes. If not, the pass is run
     /// again when the watch changes.
-    fn controlled_children(&self, member: &Member, trusted: &[State]) -> Result<(Vec<Record>, bool)> {
+    pub(super) fn controlled_children(
+        &self,
+        member: &Member,
+        trusted: &[State],
+    ) -> Result<(Vec<Record>, bool)> {
         let (view, uid, mut children) = (member.view(), self.object()?.uid(), Vec::new());
         let lanes = self.lanes_with_children(&view);
         let mut complete = lanes.is_ok();

@@ -16,8 +16,8 @@ use crate::{
     Error, Key, State,
     cache::Store,
     error::Result,
-    kind::Served,
     object::{Record, Scanner},
+    served::Served,
     server::{Fault, Transport},
     watch::Member,
 };
@@ -54,7 +54,18 @@ impl Place {
     }
 
     pub fn record(&self, body: &[u8]) -> Result<Record> {
-        Ok(Scanner::new(&self.served, self.metadata_only).object(body).map_err(Fault::Malformed)?)
+        let record = Scanner::new(&self.served, self.metadata_only).object(body);
+        record.map_err(|why| Fault::Malformed(why).during(self.doing("read")))
+    }
+
+    /// The whole object in an answer, with `managedFields`.
+    pub fn json(&self, body: &[u8]) -> Result<Value> {
+        Transport::json(body).map_err(|fault| fault.during(self.doing("read")))
+    }
+
+    /// Names a request for an error.
+    pub fn doing(&self, verb: &str) -> String {
+        format!("{verb} {} {}", self.served.kind, self.key)
     }
 
     /// Takes in the answer to a write.
@@ -86,6 +97,7 @@ impl Requests<'_> {
     async fn send(
         &self,
         place: &Place,
+        verb: &str,
         request: Result<http::Request<Vec<u8>>, request::Error>,
     ) -> Result<Vec<u8>> {
         let request = request.map_err(|why| Error::invalid("object name", place.key.name(), why))?;
@@ -96,14 +108,14 @@ impl Requests<'_> {
                 Err(fault) if !fault.retry_after().is_zero() && retries.next().is_some() => {
                     tokio::time::sleep(fault.retry_after()).await;
                 }
-                answer => return Ok(answer?.into_body()),
+                answer => return Ok(answer.map_err(|fault| fault.during(place.doing(verb)))?.into_body()),
             }
         }
     }
 
     /// The whole object, with `managedFields`.
     pub(super) async fn get(&self, place: &Place) -> Result<Option<Vec<u8>>> {
-        match self.send(place, place.request().get(place.key.name(), &GetParams::default())).await {
+        match self.send(place, "get", place.request().get(place.key.name(), &GetParams::default())).await {
             Err(error) if error.is_object_gone() => Ok(None),
             answer => answer.map(Some),
         }
@@ -115,7 +127,8 @@ impl Requests<'_> {
         params: &PatchParams,
         patch: Patch<&Value>,
     ) -> Result<Vec<u8>> {
-        self.send(place, place.request().patch(place.key.name(), params, &patch)).await
+        let verb = if matches!(patch, Patch::Apply(_)) { "apply" } else { "patch" };
+        self.send(place, verb, place.request().patch(place.key.name(), params, &patch)).await
     }
 
     pub(super) async fn patch_status(
@@ -126,6 +139,7 @@ impl Requests<'_> {
     ) -> Result<Vec<u8>> {
         self.send(
             place,
+            "write the status of",
             place.request().patch_subresource("status", place.key.name(), params, &Patch::Apply(body)),
         )
         .await
@@ -139,7 +153,8 @@ impl Requests<'_> {
         };
         let params = DeleteParams::background().preconditions(preconditions);
         // The answer is the object while finalizers hold it, and a status or the object once it is gone.
-        let lingering = match self.send(place, place.request().delete(record.name(), &params)).await {
+        let lingering = match self.send(place, "delete", place.request().delete(record.name(), &params)).await
+        {
             Ok(body) => place.record(&body).ok().filter(Record::is_deleting),
             Err(error) if error.is_object_gone() => None,
             Err(error) => return Err(error),

@@ -14,10 +14,10 @@ use parking_lot::Mutex;
 use super::{Requests, Writer, status::Draft};
 use crate::{
     Error, Key,
-    availability::Wait,
     error::Result,
-    kind::Served,
     object::{Record, group_kind},
+    served::Served,
+    state::Wait,
     watch::Member,
 };
 

@@ -15,7 +15,7 @@ use super::{
     request::Place,
     scope::Receipt,
 };
-use crate::{Condition, Error, error::Result, server::Transport};
+use crate::{Condition, Error, error::Result};
 
 const CONDITIONS: &str = "conditions";
 
@@ -149,7 +149,9 @@ impl Scope {
             let (before, params) = (object.clone(), PatchParams::apply(&self.writer.field_manager).force());
             let sending = self.writer.own_writes.begin(&before);
             match self.requests().patch_status(&place, &params, &body).await {
-                Err(error) if error.is_object_gone() => return Err(Error::conflict()),
+                Err(error) if error.is_object_gone() => {
+                    return Err(Error::conflict(place.doing("write the status of")));
+                }
                 answer => *object = place.wrote(&answer?)?,
             }
             changed_meanwhile = sending.end(&object);
@@ -184,9 +186,9 @@ impl Scope {
             }
         }
         let Some(body) = self.requests().get(place).await? else { return Ok(None) };
-        let stored: Value = Transport::json(&body)?;
+        let stored = place.json(&body)?;
         if stored["metadata"]["resourceVersion"] != object.resource_version() {
-            return Err(Error::conflict());
+            return Err(Error::conflict(place.doing("write the status of")));
         }
         let carried = to_carry(&stored, &self.writer.field_manager);
         Ok(Some(draft.over(&stored["status"], &carried)).filter(|status| *status != carried))

@@ -1,19 +1,17 @@
 //! All that an object owns, and whether it is running.
 
-mod readiness;
-
 use std::{collections::HashSet, fmt, sync::Arc};
 
 use kube::core::DynamicObject;
-pub use readiness::Readiness;
 
 use crate::{
-    Condition, Entry, State,
+    Condition, Entry, Readiness, State,
     cache::Store,
     error::Result,
     object::Record,
+    readiness,
     text::{one_line, some_of},
-    watch::Member,
+    watch::{Group, Member},
     writes::Scope,
 };
 
@@ -58,6 +56,16 @@ impl fmt::Display for Child {
 
 /// All that an object owns, directly or not, in the kinds that its controller declares with `owns` and
 /// `descendants`. It comes from [`Context::children`](crate::Context::children), and prints as a tree.
+///
+/// ```
+/// # use dynwatch::{Context, Failure, Readiness, kube::core::DynamicObject};
+/// # fn reconcile(cx: Context<DynamicObject>) -> Result<(), Failure> {
+/// let children = cx.children()?;
+/// let ready = children.iter().filter(|child| *child.readiness() == Readiness::Ready).count();
+/// cx.set_status(serde_json::json!({"readyChildren": ready}));
+/// cx.set_condition(children.ready_condition());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Children {
     root: String,
@@ -68,10 +76,15 @@ pub struct Children {
 }
 
 impl Children {
-    pub(crate) fn find(scope: &Scope, members: &[Arc<Member>]) -> Result<Self> {
+    pub(crate) fn find(scope: &Scope, groups: &[Group]) -> Result<Self> {
         let root = scope.object()?;
         let (mut stores, mut doubts) = (Vec::<(&Member, Arc<Store>)>::new(), Vec::new());
-        for member in members {
+        for unknown in groups.iter().filter_map(|group| group.check_enumerated().err()) {
+            doubts.push(unknown.to_string());
+            scope.wait_for(unknown.wait);
+        }
+        let members: Vec<_> = groups.iter().flat_map(Group::members).collect();
+        for member in &members {
             let view = member.view();
             let lanes = scope.lanes_with_children(&view);
             let states: Vec<State> = lanes

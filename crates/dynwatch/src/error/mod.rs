@@ -1,8 +1,17 @@
+//! The errors that users see.
+
+mod api;
+mod ownership;
+
 use std::fmt::{Display, Write};
+
+pub use api::ApiError;
+pub(crate) use api::Conflict;
+pub use ownership::OwnershipError;
 
 use kube::core::Status;
 
-use crate::{Key, OwnershipError, Unavailable};
+use crate::{Key, Unavailable};
 
 /// What can go wrong in dynwatch.
 #[derive(Debug, thiserror::Error)]
@@ -13,7 +22,7 @@ pub enum Error {
     #[non_exhaustive]
     Invalid {
         /// What the input was meant to be.
-        what: &'static str,
+        what: String,
         /// The input, cut to 200 characters.
         input: String,
         /// What is wrong with it.
@@ -48,43 +57,61 @@ pub enum Error {
     #[error(transparent)]
     Ownership(#[from] OwnershipError),
     /// The API server refused a request.
-    #[error("the API server answered {}: {}", .0.code, .0.message)]
-    Api(Box<Status>),
+    #[error(transparent)]
+    Api(#[from] ApiError),
     /// A request got no usable answer: no connection, a deadline, or a malformed response.
-    #[error("{0}")]
-    Connection(String),
+    #[error("cannot {request}: {reason}")]
+    #[non_exhaustive]
+    Connection {
+        /// What was being done.
+        request: String,
+        /// What went wrong.
+        reason: String,
+    },
     /// kube could not build a client from the configuration.
     #[error("cannot build a client")]
-    Client(#[source] Box<kube::Error>),
+    #[non_exhaustive]
+    Client {
+        /// kube's error.
+        source: Box<kube::Error>,
+    },
     /// A write was tried through a context whose pass has ended.
     #[error("the reconcile that this context belongs to has ended")]
+    #[non_exhaustive]
     PassEnded,
     /// A write was tried while this replica does not hold the Lease.
     #[error("this replica is not the leader")]
+    #[non_exhaustive]
     NotLeader,
     /// The manager has stopped.
     #[error("the manager has stopped")]
+    #[non_exhaustive]
     Stopped,
 }
 
 impl Error {
     pub(crate) fn invalid(what: &'static str, input: &str, reason: impl Display) -> Self {
-        Self::Invalid { what, input: input.chars().take(200).collect(), reason: reason.to_string() }
+        Self::Invalid {
+            what: what.into(),
+            input: input.chars().take(200).collect(),
+            reason: reason.to_string(),
+        }
     }
 
     /// A 404 for the object, as opposed to one for its kind or version, under which it may live on.
     pub(crate) fn is_object_gone(&self) -> bool {
         let names_an_object =
             |status: &Status| status.details.as_ref().is_some_and(|details| !details.name.is_empty());
-        matches!(self, Self::Api(status) if status.is_not_found() && names_an_object(status))
+        matches!(self, Self::Api(error) if error.status().is_not_found() && names_an_object(error.status()))
     }
 
-    pub(crate) fn conflict() -> Self {
-        Self::Api(Status::failure("the object has changed", "Conflict").with_code(409).boxed())
+    pub(crate) fn conflict(request: String) -> Self {
+        ApiError::new(request, Status::failure("the object has changed", "Conflict").with_code(409).boxed())
+            .into()
     }
 
     pub(crate) fn has_code(&self, code: u16) -> bool {
-        matches!(self, Self::Api(status) if status.code == code)
+        matches!(self, Self::Api(error) if error.status().code == code)
     }
 }
 

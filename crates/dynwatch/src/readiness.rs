@@ -54,7 +54,7 @@ impl fmt::Display for Readiness {
 }
 
 /// These are ready by existing, so their metadata is enough to judge them.
-pub(super) fn is_inert(group: &str, kind: &str) -> bool {
+pub(crate) fn is_inert(group: &str, kind: &str) -> bool {
     matches!(
         (group, kind),
         ("", "Secret" | "ConfigMap" | "ServiceAccount")
@@ -65,7 +65,7 @@ pub(super) fn is_inert(group: &str, kind: &str) -> bool {
 }
 
 /// A Pod or Job that has failed for good. Its owner keeps it as history.
-pub(super) fn is_history(object: &Value) -> bool {
+pub(crate) fn is_history(object: &Value) -> bool {
     match object["kind"].as_str() {
         Some("Pod") => object["status"]["phase"] == "Failed",
         Some("Job") => is(&object["status"], "Failed", "True").is_some(),
@@ -73,7 +73,7 @@ pub(super) fn is_history(object: &Value) -> bool {
     }
 }
 
-pub(super) fn judge(object: &Value) -> Readiness {
+pub(crate) fn judge(object: &Value) -> Readiness {
     let (metadata, spec, status) = (&object["metadata"], &object["spec"], &object["status"]);
     if !metadata["deletionTimestamp"].is_null() {
         return Readiness::Terminating;

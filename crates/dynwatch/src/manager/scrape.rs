@@ -1,0 +1,87 @@
+//! Gathers the metrics of a manager's controllers, Lease and watches.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Core, Manager, watch_status::label};
+use crate::{State, informer::Informer, metrics::Scrape};
+
+impl Manager {
+    /// All metrics, in Prometheus's text format. It can be appended to your own.
+    pub fn metrics(&self) -> String {
+        self.core().metrics()
+    }
+}
+
+impl Core {
+    pub fn metrics(&self) -> String {
+        let mut scrape = Scrape::default();
+        for station in self.stations() {
+            let (settings, queue) = (&station.settings, self.runtime.dispatcher.stats(station.lane));
+            station.metrics.report(&mut scrape, &settings.name, settings.lane.concurrency, &queue);
+        }
+        if let Some(election) = &self.election {
+            let (labels, leads) = ([("name", election.name.as_str())], self.runtime.gate.is_open());
+            scrape.gauge(
+                "leader_election_master_status",
+                "1 on the leader, 0 on a standby.",
+                &labels,
+                leads.into(),
+            );
+            let slow = election.trouble.lock().slow_renewals;
+            scrape.counter(
+                "leader_election_slowpath_total",
+                "Renewals that had to read the Lease first.",
+                &labels,
+                slow,
+            );
+        }
+        self.runtime.registry.informers().iter().for_each(|informer| report(&mut scrape, informer));
+        scrape.into_text()
+    }
+}
+
+fn report(scrape: &mut Scrape, informer: &Informer) {
+    let (name, view, counters) = (label(informer), informer.view(), &informer.counters);
+    let watch = ("watch", name.as_str());
+    for state in State::ALL {
+        let labels = [("state", &*state.to_string()), watch];
+        scrape.gauge(
+            "dynwatch_watch_state",
+            "1 for the state that a watch is in.",
+            &labels,
+            (state == view.state()).into(),
+        );
+    }
+    let sum = |count: fn(&crate::cache::Store) -> usize| {
+        view.lanes.values().map(|lane| count(&lane.store)).sum::<usize>() as f64
+    };
+    let activation = counters.activation_micros.load(Relaxed) as f64 / 1e6;
+    for (metric, help, value) in [
+        ("dynwatch_watch_objects", "Objects cached.", sum(|store| store.len(None))),
+        ("dynwatch_watch_bytes", "The size of their JSON.", sum(|store| store.bytes())),
+        (
+            "dynwatch_watch_decode_failures",
+            "Cached objects that have failed to decode.",
+            sum(|store| store.decode_failures()),
+        ),
+        (
+            "dynwatch_watch_activation_seconds",
+            "From finding the kind served to Ready, the last time.",
+            activation,
+        ),
+    ] {
+        scrape.gauge(metric, help, &[watch], value);
+    }
+    scrape.counter(
+        "dynwatch_watch_starts_total",
+        "Starts, one per installation and namespace.",
+        &[watch],
+        counters.starts.load(Relaxed),
+    );
+    scrape.counter(
+        "dynwatch_watch_relists_total",
+        "Lists after the first of an installation.",
+        &[watch],
+        counters.relists.load(Relaxed),
+    );
+}

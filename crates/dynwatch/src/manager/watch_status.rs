@@ -1,0 +1,111 @@
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::{Core, Manager};
+use crate::{
+    State,
+    informer::{Informer, Namespaces},
+    watch::Group,
+};
+
+/// One watch at one moment. It serializes as `/debug/watches` shows it, and holds no object's contents.
+#[derive(Clone, Debug, Serialize)]
+pub struct WatchStatus {
+    watch: String,
+    state: State,
+    message: String,
+    version: Option<String>,
+    objects: usize,
+    bytes: usize,
+    users: Vec<String>,
+}
+
+impl WatchStatus {
+    /// The kind, followed by any selectors and namespaces. It is unique in the manager, and is the `watch`
+    /// label of the metrics.
+    pub fn watch(&self) -> &str {
+        &self.watch
+    }
+
+    /// The state. With several namespaces, it is the worst of theirs.
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// As [`Availability::message`](crate::Availability::message).
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The version being watched.
+    pub fn version(&self) -> Option<&str> {
+        self.version.as_deref()
+    }
+
+    /// How many objects are cached.
+    pub fn objects(&self) -> usize {
+        self.objects
+    }
+
+    /// The size of their JSON, without `managedFields`.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The names of the controllers that have declared it.
+    pub fn users(&self) -> &[String] {
+        &self.users
+    }
+}
+
+impl Manager {
+    /// Each watch, oldest first.
+    pub fn watch_statuses(&self) -> Vec<WatchStatus> {
+        self.core().watch_statuses()
+    }
+}
+
+pub(super) fn label(informer: &Informer) -> String {
+    let (identity, selection) = (&informer.identity, &informer.identity.selection);
+    let namespaces = match &identity.namespaces {
+        Namespaces::All => String::new(),
+        Namespaces::Fixed(names) => Vec::from_iter(names.iter().cloned()).join(","),
+        Namespaces::Set(set) => format!("set-{}", set.number()),
+    };
+    let only = if selection.metadata_only { "metadata" } else { "" };
+    let parts = [
+        ("labels", selection.labels.to_string()),
+        ("fields", selection.fields.to_string()),
+        ("namespaces", namespaces),
+        ("only", only.into()),
+    ];
+    parts
+        .iter()
+        .filter(|(_, value)| !value.is_empty())
+        .fold(identity.kind.to_string(), |label, (name, value)| format!("{label} {name}={value}"))
+}
+
+impl Core {
+    pub fn watch_statuses(&self) -> Vec<WatchStatus> {
+        let stations: Vec<_> = self
+            .stations()
+            .into_iter()
+            .map(|station| (Group::ids(station.settings.groups().iter()), station))
+            .collect();
+        let status = |informer: Arc<Informer>| {
+            let (view, users) =
+                (informer.view(), stations.iter().filter(|(used, _)| used.contains(&informer.id())));
+            WatchStatus {
+                watch: label(&informer),
+                state: view.state(),
+                message: view.availability.message().into(),
+                version: view.availability.version().map(Into::into),
+                objects: view.lanes.values().map(|lane| lane.store.len(None)).sum(),
+                bytes: view.lanes.values().map(|lane| lane.store.bytes()).sum(),
+                users: users.map(|(_, station)| station.settings.name.clone()).collect(),
+            }
+        };
+        self.runtime.registry.informers().into_iter().map(status).collect()
+    }
+}

@@ -1,0 +1,238 @@
+//! Adds and removes the members of a set of kinds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{Arc, Weak},
+    time::Instant,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::core::PartialObjectMeta;
+use tokio::sync::{Notify, watch};
+
+use super::{Group, Member, Rule, Set};
+use crate::{
+    Kind, State, Watch,
+    availability::BETWEEN_MISSES,
+    discovery::{self, GroupView},
+    error::Result,
+    informer::{Cause, Event, Informer, Registry, Subscription},
+    served::Served,
+    state::Wait,
+    tasks::{contain, sleep_until},
+};
+
+struct Joined {
+    member: Arc<Member>,
+    plural: String,
+    _forwarding: Subscription,
+}
+
+pub(super) struct Keeper {
+    set: Weak<Set>,
+    rule: Rule,
+    registry: Arc<Registry>,
+    start: Box<dyn Fn(Kind) -> Result<Arc<Member>> + Send>,
+    on_enumerated: Option<Box<dyn FnOnce(Wait) + Send>>,
+    /// The CRDs that match the selector, if the rule has one.
+    crds: Option<Arc<Member>>,
+    wake: Arc<Notify>,
+    groups: BTreeMap<String, (Arc<discovery::FollowedGroup>, watch::Receiver<GroupView>)>,
+    members: HashMap<Kind, Joined>,
+    /// Discovery leaves out groups just after a restart, so an empty one gets a second look.
+    misses_count_from: Option<Instant>,
+    second_look: Option<Instant>,
+}
+
+impl Keeper {
+    pub fn new<K>(
+        set: &Arc<Set>,
+        registry: &Arc<Registry>,
+        describe: impl Fn(Kind) -> Watch<K> + Send + 'static,
+        on_enumerated: impl FnOnce(Wait) + Send + 'static,
+    ) -> Result<Self> {
+        let crds = match &set.kinds.0 {
+            Rule::CrdLabels(labels) => Some(
+                Watch::<PartialObjectMeta<CustomResourceDefinition>>::typed()
+                    .labels(labels.clone())
+                    .start(registry)?
+                    .member,
+            ),
+            _ => None,
+        };
+        let starter = registry.clone();
+        Ok(Self {
+            set: Arc::downgrade(set),
+            rule: set.kinds.0.clone(),
+            registry: registry.clone(),
+            start: Box::new(move |kind| Ok(describe(kind).start(&starter)?.member)),
+            on_enumerated: Some(Box::new(on_enumerated)),
+            crds,
+            wake: Arc::default(),
+            groups: BTreeMap::new(),
+            members: HashMap::new(),
+            misses_count_from: None,
+            second_look: None,
+        })
+    }
+
+    pub async fn run(mut self) {
+        let mut polls = self.registry.discovery.catalog();
+        let _listening = self.crds.clone().map(|crds| Group::One(crds).notify(&self.wake));
+        loop {
+            let groups = self.candidate_groups(&polls.borrow_and_update());
+            self.update(groups);
+            let mut views: FuturesUnordered<_> =
+                self.groups.values_mut().map(|(_, view)| view.changed()).collect();
+            tokio::select! {
+                Some(_) = views.next() => {}
+                Ok(()) = polls.changed(), if matches!(self.rule, Rule::Category(_)) => {}
+                () = self.wake.notified() => {}
+                () = sleep_until(self.second_look) => {}
+            }
+            drop(views);
+            if self.second_look.take_if(|at| *at <= Instant::now()).is_some() {
+                self.groups.values().for_each(|(group, _)| group.refresh());
+            }
+        }
+    }
+
+    /// The groups that may hold members, or why that is not known.
+    fn candidate_groups(&self, polls: &discovery::Polls) -> Result<BTreeSet<String>, String> {
+        match (&self.rule, polls, self.crds.as_ref().map(|crds| crds.view())) {
+            (Rule::Group(group), ..) => Ok([group.clone()].into()),
+            (Rule::Category(category), Some(Ok(catalog)), _) => {
+                Ok(catalog.groups_with(category).chain([""]).map(Into::into).collect())
+            }
+            (Rule::Category(_), Some(Err(fault)), _) => Err(fault.to_string()),
+            (_, _, Some(crds)) if crds.state().is_readable() => {
+                Ok(crds.readable().filter_map(|crd| Some(crd.name().split_once('.')?.1.into())).collect())
+            }
+            (_, _, Some(crds)) => Err(crds.availability.to_string()),
+            _ => Err("asking the API server".into()),
+        }
+    }
+
+    fn qualifies(&self, served: &Served) -> bool {
+        match &self.rule {
+            Rule::Group(_) => true,
+            Rule::Category(category) => served.categories.contains(category),
+            Rule::CrdLabels(_) => {
+                self.crds.as_ref().is_some_and(|crds| crds.view().find("", &served.resource()).is_some())
+            }
+        }
+    }
+
+    fn update(&mut self, groups: Result<BTreeSet<String>, String>) {
+        let Some(set) = self.set.upgrade() else { return };
+        let pending = groups.and_then(|groups| self.follow(&set, groups)).err();
+        if pending.is_none() || self.on_enumerated.is_some() {
+            set.pending.send_replace(pending.clone());
+        }
+        if let Some(on_enumerated) = self.on_enumerated.take_if(|_| pending.is_none()) {
+            on_enumerated(Wait { epoch: 1, ..set.wait });
+        }
+    }
+
+    fn follow(&mut self, set: &Arc<Set>, mut groups: BTreeSet<String>) -> Result<(), String> {
+        groups.extend(self.members.keys().map(|kind| kind.group().to_owned()));
+        self.groups.retain(|name, _| groups.contains(name));
+        let (mut listed, mut unknown) = (HashMap::new(), None);
+        for name in groups {
+            let (_, view) = self.groups.entry(name).or_insert_with_key(|name| {
+                let group = self.registry.discovery.group(name);
+                (group.clone(), group.subscribe(&[]))
+            });
+            let view = view.borrow_and_update().clone();
+            let Some(listing) = &view.listing else {
+                unknown = Some("asking the API server".to_owned());
+                continue;
+            };
+            // One dead aggregated API must not hold up a whole category.
+            if !matches!(self.rule, Rule::Category(_)) {
+                if let Some(fault) = listing.fault() {
+                    unknown = Some(fault.to_string());
+                } else if let Some(asked) = view.unconfirmed_miss() {
+                    let settles = *self
+                        .misses_count_from
+                        .get_or_insert_with(|| *self.second_look.insert(Instant::now() + BETWEEN_MISSES));
+                    if asked < settles {
+                        unknown = Some("asking the API server again".to_owned());
+                    }
+                }
+            }
+            for served in listing.resources().filter(|served| served.watchable) {
+                listed
+                    .entry(Kind::new(&served.group, &served.kind, Vec::new()))
+                    .or_insert_with(|| served.clone());
+            }
+        }
+        let leaving: Vec<Kind> = (self.members.iter())
+            .filter(|(kind, joined)| match listed.get(kind) {
+                Some(served) => !self.qualifies(served) && !self.may_be_deleted(joined),
+                // Discovery alone is no proof, so the member's own watch has the last word.
+                None => joined.member.view().state() == State::Absent,
+            })
+            .map(|(kind, _)| kind.clone())
+            .collect();
+        for joined in leaving.iter().filter_map(|kind| self.members.remove(kind)) {
+            leave(set, &joined.member);
+        }
+        for (kind, served) in listed {
+            if !self.members.contains_key(&kind) && self.qualifies(&served) {
+                self.join(set, kind, &served);
+            }
+        }
+        unknown.map_or(Ok(()), Err)
+    }
+
+    /// A deleted CRD stops matching a selector too, and then its objects' deletions are still to be told.
+    fn may_be_deleted(&self, joined: &Joined) -> bool {
+        let Some((_, view)) = self.groups.get(joined.member.kind().group()).filter(|_| self.crds.is_some())
+        else {
+            return false;
+        };
+        let gone = |(_, crds): &(_, Arc<crate::availability::Crds>)| {
+            crds.get(&joined.plural).is_none_or(|crd| crd.terminating)
+        };
+        view.borrow().crds.as_ref().is_some_and(gone)
+    }
+
+    fn join(&mut self, set: &Arc<Set>, kind: Kind, served: &Served) {
+        let member = match contain("the description of a set's member", || (self.start)(kind.clone())) {
+            Some(Ok(member)) => member,
+            Some(Err(error)) => return tracing::warn!("cannot watch {kind}: {error}"),
+            None => return,
+        };
+        set.members.write().insert(member.id(), member.clone());
+        let (weak, sender, wake) = (self.set.clone(), member.clone(), self.wake.clone());
+        let forwarding = member.informer().listeners.add(Arc::new(move |event| {
+            if let Some(set) = weak.upgrade() {
+                set.tell(&sender, event);
+            }
+            if matches!(event, Event::Availability { view, .. } if view.state() == State::Absent) {
+                wake.notify_one();
+            }
+        }));
+        announce(set, &member, member.informer());
+        self.members.insert(kind, Joined { member, plural: served.plural.clone(), _forwarding: forwarding });
+    }
+}
+
+/// The informer may be shared, and running already.
+fn announce(set: &Set, member: &Arc<Member>, informer: &Informer) {
+    informer
+        .in_order(|view| set.tell(member, &Event::Availability { view, new_answer: true, new_state: true }));
+    informer.replay(&|event| set.tell(member, event));
+}
+
+fn leave(set: &Set, member: &Arc<Member>) {
+    set.members.write().remove(&member.id());
+    let view = member.view();
+    // A lane that cannot be read now may have told of its objects earlier.
+    for record in view.lanes.values().flat_map(|lane| lane.store.list(None)) {
+        set.tell(member, &Event::Object { old: Some(&record), new: None, cause: Cause::Left });
+    }
+    set.tell(member, &Event::Availability { view: &view, new_answer: true, new_state: false });
+}
