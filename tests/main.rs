@@ -16,6 +16,7 @@ mod outages;
 mod pruning;
 mod reads;
 
+mod released;
 mod replicas;
 mod rights;
 mod sets;
