@@ -78,20 +78,36 @@ async fn a_panic_in_a_stream_or_a_filter_stops_nothing() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_failure_can_choose_its_delay_and_an_unchanged_object_is_not_decoded_again() -> Result<()> {
+async fn a_failure_can_choose_its_delay_but_cannot_spin() -> Result<()> {
     let scene = widgets(&["a"]).await?;
-    let (manager, hour) = (scene.manager(), Duration::from_secs(3600));
+    let (manager, hour, began) = (scene.manager(), Duration::from_secs(3600), std::time::Instant::now());
     let controller = Controller::new("widgets", &scene.watch(&manager, "Widget")).backoff(hour, hour);
-    let journal = add(&manager, controller, async |widget, _| match widget.data["done"].is_null() {
-        true => Err(Failure::from("not yet").retry_after(Duration::ZERO)),
-        false => Ok(Action::done()),
-    });
+    let journal =
+        add(&manager, controller, async |_, _| Err(Failure::from("not yet").retry_after(Duration::ZERO)));
     let _running = run(&manager);
-    until("two retries", || journal.passes("a") > 2).await?;
+    until("retries", || journal.passes("a") > 10).await?;
+    assert!(began.elapsed() >= 10 * Duration::from_millis(50));
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_object_that_runs_again_at_once_is_decoded_again_only_if_it_has_changed() -> Result<()> {
+    let scene = widgets(&["a"]).await?;
+    let manager = scene.manager();
+    let journal =
+        add(&manager, Controller::new("widgets", &scene.watch(&manager, "Widget")), async |widget, _| {
+            Ok(if widget.data["done"] == true {
+                Action::done()
+            } else {
+                Action::requeue_after(Duration::ZERO)
+            })
+        });
+    let _running = run(&manager);
+    until("more passes", || journal.passes("a") > 2).await?;
     scene.patch("Widget", "a", json!({"done": true})).await?;
-    until("the change", || journal.calls().last().is_some_and(|call| call.error.is_none())).await?;
-    let objects = Vec::from_iter(journal.calls().into_iter().filter_map(|call| call.object));
-    assert!(objects.windows(2).any(|pair| Arc::ptr_eq(&pair[0], &pair[1])));
+    let objects = || Vec::from_iter(journal.calls().into_iter().filter_map(|call| call.object));
+    until("the change", || objects().last().is_some_and(|widget| widget.data["done"] == true)).await?;
+    assert!(objects().windows(2).any(|pair| Arc::ptr_eq(&pair[0], &pair[1])));
     Ok(())
 }
 

@@ -131,6 +131,43 @@ async fn a_step_that_does_not_run_keeps_its_children() -> Result<()> {
 }
 
 #[tokio::test]
+async fn an_owner_is_among_the_changes_of_the_full_pass_that_its_pruning_waits_for() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (apps, maps) = (rig.apps.clone(), rig.maps.clone());
+    let changed_only = move |world: World| {
+        let (apps, maps) = (apps.clone(), maps.clone());
+        async move {
+            if world.changes().iter().any(|change| change.is_of(&apps)) {
+                let app = &world.entries(&apps)?[0];
+                if app.generation() == Some(1) {
+                    world.context(app)?.apply(&maps, named("child")).await?;
+                }
+                world.prune(&maps, app)?;
+            }
+            Ok(())
+        }
+    };
+    let idle = Step::new("idle", async |_: World| Ok(())).on(&rig.scene.watch(&rig.manager, "Gadget"));
+    let controller = controller(&rig).watches(&rig.scene.watch(&rig.manager, "Gadget"));
+    rig.manager.add_world(controller, Workflow::new().then(idle).then(Step::new("apps", changed_only)))?;
+    let _running = run(&rig.manager);
+    rig.scene.until("ConfigMap", "child", exists).await?;
+    rig.set_spec(json!(1)).await?;
+    rig.scene.until("ConfigMap", "child", Value::is_null).await.map(drop)
+}
+
+#[tokio::test]
+async fn one_steps_long_delay_does_not_hold_up_anothers_retry() -> Result<()> {
+    let rig = Rig::new().await?;
+    let patient =
+        async |_: World| Err(Failure::from("later").retry_after(std::time::Duration::from_secs(3600)));
+    let steps = [Step::new("patient", patient), Step::new("plain", async |_: World| Err("now".into()))];
+    rig.manager.add_world(controller(&rig), Workflow::new().together(steps))?;
+    let _running = run(&rig.manager);
+    until("retries", || metric(&rig.manager.metrics(), "workqueue_retries_total", &[]) > Some(2.0)).await
+}
+
+#[tokio::test]
 async fn a_step_on_an_undeclared_watch_fails_the_pass() -> Result<()> {
     let rig = Rig::new().await?;
     let step = Step::new("step", async |_: World| Ok(())).on(&rig.scene.watch(&rig.manager, "Gadget"));

@@ -474,8 +474,8 @@ mod signatures {
             }};
         }
         all!(Controller<Secret>, Apply<Secret> => Sized);
-        all!(ManagerBuilder, Watch<Secret>, WorldController, Step, Workflow, Links, Adoption, AdoptionReport, AdoptionOutcome, Applied<Secret>, ClusterBuilder, User, AggregatedApi, Proxy, FaultGuard => Sync);
-        all!(Manager, ControllerHandle, Handle<Secret>, KindSet<Secret>, Cache<Secret>, Entry<Secret>, Context<Secret>, World, Change, StepReport, Topology, NamespaceSet, LeaderElection, Rbac, Cluster, Fault, Request => Sync + Clone);
+        all!(ManagerBuilder, Watch<Secret>, WorldController, Step, Workflow, Links, Adoption, AdoptionReport, AdoptionOutcome, ClusterBuilder, User, AggregatedApi, Proxy, FaultGuard => Sync);
+        all!(Manager, ControllerHandle, Handle<Secret>, KindSet<Secret>, Cache<Secret>, Entry<Secret>, Applied<Secret>, Context<Secret>, World, Change, StepReport, Topology, NamespaceSet, LeaderElection, Rbac, Cluster, Fault, Request => Sync + Clone);
         all!(Availability, Child, Children, KindSelector, Roles, Readiness => Sync + Clone + Display);
         all!(Action, Condition, Owner, Readiness, StepOutcome, OwnershipError => Sync + Clone + Eq);
         all!(ApplyOutcome, ChangeType, State, Stop => Sync + Copy + Eq);

@@ -33,7 +33,7 @@ pub(crate) struct Pass {
 
 /// Writes on behalf of one object, during one pass.
 ///
-/// It is cheap to clone. Each call that sends a request can fail with *the request's errors*: [`Error::Api`],
+/// It is cheap to clone. Each write but an Event can fail with *the request's errors*: [`Error::Api`],
 /// [`Error::Connection`], [`Error::NotLeader`] once the Lease is lost, and [`Error::PassEnded`]. A status set
 /// after the pass has ended is dropped.
 ///

@@ -7,6 +7,9 @@ use crate::{
     state::Wait,
 };
 
+/// A delay worked out from a deadline that has passed must not make a failure spin.
+const SHORTEST_RETRY: Duration = Duration::from_millis(50);
+
 /// What is to follow a reconcile that succeeded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
@@ -52,8 +55,8 @@ impl<E: Into<BoxError>> From<E> for Failure {
 }
 
 impl Failure {
-    /// Retries after `delay`, or sooner if something changes, instead of by the controller's backoff. It has
-    /// no effect on a failure that is terminal or waits for a watch.
+    /// Retries after `delay` (at least 50 ms), or sooner if something changes, instead of by the controller's
+    /// backoff. It has no effect on a failure that is terminal or waits for a watch.
     ///
     /// ```
     /// # use dynwatch::Failure;
@@ -62,7 +65,7 @@ impl Failure {
     /// ```
     #[must_use]
     pub fn retry_after(self, delay: Duration) -> Self {
-        Self { retry_after: Some(delay), ..self }
+        Self { retry_after: Some(delay.max(SHORTEST_RETRY)), ..self }
     }
 
     fn find<T: std::error::Error + 'static>(&self) -> Option<&T> {

@@ -144,6 +144,10 @@ impl<K: Decodable> Controller<K> {
     {
         let values = move |object: &K| referred(object).into_iter().map(|key| key.to_string());
         let (index, primary) = (Arc::new(Index::new("references", values)), self.primary.clone());
+        // A set's members, which are not known yet, are indexed on first use instead.
+        if let Group::One(member) = &primary {
+            member.informer().add_index(&index);
+        }
         self.watches(watch, move |changed| {
             let (value, mut referrers) = (changed.key().to_string(), Vec::new());
             for view in primary.members().iter().map(|member| member.view()) {

@@ -26,7 +26,7 @@ use crate::{Action, Context, Failure};
     note = "implement `dynwatch::Reconciler<{K}>`, or give a function or closure to `Manager::add_fn`"
 )]
 pub trait Reconciler<K>: Send + Sync + 'static {
-    /// Called for each object, and again whenever it or something that it depends on changes.
+    /// Called for each object, and again whenever it or something that it depends on changes. The `Arc` is shared.
     ///
     /// If the controller owns a kind or has a finalizer, it is not called for an object that is being
     /// deleted, since it would make again what is being removed.

@@ -40,8 +40,8 @@ pub(super) struct Keeper {
     wake: Arc<Notify>,
     groups: BTreeMap<String, (Arc<discovery::FollowedGroup>, watch::Receiver<GroupView>)>,
     members: HashMap<Kind, Joined>,
-    /// Discovery leaves out groups just after a restart, so an empty one gets a second look.
-    misses_count_from: Option<Instant>,
+    /// Discovery leaves out groups just after a restart, so an empty one gets a second look. By group.
+    misses_count_from: HashMap<String, Instant>,
     second_look: Option<Instant>,
 }
 
@@ -72,7 +72,7 @@ impl Keeper {
             wake: Arc::default(),
             groups: BTreeMap::new(),
             members: HashMap::new(),
-            misses_count_from: None,
+            misses_count_from: HashMap::new(),
             second_look: None,
         })
     }
@@ -140,7 +140,7 @@ impl Keeper {
         self.groups.retain(|name, _| groups.contains(name));
         let (mut listed, mut unknown) = (HashMap::new(), None);
         for name in groups {
-            let (_, view) = self.groups.entry(name).or_insert_with_key(|name| {
+            let (_, view) = self.groups.entry(name.clone()).or_insert_with_key(|name| {
                 let group = self.registry.discovery.group(name);
                 (group.clone(), group.subscribe(&[]))
             });
@@ -152,11 +152,13 @@ impl Keeper {
             // One dead aggregated API must not hold up a whole category.
             if !matches!(self.rule, Rule::Category(_)) {
                 if let Some(fault) = listing.fault() {
+                    self.misses_count_from.remove(&name);
                     unknown = Some(fault.to_string());
-                } else if let Some(asked) = view.unconfirmed_miss() {
+                } else if let Some(asked) = view.unconfirmed_miss().filter(|_| self.on_enumerated.is_some()) {
                     let settles = *self
                         .misses_count_from
-                        .get_or_insert_with(|| *self.second_look.insert(Instant::now() + BETWEEN_MISSES));
+                        .entry(name)
+                        .or_insert_with(|| *self.second_look.insert(Instant::now() + BETWEEN_MISSES));
                     if asked < settles {
                         unknown = Some("asking the API server again".to_owned());
                     }

@@ -190,8 +190,8 @@ impl<R: WorldReconciler> Passes<R> {
 
         let prunes = std::mem::take(&mut world.0.writes.lock().prunes);
         let succeeded = setbacks.is_empty();
-        for (scope, kind) in prunes.into_iter().filter(|_| succeeded) {
-            setbacks.extend(self.prune(&world, &scope, kind).await.err().map(Setback::from));
+        for (owner, scope, kind) in prunes.into_iter().filter(|_| succeeded) {
+            setbacks.extend(self.prune(&world, &owner, &scope, kind).await.err().map(Setback::from));
         }
         setbacks.extend(self.write_statuses(&world).await);
         setbacks.extend(self.keep_children_finalizers(&world).await);
@@ -232,12 +232,13 @@ impl<R: WorldReconciler> Passes<R> {
     }
 
     /// The children of a workflow's step that did not run would look unwanted.
-    async fn prune(&self, world: &World, scope: &Scope, kind: Group) -> Result<()> {
+    async fn prune(&self, world: &World, owner: &Subject, scope: &Scope, kind: Group) -> Result<()> {
         let (kinds, left_out) = ([kind], world.0.writes.lock().left_out.clone());
         if !left_out.unchanged && left_out.unknown.is_empty() {
             return scope.prune(&kinds).await;
         }
         if !scope.unwanted(&kinds)?.is_empty() {
+            self.inbox.revisit(world, owner);
             match left_out.unknown.is_empty() {
                 true => self.inbox.ask_for_pass(Instant::now()),
                 false => left_out.unknown.into_iter().for_each(|wait| scope.wait_for(wait)),

@@ -40,7 +40,7 @@ pub(super) struct Writes {
     pub scopes: BTreeMap<Subject, Arc<Scope>>,
     /// From earlier passes, until a scope takes it.
     pub memory: HashMap<Subject, Memory>,
-    pub prunes: Vec<(Arc<Scope>, Group)>,
+    pub prunes: Vec<(Subject, Arc<Scope>, Group)>,
     pub requeue_after: Option<Duration>,
     pub ended: bool,
 }
@@ -169,8 +169,8 @@ impl World {
     /// [`Error::Invalid`] if the controller does not own the watch, or `owner` is not from this snapshot.
     pub fn prune<K, O>(&self, watch: &Handle<K>, owner: &Entry<O>) -> Result<()> {
         self.0.station.writer.check_owned(&watch.member)?;
-        let (_, scope) = self.scope_of(&owner.record)?;
-        self.0.writes.lock().prunes.push((scope, Group::of(watch)));
+        let (member, scope) = self.scope_of(&owner.record)?;
+        self.0.writes.lock().prunes.push((Some((member.id(), owner.key())), scope, Group::of(watch)));
         Ok(())
     }
 

@@ -149,8 +149,8 @@ impl StepReport {
 ///
 /// A step that fails stops those after it and fails the pass. One that is skipped stops nothing.
 ///
-/// The children of a step that did not run are safe from [`World::prune`]. After an unchanged step, a pass in
-/// which all run comes first, and while a required kind is not known, pruning waits.
+/// [`World::prune`] spares the children of a step that did not run, unless a kind that it requires is absent.
+/// After an unchanged step, a pass in which all run comes first. While a required kind is not known, pruning waits.
 ///
 /// ```
 /// # use dynwatch::{Handle, Step, Workflow, World, kube::core::DynamicObject};
@@ -213,12 +213,13 @@ impl WorldReconciler for Workflow {
             }
         }
         if let Some(finally) = &self.finally {
-            failures.extend(finally(world, reports).await.err());
+            failures.extend(finally(world.clone(), reports).await.err());
         }
-        // One that is retried goes first, or a terminal one beside it would put an end to the retries.
+        // Only one failure can be returned. It is the one that is retried soonest, and the others' waits are kept.
+        failures.iter().filter_map(Failure::wait).for_each(|wait| world.scope(None).wait_for(wait));
         failures
             .into_iter()
-            .min_by_key(|failure| (failure.is_terminal(), failure.wait().is_some()))
+            .min_by_key(|failure| (failure.is_terminal(), failure.wait().is_some(), failure.retry_after))
             .map_or(Ok(()), Err)
     }
 }

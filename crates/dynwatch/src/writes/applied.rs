@@ -27,6 +27,12 @@ impl<K> Applied<K> {
     }
 }
 
+impl<K> Clone for Applied<K> {
+    fn clone(&self) -> Self {
+        Self { entry: self.entry.clone(), outcome: self.outcome }
+    }
+}
+
 impl<K> Deref for Applied<K> {
     type Target = Entry<K>;
 
