@@ -14,6 +14,8 @@ use crate::{
     tasks::contain,
 };
 
+const KEPT_BATCH: usize = 128;
+
 type Indexer = Box<dyn Fn(&Record) -> Vec<String> + Send + Sync>;
 
 pub(crate) struct Index {
@@ -146,13 +148,20 @@ impl Tables {
 
     /// As [`super::Store::kept`]; `None` before [`Self::add_kept`].
     pub fn kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> Option<Vec<Record>> {
-        let mut rest = Vec::new();
-        for (record, shortcut) in self.kept.as_ref()?.values() {
-            let kept =
-                shortcut.get().or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept.clone())));
-            match kept.and_then(|kept| kept.clone().downcast().ok()) {
-                Some(object) => objects.push(object),
-                None => rest.push(record.clone()),
+        let (mut slots, mut rest) = (self.kept.as_ref()?.values(), Vec::new());
+        while slots.len() > 0 {
+            // Plain loads first, whose cache misses overlap. Those of the atomic clones below would not.
+            let counts =
+                slots.clone().take(KEPT_BATCH).filter_map(|(_, kept)| kept.get()).map(Arc::strong_count);
+            std::hint::black_box(counts.max());
+            for (record, shortcut) in slots.by_ref().take(KEPT_BATCH) {
+                let kept = shortcut
+                    .get()
+                    .or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept.clone())));
+                match kept.and_then(|kept| kept.clone().downcast().ok()) {
+                    Some(object) => objects.push(object),
+                    None => rest.push(record.clone()),
+                }
             }
         }
         Some(rest)
