@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use dynwatch_testkit::{Fault, Proxy, Request};
+use dynwatch_testkit::{Fault, Proxy, Request, eventually};
 use serde_json::{Value, json};
 
 use super::Bench;
@@ -54,6 +54,8 @@ impl Bench {
             is_watch(request) && request.parameter("resourceVersion").is_some_and(|version| version.len() < 9)
         };
 
+        let is_after_replay = move |request: &Request| is_watch(request) && !is_first(request);
+
         for name in RUST.repeat(self.size(3, 1)) {
             let proxy = Proxy::start(self.cluster.config()).await?;
             let mut contender = self.programs.spawn(
@@ -67,11 +69,15 @@ impl Bench {
             contender.until(1).await?;
             contender.settle(Duration::from_millis(300)).await?;
             let _replaying = proxy.inject(replay.clone(), is_first);
+            let _resumed = proxy.inject(Fault::stall(), is_after_replay);
             // A second list of the Apps would wake the sentinel early.
             let _held = proxy.inject(Fault::stall(), |request| request.path().ends_with("/apps"));
             let before = contender.ask("stats").await?;
             proxy.cut();
-            let after = contender.until(before.progress as usize + 1).await?;
+            contender.until(before.progress as usize + 1).await?;
+            // The sentinel alone is no proof: a late first list wakes it too.
+            eventually("the end of the replay", || async { proxy.count(is_after_replay) > 0 }).await?;
+            let after = contender.ask("stats").await?;
             self.report.add(EVENT_CPU, name, (after.cpu_us - before.cpu_us) / count as f64);
         }
         Ok(())
