@@ -1,6 +1,9 @@
 //! Many objects and many events.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use dynwatch_testkit::{Fault, Proxy, Request, eventually};
@@ -49,13 +52,6 @@ impl Bench {
                 others.into_iter().cycle().take(count - 1).chain(last).zip(900_000_000..).map(event),
             ),
         );
-        let is_watch = |request: &Request| request.is_watch() && request.path().ends_with("/certificates");
-        let is_first = move |request: &Request| {
-            is_watch(request) && request.parameter("resourceVersion").is_some_and(|version| version.len() < 9)
-        };
-
-        let is_after_replay = move |request: &Request| is_watch(request) && !is_first(request);
-
         for name in RUST.repeat(self.size(3, 1)) {
             let proxy = Proxy::start(self.cluster.config()).await?;
             let mut contender = self.programs.spawn(
@@ -68,15 +64,27 @@ impl Bench {
             contender.ask("start").await?;
             contender.until(1).await?;
             contender.settle(Duration::from_millis(300)).await?;
-            let _replaying = proxy.inject(replay.clone(), is_first);
-            let _resumed = proxy.inject(Fault::stall(), is_after_replay);
+            // The next watch gets the replay, and whatever is asked after that marks its end.
+            let (now, replayed_at) = (Instant::now(), Arc::new(OnceLock::new()));
+            let is_new = move |request: &Request| {
+                request.path().ends_with("/certificates") && request.received() > now
+            };
+            let (first, later) = (replayed_at.clone(), replayed_at);
+            let is_replayed = move |request: &Request| {
+                is_new(request) && request.is_watch() && first.set(request.received()).is_ok()
+            };
+            let is_after_replay = move |request: &Request| {
+                is_new(request) && later.get().is_some_and(|&at| request.received() > at)
+            };
+            let _replaying = proxy.inject(replay.clone(), is_replayed);
+            let _over = proxy.inject(Fault::stall(), is_after_replay.clone());
             // A second list of the Apps would wake the sentinel early.
             let _held = proxy.inject(Fault::stall(), |request| request.path().ends_with("/apps"));
             let before = contender.ask("stats").await?;
             proxy.cut();
             contender.until(before.progress as usize + 1).await?;
             // The sentinel alone is no proof: a late first list wakes it too.
-            eventually("the end of the replay", || async { proxy.count(is_after_replay) > 0 }).await?;
+            eventually("the end of the replay", || async { proxy.count(&is_after_replay) > 0 }).await?;
             let after = contender.ask("stats").await?;
             self.report.add(EVENT_CPU, name, (after.cpu_us - before.cpu_us) / count as f64);
         }
