@@ -151,6 +151,9 @@ async fn an_operator_works() -> Result {
     manager.add_world(census, Arc::new(Census(apps.clone(), maps.clone())))?;
     let roles: Roles = manager.rbac(Rbac::new("default", "api").crds(true).events(true).status(false))?;
     assert!(roles.iter().count() == 4 && !roles.to_string().contains("apps/status"), "{roles}");
+    for role in roles {
+        cluster.apply(&role).await?;
+    }
     let address: SocketAddr = manager.serve("127.0.0.1:0".parse()?)?;
     assert_ne!(address.port(), 0);
     let (stop, stopped) = futures::channel::oneshot::channel::<()>();

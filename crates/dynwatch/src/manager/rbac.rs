@@ -73,6 +73,15 @@ impl Roles {
     }
 }
 
+impl IntoIterator for Roles {
+    type Item = DynamicObject;
+    type IntoIter = std::vec::IntoIter<DynamicObject>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
 impl fmt::Display for Roles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#}", json!({"apiVersion": "v1", "kind": "List", "items": self.0}))
