@@ -34,8 +34,10 @@ async fn a_mapper_sees_both_states_and_its_panic_stops_nothing() -> Result<()> {
     scene.create("ConfigMap", "unlabelled").await?;
     journal.again("a", labelled("a")).await?;
     journal.again("a", journal.again("b", labelled("b"))).await?;
+    let queued = || metric(&manager.metrics(), "workqueue_adds_total", &[]).unwrap();
+    let before = queued();
     journal.again("b", labelled("missing")).await?;
-    assert!(journal.calls().iter().all(|call| call.key.name() != "missing"));
+    assert_eq!(queued() - before, 1.0, "a key without an object was queued");
     let mended = scene.patch("ConfigMap", "unlabelled", json!({"metadata": {"labels": {"for": "a"}}}));
     journal.again("a", mended).await
 }
@@ -80,34 +82,18 @@ async fn a_panic_in_a_stream_or_a_filter_stops_nothing() -> Result<()> {
 #[tokio::test]
 async fn a_failure_can_choose_its_delay_but_cannot_spin() -> Result<()> {
     let scene = widgets(&["a"]).await?;
-    let (manager, hour, began) = (scene.manager(), Duration::from_secs(3600), std::time::Instant::now());
-    let controller = Controller::new("widgets", &scene.watch(&manager, "Widget")).backoff(hour, hour);
-    let journal =
-        add(&manager, controller, async |_, _| Err(Failure::from("not yet").retry_after(Duration::ZERO)));
+    let (manager, hour, starts) =
+        (scene.manager(), Duration::from_secs(3600), Arc::new(Mutex::new(Vec::new())));
+    let (controller, record) =
+        (Controller::new("widgets", &scene.watch(&manager, "Widget")).backoff(hour, hour), starts.clone());
+    add(&manager, controller, move |_, _| {
+        record.lock().push(std::time::Instant::now());
+        async { Err(Failure::from("not yet").retry_after(Duration::ZERO)) }
+    });
     let _running = run(&manager);
-    until("retries", || journal.passes("a") > 10).await?;
-    assert!(began.elapsed() >= 10 * Duration::from_millis(50));
-    Ok(())
-}
-
-#[tokio::test]
-async fn an_object_that_runs_again_at_once_is_decoded_again_only_if_it_has_changed() -> Result<()> {
-    let scene = widgets(&["a"]).await?;
-    let manager = scene.manager();
-    let journal =
-        add(&manager, Controller::new("widgets", &scene.watch(&manager, "Widget")), async |widget, _| {
-            Ok(if widget.data["done"] == true {
-                Action::done()
-            } else {
-                Action::requeue_after(Duration::ZERO)
-            })
-        });
-    let _running = run(&manager);
-    until("more passes", || journal.passes("a") > 2).await?;
-    scene.patch("Widget", "a", json!({"done": true})).await?;
-    let objects = || Vec::from_iter(journal.calls().into_iter().filter_map(|call| call.object));
-    until("the change", || objects().last().is_some_and(|widget| widget.data["done"] == true)).await?;
-    assert!(objects().windows(2).any(|pair| Arc::ptr_eq(&pair[0], &pair[1])));
+    until("retries", || starts.lock().len() > 10).await?;
+    let shortest = starts.lock().windows(2).map(|pair| pair[1] - pair[0]).min();
+    assert!(shortest >= Some(Duration::from_millis(50)), "{shortest:?}");
     Ok(())
 }
 

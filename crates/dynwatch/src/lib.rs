@@ -53,51 +53,43 @@
 
 #![warn(missing_docs, missing_debug_implementations)]
 
+// In the order of `docs/architecture.md`, a module uses only those before it.
 mod availability;
+mod base;
 mod cache;
-mod children;
 mod controller;
 mod discovery;
-mod error;
 mod informer;
-mod key;
-mod kind;
 mod lease;
 mod manager;
-mod metrics;
-mod names;
+mod memory;
 mod object;
-mod pace;
+mod per_object;
 mod queue;
-mod readiness;
-mod sealed;
-mod selector;
-mod served;
 mod server;
-mod state;
-mod tasks;
 #[cfg(test)]
 mod testing;
-mod text;
+mod values;
 mod watch;
 mod world;
 mod writes;
 
 pub use availability::Availability;
 pub use cache::Cache;
-pub use children::{Child, Children};
-pub use controller::{Action, Context, Controller, Failure, Reconciler, Terminal};
-pub use error::{ApiError, Error, OwnershipError};
+pub use controller::{Action, Child, Children, Context, Failure, Terminal};
 pub use informer::NamespaceSet;
-pub use key::Key;
-pub use kind::Kind;
 pub use kube;
 pub use lease::LeaderElection;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
-pub use object::{Decodable, Entry};
-pub use readiness::Readiness;
-pub use selector::IntoSelector;
-pub use state::{State, Unavailable};
+pub use object::{Decodable, Entry, readiness::Readiness};
+pub use per_object::{Controller, Reconciler};
+pub use values::{
+    error::{ApiError, Error, OwnershipError},
+    key::Key,
+    kind::Kind,
+    selector::IntoSelector,
+    state::{State, Unavailable},
+};
 pub use watch::{Handle, KindSelector, KindSet, Source, Watch};
 pub use world::{
     Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,

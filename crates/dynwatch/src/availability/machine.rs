@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::schema::{CRD_SETTLES, Schema};
-use crate::{State, pace::Backoff, served::Served};
+use crate::{State, base::backoff::Backoff, values::served::Served};
 
 pub(super) const PROBING: &str = "asking the API server";
 /// Discovery leaves out kinds for a moment after the server starts.

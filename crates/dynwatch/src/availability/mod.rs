@@ -9,7 +9,7 @@ use std::{fmt, sync::Arc, time::SystemTime};
 
 pub(crate) use machine::{BETWEEN_MISSES, CrdStamp, Crds, Gap, Input, Lookup, Machine, Order, Trouble};
 
-use crate::{Kind, State};
+use crate::{Kind, State, base::clock};
 
 /// A watch's state at one moment, with the reason for it.
 #[derive(Clone, Debug)]
@@ -26,13 +26,13 @@ struct Details {
 
 impl Availability {
     pub(crate) fn probing(kind: Kind) -> Self {
-        let (since, message) = (SystemTime::now(), machine::PROBING.into());
+        let (since, message) = (clock::wall(), machine::PROBING.into());
         Self(Arc::new(Details { kind, state: State::Probing, version: None, since, message }))
     }
 
     /// The next value. `since` moves only with the state.
     pub(crate) fn then(&self, state: State, version: Option<&str>, message: String) -> Self {
-        let since = if state == self.state() { self.since() } else { SystemTime::now() };
+        let since = if state == self.state() { self.since() } else { clock::wall() };
         Self(Arc::new(Details {
             kind: self.kind().clone(),
             state,

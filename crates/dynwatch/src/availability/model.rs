@@ -9,8 +9,9 @@ use proptest::prelude::*;
 
 use super::{machine::BETWEEN_MISSES, *};
 use crate::{
-    served::Served,
+    base::clock,
     testing::{seeded, widgets},
+    values::served::Served,
 };
 
 const ACCEPTED: [&str; 2] = ["v2", "v1"];
@@ -185,7 +186,7 @@ proptest! {
         sees_crds in any::<bool>(),
         happenings in prop::collection::vec(happening(), 0..60),
     ) {
-        let now = Instant::now();
+        let now = clock::now();
         let mut world = World {
             machine: Machine::new(now), now, sees_crds, versions: vec![], installs: 0, generation: 0,
             forbidden: false, restart_ends: now, feed: None, switch: None, watching: false, confirm: false,
@@ -217,7 +218,7 @@ proptest! {
 
 #[test]
 fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_is_not() {
-    let now = Instant::now();
+    let now = clock::now();
     let lookup = |has_crd: bool| {
         let stamp = CrdStamp { uid: "uid".into(), generation: 2, terminating: false };
         Input::Lookup(Lookup {

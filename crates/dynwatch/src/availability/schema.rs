@@ -81,6 +81,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::base::clock;
 
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
@@ -91,7 +92,7 @@ mod tests {
             steps in prop::collection::vec((0..3000u64, 0..4u8), 1..30),
         ) {
             let stamp = |generation| CrdStamp { uid: "a".into(), generation, terminating: false };
-            let (mut now, mut generation, mut unlisted_edit) = (Instant::now(), 1, None);
+            let (mut now, mut generation, mut unlisted_edit) = (clock::now(), 1, None);
             let mut schema = Schema::new(Some(stamp(generation)), now);
             for (pause, what) in steps {
                 now += Duration::from_millis(pause);

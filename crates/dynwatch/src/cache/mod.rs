@@ -1,4 +1,7 @@
 //! The objects of a watch, and reading them.
+//!
+//! A watch has one `Store` per lane. A store lays our own writes over its `tables`, which hold the records by name,
+//! by owner and by index. `Cache` is the user's view of all the stores of a watch.
 
 mod store;
 mod tables;
@@ -7,9 +10,9 @@ use std::{collections::BTreeMap, fmt, marker::PhantomData, sync::Arc};
 
 use kube::Resource;
 pub(crate) use store::{Difference, Store};
-pub(crate) use tables::Index;
+pub(crate) use tables::{Index, Indexer, indexer};
 
-use crate::{Decodable, Entry, Error, Key, Kind, error::Result, object::Record};
+use crate::{Decodable, Entry, Error, Key, Kind, object::Record, values::error::Result};
 
 /// The stores of one watch.
 #[derive(Clone)]

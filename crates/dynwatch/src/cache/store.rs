@@ -1,6 +1,17 @@
 //! One namespace's (or all namespaces') objects: what the watch has delivered, under our own writes.
+//!
+//! # The overlay
+//!
+//! A pass must see its own writes at once, but their events come later. So the answer to a write is put in the
+//! tables, and an `Overlay` keeps what the watch has really delivered for that object.
+//!
+//! - Readers see the write. Listeners hear only of what was delivered, so each change is told once, by its event.
+//! - An answer that the watch has already passed is ignored, so the cache never goes back in time.
+//! - The overlay ends when an event or a bookmark reaches the write's resourceVersion, or when a list that began
+//!   after the write has ended. For a delete, the object must also be gone from what was delivered.
+//! - If a list ends an overlay whose object was never delivered, that is told as a deletion.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::RwLock;
 
@@ -40,7 +51,7 @@ impl Overlay {
 struct Inner {
     /// Shared with snapshots, and copied on the first write after one.
     tables: Arc<Tables>,
-    overlays: HashMap<Key, Overlay>,
+    overlays: BTreeMap<Key, Overlay>,
     /// Everything up to this resourceVersion has been delivered.
     reached: u64,
     /// Counts the lists begun.
@@ -134,7 +145,7 @@ impl Inner {
 
     /// Gives the objects that vanish with their overlays.
     fn drop_overlays(&mut self, done: impl Fn(&Overlay) -> bool) -> Vec<Record> {
-        let dropped: Vec<_> = self.overlays.extract_if(|_, overlay| done(overlay)).collect();
+        let dropped: Vec<_> = self.overlays.extract_if(.., |_, overlay| done(overlay)).collect();
         let vanishes = |(key, overlay): (Key, Overlay)| {
             let is_gone = overlay.delivered.is_none();
             self.show(key.namespace(), key.name(), overlay.delivered).filter(|_| is_gone)
@@ -213,6 +224,12 @@ impl Store {
     }
 }
 
+/// The tables order these by address, which differs from run to run.
+fn by_name(mut records: Vec<Record>) -> Vec<Record> {
+    records.sort_unstable_by(|a, b| (a.name(), a.namespace()).cmp(&(b.name(), b.namespace())));
+    records
+}
+
 /// What readers call.
 impl Store {
     pub fn get(&self, namespace: &str, name: &str) -> Option<Record> {
@@ -234,7 +251,7 @@ impl Store {
         if let Some(rest) = self.0.read().tables.kept(objects) {
             return rest;
         }
-        // Not worth a copy of tables that a snapshot shares.
+        // Skipped while a snapshot shares the tables, since that would copy them.
         if let Some(tables) = Arc::get_mut(&mut self.0.write().tables) {
             tables.add_kept();
         }
@@ -258,14 +275,14 @@ impl Store {
 
     pub fn owned_by_uid(&self, uid: &str) -> Vec<Record> {
         let owned = |record: &&Record| record.owners().any(|owner| owner.uid == uid);
-        self.0.read().tables.maybe_owned_by(uid).filter(owned).cloned().collect()
+        by_name(self.0.read().tables.maybe_owned_by(uid).filter(owned).cloned().collect())
     }
 
     /// Also finds children that another runtime annotated, without a UID.
     pub fn owned_by(&self, parent: &Record) -> Vec<Record> {
         let tables = &self.0.read().tables;
         let candidates = tables.maybe_owned_by(parent.uid()).chain(tables.maybe_owned_by(parent.name()));
-        candidates.filter(|record| record.owners().any(|owner| owner.is(parent))).cloned().collect()
+        by_name(candidates.filter(|record| record.owners().any(|owner| owner.is(parent))).cloned().collect())
     }
 
     pub fn add_index(&self, index: &Arc<Index>) {
@@ -275,15 +292,22 @@ impl Store {
     pub fn indexed(&self, index: &Arc<Index>, value: &str) -> Vec<Record> {
         let found = self.0.read().tables.indexed(index, value);
         // A snapshot can be older than the index.
-        found.unwrap_or_else(|| {
+        by_name(found.unwrap_or_else(|| {
             self.add_index(index);
             self.0.read().tables.indexed(index, value).unwrap_or_default()
-        })
+        }))
     }
 
     /// A store that keeps showing what this one shows now.
     pub fn frozen(&self) -> Self {
         Self(RwLock::new(Inner { tables: self.0.read().tables.clone(), ..Inner::default() }))
+    }
+
+    /// A new store of what the server has delivered, for when this one may have been left half changed.
+    pub fn rebuilt(&self) -> Self {
+        let mut inner = Inner::default();
+        inner.page(self.delivered(), &mut Vec::new());
+        Self(inner.into())
     }
 
     /// What the server has delivered, for when the store is given up.
@@ -333,7 +357,7 @@ mod tests {
         #[test]
         fn reads_see_own_writes_and_end_at_the_truth(actions in prop::collection::vec(action(), 0..40)) {
             let store = Store::default();
-            let index = Arc::new(Index { name: "all".into(), values: Box::new(|_| vec!["x".into()]) });
+            let index = Arc::new(Index::new("all".into(), Box::new(|_| vec!["x".into()]), Arc::default()));
             store.add_index(&index);
             let (mut server, mut events, mut changes) = (BTreeMap::<String, Record>::new(), VecDeque::new(), vec![]);
             for (version, action) in (1..).zip(actions) {

@@ -6,36 +6,42 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use hashbrown::HashTable;
 
 use crate::{
     Decodable,
+    base::{
+        panics::Panics,
+        random::{HashMap, SeededHasher},
+    },
     object::{Decoded, NamedOwner, Record},
-    tasks::contain,
 };
 
-const KEPT_BATCH: usize = 128;
+/// Gives an object's values in an index.
+pub(crate) type Indexer = Box<dyn Fn(&Record) -> Vec<String> + Send + Sync>;
 
-type Indexer = Box<dyn Fn(&Record) -> Vec<String> + Send + Sync>;
+/// An object that does not decode has no values.
+pub(crate) fn indexer<K: Decodable, V: IntoIterator<Item = String>>(
+    values: impl Fn(&K) -> V + Send + Sync + 'static,
+) -> Indexer {
+    Box::new(move |record| {
+        record.decode(false).map(|object| Vec::from_iter(values(&object))).unwrap_or_default()
+    })
+}
 
 pub(crate) struct Index {
     pub name: String,
-    pub values: Indexer,
+    indexer: Indexer,
+    panics: Arc<Panics>,
 }
 
 impl Index {
-    /// An object that does not decode, or on which `values` panics, has no values.
-    pub fn new<K: Decodable, V: IntoIterator<Item = String>>(
-        name: &str,
-        values: impl Fn(&K) -> V + Send + Sync + 'static,
-    ) -> Self {
-        let values = Box::new(move |record: &Record| {
-            let object = record.decode(false).ok();
-            object
-                .and_then(|object| contain("an index", || Vec::from_iter(values(&object))))
-                .unwrap_or_default()
-        });
-        Self { name: name.into(), values }
+    pub fn new(name: String, indexer: Indexer, panics: Arc<Panics>) -> Self {
+        Self { name, indexer, panics }
+    }
+
+    fn values(&self, record: &Record) -> Vec<String> {
+        self.panics.contain("an index", record, || (self.indexer)(record)).unwrap_or_default()
     }
 }
 
@@ -44,7 +50,7 @@ struct IndexTable {
     /// Weak, so that the table goes with the handle that defined it.
     index: Weak<Index>,
     records: BTreeMap<(Arc<str>, usize), Record>,
-    /// Kept, since a user's function need not give the same values twice.
+    /// Each record's values, by its address. They are stored because a user's function may not give them twice.
     values: HashMap<usize, Box<[Arc<str>]>>,
 }
 
@@ -52,7 +58,7 @@ impl IndexTable {
     /// False if the index is no longer in use.
     fn add(&mut self, record: &Record) -> bool {
         let Some(index) = self.index.upgrade() else { return false };
-        let values: Box<[Arc<str>]> = (index.values)(record).into_iter().map(Into::into).collect();
+        let values: Box<[Arc<str>]> = index.values(record).into_iter().map(Into::into).collect();
         self.records.extend(values.iter().map(|value| ((value.clone(), record.address()), record.clone())));
         if !values.is_empty() {
             self.values.insert(record.address(), values);
@@ -67,18 +73,29 @@ impl IndexTable {
     }
 }
 
+type Kept = (Record, OnceLock<Decoded>);
+
+fn kept_hash(hasher: &SeededHasher, record: &Record) -> u64 {
+    hasher.hash_one((record.namespace(), record.name()))
+}
+
+fn keep(kept: &mut HashTable<Kept>, hasher: &SeededHasher, record: &Record) {
+    let slot = (record.clone(), OnceLock::new());
+    kept.insert_unique(kept_hash(hasher, record), slot, |(record, _)| kept_hash(hasher, record));
+}
+
 /// Cloning copies pointers, never bodies.
 #[derive(Clone, Default)]
 pub(super) struct Tables {
-    hasher: DefaultHashBuilder,
+    hasher: SeededHasher,
     /// The names are not stored again: the table hashes those in the records.
     by_namespace: HashMap<Box<str>, HashTable<Record>>,
     /// By a hash of the owner, then by the record's address. Readers check for collisions.
     by_owner: BTreeMap<(u64, usize), Record>,
     indexes: Vec<IndexTable>,
-    /// By address, once all objects have been read through a watch that keeps them decoded. Going through
-    /// each record to its decoded form would double the cache misses of such a read.
-    kept: Option<HashMap<usize, (Record, OnceLock<Decoded>)>>,
+    /// Each record beside its decoded form, once all objects have been read through a watch that keeps them
+    /// decoded. Going through each record to that form would double the cache misses of such a read.
+    kept: Option<HashTable<Kept>>,
     pub len: usize,
     pub bytes: usize,
 }
@@ -110,7 +127,12 @@ impl Tables {
                 self.by_owner.remove(&(self.owner_hash(&owner), old.address()));
             }
             self.indexes.iter_mut().for_each(|table| table.remove(old));
-            self.kept.as_mut().and_then(|kept| kept.remove(&old.address()));
+            if let Some(kept) = &mut self.kept
+                && let Ok(slot) =
+                    kept.find_entry(kept_hash(hasher, old), |(record, _)| record.address() == old.address())
+            {
+                slot.remove();
+            }
         }
         if let Some(new) = &new {
             (self.len, self.bytes) = (self.len + 1, self.bytes + new.json().len());
@@ -118,7 +140,7 @@ impl Tables {
                 self.by_owner.insert((self.owner_hash(&owner), new.address()), new.clone());
             }
             self.indexes.retain_mut(|table| table.add(new));
-            self.kept.as_mut().and_then(|kept| kept.insert(new.address(), (new.clone(), OnceLock::new())));
+            self.kept.iter_mut().for_each(|kept| keep(kept, hasher, new));
         }
         old
     }
@@ -142,26 +164,20 @@ impl Tables {
     }
 
     pub fn add_kept(&mut self) {
-        self.kept =
-            Some(self.all().map(|record| (record.address(), (record.clone(), OnceLock::new()))).collect());
+        let mut kept = HashTable::with_capacity(self.len);
+        self.all().for_each(|record| keep(&mut kept, &self.hasher, record));
+        self.kept = Some(kept);
     }
 
     /// As [`super::Store::kept`]; `None` before [`Self::add_kept`].
     pub fn kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> Option<Vec<Record>> {
-        let (mut slots, mut rest) = (self.kept.as_ref()?.values(), Vec::new());
-        while slots.len() > 0 {
-            // Plain loads first, whose cache misses overlap. Those of the atomic clones below would not.
-            let counts =
-                slots.clone().take(KEPT_BATCH).filter_map(|(_, kept)| kept.get()).map(Arc::strong_count);
-            std::hint::black_box(counts.max());
-            for (record, shortcut) in slots.by_ref().take(KEPT_BATCH) {
-                let kept = shortcut
-                    .get()
-                    .or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept.clone())));
-                match kept.and_then(|kept| kept.clone().downcast().ok()) {
-                    Some(object) => objects.push(object),
-                    None => rest.push(record.clone()),
-                }
+        let mut rest = Vec::new();
+        for (record, shortcut) in self.kept.as_ref()? {
+            let kept =
+                shortcut.get().or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept.clone())));
+            match kept.and_then(|kept| kept.clone().downcast().ok()) {
+                Some(object) => objects.push(object),
+                None => rest.push(record.clone()),
             }
         }
         Some(rest)
@@ -173,8 +189,11 @@ impl Tables {
 
     pub fn add_index(&mut self, index: &Arc<Index>) {
         if self.table_of(index).is_none() {
-            let mut table =
-                IndexTable { index: Arc::downgrade(index), records: BTreeMap::new(), values: HashMap::new() };
+            let mut table = IndexTable {
+                index: Arc::downgrade(index),
+                records: BTreeMap::new(),
+                values: HashMap::default(),
+            };
             self.all().for_each(|record| _ = table.add(record));
             self.indexes.push(table);
         }

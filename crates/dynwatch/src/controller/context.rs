@@ -8,27 +8,27 @@ use kube::{
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::{Role, Settings, Station};
+use super::{ControllerState, Role, Settings};
 #[cfg(doc)]
 use crate::Error;
 use crate::{
     Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Failure, Handle, Key, Kind,
     Owner, State,
-    error::Result,
-    text::{cut, one_line},
-    watch::{Group, Member},
-    writes::{Direction, Scope, change_ownership},
+    base::text::{cut, one_line},
+    values::error::Result,
+    watch::{ErasedHandle, ErasedSource},
+    writes::{Direction, Scope, change_ownership, prune, status},
 };
 
 /// The API server's limit on an Event's note.
 const MAX_NOTE: usize = 1024;
 
-pub(crate) struct Pass {
-    pub station: Arc<Station>,
-    pub scope: Arc<Scope>,
-    pub member: Arc<Member>,
-    pub key: Key,
-    pub needed: Mutex<Vec<Arc<Member>>>,
+struct Shared {
+    controller: Arc<ControllerState>,
+    scope: Arc<Scope>,
+    handle: Arc<ErasedHandle>,
+    key: Key,
+    needed: Mutex<Vec<Arc<ErasedHandle>>>,
 }
 
 /// Writes on behalf of one object, during one pass.
@@ -49,16 +49,21 @@ pub(crate) struct Pass {
 /// # }
 /// ```
 pub struct Context<K> {
-    pass: Arc<Pass>,
+    pass: Arc<Shared>,
     reconciles: PhantomData<fn() -> K>,
 }
 
 impl<K> Context<K> {
-    pub(crate) fn new(station: Arc<Station>, scope: Arc<Scope>, member: Arc<Member>, key: Key) -> Self {
-        Self::resume(Arc::new(Pass { station, scope, member, key, needed: Mutex::default() }))
+    pub(crate) fn new(
+        controller: Arc<ControllerState>,
+        scope: Arc<Scope>,
+        handle: Arc<ErasedHandle>,
+        key: Key,
+    ) -> Self {
+        Self::sharing(Arc::new(Shared { controller, scope, handle, key, needed: Mutex::default() }))
     }
 
-    pub(crate) fn resume(pass: Arc<Pass>) -> Self {
+    fn sharing(pass: Arc<Shared>) -> Self {
         Self { pass, reconciles: PhantomData }
     }
 
@@ -69,13 +74,13 @@ impl<K> Context<K> {
 
     /// The object's kind, as its watch names it. For a set of kinds, that is the server's spelling.
     pub fn kind(&self) -> &Kind {
-        self.pass.member.kind()
+        self.pass.handle.kind()
     }
 
     /// The manager's client, for anything else. Its writes have none of this context's guards, and
     /// reach the caches only with their events.
     pub fn client(&self) -> Client {
-        self.pass.station.client.clone()
+        self.pass.controller.client.clone()
     }
 
     /// Server-side applies a child, forcing its fields. The controller must [own](crate::Controller::owns)
@@ -107,7 +112,7 @@ impl<K> Context<K> {
     /// [`Error::Api`] with code 409 if it has changed, [`Error::Invalid`] for a watch that is not owned, and
     /// the request's errors.
     pub async fn delete<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
-        self.pass.scope.delete(&watch.member, &entry.record).await
+        prune::delete(&self.pass.scope, &watch.erased, &entry.record).await
     }
 
     /// Makes this object the owner of existing ones, changing nothing else. It never takes one from
@@ -118,7 +123,7 @@ impl<K> Context<K> {
     /// [`Error::Invalid`] for a malformed choice or a watch that is not owned, and [`Error::Unavailable`] unless
     /// its kind is installed. Each object's own fate is in the report.
     pub async fn adopt<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
-        self.change_ownership(&watch.member, adoption, Direction::Adopt).await
+        self.change_ownership(&watch.erased, adoption, Direction::Adopt).await
     }
 
     /// The reverse of [`Self::adopt`]: the objects stay, and outlive this one.
@@ -126,19 +131,19 @@ impl<K> Context<K> {
     /// # Errors
     /// As [`Self::adopt`].
     pub async fn release<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
-        self.change_ownership(&watch.member, adoption, Direction::Release).await
+        self.change_ownership(&watch.erased, adoption, Direction::Release).await
     }
 
     async fn change_ownership(
         &self,
-        member: &Member,
+        handle: &ErasedHandle,
         adoption: Adoption,
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         let scope = &self.pass.scope;
-        scope.writer.check_owned(member)?;
+        scope.writer.check_owned(handle)?;
         let owner = Owner::of(scope.object()?);
-        change_ownership(scope.requests(), &scope.writer.field_manager, &owner, member, adoption, direction)
+        change_ownership(scope.requests(), &scope.writer.field_manager, &owner, handle, adoption, direction)
             .await
     }
 
@@ -147,8 +152,9 @@ impl<K> Context<K> {
     /// # Errors
     /// [`Error::Invalid`] in [`Reconciler::deleted`](crate::Reconciler::deleted), where there is no object.
     pub fn children(&self) -> Result<Children> {
-        let groups = Settings::distinct(self.pass.station.settings.with(&[Role::Owned, Role::Descendant]));
-        Children::find(&self.pass.scope, &groups)
+        let sources =
+            Settings::distinct(self.pass.controller.settings.with(&[Role::Owned, Role::Descendant]));
+        Children::find(&self.pass.scope, &sources)
     }
 
     /// Like [`Handle::installed`], and notes for [`Self::dependencies_condition`] that this object needs
@@ -157,7 +163,7 @@ impl<K> Context<K> {
     /// # Errors
     /// As [`Handle::installed`].
     pub fn needs<C>(&self, watch: &Handle<C>) -> Result<Option<Cache<C>>> {
-        self.pass.needed.lock().push(watch.member.clone());
+        self.pass.needed.lock().push(watch.erased.clone());
         watch.installed()
     }
 
@@ -167,9 +173,11 @@ impl<K> Context<K> {
     /// It is False (`KindsMissing`) if one is absent, Unknown (`KindsUnknown`) if one is not known, and
     /// else True (`KindsInstalled`). The message names them.
     pub fn dependencies_condition(&self) -> Condition {
-        let needed: Vec<Group> = self.pass.needed.lock().iter().cloned().map(Group::One).collect();
-        let groups = Settings::distinct(self.pass.station.settings.with(&[Role::Required]).chain(&needed));
-        dependencies_condition(&lacking(&groups))
+        let needed: Vec<ErasedSource> =
+            self.pass.needed.lock().iter().cloned().map(ErasedSource::One).collect();
+        let sources =
+            Settings::distinct(self.pass.controller.settings.with(&[Role::Required]).chain(&needed));
+        dependencies_condition(&lacking(&sources))
     }
 
     /// Sets a condition in the object's status.
@@ -178,7 +186,7 @@ impl<K> Context<K> {
     /// changed. Conditions that a pass does not set stay as they are. That write does not cause another
     /// reconcile. The kind needs a status subresource.
     pub fn set_condition(&self, condition: Condition) {
-        self.pass.scope.set_condition(&condition);
+        status::set_condition(&self.pass.scope, &condition);
     }
 
     /// Sets the other fields of the status, in the same write as [`Self::set_condition`].
@@ -187,7 +195,7 @@ impl<K> Context<K> {
     /// leaves them as they are. A `conditions` list in it is merged by type. A value that does not serialize to
     /// a JSON object fails the pass.
     pub fn set_status(&self, status: impl Serialize) {
-        self.pass.scope.set_status(&status);
+        status::set_fields(&self.pass.scope, &status);
     }
 
     /// Publishes a `Normal` Kubernetes Event about the object. `reason` is one CamelCase word, and the note
@@ -212,7 +220,7 @@ impl<K> Context<K> {
     }
 
     async fn record(&self, event: &Event) -> Result<(), Failure> {
-        let Pass { station, scope, .. } = &*self.pass;
+        let Shared { controller, scope, .. } = &*self.pass;
         scope.requests().check()?;
         let object = scope.object()?;
         let regarding = ObjectReference {
@@ -223,14 +231,18 @@ impl<K> Context<K> {
             uid: Some(object.uid().into()),
             ..ObjectReference::default()
         };
-        Ok(tokio::time::timeout(station.request_timeout, station.recorder.publish(event, &regarding))
-            .await??)
+        Ok(tokio::time::timeout(
+            scope.writer.transport.limits.request_timeout,
+            controller.recorder.publish(event, &regarding),
+        )
+        .await??)
     }
 }
 
 /// The availability of each watch that is not known to be installed.
-pub(crate) fn lacking<'a>(groups: impl IntoIterator<Item = &'a Group>) -> Vec<crate::Availability> {
-    let all = groups.into_iter().flat_map(Group::members).map(|member| member.view().availability.clone());
+pub(crate) fn lacking<'a>(sources: impl IntoIterator<Item = &'a ErasedSource>) -> Vec<crate::Availability> {
+    let all =
+        sources.into_iter().flat_map(ErasedSource::members).map(|handle| handle.view().availability.clone());
     all.filter(|availability| !availability.state().is_readable()).collect()
 }
 
@@ -246,7 +258,7 @@ pub(crate) fn dependencies_condition(lacking: &[crate::Availability]) -> Conditi
 
 impl<K> Clone for Context<K> {
     fn clone(&self) -> Self {
-        Self::resume(self.pass.clone())
+        Self::sharing(self.pass.clone())
     }
 }
 

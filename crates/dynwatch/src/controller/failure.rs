@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use crate::{
+use crate::values::{
     error::{BoxError, Conflict, causes, with_causes},
     state::Wait,
 };

@@ -1,224 +1,134 @@
-//! One pass over one object: which hook runs, and the writes around it.
+//! What every pass goes through: it is guarded, judged and counted.
 
 use std::{
-    marker::PhantomData,
-    sync::Arc,
-    time::{Duration, Instant},
+    hash::{DefaultHasher, Hash, Hasher},
+    panic::AssertUnwindSafe,
+    time::Duration,
 };
 
-use futures::future::BoxFuture;
-use tracing::Instrument;
+use futures::FutureExt;
 
-use super::{
-    Role, Setback, Station,
-    triggers::{Remembered, Triggers},
-};
+use super::{ControllerState, Failure, metrics::Ending};
 use crate::{
-    Action, Context, Decodable, Error, Reconciler, State,
-    informer::View,
-    object::{LastDecoded, Record},
-    queue::{Outcome, Runner, Work},
-    selector::Fields,
-    server::{Query, Selection},
-    watch::{Group, Member},
-    writes::Scope,
+    base::{backoff::Backoff, clock, text::one_line},
+    memory::Loan,
+    queue::Outcome,
+    values::state::Wait,
 };
 
-pub(super) struct Passes<K, R> {
-    triggers: Arc<Triggers>,
-    reconciler: R,
-    reconciles: PhantomData<fn() -> K>,
+/// A part of a pass that failed, and how.
+pub(crate) struct Setback {
+    failure: Failure,
+    ending: Ending,
 }
 
-/// Refuses further writes, also when the pass is cancelled.
-struct EndsScope<'a>(&'a Scope);
+impl<E: Into<Failure>> From<E> for Setback {
+    fn from(error: E) -> Self {
+        let failure = error.into();
+        let ending = match () {
+            () if failure.is_terminal() => Ending::Terminal,
+            () if failure.wait().is_some() || failure.is_conflict() => Ending::Requeue,
+            () => Ending::Error,
+        };
+        Self { failure, ending }
+    }
+}
 
-impl Drop for EndsScope<'_> {
+/// What came of a pass.
+#[derive(Default)]
+pub(crate) struct Attempt {
+    pub setbacks: Vec<Setback>,
+    pub requeue_after: Option<Duration>,
+    /// The watches for which some work was put off.
+    pub waits: Vec<Wait>,
+}
+
+/// Does something when a pass ends in any way, cancellation included.
+pub(crate) struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
-        self.0.end();
+        self.0();
     }
 }
 
-impl<K: Decodable, R: Reconciler<K>> Runner for Passes<K, R> {
-    fn run<'a>(
-        &'a self,
-        work: &'a Work,
-        queued_for: Duration,
-        decoded: &'a mut LastDecoded,
-    ) -> BoxFuture<'a, Outcome> {
-        let Some(member) = &work.member else { return Box::pin(std::future::ready(Outcome::default())) };
-        let controller = &self.station().settings.name;
-        let span =
-            tracing::info_span!("reconcile", controller, kind = member.kind().name(), object = %work.key);
-        Box::pin(self.pass(member, work, queued_for, decoded).instrument(span))
+/// Runs a user's hook, so that its panic or time-out is a failure of this pass alone.
+pub(crate) async fn guard<T>(
+    controller: &ControllerState,
+    hook: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Setback> {
+    let limit = controller.settings.timeout;
+    match tokio::time::timeout(limit, AssertUnwindSafe(hook).catch_unwind()).await {
+        Ok(Ok(result)) => Ok(result?),
+        // The panic hook has printed the message, which may hold anything.
+        Ok(Err(_)) => Err(Setback { failure: "the reconciler panicked".into(), ending: Ending::Panic }),
+        Err(_) => {
+            Err(Setback { failure: format!("timed out after {limit:?}").into(), ending: Ending::Timeout })
+        }
     }
 }
 
-impl<K: Decodable, R: Reconciler<K>> Passes<K, R> {
-    pub fn new(triggers: Arc<Triggers>, reconciler: R) -> Self {
-        Self { triggers, reconciler, reconciles: PhantomData }
-    }
+/// Runs a pass over the key that `loan` is for, and gives what the queue is to do next.
+pub(crate) async fn run_pass(
+    controller: &ControllerState,
+    loan: &Loan,
+    queued_for: Duration,
+    pass: impl Future<Output = Attempt> + Unpin,
+) -> Outcome {
+    let started = clock::now();
+    let attempt = controller.panics.catch("a pass", pass).await.unwrap_or_else(|| {
+        loan.memory.lock().forget_writes();
+        let setback = Setback { failure: "dynwatch panicked".into(), ending: Ending::Panic };
+        Attempt { setbacks: vec![setback], ..Attempt::default() }
+    });
+    let ending = log_ending(&attempt, loan);
+    controller.metrics.record(ending, queued_for, clock::since(started));
+    schedule(controller, attempt, loan)
+}
 
-    fn station(&self) -> &Arc<Station> {
-        &self.triggers.station
-    }
-
-    async fn pass(
-        &self,
-        member: &Arc<Member>,
-        work: &Work,
-        queued_for: Duration,
-        decoded: &mut LastDecoded,
-    ) -> Outcome {
-        let (station, started) = (self.station(), Instant::now());
-        // Read before the cache: a deletion is noted after the cache shows it.
-        let deletion = self.triggers.deletions.lock().pending(work);
-        let object = match self.triggers.look_up(member, work) {
-            Ok(object) => object,
-            Err(unavailable) => return Outcome { waits: vec![unavailable.wait], ..Outcome::default() },
-        };
-        let Remembered { writes, mut logged_failure } =
-            self.triggers.remembered.lock().remove(work).unwrap_or_default();
-        if object.is_none() && deletion.is_none() {
-            return Outcome::default();
-        }
-
-        let subject = object.clone().map(|object| (member.clone(), object));
-        let scope = Arc::new(Scope::new(station.writer.clone(), subject, writes));
-        let _ends = EndsScope(&scope);
-        let cx = Context::new(station.clone(), scope.clone(), member.clone(), work.key.clone());
-        let result = match &object {
-            Some(object) if object.is_deleting() && self.manages_deletion() => {
-                Box::pin(self.finalize(member, object, &scope, cx)).await
+fn schedule(controller: &ControllerState, attempt: Attempt, loan: &Loan) -> Outcome {
+    let Attempt { setbacks, requeue_after, waits } = attempt;
+    let mut outcome = Outcome { requeue_after, waits, ..Outcome::default() };
+    for Setback { failure, ending } in setbacks {
+        match failure.wait() {
+            _ if ending == Ending::Terminal => {}
+            Some(wait) => outcome.waits.push(wait),
+            None if failure.retry_after.is_some() => {
+                outcome.requeue_after = outcome.requeue_after.into_iter().chain(failure.retry_after).min();
             }
-            Some(object) => self.reconcile(member, object, &scope, cx, decoded).await,
-            None => Box::pin(self.deleted(member, cx)).await,
-        };
-        let (mut outcome, mut setbacks, complete) = (Outcome::default(), Vec::new(), result.is_ok());
-        match result {
-            Ok(action) => outcome.requeue_after = action.requeue_after,
-            Err(setback) => setbacks.push(setback),
-        }
-        match scope.write_status().await {
-            Ok(true) => outcome.requeue_after = Some(Duration::ZERO),
-            Ok(false) => {}
-            Err(error) => setbacks.push(error.into()),
-        }
-
-        let writes;
-        (writes, outcome.waits) = scope.conclude(complete);
-        let (outcome, ending) = station.judge(&setbacks, outcome, &mut logged_failure);
-        station.metrics.record(ending, queued_for, started.elapsed());
-        let is_over = !outcome.retry && outcome.requeue_after.is_none() && outcome.waits.is_empty();
-        if let Some(deletion) = deletion.filter(|_| object.is_some() || is_over) {
-            self.triggers.deletions.lock().handled(work, deletion);
-        }
-        if (object.is_some() || !is_over) && (!writes.is_empty() || logged_failure.is_some()) {
-            self.triggers.remembered.lock().insert(work.clone(), Remembered { writes, logged_failure });
-        }
-        outcome
-    }
-
-    fn manages_deletion(&self) -> bool {
-        self.station().settings.finalizer.is_some() || !self.station().writer.owned.is_empty()
-    }
-
-    fn required(&self) -> impl Iterator<Item = Arc<View>> {
-        self.station().settings.with(&[Role::Required]).flat_map(Group::members).map(|member| member.view())
-    }
-
-    async fn reconcile(
-        &self,
-        member: &Member,
-        record: &Record,
-        scope: &Scope,
-        cx: Context<K>,
-        decoded: &mut LastDecoded,
-    ) -> Result<Action, Setback> {
-        let station = self.station();
-        record.mark_reconciled();
-        // Logged once by the record. Retrying cannot help until the object changes.
-        let Ok(object) = decoded.decode(record, member.reading.keep_decoded) else {
-            return Ok(Action::done());
-        };
-        let mut blocked = false;
-        for view in self.required().filter(|view| !view.state().is_readable()) {
-            // Where a verdict is moments away, `blocked` would only make the status flicker.
-            blocked |= view.state().is_verdict();
-            scope.wait_for(view.wait);
-        }
-        if blocked {
-            return Box::pin(station.guard(async { self.reconciler.blocked(object, cx).await })).await;
-        }
-        if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
-            return Err(view.unavailable(&view.availability).into());
-        }
-
-        if let Some(finalizer) = station.settings.finalizer.as_ref().filter(|_| !record.is_deleting()) {
-            Box::pin(scope.set_finalizer(finalizer, true)).await?;
-        }
-        if station.writer.lacks_children_finalizer(record) {
-            Box::pin(scope.set_finalizer(&station.writer.children_finalizer, true)).await?;
-        }
-        let action = station.guard(async { self.reconciler.reconcile(object, cx).await }).await?;
-        if action.prune {
-            Box::pin(scope.prune(&station.writer.owned)).await?;
-        }
-        Ok(action)
-    }
-
-    async fn finalize(
-        &self,
-        member: &Member,
-        record: &Record,
-        scope: &Scope,
-        cx: Context<K>,
-    ) -> Result<Action, Setback> {
-        let (station, held_by) = (self.station(), record.finalizers());
-        if let Some(finalizer) = station.settings.finalizer.as_ref().filter(|name| held_by.contains(name)) {
-            for view in self.required() {
-                view.installed(&view.availability)?;
-            }
-            let Ok(object) = record.decode::<K>(member.reading.keep_decoded) else {
-                return Ok(Action::done());
-            };
-            let action = station.guard(async { self.reconciler.cleanup(object, cx).await }).await?;
-            if action.requeue_after.is_some() {
-                return Ok(action);
-            }
-            // While the object is still there to take it.
-            scope.write_status().await?;
-            scope.release_children().await?;
-            scope.set_finalizer(finalizer, false).await?;
-        } else {
-            scope.release_children().await?;
-        }
-        Ok(Action::done())
-    }
-
-    async fn deleted(&self, member: &Member, cx: Context<K>) -> Result<Action, Setback> {
-        if self.has_only_left(member, &cx).await? {
-            return Ok(Action::done());
-        }
-        self.station().guard(async { self.reconciler.deleted(cx).await }).await
-    }
-
-    /// A watch tells of an object that leaves its selector as if it were deleted.
-    async fn has_only_left(&self, member: &Member, cx: &Context<K>) -> Result<bool, Error> {
-        let (view, identity) = (member.view(), &member.informer().identity);
-        let Some(served) = view.served().filter(|_| !identity.selection.is_everything()) else {
-            return Ok(false);
-        };
-        if view.state() == State::Absent {
-            return Ok(view.lanes.values().any(|lane| lane.lives_on));
-        }
-        let selection = Selection { fields: Fields::named(cx.key().name()), ..Selection::default() };
-        let query = Query { served: served.clone(), namespace: cx.key().namespace().into(), selection };
-        match query.sample(&self.station().writer.transport).await {
-            // The kind has gone, or this version of it; its watch will soon tell which.
-            Err(fault) if fault.is_not_found() => Err(view.unavailable(&view.availability).into()),
-            Err(fault) => Err(fault.during(format!("look for {} {}", served.kind, cx.key()))),
-            Ok(page) => Ok(!page.records.is_empty()),
+            None => outcome.retry = true,
         }
     }
+    // A watch that has changed already is a reason to run again. But a reconciler might return the same old error each
+    // time, and must not spin on it.
+    let backs_off = outcome.retry || controller.has_changed(&outcome.waits);
+    let ((first, longest), backoff) = (controller.settings.backoff, &mut loan.memory.lock().backoff);
+    if backs_off {
+        outcome.backoff = Some(backoff.get_or_insert_with(|| Backoff::new(first, longest).into()).next());
+    } else {
+        *backoff = None;
+    }
+    outcome
+}
+
+/// A failure is logged unless it is the same as the key's last.
+fn log_ending(attempt: &Attempt, loan: &Loan) -> Ending {
+    if let Some(Setback { failure, ending }) =
+        attempt.setbacks.iter().find(|setback| setback.ending != Ending::Requeue)
+    {
+        let (text, mut hasher) = (one_line(&failure.to_string()), DefaultHasher::new());
+        text.hash(&mut hasher);
+        if loan.memory.lock().logged_failure.replace(hasher.finish()) != Some(hasher.finish()) {
+            tracing::warn!("reconcile failed: {text}");
+        }
+        return *ending;
+    }
+    if let Some(setback) = attempt.setbacks.first() {
+        tracing::debug!("reconcile put off: {}", setback.failure);
+        return Ending::Requeue;
+    }
+    if loan.memory.lock().logged_failure.take().is_some() {
+        tracing::info!("reconcile succeeds again");
+    }
+    if attempt.requeue_after.is_some() { Ending::RequeueAfter } else { Ending::Success }
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    Error, error::Result, informer::Registry, names::check_qualified, queue::LaneOptions, watch::Group,
+    Error, base::names::check_qualified, informer::Registry, values::error::Result, watch::ErasedSource,
 };
 
 /// What a controller does with a watch.
@@ -21,11 +21,12 @@ pub(crate) enum Role {
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub name: String,
-    pub uses: Vec<(Role, Group)>,
-    pub filtered: Vec<Group>,
+    pub uses: Vec<(Role, ErasedSource)>,
     pub finalizer: Option<String>,
     pub field_manager: Option<String>,
-    pub lane: LaneOptions,
+    pub concurrency: usize,
+    /// The first delay after a failure, and the longest.
+    pub backoff: (Duration, Duration),
     pub timeout: Duration,
     pub resync: Duration,
 }
@@ -35,38 +36,44 @@ impl Settings {
         Self {
             name: name.trim().into(),
             uses: Vec::new(),
-            filtered: Vec::new(),
+
             finalizer: None,
             field_manager: None,
-            lane: LaneOptions { concurrency, backoff: (Duration::from_millis(50), Duration::from_secs(300)) },
+            concurrency,
+            backoff: (Duration::from_millis(50), Duration::from_secs(300)),
             timeout: Duration::from_secs(300),
             resync: Duration::from_secs(10 * 3600),
         }
     }
 
-    pub fn declare(&mut self, role: Role, group: Group) {
-        if !self.with(&[role]).any(|known| known.is_same(&group)) {
-            self.uses.push((role, group));
+    pub fn declare(&mut self, role: Role, source: ErasedSource) {
+        if !self.with(&[role]).any(|known| known.is_same(&source)) {
+            self.uses.push((role, source));
         }
     }
 
-    pub fn with<'a>(&'a self, roles: &'a [Role]) -> impl Iterator<Item = &'a Group> {
-        self.uses.iter().filter(|(role, _)| roles.contains(role)).map(|(_, group)| group)
+    pub fn with<'a>(&'a self, roles: &'a [Role]) -> impl Iterator<Item = &'a ErasedSource> {
+        self.uses.iter().filter(|(role, _)| roles.contains(role)).map(|(_, source)| source)
     }
 
     /// Each watch once, whatever its roles.
-    pub fn distinct<'a>(groups: impl Iterator<Item = &'a Group>) -> Vec<Group> {
-        let mut distinct: Vec<Group> = Vec::new();
-        for group in groups {
-            if !distinct.iter().any(|known| known.is_same(group)) {
-                distinct.push(group.clone());
+    pub fn distinct<'a>(sources: impl Iterator<Item = &'a ErasedSource>) -> Vec<ErasedSource> {
+        let mut distinct: Vec<ErasedSource> = Vec::new();
+        for source in sources {
+            if !distinct.iter().any(|known| known.is_same(source)) {
+                distinct.push(source.clone());
             }
         }
         distinct
     }
 
-    pub fn groups(&self) -> Vec<Group> {
-        Self::distinct(self.uses.iter().map(|(_, group)| group))
+    pub fn sources(&self) -> Vec<ErasedSource> {
+        Self::distinct(self.uses.iter().map(|(_, source)| source))
+    }
+
+    pub fn check_declared(&self, source: &ErasedSource) -> Result<()> {
+        let is_declared = self.uses.iter().any(|(_, used)| used.is_same(source));
+        is_declared.then_some(()).ok_or_else(|| undeclared(&source.name()))
     }
 
     /// The name as it can stand in a finalizer.
@@ -99,9 +106,9 @@ impl Settings {
         {
             return Err(Error::invalid("field manager", manager, "write 1 to 128 printable characters"));
         }
-        let (first, last) = self.lane.backoff;
+        let (first, last) = self.backoff;
         for (what, is_zero) in [
-            ("concurrency", self.lane.concurrency == 0),
+            ("concurrency", self.concurrency == 0),
             ("time-out", self.timeout.is_zero()),
             ("resync period", self.resync.is_zero()),
             ("backoff", first.is_zero() || last.is_zero()),
@@ -117,15 +124,47 @@ impl Settings {
                 "the first delay is longer than the longest",
             ));
         }
-        if let Some(group) =
-            self.filtered.iter().find(|group| !self.uses.iter().any(|(_, used)| used.is_same(group)))
-        {
-            return Err(Error::invalid(
-                "filter on",
-                &group.name(),
-                "this controller has not declared that watch",
-            ));
-        }
-        self.uses.iter().try_for_each(|(_, group)| group.check_belongs_to(registry))
+        self.uses.iter().try_for_each(|(_, source)| source.check_belongs_to(registry))
     }
 }
+
+pub(crate) fn undeclared(watch: &str) -> Error {
+    Error::invalid("watch", watch, "this controller has not declared it")
+}
+
+/// The builder methods that `Controller` and `WorldController` share. The builder has a field `settings`.
+macro_rules! shared_setters {
+    () => {
+        fn declare<C>(mut self, role: Role, watch: &impl Source<C>) -> Self {
+            self.settings.declare(role, ErasedSource::of(watch));
+            self
+        }
+
+        /// How long one call of the reconciler may take. The default is 5 minutes.
+        pub fn timeout(mut self, limit: Duration) -> Self {
+            self.settings.timeout = limit;
+            self
+        }
+
+        /// How often everything is reconciled from the cache, changed or not. The default is 10 hours.
+        pub fn resync(mut self, period: Duration) -> Self {
+            self.settings.resync = period;
+            self
+        }
+
+        /// The delay after a first failure, and the limit that it doubles up to. The defaults are 50 ms and
+        /// 5 minutes.
+        pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+            self.settings.backoff = (first, longest);
+            self
+        }
+
+        /// The field manager of the controller's writes. The default is `<manager name>/<controller name>`.
+        pub fn field_manager(mut self, name: &str) -> Self {
+            self.settings.field_manager = Some(name.trim().into());
+            self
+        }
+    };
+}
+
+pub(crate) use shared_setters;

@@ -1,16 +1,27 @@
 //! The metadata-only CRD watch. It keeps a name, a UID and a generation per CRD, and no schema.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::Discovery;
 use crate::{
     availability::{CrdStamp, Crds},
+    base::clock,
     object::Record,
-    served::Served,
     server::{Delivery, Feed, Query, Report, Selection},
+    values::served::Served,
 };
 
-pub(super) async fn run(discovery: Arc<Discovery>) {
+pub(super) const TASK: &str = "the CRD watch";
+
+pub(super) async fn supervise(discovery: Arc<Discovery>) {
+    let mut restarts = discovery.tasks.panics.restarts(TASK);
+    while restarts.panicked(run(&discovery)).await {
+        set_complete(&discovery, false);
+        restarts.pause().await;
+    }
+}
+
+async fn run(discovery: &Discovery) {
     let served = Served {
         group: "apiextensions.k8s.io".into(),
         version: "v1".into(),
@@ -21,16 +32,16 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
     let selection = Selection { metadata_only: true, ..Selection::default() };
     let query = Query { served: served.into(), namespace: String::new(), selection };
     let mut feed = Feed::new(discovery.transport.clone(), query);
-    let mut listed = HashMap::new();
+    let mut listed = BTreeMap::default();
     let mut deliver = |delivery: Delivery<'_>| match delivery {
         Delivery::ListStarted => listed.clear(),
         Delivery::Page(crds) => crds.iter().for_each(|crd| _ = note(&mut listed, crd, true)),
         Delivery::ListEnded(_) => {
             discovery.known.lock().crds = std::mem::take(&mut listed);
-            set_complete(&discovery, false);
+            set_complete(discovery, false);
         }
-        Delivery::Changed(crd) => on_event(&discovery, &crd, true),
-        Delivery::Deleted(crd) => on_event(&discovery, &crd, false),
+        Delivery::Changed(crd) => on_event(discovery, &crd, true),
+        Delivery::Deleted(crd) => on_event(discovery, &crd, false),
         Delivery::Bookmark(_) => {}
     };
     let mut logged = false;
@@ -38,13 +49,13 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
         match feed.step(&mut deliver).await {
             Report::Watching => {
                 logged = false;
-                set_complete(&discovery, true);
+                set_complete(discovery, true);
             }
             Report::Failed { fault, .. } => {
                 if !std::mem::replace(&mut logged, true) {
                     tracing::info!("cannot watch CRDs, so changes are noticed by polling alone: {fault}");
                 }
-                set_complete(&discovery, false);
+                set_complete(discovery, false);
             }
             Report::Listed | Report::EndedEarly | Report::Nothing => {}
         }
@@ -52,7 +63,7 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
 }
 
 /// Records a CRD's state, and gives its group.
-fn note<'a>(groups: &mut HashMap<String, Arc<Crds>>, crd: &'a Record, exists: bool) -> Option<&'a str> {
+fn note<'a>(groups: &mut BTreeMap<String, Arc<Crds>>, crd: &'a Record, exists: bool) -> Option<&'a str> {
     let (plural, group) = crd.name().split_once('.')?;
     let crds = Arc::make_mut(groups.entry(group.into()).or_default());
     if exists {
@@ -85,7 +96,7 @@ fn on_event(discovery: &Discovery, crd: &Record, exists: bool) {
 fn set_complete(discovery: &Discovery, complete: bool) {
     let mut known = discovery.known.lock();
     if known.crds_since.is_some() != complete {
-        known.crds_since = complete.then(Instant::now);
+        known.crds_since = complete.then(clock::now);
         for group in &known.groups() {
             known.tell_crds(group);
             if complete {

@@ -10,19 +10,26 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio_util::sync::DropGuard;
 
 use super::listing::Listing;
 use crate::{
     Kind,
     availability::{Crds, Lookup},
-    pace::{Backoff, Throttle},
+    base::{
+        backoff::{Backoff, Throttle},
+        clock,
+        clock::{after, sleep_until},
+        latest::{Follower, Latest},
+        panics::Panics,
+        tasks::Tasks,
+    },
     server::Transport,
-    tasks::{Tasks, after, sleep_until},
 };
 
-/// Discovery follows a CRD event within milliseconds. These tries span 2 s; the poll does the rest.
+const TASK: &str = "a group's discovery";
+/// Discovery follows a CRD event within milliseconds. These tries span 2 s, and after that the poll takes over.
 const CHASE_TRIES: u32 = 10;
 
 #[derive(Clone, Debug, Default)]
@@ -37,7 +44,7 @@ impl GroupView {
         Some(self.listing.as_ref()?.lookup(kind, self.crds.as_ref()))
     }
 
-    /// When a listing that found nothing was asked for, unless the CRD watch bears it out.
+    /// If the listing is empty and the CRD watch does not confirm that, when the listing was asked for.
     pub fn unconfirmed_miss(&self) -> Option<Instant> {
         let asked = self.listing.as_ref().filter(|listing| listing.resources().next().is_none())?.asked;
         let confirmed = self.crds.as_ref().is_some_and(|(since, crds)| *since <= asked && crds.is_empty());
@@ -55,7 +62,7 @@ struct Shared {
     wanted_versions: Mutex<BTreeSet<String>>,
     wake: Notify,
     crd_event: AtomicBool,
-    view: watch::Sender<GroupView>,
+    view: Latest<GroupView>,
 }
 
 pub(crate) struct FollowedGroup {
@@ -75,9 +82,10 @@ impl FollowedGroup {
             wanted_versions: Mutex::default(),
             wake: Notify::new(),
             crd_event: AtomicBool::new(false),
-            view: watch::Sender::default(),
+            view: Latest::default(),
         });
-        Arc::new(Self { _task: tasks.spawn(run(shared.clone(), transport, interval)).drop_guard(), shared })
+        let task = tasks.spawn(TASK, supervise(shared.clone(), transport, interval, tasks.panics.clone()));
+        Arc::new(Self { _task: task.drop_guard(), shared })
     }
 
     pub fn name(&self) -> &str {
@@ -85,12 +93,10 @@ impl FollowedGroup {
     }
 
     /// Also asks for a fresh listing, since an old one cannot support a verdict.
-    pub fn subscribe(&self, versions: &[String]) -> watch::Receiver<GroupView> {
+    pub fn subscribe(&self, versions: &[String]) -> Follower<GroupView> {
         self.shared.wanted_versions.lock().extend(versions.iter().cloned());
         self.refresh();
-        let mut view = self.shared.view.subscribe();
-        view.mark_changed();
-        view
+        self.shared.view.follow()
     }
 
     /// Asks for a listing that begins after this call.
@@ -105,13 +111,13 @@ impl FollowedGroup {
             None => fingerprint != Some(listing.fingerprint),
             Some(_) => false,
         };
-        if self.shared.view.borrow().listing.as_ref().is_some_and(outdated) {
+        if self.shared.view.read().listing.as_ref().is_some_and(outdated) {
             self.refresh();
         }
     }
 
     pub(super) fn set_crds(&self, crds: Option<(Instant, Arc<Crds>)>) {
-        self.shared.view.send_if_modified(|view| {
+        self.shared.view.edit_if(|view| {
             let changed = view.crds != crds;
             view.crds = crds;
             changed
@@ -125,33 +131,44 @@ impl FollowedGroup {
     }
 }
 
-async fn run(shared: Arc<Shared>, transport: Arc<Transport>, interval: Duration) {
-    let mut throttle = Throttle::new(40, Duration::from_millis(50));
+async fn supervise(shared: Arc<Shared>, transport: Arc<Transport>, interval: Duration, panics: Arc<Panics>) {
+    let mut restarts = panics.restarts(TASK);
+    while restarts.panicked(run(&shared, &transport, interval)).await {
+        // The listing that was asked for has not come.
+        shared.wake.notify_one();
+        restarts.pause().await;
+    }
+}
+
+async fn run(shared: &Shared, transport: &Transport, interval: Duration) {
+    let mut throttle = Throttle::new(40, Duration::from_millis(50), clock::now());
     let mut retry = Backoff::jittered(Duration::from_millis(100), interval / 2);
     let mut chase = Backoff::new(Duration::from_millis(2), Duration::from_secs(1));
     let (mut again, mut chases_left) = (None, 0);
     loop {
         tokio::select! {
+            biased;
             () = shared.wake.notified() => {}
             () = sleep_until(again) => {}
         }
-        throttle.admit().await;
+        sleep_until(Some(throttle.free_at(clock::now()))).await;
+        throttle.count_call(clock::now());
         if shared.crd_event.swap(false, Ordering::Relaxed) {
             chase.reset();
             chases_left = CHASE_TRIES;
         }
         let wanted = shared.wanted_versions.lock().clone();
-        let listing = Arc::new(Listing::fetch(&transport, &shared.name, wanted).await);
-        shared.view.send_modify(|view| view.listing = Some(listing.clone()));
+        let listing = Arc::new(Listing::fetch(transport, &shared.name, wanted).await);
+        shared.view.edit(|view| view.listing = Some(listing.clone()));
 
         let delay = if let Some(fault) = listing.fault() {
-            sleep_until(Some(Instant::now() + fault.retry_after())).await;
+            sleep_until(Some(clock::now() + fault.retry_after())).await;
             Some(retry.next())
         } else {
             retry.reset();
-            chases_left = if shared.view.borrow().lags_crds() { chases_left.saturating_sub(1) } else { 0 };
+            chases_left = if shared.view.read().lags_crds() { chases_left.saturating_sub(1) } else { 0 };
             (chases_left > 0).then(|| chase.next())
         };
-        again = delay.map(|delay| after(Instant::now(), delay));
+        again = delay.map(|delay| after(clock::now(), delay));
     }
 }

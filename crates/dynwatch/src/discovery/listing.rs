@@ -13,10 +13,9 @@ use serde::Deserialize;
 use crate::{
     Kind,
     availability::{Crds, Gap, Lookup, Trouble},
-    names::check_label,
-    served::Served,
+    base::{clock, names::check_label, text::some_of},
     server::{Fault, Transport},
-    text::some_of,
+    values::served::Served,
 };
 
 const TERMINATING_VERBS: [&str; 5] = ["delete", "deletecollection", "get", "list", "watch"];
@@ -57,7 +56,7 @@ pub(super) fn fingerprint(
 impl Listing {
     /// `wanted` versions are asked for even if the group does not list them yet.
     pub(super) async fn fetch(transport: &Transport, group: &str, wanted: BTreeSet<String>) -> Self {
-        let (asked, mut fingerprint) = (Instant::now(), 0);
+        let (asked, mut fingerprint) = (clock::now(), 0);
         let versions = match version_names(transport, group, wanted).await {
             Err(fault) => Err(fault),
             Ok(names) => {
@@ -72,7 +71,7 @@ impl Listing {
                 Ok(names.into_iter().zip(answers).map(describe).collect())
             }
         };
-        Self { asked, answered: Instant::now(), versions, fingerprint }
+        Self { asked, answered: clock::now(), versions, fingerprint }
     }
 
     pub fn fault(&self) -> Option<&Fault> {

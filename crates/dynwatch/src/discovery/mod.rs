@@ -9,7 +9,7 @@ mod listing;
 mod poll;
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -18,12 +18,14 @@ pub(crate) use group::{FollowedGroup, GroupView};
 pub(crate) use listing::NOT_INSTALLED;
 use parking_lot::Mutex;
 use poll::Catalog;
-use tokio::sync::watch;
 
 use crate::{
     availability::Crds,
+    base::{
+        latest::{Follower, Latest},
+        tasks::Tasks,
+    },
     server::{Fault, Transport},
-    tasks::Tasks,
 };
 
 /// The latest good poll, or the failure if none has been good; `None` before the first.
@@ -31,8 +33,8 @@ pub(crate) type Polls = Option<Result<Arc<Catalog>, Fault>>;
 
 #[derive(Default)]
 struct Known {
-    groups: HashMap<String, Weak<FollowedGroup>>,
-    crds: HashMap<String, Arc<Crds>>,
+    groups: BTreeMap<String, Weak<FollowedGroup>>,
+    crds: BTreeMap<String, Arc<Crds>>,
     /// Since when `crds` has been complete and watched.
     crds_since: Option<Instant>,
 }
@@ -54,7 +56,7 @@ pub(crate) struct Discovery {
     tasks: Arc<Tasks>,
     interval: Duration,
     known: Mutex<Known>,
-    catalog: watch::Sender<Polls>,
+    catalog: Latest<Polls>,
 }
 
 impl Discovery {
@@ -69,11 +71,12 @@ impl Discovery {
             tasks,
             interval,
             known: Mutex::default(),
-            catalog: watch::Sender::default(),
+            catalog: Latest::default(),
         });
-        discovery.tasks.spawn(poll::run(discovery.clone()));
+        let polling = discovery.clone();
+        discovery.tasks.supervise("the discovery poll", move || poll::run(polling.clone()));
         if watch_crds {
-            discovery.tasks.spawn(crds::run(discovery.clone()));
+            discovery.tasks.spawn(crds::TASK, crds::supervise(discovery.clone()));
         }
         discovery
     }
@@ -90,7 +93,7 @@ impl Discovery {
         group
     }
 
-    pub fn catalog(&self) -> watch::Receiver<Polls> {
-        self.catalog.subscribe()
+    pub fn catalog(&self) -> Follower<Polls> {
+        self.catalog.follow()
     }
 }

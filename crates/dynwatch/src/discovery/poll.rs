@@ -12,7 +12,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::{Discovery, listing::fingerprint};
 use crate::{
-    names::check_subdomain,
+    base::names::check_subdomain,
     server::{Fault, Transport},
 };
 
@@ -118,7 +118,7 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
         ticks.tick().await;
         let polled = poll(&discovery.transport, last.take()).await;
         let catalog = polled.as_ref().map(|polled| polled.catalog.clone()).map_err(Clone::clone);
-        // Asking group by group would only add to an outage or an overload.
+        // After a failed poll each group is asked by itself, unless that would only add to an outage or an overload.
         if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(_)) || fault.code() == Some(429)) {
             // Compared on every poll, changed or not: behind a load balancer, the last answer about a
             // group may have come from a server that lagged.
@@ -129,7 +129,7 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
                 );
             }
         }
-        discovery.catalog.send_if_modified(|published| {
+        discovery.catalog.edit_if(|published| {
             let stands = match (&*published, &catalog) {
                 (Some(Ok(old)), Ok(new)) => Arc::ptr_eq(old, new) || old == new,
                 (Some(Ok(_)), Err(_)) => true,

@@ -7,20 +7,20 @@ use std::{
 };
 
 use futures::future::{BoxFuture, Fuse, FutureExt};
-use tokio::sync::watch;
 
-use super::{Cause, Counters, Informer, LaneView, Namespaces, view::NOWHERE};
+use super::{Counters, Informer, LaneView, Namespaces, Origin, view::NOWHERE};
 use crate::{
     State,
     availability::{Input, Machine, Order, Trouble},
+    base::{clock, clock::sleep_until, latest::Follower},
     cache::{Difference, Store},
     discovery::{FollowedGroup, GroupView},
-    served::Served,
     server::{Delivery, Fault, Feed, Query, Report, Transport},
-    tasks::sleep_until,
+    values::served::Served,
 };
 
-/// The lane over no namespace has no resource to ask, so it outwaits a gap in discovery instead.
+/// A watch with no namespaces cannot confirm a 404 by listing. It waits this long instead, in case discovery is only
+/// lagging.
 const NOWHERE_DOUBT: Duration = Duration::from_secs(3);
 
 pub(super) struct Lane {
@@ -34,7 +34,7 @@ pub(super) struct Lane {
     /// Kept from one life to the next, so that a kind that flaps stays under its throttle.
     feed: Option<Feed>,
     switch_to: Option<Arc<Served>>,
-    /// Gives true on a 404.
+    /// The request of an [`Order::Confirm`]. It gives true on a 404.
     confirming: Fuse<BoxFuture<'static, bool>>,
     started: Instant,
     lives_on: bool,
@@ -44,18 +44,18 @@ impl Lane {
     pub fn new(
         informer: Arc<Informer>,
         namespace: String,
+        published: LaneView,
         transport: Arc<Transport>,
         group: Arc<FollowedGroup>,
     ) -> Self {
-        let published = LaneView::probing(informer.identity.kind.clone());
         Self {
             store: published.store.clone(),
             published,
-            machine: Machine::new(Instant::now()),
+            machine: Machine::new(clock::now()),
             feed: None,
             switch_to: None,
             confirming: Fuse::terminated(),
-            started: Instant::now(),
+            started: clock::now(),
             lives_on: false,
             informer,
             namespace,
@@ -74,27 +74,26 @@ impl Lane {
             for order in orders {
                 removed.extend(self.obey(order));
             }
-            // Taken first, because a set stops listening to a member as soon as that is absent.
+            if self.has_leftovers() {
+                removed.push((std::mem::take(&mut self.store), Origin::Left));
+            }
+            // Taken before the new state is published: a set stops listening to a member once that is absent.
             let listeners = self.informer.listeners.current();
             self.publish();
             // After the new state, so that whoever hears of a removal finds the kind absent.
-            for (store, cause) in removed {
+            for (store, origin) in removed {
                 let objects = store.delivered().into_iter();
-                Informer::tell_to(
+                self.informer.tell_to(
                     &listeners,
                     objects.map(|record| Difference { old: Some(record), new: None }),
-                    cause,
+                    origin,
                 );
             }
         }
     }
 
     /// Runs the feed until it has news, or until a hint means that it has to do something else.
-    async fn work(
-        &mut self,
-        feed: &mut Option<Feed>,
-        discovered: &mut watch::Receiver<GroupView>,
-    ) -> Vec<Order> {
+    async fn work(&mut self, feed: &mut Option<Feed>, discovered: &mut Follower<GroupView>) -> Vec<Order> {
         let sink = Sink {
             informer: self.informer.clone(),
             store: self.store.clone(),
@@ -104,30 +103,36 @@ impl Lane {
         let job = match self.machine.served() {
             None => Job::Idle,
             Some(_) if self.namespace == NOWHERE => match (self.switch_to.take(), self.machine.status().0) {
-                (Some(served), _) => return self.machine.step(Input::Switched(served), Instant::now()),
+                (Some(served), _) => return self.machine.step(Input::Switched(served), clock::now()),
                 (None, State::Ready | State::Terminating) => Job::Idle,
-                (None, _) => return self.machine.step(Input::Watching, Instant::now()),
+                (None, _) => return self.machine.step(Input::Watching, clock::now()),
             },
             Some(_) => self.switch_to.as_ref().map_or(Job::Step, |served| Job::Switch(self.query(served))),
         };
         let mut job = pin!(job.run(feed.as_mut(), sink));
         loop {
             let (input, job_is_over) = tokio::select! {
-                input = &mut job => (input, true),
-                Ok(()) = discovered.changed() => match self.lookup(&discovered.borrow_and_update()) {
+                biased;
+                () = discovered.changed() => match self.lookup(&discovered.take()) {
                     Some(input) => (input, false),
                     None => continue,
                 },
                 true = &mut self.confirming => (Input::NotFound, true),
                 () = sleep_until(self.machine.deadline()) => (Input::Timer, false),
+                // Last, because a busy watch is always ready.
+                input = &mut job => (input, true),
             };
             if matches!(input, Input::Switched(_) | Input::SwitchFailed(_)) {
                 self.switch_to = None;
             }
             // An open watch can outlive its resource, so a 404 from anywhere ends it.
             let mut orders = Vec::from_iter(matches!(input, Input::NotFound).then_some(Order::Relist));
-            orders.extend(self.machine.step(input, Instant::now()));
-            if job_is_over || orders.iter().any(|order| !matches!(order, Order::Probe | Order::Confirm)) {
+            orders.extend(self.machine.step(input, clock::now()));
+
+            if job_is_over
+                || self.has_leftovers()
+                || orders.iter().any(|order| !matches!(order, Order::Probe | Order::Confirm))
+            {
                 return orders;
             }
             orders.into_iter().for_each(|order| _ = self.obey(order));
@@ -135,9 +140,14 @@ impl Lane {
         }
     }
 
+    /// The objects were carried over a panic, and their kind has gone meanwhile.
+    fn has_leftovers(&self) -> bool {
+        self.machine.status().0 == State::Absent && self.store.len(None) > 0
+    }
+
     fn lookup(&self, view: &GroupView) -> Option<Input> {
         let lookup = view.lookup(&self.informer.identity.kind)?;
-        // A lane of the wrong scope is about to be replaced, and must not list meanwhile.
+        // A namespace's lane for a cluster-scoped kind, or the reverse, is about to be replaced. It must not list.
         let fits = |served: &Arc<Served>| {
             self.informer.identity.namespaces == Namespaces::All
                 || served.namespaced != self.namespace.is_empty()
@@ -150,8 +160,8 @@ impl Lane {
         Query { served: served.clone(), namespace: self.namespace.clone(), selection }
     }
 
-    /// Gives the store that a stop has given up.
-    fn obey(&mut self, order: Order) -> Option<(Arc<Store>, Cause)> {
+    /// After a stop, gives the old store, whose objects the caller must tell of as removed.
+    fn obey(&mut self, order: Order) -> Option<(Arc<Store>, Origin)> {
         match order {
             Order::Probe => self.group.refresh(),
             Order::Confirm => {
@@ -172,7 +182,7 @@ impl Lane {
             Order::Switch(served) => (self.switch_to, self.confirming) = (Some(served), Fuse::terminated()),
             Order::Start(served) => {
                 Counters::count(&self.informer.counters.starts);
-                (self.switch_to, self.confirming, self.started) = (None, Fuse::terminated(), Instant::now());
+                (self.switch_to, self.confirming, self.started) = (None, Fuse::terminated(), clock::now());
                 let query = self.query(&served);
                 let feed = self.feed.get_or_insert_with(|| Feed::new(self.transport.clone(), query.clone()));
                 feed.query = query;
@@ -185,7 +195,7 @@ impl Lane {
                 self.feed.as_mut()?.relist();
                 return Some((
                     std::mem::take(&mut self.store),
-                    if deleted { Cause::Changed } else { Cause::Left },
+                    if deleted { Origin::Changed } else { Origin::Left },
                 ));
             }
         }
@@ -195,7 +205,9 @@ impl Lane {
     fn publish(&mut self) {
         let (state, message) = self.machine.status();
         let (before, served) = (self.published.clone(), self.machine.served());
+        let was_readable = before.was_readable && Arc::ptr_eq(&before.store, &self.store);
         let now = LaneView {
+            was_readable: was_readable || state.is_readable(),
             availability: before.availability.then(
                 state,
                 served.map(|served| served.version.as_str()),
@@ -232,12 +244,12 @@ impl Lane {
         self.published = now;
         if became_readable {
             if before.state() == State::Syncing {
-                let micros = self.started.elapsed().as_micros() as u64;
+                let micros = clock::since(self.started).as_micros() as u64;
                 self.informer.counters.activation_micros.store(micros, Ordering::Relaxed);
             }
             let objects = self.store.list(None).into_iter();
-            self.informer
-                .tell(objects.map(|record| Difference { old: None, new: Some(record) }), Cause::Replayed);
+            let origin = if was_readable { Origin::Replayed } else { Origin::Listed };
+            self.informer.tell(objects.map(|record| Difference { old: None, new: Some(record) }), origin);
         }
     }
 }
@@ -277,7 +289,7 @@ impl Sink {
 
     fn tell(&self, changes: &mut Vec<Difference>) {
         self.informer
-            .tell(changes.drain(..).filter(|change| self.announced || change.new.is_none()), Cause::Changed);
+            .tell(changes.drain(..).filter(|change| self.announced || change.new.is_none()), Origin::Changed);
     }
 }
 
@@ -295,7 +307,7 @@ impl Job {
                     Report::Nothing => Input::Timer,
                 }
             }
-            // The old watch rests meanwhile. Were it to get ahead of the list, the diff would be wrong.
+            // The old watch is not read meanwhile. If it got ahead of the list, the swap would undo its events.
             (Self::Switch(query), Some(feed)) => {
                 sink.store.begin_list();
                 match feed.switch(query.clone()).await {

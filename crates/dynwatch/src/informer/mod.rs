@@ -1,7 +1,11 @@
 //! Keeps the cache of one watch in step with the server, as its kind comes and goes.
 //!
-//! An informer has a lane per namespace, or one for all. Each lane has its own state and backoff.
+//! The `registry` gives equal watches one informer. An informer has a `lane` per namespace, or one for all, each
+//! with its own state and backoff. The `driver` is the task that runs those lanes. They publish a `View` for
+//! readers, and tell listeners of each `event`.
 
+mod driver;
+mod event;
 mod lane;
 mod listeners;
 mod namespaces;
@@ -13,45 +17,22 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+pub(crate) use event::{Event, Listener, Origin};
 pub(crate) use listeners::{Listeners, Subscription};
 pub use namespaces::NamespaceSet;
-pub(crate) use namespaces::{Members, Namespaces};
+pub(crate) use namespaces::{NamespaceNames, Namespaces};
 use parking_lot::Mutex;
-pub(crate) use registry::{Claim, Identity, Registry};
-use tokio::sync::watch;
+pub(crate) use registry::{Identity, InformerGuard, Registry};
 pub(crate) use view::{LaneView, View};
 
 use crate::{
     Availability, State,
-    cache::{Difference, Index},
-    object::Record,
-    tasks::contain,
-};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
-    /// It happened in the cluster.
-    Changed,
-    /// It is being told again, or in another version.
-    Replayed,
-    /// The object is no longer watched, but may well exist.
-    Left,
-}
-
-pub(crate) enum Event<'a> {
-    /// At least one side is there.
-    Object { old: Option<&'a Record>, new: Option<&'a Record>, cause: Cause },
-    /// Some lane's state has changed.
-    Availability {
-        view: &'a View,
-        /// What `installed()` answers, the version, or the installation is another.
-        new_answer: bool,
-        /// The state of the whole watch is another.
-        new_state: bool,
+    base::{
+        latest::{Follower, Latest},
+        panics::Panics,
     },
-}
-
-pub(crate) type Listener = dyn Fn(&Event<'_>) + Send + Sync;
+    cache::{Difference, Index},
+};
 
 /// What the metrics report.
 #[derive(Default)]
@@ -66,22 +47,24 @@ pub(crate) struct Informer {
     id: u64,
     pub identity: Identity,
     pub counters: Counters,
+    pub panics: Arc<Panics>,
     /// For RBAC rules only.
     pub stated_plural: OnceLock<String>,
     pub listeners: Listeners<Listener>,
-    view: watch::Sender<Arc<View>>,
+    view: Latest<Arc<View>>,
     /// Held while the view changes and listeners are told, so that they hear changes in order.
     publishing: Mutex<()>,
     indexes: Mutex<Vec<Weak<Index>>>,
 }
 
 impl Informer {
-    fn new(identity: Identity) -> Self {
+    fn new(identity: Identity, panics: Arc<Panics>) -> Self {
         let view = View::new(identity.kind.clone());
         Self {
             id: view.wait.watch,
-            view: watch::Sender::new(view.into()),
+            view: Latest::new(view.into()),
             identity,
+            panics,
             counters: Counters::default(),
             stated_plural: OnceLock::new(),
             listeners: Listeners::default(),
@@ -95,11 +78,11 @@ impl Informer {
     }
 
     pub fn view(&self) -> Arc<View> {
-        self.view.borrow().clone()
+        self.view.read().clone()
     }
 
-    pub fn views(&self) -> watch::Receiver<Arc<View>> {
-        self.view.subscribe()
+    pub fn views(&self) -> Follower<Arc<View>> {
+        self.view.follow()
     }
 
     pub fn add_index(&self, index: &Arc<Index>) {
@@ -115,18 +98,25 @@ impl Informer {
         }
     }
 
-    /// Tells a late joiner of every readable object.
+    /// Tells a new listener of every readable object.
     pub fn replay(&self, listener: &dyn Fn(&Event<'_>)) {
         for record in self.view().readable() {
-            listener(&Event::Object { old: None, new: Some(&record), cause: Cause::Replayed });
+            call(&self.panics, || {
+                listener(&Event::Object { old: None, new: Some(&record), origin: Origin::Listed })
+            });
         }
     }
 
-    fn tell(&self, changes: impl IntoIterator<Item = Difference>, cause: Cause) {
-        Self::tell_to(&self.listeners.current(), changes, cause);
+    fn tell(&self, changes: impl IntoIterator<Item = Difference>, origin: Origin) {
+        self.tell_to(&self.listeners.current(), changes, origin);
     }
 
-    fn tell_to(listeners: &[Arc<Listener>], changes: impl IntoIterator<Item = Difference>, cause: Cause) {
+    fn tell_to(
+        &self,
+        listeners: &[Arc<Listener>],
+        changes: impl IntoIterator<Item = Difference>,
+        origin: Origin,
+    ) {
         for Difference { old, new } in changes {
             let retold = old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| {
                 old.api_version() != new.api_version() && old.resource_version() == new.resource_version()
@@ -134,15 +124,16 @@ impl Informer {
             let event = Event::Object {
                 old: old.as_ref(),
                 new: new.as_ref(),
-                cause: if retold { Cause::Replayed } else { cause },
+                origin: if retold { Origin::Replayed } else { origin },
             };
             for listener in listeners {
-                contain("a mapper or filter", || listener(&event));
+                call(&self.panics, || listener(&event));
             }
         }
     }
 
-    /// Changes the view. `edit` tells whether some lane's answer changed, or `None` if no state did.
+    /// Changes the view. `edit` gives `None` if no lane's state has changed, and else whether some lane gives a new
+    /// answer; see [`Event::Availability`].
     fn publish(&self, edit: impl FnOnce(&mut View) -> Option<bool>) {
         let _in_order = self.publishing.lock();
         let before = self.view();
@@ -154,16 +145,16 @@ impl Informer {
         view.had_verdict |= view.state().is_verdict();
         view.wait.epoch += u64::from(changed);
         let view = Arc::new(view);
-        self.view.send_replace(view.clone());
+        self.view.set(view.clone());
         if changed {
             let new_answer =
                 lane_change == Some(true) || view.state().installed() != before.state().installed();
             let event = Event::Availability { view: &view, new_answer, new_state };
-            self.listeners.current().iter().for_each(|listener| listener(&event));
+            self.listeners.current().iter().for_each(|listener| call(&self.panics, || listener(&event)));
         }
     }
 
-    /// Reads the view while no change of it is being told.
+    /// Reads the view once listeners have heard of it, and before they hear of the next.
     pub fn in_order(&self, read: impl FnOnce(&View)) {
         let _in_order = self.publishing.lock();
         read(&self.view());
@@ -189,6 +180,14 @@ impl Informer {
         } else {
             tracing::info!(namespace, version, was = %before.state(), "{kind} is {state}{detail}");
         }
+    }
+}
+
+/// Calls a listener. Users' callbacks are contained inside it, so a panic here is ours. The other listeners go on,
+/// but this one has lost an event.
+pub(crate) fn call(panics: &Panics, listener: impl FnOnce()) {
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(listener)).is_err() {
+        panics.give_up("the handling of an event");
     }
 }
 

@@ -9,13 +9,19 @@ use std::{
     },
 };
 
-use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
-use crate::{Availability, Error, error::Result, names::check_label};
+use crate::{
+    Availability, Error,
+    base::{
+        latest::{Follower, Latest},
+        names::check_label,
+    },
+    values::error::Result,
+};
 
 /// The names, or why they are not known.
-pub(crate) type Members = Result<BTreeSet<String>, Availability>;
+pub(crate) type NamespaceNames = Result<BTreeSet<String>, Availability>;
 
 /// A set of namespaces that changes while watches follow it; see [`Watch::namespace_set`](crate::Watch::namespace_set).
 ///
@@ -36,7 +42,7 @@ pub struct NamespaceSet(Arc<Shared>);
 
 struct Shared {
     number: u64,
-    members: watch::Sender<Members>,
+    names: Latest<NamespaceNames>,
     /// The selector that a task follows, until this guard is dropped.
     following: Option<(String, DropGuard)>,
 }
@@ -47,16 +53,16 @@ impl NamespaceSet {
     /// # Errors
     /// [`Error::Invalid`] for a malformed name.
     pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        Ok(Self::numbered(watch::Sender::new(Ok(Namespaces::check(names)?)), None))
+        Ok(Self::numbered(Latest::new(Ok(Namespaces::check(names)?)), None))
     }
 
-    pub(crate) fn following(members: watch::Sender<Members>, selector: String, task: DropGuard) -> Self {
-        Self::numbered(members, Some((selector, task)))
+    pub(crate) fn following(names: Latest<NamespaceNames>, selector: String, task: DropGuard) -> Self {
+        Self::numbered(names, Some((selector, task)))
     }
 
-    fn numbered(members: watch::Sender<Members>, following: Option<(String, DropGuard)>) -> Self {
+    fn numbered(names: Latest<NamespaceNames>, following: Option<(String, DropGuard)>) -> Self {
         static SETS: AtomicU64 = AtomicU64::new(1);
-        Self(Arc::new(Shared { number: SETS.fetch_add(1, Ordering::Relaxed), members, following }))
+        Self(Arc::new(Shared { number: SETS.fetch_add(1, Ordering::Relaxed), names, following }))
     }
 
     /// Tells sets apart.
@@ -76,14 +82,14 @@ impl NamespaceSet {
                 "it follows a selector and cannot be replaced",
             ));
         }
-        let _earlier = self.0.members.send_replace(Ok(Namespaces::check(names)?));
+        self.0.names.set(Ok(Namespaces::check(names)?));
         Ok(())
     }
 }
 
 impl fmt::Debug for NamespaceSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("NamespaceSet").field(&*self.0.members.borrow()).finish()
+        f.debug_tuple("NamespaceSet").field(&*self.0.names.read()).finish()
     }
 }
 
@@ -95,7 +101,7 @@ pub(crate) enum Namespaces {
 }
 
 impl Namespaces {
-    /// Namespaces are lower case by definition, so other case can mean only that.
+    /// A namespace is always lower case, so `Shop` can only mean `shop`.
     pub fn check(names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<BTreeSet<String>> {
         names.into_iter().map(|name| Self::check_one(name.as_ref())).collect()
     }
@@ -107,11 +113,11 @@ impl Namespaces {
     }
 
     /// All namespaces show as the one name `""`.
-    pub fn subscribe(&self) -> watch::Receiver<Members> {
+    pub fn follow(&self) -> Follower<NamespaceNames> {
         match self {
-            Self::All => watch::channel(Ok([String::new()].into())).1,
-            Self::Fixed(names) => watch::channel(Ok(names.clone())).1,
-            Self::Set(set) => set.0.members.subscribe(),
+            Self::All => Latest::new(Ok([String::new()].into())).follow(),
+            Self::Fixed(names) => Latest::new(Ok(names.clone())).follow(),
+            Self::Set(set) => set.0.names.follow(),
         }
     }
 

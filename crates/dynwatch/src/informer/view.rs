@@ -3,14 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Availability, Kind, State, Unavailable,
+    Availability, Key, Kind, State, Unavailable,
     cache::{Store, Stores},
     object::Record,
-    served::Served,
-    state::Wait,
+    values::{served::Served, state::Wait},
 };
 
-/// The lane of a watch over no namespace. It finds out whether the kind is served, and lists nothing.
+/// Names the one lane of a watch that has no namespaces. It finds out whether the kind is served, and lists nothing.
 pub(super) const NOWHERE: &str = "-";
 
 #[derive(Clone)]
@@ -23,6 +22,8 @@ pub(crate) struct LaneView {
     pub life: u64,
     /// The kind is absent for this watch, but its objects may exist in another version.
     pub lives_on: bool,
+    /// Listeners have been told of the objects in this store before.
+    pub(super) was_readable: bool,
 }
 
 impl LaneView {
@@ -33,6 +34,7 @@ impl LaneView {
             store: Arc::default(),
             life: 0,
             lives_on: false,
+            was_readable: false,
         }
     }
 
@@ -45,6 +47,7 @@ impl LaneView {
 pub(crate) struct View {
     /// The worst of the lanes'.
     pub availability: Availability,
+    /// Moves on with each change of state, so that a pass can wait for the next.
     pub wait: Wait,
     /// By namespace, or one under `""` for all.
     pub lanes: BTreeMap<String, LaneView>,
@@ -151,7 +154,7 @@ impl View {
         Unavailable::new(availability, availability.state(), self.wait)
     }
 
-    /// Whether the kind is installed, going by the whole's availability or by one lane's.
+    /// Whether the kind is installed. `availability` is that of the whole watch, or of one lane.
     pub fn installed(&self, availability: &Availability) -> Result<bool, Unavailable> {
         availability.state().installed().ok_or_else(|| self.unavailable(availability))
     }
@@ -169,6 +172,12 @@ impl View {
     pub fn find(&self, namespace: &str, name: &str) -> Option<Record> {
         let namespace = if self.stores.namespaced { namespace } else { "" };
         self.lane(namespace).ok()?.filter(|lane| lane.state().is_readable())?.store.get(namespace, name)
+    }
+
+    /// Whether an object is cached, also in a lane that cannot be read right now.
+    pub fn holds(&self, key: &Key) -> bool {
+        let lane = self.lane(key.namespace()).ok().flatten();
+        lane.is_some_and(|lane| lane.store.get(key.namespace(), key.name()).is_some())
     }
 
     /// A view whose objects no longer change.

@@ -5,9 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use k8s_openapi::{
-    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
-};
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{
     Resource,
     api::{GetParams, PostParams},
@@ -20,12 +18,14 @@ use tokio_util::sync::CancellationToken;
 use super::machine::{Elector, Holding};
 use crate::{
     Handle,
+    base::{clock, clock::sleep_until},
     queue::Dispatcher,
     server::{Fault, Transport},
-    tasks::sleep_until,
-    watch::Group,
+    watch::ErasedSource,
     writes::Gate,
 };
+
+pub(crate) const TASK: &str = "the leader election";
 
 #[derive(Debug)]
 pub(crate) struct Election {
@@ -35,11 +35,11 @@ pub(crate) struct Election {
     pub lease_seconds: i32,
     pub renew_deadline: Duration,
     pub retry_period: Duration,
-    pub trouble: Mutex<Trouble>,
+    pub health: Mutex<LeaseHealth>,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Trouble {
+pub(crate) struct LeaseHealth {
     /// Why the last try failed, if it did.
     pub fault: Option<Fault>,
     /// Renewals that had to read the Lease first.
@@ -74,18 +74,37 @@ impl Campaign {
     }
 
     /// Runs until `resign` is cancelled, which must wait until no reconcile is running.
-    pub async fn run(
+    pub async fn supervise(
         mut self,
         lease: Handle<Lease>,
         gate: Arc<Gate>,
         dispatcher: Arc<Dispatcher>,
         resign: CancellationToken,
     ) {
+        let mut restarts = lease.erased.informer().panics.restarts(TASK);
+        while restarts.panicked(self.run(&lease, &gate, &dispatcher, &resign)).await {
+            // Like a process that has restarted, it must win the Lease before it writes again.
+            gate.open_until(None);
+            dispatcher.end_term();
+            self = Self::new(self.election, self.transport);
+            if resign.run_until_cancelled(restarts.pause()).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    async fn run(
+        &mut self,
+        lease: &Handle<Lease>,
+        gate: &Gate,
+        dispatcher: &Arc<Dispatcher>,
+        resign: &CancellationToken,
+    ) {
         let changed = Arc::new(Notify::new());
-        let _listening = Group::of(&lease).notify(&changed);
-        let (mut leading, mut next_try) = (false, Instant::now());
+        let _listening = ErasedSource::of(lease).notify(&changed);
+        let (mut leading, mut next_try) = (false, clock::now());
         loop {
-            let until = self.elector.leads_until(Instant::now());
+            let until = self.elector.leads_until(clock::now());
             gate.open_until(until);
             match (std::mem::replace(&mut leading, until.is_some()), leading) {
                 (false, true) => {
@@ -100,6 +119,7 @@ impl Campaign {
             }
             let round = async {
                 tokio::select! {
+                    biased;
                     () = sleep_until(Some(next_try)) => {}
                     // The watch is a hint that lets a standby take a released Lease at once.
                     () = changed.notified(), if !leading => {}
@@ -124,36 +144,36 @@ impl Campaign {
 
     /// One try, and when to make the next.
     async fn round(&mut self) -> Instant {
-        let started = Instant::now();
+        let started = clock::now();
         let result = self.try_to_hold().await;
         // Losing a race for the Lease is how elections work.
         let fault = result.err().filter(|fault| fault.code() != Some(409));
-        let not_before = Instant::now() + fault.as_ref().map_or(Duration::ZERO, Fault::retry_after);
-        let mut trouble = self.election.trouble.lock();
-        if let Some(fault) = fault.as_ref().filter(|_| trouble.fault.is_none()) {
+        let not_before = clock::now() + fault.as_ref().map_or(Duration::ZERO, Fault::retry_after);
+        let mut health = self.election.health.lock();
+        if let Some(fault) = fault.as_ref().filter(|_| health.fault.is_none()) {
             tracing::warn!(
                 lease = self.election.name,
                 namespace = self.election.namespace,
                 "cannot reach the Lease: {fault}"
             );
         }
-        trouble.fault = fault;
+        health.fault = fault;
         let retry = started + self.election.retry_period;
-        self.elector.free_at(Instant::now()).map_or(retry, |expiry| expiry.min(retry)).max(not_before)
+        self.elector.free_at(clock::now()).map_or(retry, |expiry| expiry.min(retry)).max(not_before)
     }
 
     async fn try_to_hold(&mut self) -> Result<(), Fault> {
         if let Some(ours) = self.ours.take() {
             match self.hold(ours).await {
                 Err(fault) if matches!(fault.code(), Some(404 | 409)) => {
-                    self.election.trouble.lock().slow_renewals += 1
+                    self.election.health.lock().slow_renewals += 1
                 }
                 held => return held,
             }
         }
         let stored = self.read().await?;
-        self.elector.observe(stored.as_ref().map(holding), Instant::now());
-        if self.elector.free_at(Instant::now()).is_some() {
+        self.elector.observe(stored.as_ref().map(holding), clock::now());
+        if self.elector.free_at(clock::now()).is_some() {
             return Ok(());
         }
         let metadata = ObjectMeta { name: Some(self.election.name.clone()), ..ObjectMeta::default() };
@@ -161,7 +181,7 @@ impl Campaign {
     }
 
     async fn hold(&mut self, mut lease: Lease) -> Result<(), Fault> {
-        let (sent, now) = (Instant::now(), Some(MicroTime(Timestamp::now())));
+        let (sent, now) = (clock::now(), Some(MicroTime(clock::timestamp())));
         let spec = lease.spec.get_or_insert_default();
         if spec.holder_identity.replace(self.election.identity.clone()).as_ref()
             != Some(&self.election.identity)
@@ -171,7 +191,7 @@ impl Campaign {
         }
         (spec.renew_time, spec.lease_duration_seconds) = (now, Some(self.election.lease_seconds));
         let stored = self.write(&lease).await?;
-        self.elector.renewed(holding(&stored), sent, Instant::now());
+        self.elector.renewed(holding(&stored), sent, clock::now());
         self.ours = Some(stored);
         Ok(())
     }

@@ -39,7 +39,7 @@ impl Elector {
                 self.leads_until.take_if(|_| holding.holder != self.identity);
                 self.seen = Some((holding, now));
             }
-            // Its holder may have renewed it just before someone deleted it.
+            // A deleted Lease is not free at once: its holder may have renewed it just before.
             (None, Some((_, since))) if existed => *since = now,
             (None, _) => {}
         }
@@ -70,7 +70,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::seeded;
+    use crate::{base::clock, testing::seeded};
 
     const DURATION: Duration = Duration::from_secs(15);
     const DEADLINE: Duration = Duration::from_secs(10);
@@ -90,7 +90,7 @@ mod tests {
         fn two_never_lead_and_one_does_in_the_end(
             steps in prop::collection::vec((0..3usize, prop_oneof![4 => 0..50u64, 1 => 0..9000u64], prop::bool::weighted(0.1)), 0..300),
         ) {
-            let (mut now, mut stored, mut writes) = (Instant::now(), None::<Holding>, 0);
+            let (mut now, mut stored, mut writes) = (clock::now(), None::<Holding>, 0);
             let mut replicas = ["a", "b", "c"].map(|name| (Elector::new(name.into(), DEADLINE), Stage::Idle));
             // Then two replicas die, and the third runs without faults.
             let calm = std::iter::repeat_n((0, 500, false), 80);
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn deleting_a_held_lease_does_not_free_it_and_releasing_it_does() {
-        let (mut standby, now) = (Elector::new("b".into(), DEADLINE), Instant::now());
+        let (mut standby, now) = (Elector::new("b".into(), DEADLINE), clock::now());
         let held_by = |holder: &str| {
             Some(Holding { holder: holder.into(), duration: DURATION, renewal: String::new() })
         };

@@ -1,13 +1,21 @@
 //! Leader election on a `coordination.k8s.io` Lease.
+//!
+//! `machine` decides who may lead. `campaign` makes the requests, opens the gate for writes, and starts and ends the
+//! queue's term.
 
 mod campaign;
 mod machine;
 
 use std::time::Duration;
 
-pub(crate) use campaign::{Campaign, Election};
+pub(crate) use campaign::{Campaign, Election, TASK};
 
-use crate::{Error, error::Result, informer::Namespaces, names::check_subdomain};
+use crate::{
+    Error,
+    base::{names::check_subdomain, random},
+    informer::Namespaces,
+    values::error::Result,
+};
 
 /// Options for [`ManagerBuilder::leader_election`](crate::ManagerBuilder::leader_election).
 ///
@@ -85,7 +93,7 @@ impl LeaderElection {
         let name = self.name.unwrap_or_else(|| manager.into());
         check_subdomain(&name).map_err(|why| Error::invalid("Lease name", &name, format!("it {why}")))?;
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| manager.into());
-        let identity = self.identity.unwrap_or_else(|| format!("{host}_{:016x}", fastrand::u64(..)));
+        let identity = self.identity.unwrap_or_else(|| format!("{host}_{:016x}", random::number(..)));
         if identity.is_empty() {
             return Err(Error::invalid(
                 "Lease identity",
@@ -102,7 +110,7 @@ impl LeaderElection {
             lease_seconds,
             renew_deadline,
             retry_period,
-            trouble: Default::default(),
+            health: Default::default(),
         })
     }
 }

@@ -6,15 +6,14 @@ use kube::{Client, Config};
 use super::{Core, Manager};
 use crate::{
     Error, LeaderElection, Watch,
+    base::{names::check_label, tasks::Tasks},
     controller::Runtime,
     discovery::Discovery,
-    error::Result,
     informer::{Event, Informer, Namespaces, Registry},
     lease::Campaign,
-    names::check_label,
     queue::Dispatcher,
     server::{Limits, Transport},
-    tasks::Tasks,
+    values::error::Result,
     writes::Gate,
 };
 
@@ -221,7 +220,7 @@ impl ManagerBuilder {
 }
 
 /// Wakes the keys that wait for a watch, until what it returns is dropped.
-fn wake_parked(dispatcher: &Arc<Dispatcher>, informer: &Informer) -> Box<dyn Send> {
+fn wake_parked(dispatcher: &Arc<Dispatcher>, informer: &Informer) -> Box<dyn Send + Sync> {
     struct Forgets(Arc<Dispatcher>, u64);
 
     impl Drop for Forgets {

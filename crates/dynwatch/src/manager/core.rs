@@ -12,10 +12,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error, Handle,
-    controller::{Attached, Runtime, Settings, Station},
-    error::Result,
+    controller::{Attached, ControllerState, Runtime, Settings},
     lease::{Campaign, Election},
-    queue::LaneId,
+    queue::ControllerId,
+    values::error::Result,
     watch::Set,
 };
 
@@ -23,7 +23,7 @@ pub(super) struct Core {
     pub runtime: Runtime,
     pub election: Option<Arc<Election>>,
     pub sets: Mutex<Vec<Weak<Set>>>,
-    /// Watches that start later do not take readiness back.
+    /// Set once every watch has had a verdict. One that starts later does not make the manager unready.
     pub has_synced: AtomicBool,
     pub stopping: CancellationToken,
     is_offline: bool,
@@ -58,16 +58,20 @@ impl Core {
     pub fn campaign(&self, campaign: Campaign, lease: Handle<Lease>) {
         let Runtime { gate, dispatcher, registry, .. } = &self.runtime;
         let (running, resigned) = (
-            campaign.run(lease, gate.clone(), dispatcher.clone(), self.resign.clone()),
+            campaign.supervise(lease, gate.clone(), dispatcher.clone(), self.resign.clone()),
             self.resigned.clone().drop_guard(),
         );
-        registry.tasks.spawn(async move {
+        registry.tasks.spawn(crate::lease::TASK, async move {
             running.await;
             drop(resigned);
         });
     }
 
-    pub fn add(&self, settings: &Settings, attach: impl FnOnce(&Runtime) -> Attached) -> Result<LaneId> {
+    pub fn add(
+        &self,
+        settings: &Settings,
+        attach: impl FnOnce(&Runtime) -> Attached,
+    ) -> Result<ControllerId> {
         settings.check(&self.runtime.registry)?;
         let (slug, mut controllers) = (settings.slug(), self.controllers.lock());
         if self.stopping.is_cancelled() {
@@ -75,25 +79,25 @@ impl Core {
         }
         if let Some(other) = controllers.get(&slug) {
             let reason =
-                format!("the manager already has a controller named {:?}", other.station.settings.name);
+                format!("the manager already has a controller named {:?}", other.controller.settings.name);
             return Err(Error::invalid("controller name", &settings.name, reason));
         }
-        Ok(controllers.entry(slug).or_insert(attach(&self.runtime)).station.lane)
+        Ok(controllers.entry(slug).or_insert(attach(&self.runtime)).controller.id)
     }
 
-    pub fn remove(&self, lane: LaneId) {
+    pub fn remove(&self, id: ControllerId) {
         let attached =
-            self.controllers.lock().extract_if(.., |_, attached| attached.station.lane == lane).next();
+            self.controllers.lock().extract_if(.., |_, attached| attached.controller.id == id).next();
         drop(attached);
-        self.runtime.dispatcher.remove_lane(lane);
+        self.runtime.dispatcher.remove_controller(id);
     }
 
     pub fn sets(&self) -> Vec<Arc<Set>> {
         self.sets.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub fn stations(&self) -> Vec<Arc<Station>> {
-        self.controllers.lock().values().map(|attached| attached.station.clone()).collect()
+    pub fn controllers(&self) -> Vec<Arc<ControllerState>> {
+        self.controllers.lock().values().map(|attached| attached.controller.clone()).collect()
     }
 
     pub async fn run(&self, shutdown: impl Future) -> Result<()> {
@@ -138,7 +142,7 @@ impl Core {
         registry.tasks.stop();
         let controllers = std::mem::take(&mut *self.controllers.lock());
         for attached in controllers.into_values() {
-            dispatcher.remove_lane(attached.station.lane);
+            dispatcher.remove_controller(attached.controller.id);
         }
         registry.transport.close();
     }

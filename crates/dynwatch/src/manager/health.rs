@@ -1,11 +1,11 @@
-//! Whether the manager is ready, and whether it leads.
+//! Whether the manager is healthy and ready, and whether it leads.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{Core, Manager};
-use crate::{State, controller::Role, informer::Informer, watch::Group};
+use crate::{State, controller::Role, informer::Informer, watch::ErasedSource};
 
-/// Why a manager is not ready; see [`Manager::check_ready`].
+/// Why a manager is not ready or not healthy; see [`Manager::check_ready`] and [`Manager::check_health`].
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
 pub struct NotReady(Vec<String>);
@@ -16,10 +16,19 @@ impl Manager {
         self.core().runtime.gate.is_open()
     }
 
+    /// What `/healthz` answers. An outage is no reason to fail: restarting the process would not help.
+    ///
+    /// # Errors
+    /// If a task of dynwatch's has panicked and cannot start again, or has panicked five times with less than a
+    /// minute between them. The second ends after a minute without a panic.
+    pub fn check_health(&self) -> Result<(), NotReady> {
+        self.core().check_health()
+    }
+
     /// What `/readyz` answers.
     ///
     /// # Errors
-    /// If the manager is not running, its first watches and sets have no verdict yet, a watch is forbidden,
+    /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is forbidden,
     /// the Lease is forbidden or its namespace is missing, or a primary or required kind is `Stale` or `Failing`.
     /// An absent kind, a failing optional one, and being a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
@@ -28,14 +37,22 @@ impl Manager {
 }
 
 impl Core {
+    pub fn check_health(&self) -> Result<(), NotReady> {
+        let reasons = self.runtime.registry.tasks.panics.unhealthy();
+        if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
+    }
+
     pub fn check_ready(&self) -> Result<(), NotReady> {
         if !self.runtime.registry.tasks.is_running() || self.stopping.is_cancelled() {
             return Err(NotReady(vec!["the manager is not running".into()]));
         }
-        let (stations, informers) = (self.stations(), self.runtime.registry.informers());
-        let essential: Vec<u64> = stations
+        self.check_health()?;
+        let (controllers, informers) = (self.controllers(), self.runtime.registry.informers());
+        let essential: Vec<u64> = controllers
             .iter()
-            .flat_map(|station| Group::ids(station.settings.with(&[Role::Primary, Role::Required])))
+            .flat_map(|controller| {
+                ErasedSource::ids(controller.settings.with(&[Role::Primary, Role::Required]))
+            })
             .collect();
         let unknown_sets: Vec<_> =
             self.sets().iter().filter_map(|set| set.check_enumerated().err()).collect();
@@ -53,7 +70,7 @@ impl Core {
         };
         let mut reasons: Vec<String> = informers.iter().filter_map(reason).collect();
         reasons.extend(unknown_sets.iter().filter(|_| !has_synced).map(ToString::to_string));
-        let fault = self.election.as_ref().and_then(|election| election.trouble.lock().fault.clone());
+        let fault = self.election.as_ref().and_then(|election| election.health.lock().fault.clone());
         reasons.extend(
             fault
                 .filter(|fault| matches!(fault.code(), Some(403 | 404)))

@@ -1,4 +1,6 @@
 //! The entry point: it owns the watches, the queue and the controllers.
+//!
+//! `builder` wires the parts together, and `core` starts and stops them. The other files report on them.
 
 mod builder;
 mod core;
@@ -7,6 +9,8 @@ mod rbac;
 mod scrape;
 #[cfg(feature = "server")]
 mod serve;
+#[cfg(test)]
+mod tests;
 mod watch_status;
 
 use std::{
@@ -26,11 +30,11 @@ use self::core::Core;
 use crate::{
     Action, Adoption, AdoptionReport, Context, Controller, Decodable, Error, Failure, Handle, IntoSelector,
     Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
-    controller::FromFn,
-    error::Result,
-    queue::LaneId,
-    sealed::Token,
-    watch::{Group, Member, namespaces_matching},
+    base::sealed::Token,
+    per_object::FromFn,
+    queue::ControllerId,
+    values::error::Result,
+    watch::{ErasedHandle, ErasedSource, namespaces_matching},
     writes::{Direction, Requests, change_ownership},
 };
 
@@ -50,7 +54,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Manager(Arc<HaltsOnDrop>);
 
-/// The tasks of a manager that never ran would otherwise keep each other alive.
+/// Halts when the last `Manager` is dropped. The tasks of one that never ran would otherwise keep each other alive.
 struct HaltsOnDrop(Arc<Core>);
 
 impl Drop for HaltsOnDrop {
@@ -63,17 +67,17 @@ impl Drop for HaltsOnDrop {
 #[derive(Clone, Debug)]
 pub struct ControllerHandle {
     core: Weak<Core>,
-    lane: LaneId,
-    passes: Option<TaskTracker>,
+    id: ControllerId,
+    running: Option<TaskTracker>,
 }
 
 impl ControllerHandle {
     /// Removes the controller, cancels its reconciles and waits until they have ended. It needs no request.
     /// The name is then free again, and watches that nothing else holds stop.
     pub async fn stop(&self) {
-        self.core.upgrade().inspect(|core| core.remove(self.lane));
-        if let Some(passes) = &self.passes {
-            passes.wait().await;
+        self.core.upgrade().inspect(|core| core.remove(self.id));
+        if let Some(running) = &self.running {
+            running.wait().await;
         }
     }
 }
@@ -169,9 +173,10 @@ impl Manager {
         controller: Controller<K>,
         reconciler: impl Reconciler<K>,
     ) -> Result<ControllerHandle> {
+        controller.check_filters()?;
         let added =
             self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
-        added.map(|lane| self.handle(lane))
+        added.map(|id| self.handle(id))
     }
 
     /// Like [`Self::add`], with a function or closure for [`Reconciler::reconcile`]. Each call gets a clone of
@@ -219,14 +224,14 @@ impl Manager {
     ) -> Result<ControllerHandle> {
         let added =
             self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
-        added.map(|lane| self.handle(lane))
+        added.map(|id| self.handle(id))
     }
 
-    fn handle(&self, lane: LaneId) -> ControllerHandle {
+    fn handle(&self, id: ControllerId) -> ControllerHandle {
         ControllerHandle {
             core: Arc::downgrade(self.core()),
-            lane,
-            passes: self.core().runtime.dispatcher.passes(lane),
+            id,
+            running: self.core().runtime.dispatcher.running(id),
         }
     }
 
@@ -240,7 +245,7 @@ impl Manager {
         watch: &Handle<K>,
         adoption: Adoption,
     ) -> Result<Vec<AdoptionReport>> {
-        self.change_ownership(owner, &watch.member, adoption, Direction::Adopt).await
+        self.change_ownership(owner, &watch.erased, adoption, Direction::Adopt).await
     }
 
     /// [`Context::release`](crate::Context::release), from outside a reconcile.
@@ -253,24 +258,24 @@ impl Manager {
         watch: &Handle<K>,
         adoption: Adoption,
     ) -> Result<Vec<AdoptionReport>> {
-        self.change_ownership(owner, &watch.member, adoption, Direction::Release).await
+        self.change_ownership(owner, &watch.erased, adoption, Direction::Release).await
     }
 
     async fn change_ownership(
         &self,
         owner: &Owner,
-        member: &Arc<Member>,
+        handle: &Arc<ErasedHandle>,
         adoption: Adoption,
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         let runtime = &self.core().runtime;
-        Group::One(member.clone()).check_belongs_to(&runtime.registry)?;
+        ErasedSource::One(handle.clone()).check_belongs_to(&runtime.registry)?;
         let requests = Requests {
             transport: &runtime.registry.transport,
             gate: &runtime.gate,
             ended: &AtomicBool::new(false),
         };
-        change_ownership(requests, &runtime.name, owner, member, adoption, direction).await
+        change_ownership(requests, &runtime.name, owner, handle, adoption, direction).await
     }
 
     /// Runs until `shutdown` completes, whatever its output. An outage or a missing kind never ends it.

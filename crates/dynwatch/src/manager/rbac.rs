@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use super::Manager;
 use crate::{
     Error,
+    base::names::check_subdomain,
     controller::Role,
-    error::Result,
     informer::{Informer, Namespaces},
-    names::check_subdomain,
-    watch::{Group, Rule, Set},
+    values::error::Result,
+    watch::{ErasedSource, Rule, Set},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -133,10 +133,10 @@ impl Target {
         }
     }
 
-    fn of(group: &Group) -> Result<Self> {
+    fn of(group: &ErasedSource) -> Result<Self> {
         match group {
-            Group::One(member) => Self::of_watch(member.informer()),
-            Group::Set(set) => Self::of_set(set),
+            ErasedSource::One(handle) => Self::of_watch(handle.informer()),
+            ErasedSource::Set(set) => Self::of_set(set),
         }
     }
 
@@ -222,15 +222,15 @@ impl Manager {
             rules.allow(&Target::of_set(set)?, &["list", "watch"]);
         }
         let in_sets: BTreeSet<u64> =
-            sets.iter().flat_map(|set| set.members()).map(|member| member.id()).collect();
+            sets.iter().flat_map(|set| set.members()).map(|handle| handle.id()).collect();
         for informer in
             core.runtime.registry.informers().iter().filter(|informer| !in_sets.contains(&informer.id()))
         {
             rules.allow(&Target::of_watch(informer)?, &["list", "watch"]);
         }
-        for station in core.stations() {
-            let owns_any = !station.writer.owned.is_empty();
-            for (role, group) in &station.settings.uses {
+        for controller in core.controllers() {
+            let owns_any = !controller.writer.owned.is_empty();
+            for (role, group) in &controller.settings.uses {
                 let target = Target::of(group)?;
                 if *role == Role::Owned {
                     rules.allow(&target, &["get", "patch", "delete"]);
@@ -238,7 +238,7 @@ impl Manager {
                 }
                 if matches!(role, Role::Primary | Role::Reported) {
                     let is_finalized =
-                        station.settings.finalizer.is_some() || (*role == Role::Reported && owns_any);
+                        controller.settings.finalizer.is_some() || (*role == Role::Reported && owns_any);
                     rules.allow(&target, if is_finalized { &["get", "patch"] } else { &["get"] });
                     if options.status {
                         rules.allow(&target.sub("status"), &["patch"]);

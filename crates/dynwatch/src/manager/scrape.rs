@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Core, Manager, watch_status::label};
-use crate::{State, informer::Informer, metrics::Scrape};
+use crate::{State, base::scrape::Scrape, informer::Informer};
 
 impl Manager {
     /// All metrics, in Prometheus's text format. It can be appended to your own.
@@ -15,9 +15,8 @@ impl Manager {
 impl Core {
     pub fn metrics(&self) -> String {
         let mut scrape = Scrape::default();
-        for station in self.stations() {
-            let (settings, queue) = (&station.settings, self.runtime.dispatcher.stats(station.lane));
-            station.metrics.report(&mut scrape, &settings.name, settings.lane.concurrency, &queue);
+        for controller in self.controllers() {
+            controller.report(&mut scrape, &self.runtime.dispatcher.stats(controller.id));
         }
         if let Some(election) = &self.election {
             let (labels, leads) = ([("name", election.name.as_str())], self.runtime.gate.is_open());
@@ -27,7 +26,7 @@ impl Core {
                 &labels,
                 leads.into(),
             );
-            let slow = election.trouble.lock().slow_renewals;
+            let slow = election.health.lock().slow_renewals;
             scrape.counter(
                 "leader_election_slowpath_total",
                 "Renewals that had to read the Lease first.",
@@ -36,6 +35,7 @@ impl Core {
             );
         }
         self.runtime.registry.informers().iter().for_each(|informer| report(&mut scrape, informer));
+        self.runtime.registry.tasks.panics.report(&mut scrape);
         scrape.into_text()
     }
 }

@@ -6,7 +6,7 @@ use super::{Core, Manager};
 use crate::{
     State,
     informer::{Informer, Namespaces},
-    watch::Group,
+    watch::ErasedSource,
 };
 
 /// One watch at one moment. It serializes as `/debug/watches` shows it, and holds no object's contents.
@@ -88,14 +88,14 @@ pub(super) fn label(informer: &Informer) -> String {
 
 impl Core {
     pub fn watch_statuses(&self) -> Vec<WatchStatus> {
-        let stations: Vec<_> = self
-            .stations()
+        let controllers: Vec<_> = self
+            .controllers()
             .into_iter()
-            .map(|station| (Group::ids(station.settings.groups().iter()), station))
+            .map(|controller| (ErasedSource::ids(controller.settings.sources().iter()), controller))
             .collect();
         let status = |informer: Arc<Informer>| {
             let (view, users) =
-                (informer.view(), stations.iter().filter(|(used, _)| used.contains(&informer.id())));
+                (informer.view(), controllers.iter().filter(|(used, _)| used.contains(&informer.id())));
             WatchStatus {
                 watch: label(&informer),
                 state: view.state(),
@@ -103,7 +103,7 @@ impl Core {
                 version: view.availability.version().map(Into::into),
                 objects: view.lanes.values().map(|lane| lane.store.len(None)).sum(),
                 bytes: view.lanes.values().map(|lane| lane.store.bytes()).sum(),
-                users: users.map(|(_, station)| station.settings.name.clone()).collect(),
+                users: users.map(|(_, controller)| controller.settings.name.clone()).collect(),
             }
         };
         self.runtime.registry.informers().into_iter().map(status).collect()

@@ -4,7 +4,7 @@ use kube::Resource;
 use serde::de::DeserializeOwned;
 
 use super::Record;
-use crate::{Key, error::Result};
+use crate::{Key, values::error::Result};
 
 /// A type that objects can be decoded to: k8s-openapi's, those from kube's derive, `DynamicObject`,
 /// `kube::core::Object` and `PartialObjectMeta`. It is implemented for all that qualify.
@@ -107,6 +107,6 @@ impl<K> Clone for Entry<K> {
 /// Prints the kind and key, never the body.
 impl<K> fmt::Debug for Entry<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.record.fmt(f)
+        fmt::Debug::fmt(&self.record, f)
     }
 }

@@ -4,6 +4,7 @@ use std::{
     any::Any,
     collections::BTreeMap,
     fmt,
+    panic::catch_unwind,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -14,8 +15,8 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     Key,
-    error::{Error, Result},
-    text::{cut, one_line, without_values},
+    base::text::{cut, one_line, without_values},
+    values::error::{Error, Result},
 };
 
 /// operator-sdk's annotations, for an owner that an owner reference cannot name.
@@ -92,6 +93,7 @@ impl NamedOwner<'_> {
     }
 }
 
+/// Shared by the cache and every reader, so it holds nothing that is particular to one controller.
 struct Stored {
     /// The JSON, then the plain form of any routing field that it holds escaped.
     text: Box<str>,
@@ -101,8 +103,6 @@ struct Stored {
     deleting: bool,
     /// A failure to decode has been logged.
     reported: AtomicBool,
-    /// Some reconciler has been given the object.
-    reconciled: AtomicBool,
     /// The last list that held the object.
     listed: AtomicU32,
     decoded: OnceLock<Decoded>,
@@ -128,7 +128,7 @@ impl Record {
             generation: std::num::NonZeroI64::new(generation),
             deleting,
             reported: false.into(),
-            reconciled: false.into(),
+
             listed: 0.into(),
             decoded: OnceLock::new(),
         }))
@@ -186,6 +186,11 @@ impl Record {
         self.0.deleting
     }
 
+    /// Whether it is being deleted as by `kubectl delete --cascade=orphan`.
+    pub fn is_being_orphaned(&self) -> bool {
+        self.is_deleting() && self.finalizers().iter().any(|finalizer| finalizer == "orphan")
+    }
+
     pub fn labels(&self) -> BTreeMap<String, String> {
         self.optional(self.0.spans.labels)
     }
@@ -238,19 +243,10 @@ impl Record {
         self.0.reported.load(Relaxed)
     }
 
-    pub fn was_reconciled(&self) -> bool {
-        self.0.reconciled.load(Relaxed)
-    }
-
-    pub fn mark_reconciled(&self) {
-        self.0.reconciled.store(true, Relaxed);
-    }
-
-    /// Carries on what is known about the object from its previous state.
+    /// Takes over from the previous state of the object, so that a failure to decode is not logged again.
     pub fn succeed(&self, previous: &Self) {
         if self.uid() == previous.uid() {
             self.0.reported.fetch_or(previous.0.reported.load(Relaxed), Relaxed);
-            self.0.reconciled.fetch_or(previous.was_reconciled(), Relaxed);
         }
     }
 
@@ -277,44 +273,34 @@ impl Record {
         Ok(object)
     }
 
+    /// A panic in the type's `Deserialize` is an error for this object, like any other misfit.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_str(self.json()).map_err(|error| {
-            // Tracking the path is slow, so it is done only after a failure.
-            let again = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(
-                self.json(),
-            ));
-            let path = again.err().map(|error| error.path().to_string()).unwrap_or_default();
-            let reason = one_line(&format!("{} at {}", without_values(&error), cut(path, 120)));
-            Error::Decode { kind: self.kind().into(), key: self.key(), reason }
-        })
+        let json = self.json();
+        let parse = || {
+            serde_json::from_str(json).map_err(|error| {
+                // Tracking the path is slow, so it is done only after a failure.
+                let again =
+                    serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(json));
+                let path = again.err().map(|error| error.path().to_string()).unwrap_or_default();
+                one_line(&format!("{} at {}", without_values(&error), cut(path, 120)))
+            })
+        };
+        catch_unwind(parse)
+            .unwrap_or_else(|_| Err("the type's Deserialize panicked".into()))
+            .map_err(|reason| Error::Decode { kind: self.kind().into(), key: self.key(), reason })
     }
 }
 
-/// The object that one worker decoded last. A key that was triggered while it ran, as by its children,
-/// often runs again at once and unchanged, and then need not be decoded again.
-#[derive(Default)]
-pub(crate) struct LastDecoded(Option<(Record, Decoded)>);
-
-impl LastDecoded {
-    pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(
-        &mut self,
-        record: &Record,
-        keep: bool,
-    ) -> Result<Arc<K>> {
-        let last = self.0.take().filter(|(last, _)| last.address() == record.address());
-        let object: Arc<K> = match last.and_then(|(_, object)| object.downcast().ok()) {
-            Some(object) => object,
-            None => record.decode(keep)?,
-        };
-        self.0 = Some((record.clone(), object.clone()));
-        Ok(object)
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind(), self.key())
     }
 }
 
 /// Never the body: it could be a Secret.
 impl fmt::Debug for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind(), self.key())
+        fmt::Display::fmt(self, f)
     }
 }
 

@@ -13,7 +13,7 @@ use serde::{
 use serde_json::value::RawValue;
 
 use super::record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of};
-use crate::{served::Served, text::without_values};
+use crate::{base::text::without_values, values::served::Served};
 
 const KEPT_BUFFER_BYTES: usize = 16 << 10;
 

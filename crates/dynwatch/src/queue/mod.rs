@@ -6,75 +6,44 @@
 mod machine;
 #[cfg(test)]
 mod model;
+mod work;
 
 use std::{
-    collections::HashMap,
-    hash::{Hash, Hasher},
-    panic::AssertUnwindSafe,
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::future::BoxFuture;
 use machine::Queue;
-pub(crate) use machine::{LaneId, LaneOptions, LaneStats, Outcome, Priority};
+pub(crate) use machine::{ControllerId, Outcome, Priority, QueueStats};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+pub(crate) use work::Work;
 
 use crate::{
-    Key,
-    object::LastDecoded,
-    state::Wait,
-    tasks::{Tasks, sleep_until},
-    watch::Member,
+    base::{clock, clock::sleep_until, tasks::Tasks},
+    values::state::Wait,
 };
 
-/// One object of one kind, or with no member, the whole world.
-#[derive(Clone)]
-pub(crate) struct Work {
-    pub member: Option<Arc<Member>>,
-    pub key: Key,
-}
+/// Passes catch their own panics. One in the queue itself may have lost keys, so it does not start again.
+const TASK: &str = "the queue";
 
-impl Work {
-    fn identity(&self) -> (Option<u64>, &Key) {
-        (self.member.as_ref().map(|member| member.id()), &self.key)
-    }
-}
-
-impl PartialEq for Work {
-    fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
-    }
-}
-
-impl Eq for Work {}
-
-impl Hash for Work {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.identity().hash(state);
-    }
-}
-
+/// Runs one controller's passes.
 pub(crate) trait Runner: Send + Sync {
-    fn run<'a>(
-        &'a self,
-        work: &'a Work,
-        queued_for: Duration,
-        decoded: &'a mut LastDecoded,
-    ) -> BoxFuture<'a, Outcome>;
+    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome>;
 }
 
 struct Slot {
     runner: Arc<dyn Runner>,
-    /// Cancelled when the lane is removed or the term ends. One token for both is cheaper to wait on.
+    /// Cancelled when the controller is removed or the term ends. One token for both is cheaper to wait on.
     cancel: Option<CancellationToken>,
-    passes: TaskTracker,
+    running: TaskTracker,
 }
 
 struct Job {
-    lane: LaneId,
+    controller: ControllerId,
     work: Work,
     queued_for: Duration,
     runner: Arc<dyn Runner>,
@@ -82,10 +51,10 @@ struct Job {
     _counted: [tokio_util::task::task_tracker::TaskTrackerToken; 2],
 }
 
-struct State {
+struct Shared {
     queue: Queue<Work>,
-    slots: HashMap<LaneId, Slot>,
-    /// Keys start only during a term, and are cancelled when it is.
+    slots: BTreeMap<ControllerId, Slot>,
+    /// A term is a spell as the leader. Keys start only during one, and are cancelled when it ends.
     term: Option<CancellationToken>,
     draining: bool,
     /// When the timer task will next wake by itself.
@@ -93,17 +62,17 @@ struct State {
 }
 
 pub(crate) struct Dispatcher {
-    state: Mutex<State>,
+    state: Mutex<Shared>,
     tasks: Arc<Tasks>,
     earlier_timer: Notify,
-    passes: TaskTracker,
+    running: TaskTracker,
 }
 
 impl Dispatcher {
     pub fn start(tasks: Arc<Tasks>, concurrency: usize) -> Arc<Self> {
-        let state = State {
+        let state = Shared {
             queue: Queue::new(concurrency),
-            slots: HashMap::new(),
+            slots: BTreeMap::new(),
             term: None,
             draining: false,
             alarm: None,
@@ -112,33 +81,33 @@ impl Dispatcher {
             state: Mutex::new(state),
             tasks,
             earlier_timer: Notify::new(),
-            passes: TaskTracker::new(),
+            running: TaskTracker::new(),
         });
-        dispatcher.tasks.spawn(dispatcher.clone().run_timers());
+        dispatcher.tasks.spawn(TASK, dispatcher.clone().run_timers());
         dispatcher
     }
 
     /// Changes the state, and starts whatever can start then.
-    fn change<T>(self: &Arc<Self>, edit: impl FnOnce(&mut State, Instant) -> T) -> T {
+    fn change<T>(self: &Arc<Self>, edit: impl FnOnce(&mut Shared, Instant) -> T) -> T {
         let (result, jobs) = self.change_and_take(edit);
         jobs.into_iter().for_each(|job| self.spawn(job));
         result
     }
 
-    fn change_and_take<T>(&self, edit: impl FnOnce(&mut State, Instant) -> T) -> (T, Vec<Job>) {
-        let (mut state, now, mut jobs) = (self.state.lock(), Instant::now(), Vec::new());
+    fn change_and_take<T>(&self, edit: impl FnOnce(&mut Shared, Instant) -> T) -> (T, Vec<Job>) {
+        let (mut state, now, mut jobs) = (self.state.lock(), clock::now(), Vec::new());
         let result = edit(&mut state, now);
-        let State { queue, slots, term, draining, alarm } = &mut *state;
+        let Shared { queue, slots, term, draining, alarm } = &mut *state;
         while let Some(term) = term.as_ref().filter(|_| !*draining)
-            && let Some((lane, work, queued_for)) = queue.start(now)
-            && let Some(slot) = slots.get_mut(&lane)
+            && let Some((controller, work, queued_for)) = queue.start(now)
+            && let Some(slot) = slots.get_mut(&controller)
         {
             jobs.push(Job {
-                lane,
+                controller,
                 work,
                 queued_for,
                 cancel: slot.cancel.get_or_insert_with(|| term.child_token()).clone(),
-                _counted: [self.passes.token(), slot.passes.token()],
+                _counted: [self.running.token(), slot.running.token()],
                 runner: slot.runner.clone(),
             });
         }
@@ -150,21 +119,19 @@ impl Dispatcher {
     }
 
     fn spawn(self: &Arc<Self>, job: Job) {
-        self.tasks.spawn_self_ending(self.clone().work(job));
+        self.tasks.spawn_self_ending(TASK, self.clone().work(job));
     }
 
     async fn work(self: Arc<Self>, first: Job) {
-        let (mut next, mut decoded) = (Some(first), LastDecoded::default());
+        let mut next = Some(first);
         while let Some(job) = next {
             let outcome = tokio::select! {
                 biased;
                 () = job.cancel.cancelled() => Outcome { requeue_after: Some(Duration::ZERO), ..Outcome::default() },
-                outcome = AssertUnwindSafe(job.runner.run(&job.work, job.queued_for, &mut decoded)).catch_unwind() => {
-                    outcome.unwrap_or(Outcome { retry: true, ..Outcome::default() })
-                }
+                outcome = job.runner.run(&job.work, job.queued_for) => outcome,
             };
             let ((), mut jobs) =
-                self.change_and_take(|state, now| state.queue.finish(job.lane, job.work, outcome, now));
+                self.change_and_take(|state, now| state.queue.finish(job.controller, job.work, outcome, now));
             drop((job.runner, job._counted));
             next = jobs.pop();
             jobs.into_iter().for_each(|job| self.spawn(job));
@@ -181,50 +148,59 @@ impl Dispatcher {
                 state.alarm
             });
             tokio::select! {
+                biased;
                 () = sleep_until(alarm) => tokio::task::consume_budget().await,
                 () = self.earlier_timer.notified() => {}
             }
         }
     }
 
-    /// `make` is given the lane's id, and gives the runner and anything for the caller.
-    pub fn add_lane<T>(&self, options: LaneOptions, make: impl FnOnce(LaneId) -> (Box<dyn Runner>, T)) -> T {
-        let lane = self.state.lock().queue.add_lane(options);
-        let (runner, made) = make(lane);
-        let slot = Slot { runner: runner.into(), cancel: None, passes: TaskTracker::new() };
-        self.state.lock().slots.insert(lane, slot);
+    /// `make` is given the controller's id, and gives the runner and anything for the caller.
+    pub fn add_controller<T>(
+        &self,
+        concurrency: usize,
+        make: impl FnOnce(ControllerId) -> (Box<dyn Runner>, T),
+    ) -> T {
+        let controller = self.state.lock().queue.add_controller(concurrency);
+        let (runner, made) = make(controller);
+        let slot = Slot { runner: runner.into(), cancel: None, running: TaskTracker::new() };
+        self.state.lock().slots.insert(controller, slot);
         made
     }
 
-    pub fn open(self: &Arc<Self>, lane: LaneId) {
-        self.change(|state, _| state.queue.open(lane));
+    pub fn open(self: &Arc<Self>, controller: ControllerId) {
+        self.change(|state, _| state.queue.open(controller));
     }
 
-    /// Tells when the lane has been removed and its reconciles have ended.
-    pub fn passes(&self, lane: LaneId) -> Option<TaskTracker> {
-        Some(self.state.lock().slots.get(&lane)?.passes.clone())
+    /// Tells when the controller has been removed and its reconciles have ended.
+    pub fn running(&self, controller: ControllerId) -> Option<TaskTracker> {
+        Some(self.state.lock().slots.get(&controller)?.running.clone())
     }
 
-    /// Cancels the lane's reconciles.
-    pub fn remove_lane(&self, lane: LaneId) {
+    /// Cancels the controller's reconciles.
+    pub fn remove_controller(&self, controller: ControllerId) {
         let slot = {
             let mut state = self.state.lock();
-            state.queue.remove_lane(lane);
-            state.slots.remove(&lane)
+            state.queue.remove_controller(controller);
+            state.slots.remove(&controller)
         };
         if let Some(slot) = slot {
             slot.cancel.inspect(|cancel| cancel.cancel());
-            slot.passes.close();
+            slot.running.close();
         }
     }
 
-    pub fn add(self: &Arc<Self>, lane: LaneId, work: Work, priority: Priority) {
-        self.change(|state, now| state.queue.add(lane, work, priority, now));
+    pub fn add(self: &Arc<Self>, controller: ControllerId, work: Work, priority: Priority) {
+        self.change(|state, now| state.queue.add(controller, work, priority, now));
     }
 
     /// False if the key is running.
-    pub fn forget(&self, lane: LaneId, work: &Work) -> bool {
-        self.state.lock().queue.forget(lane, work)
+    pub fn forget(&self, controller: ControllerId, work: &Work) -> bool {
+        self.state.lock().queue.forget(controller, work)
+    }
+
+    pub fn has_changed(&self, waits: &[Wait]) -> bool {
+        self.state.lock().queue.has_changed(waits)
     }
 
     pub fn wake(self: &Arc<Self>, wait: Wait) {
@@ -235,8 +211,8 @@ impl Dispatcher {
         self.state.lock().queue.forget_watch(watch);
     }
 
-    pub fn stats(&self, lane: LaneId) -> LaneStats {
-        self.state.lock().queue.stats(lane, Instant::now())
+    pub fn stats(&self, controller: ControllerId) -> QueueStats {
+        self.state.lock().queue.stats(controller, clock::now())
     }
 
     pub fn begin_term(self: &Arc<Self>) {
@@ -247,7 +223,7 @@ impl Dispatcher {
     pub fn end_term(&self) {
         let term = {
             let mut state = self.state.lock();
-            // The term's token reaches those that have been handed out.
+            // The tokens that running passes hold are children of the term's, and are cancelled with it.
             state.slots.values_mut().for_each(|slot| slot.cancel = None);
             state.term.take()
         };
@@ -257,7 +233,7 @@ impl Dispatcher {
     /// Starts nothing more, and waits for what is running.
     pub async fn drain(&self) {
         self.state.lock().draining = true;
-        self.passes.close();
-        self.passes.wait().await;
+        self.running.close();
+        self.running.wait().await;
     }
 }

@@ -8,32 +8,35 @@ use std::{
 use proptest::prelude::*;
 
 use super::machine::*;
-use crate::{state::Wait, testing::seeded};
+use crate::{base::clock, testing::seeded, values::state::Wait};
 
-const FIRST: Duration = Duration::from_millis(100);
-const OPTIONS: LaneOptions = LaneOptions { concurrency: 2, backoff: (FIRST, Duration::from_millis(800)) };
+const EACH: usize = 2;
 const OVERALL: usize = 3;
 
-type Key = (LaneId, u8);
+type Key = (ControllerId, u8);
 
 #[derive(Clone, Debug)]
 enum Step {
     Add(usize, u8, bool),
     Forget(usize, u8),
     Start,
-    Finish { which: prop::sample::Index, retry: bool, after: Option<u64>, park: bool },
+    Finish { which: prop::sample::Index, backoff: Option<u64>, after: Option<u64>, park: bool },
     Wake,
     Wait(u64),
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let finish =
-        (any::<prop::sample::Index>(), any::<bool>(), prop::option::of(0..900u64), prop::bool::weighted(0.3));
+    let finish = (
+        any::<prop::sample::Index>(),
+        prop::option::of(1..900u64),
+        prop::option::of(0..900u64),
+        prop::bool::weighted(0.3),
+    );
     prop_oneof![
-        4 => (0..2usize, 0..4u8, any::<bool>()).prop_map(|(lane, key, high)| Step::Add(lane, key, high)),
-        1 => (0..2usize, 0..4u8).prop_map(|(lane, key)| Step::Forget(lane, key)),
+        4 => (0..2usize, 0..4u8, any::<bool>()).prop_map(|(controller, key, high)| Step::Add(controller, key, high)),
+        1 => (0..2usize, 0..4u8).prop_map(|(controller, key)| Step::Forget(controller, key)),
         5 => Just(Step::Start),
-        4 => finish.prop_map(|(which, retry, after, park)| Step::Finish { which, retry, after, park }),
+        4 => finish.prop_map(|(which, backoff, after, park)| Step::Finish { which, backoff, after, park }),
         1 => Just(Step::Wake),
         2 => (0..700u64).prop_map(Step::Wait),
     ]
@@ -46,7 +49,6 @@ struct Model {
     running: BTreeMap<Key, u64>,
     due: BTreeMap<Key, Instant>,
     parked: BTreeSet<Key>,
-    failures: BTreeMap<Key, u32>,
     epoch: u64,
 }
 
@@ -58,19 +60,19 @@ impl Model {
     }
 
     fn may_start(&self, key: &Key) -> bool {
-        let in_lane = self.running.keys().filter(|running| running.0 == key.0).count();
+        let in_controller = self.running.keys().filter(|running| running.0 == key.0).count();
         self.dirty.contains(key)
             && !self.running.contains_key(key)
-            && in_lane < OPTIONS.concurrency
+            && in_controller < EACH
             && self.running.len() < OVERALL
     }
 }
 
-fn open_queue(overall: usize) -> (Queue<u8>, [LaneId; 2]) {
+fn open_queue(overall: usize) -> (Queue<u8>, [ControllerId; 2]) {
     let mut queue = Queue::new(overall);
-    let lanes = [queue.add_lane(OPTIONS), queue.add_lane(OPTIONS)];
-    lanes.into_iter().for_each(|lane| queue.open(lane));
-    (queue, lanes)
+    let controllers = [queue.add_controller(EACH), queue.add_controller(EACH)];
+    controllers.into_iter().for_each(|controller| queue.open(controller));
+    (queue, controllers)
 }
 
 proptest! {
@@ -78,44 +80,44 @@ proptest! {
 
     #[test]
     fn the_queue_starts_exactly_what_the_model_allows(steps in prop::collection::vec(step(), 0..120)) {
-        let ((mut queue, lanes), mut model, mut now) = (open_queue(OVERALL), Model::default(), Instant::now());
+        let ((mut queue, controllers), mut model, mut now) = (open_queue(OVERALL), Model::default(), clock::now());
         for step in steps {
             match step {
-                Step::Add(lane, key, high) => {
-                    queue.add(lanes[lane], key, if high { Priority::High } else { Priority::Low }, now);
-                    model.add((lanes[lane], key));
+                Step::Add(controller, key, high) => {
+                    queue.add(controllers[controller], key, if high { Priority::High } else { Priority::Low }, now);
+                    model.add((controllers[controller], key));
                 }
-                Step::Forget(lane, key) => {
-                    let key = (lanes[lane], key);
+                Step::Forget(controller, key) => {
+                    let key = (controllers[controller], key);
                     prop_assert_eq!(queue.forget(key.0, &key.1), !model.running.contains_key(&key));
                     if !model.running.contains_key(&key) {
                         model.add(key);
                         model.dirty.remove(&key);
-                        model.failures.remove(&key);
                     }
                 }
                 Step::Start => match queue.start(now) {
-                    Some((lane, key, _)) => {
-                        prop_assert!(model.may_start(&(lane, key)));
-                        model.dirty.remove(&(lane, key));
-                        model.running.insert((lane, key), model.epoch);
+                    Some((controller, key, _)) => {
+                        prop_assert!(model.may_start(&(controller, key)));
+                        model.dirty.remove(&(controller, key));
+                        model.running.insert((controller, key), model.epoch);
                     }
                     None => prop_assert!(!model.dirty.iter().any(|key| model.may_start(key)), "a key is stuck"),
                 },
-                Step::Finish { which, retry, after, park } if !model.running.is_empty() => {
+                Step::Finish { which, backoff, after, park } if !model.running.is_empty() => {
                     let key = *model.running.keys().nth(which.index(model.running.len())).unwrap();
                     let epoch = model.running.remove(&key).unwrap();
                     let (requeue_after, waits) = (after.map(Duration::from_millis), Vec::from_iter(park.then_some(Wait { watch: 7, epoch })));
-                    queue.finish(key.0, key.1, Outcome { retry, requeue_after, waits }, now);
+                    let backoff = backoff.map(Duration::from_millis);
+                    queue.finish(key.0, key.1, Outcome { retry: false, backoff, requeue_after, waits }, now);
 
-                    let failures = model.failures.remove(&key).unwrap_or(0);
-                    let backoff = (retry || (park && epoch < model.epoch)).then(|| FIRST * (1 << failures.min(3)));
-                    model.failures.extend(backoff.map(|_| (key, failures + 1)));
+                    let missed = park && epoch < model.epoch && backoff.is_none();
                     if !model.dirty.contains(&key) {
                         let delay = [backoff, requeue_after, park.then_some(PARKED_RETRY)].into_iter().flatten().min();
                         model.due.extend(delay.map(|delay| (key, now + delay)));
                         model.parked.extend(park.then_some(key));
-if delay == Some(Duration::ZERO) { model.add(key); }
+                        if missed || delay == Some(Duration::ZERO) {
+                            model.add(key);
+                        }
                     }
                 }
                 Step::Finish { .. } => {}
@@ -125,30 +127,29 @@ if delay == Some(Duration::ZERO) { model.add(key); }
                     model.parked.clone().into_iter().for_each(|key| model.add(key));
                 }
                 Step::Wait(millis) => {
-                    // Off the millisecond grid, so that rounding in the backoff cannot decide a tie.
-                    now += Duration::from_millis(millis) + Duration::from_micros(3);
+                    now += Duration::from_millis(millis);
                     queue.fire_timers(now);
                     model.due.clone().into_iter().filter(|(_, at)| *at <= now).for_each(|(key, _)| model.add(key));
                 }
             }
             prop_assert_eq!(queue.next_timer().is_some(), !model.due.is_empty());
         }
-        lanes.into_iter().for_each(|lane| queue.remove_lane(lane));
+        controllers.into_iter().for_each(|controller| queue.remove_controller(controller));
         prop_assert!(queue.is_empty());
     }
 }
 
 fn run_next(queue: &mut Queue<u8>, now: Instant) -> u8 {
-    let (lane, key, _) = queue.start(now).unwrap();
-    queue.finish(lane, key, Outcome::default(), now);
+    let (controller, key, _) = queue.start(now).unwrap();
+    queue.finish(controller, key, Outcome::default(), now);
     key
 }
 
 #[test]
 fn changes_go_first_until_the_backlog_has_aged() {
-    let ((mut queue, [lane, _]), now) = (open_queue(1), Instant::now());
-    (0..3).for_each(|key| queue.add(lane, key, Priority::Low, now));
-    (10..16).for_each(|key| queue.add(lane, key, Priority::High, now));
+    let ((mut queue, [controller, _]), now) = (open_queue(1), clock::now());
+    (0..3).for_each(|key| queue.add(controller, key, Priority::Low, now));
+    (10..16).for_each(|key| queue.add(controller, key, Priority::High, now));
     assert_eq!([(); 2].map(|()| run_next(&mut queue, now)), [10, 11]);
     assert_eq!([(); 7].map(|()| run_next(&mut queue, now + AGED)), [0, 12, 1, 13, 2, 14, 15]);
     assert!(queue.is_empty());
@@ -156,7 +157,7 @@ fn changes_go_first_until_the_backlog_has_aged() {
 
 #[test]
 fn controllers_take_turns() {
-    let ((mut queue, [busy, quiet]), now) = (open_queue(1), Instant::now());
+    let ((mut queue, [busy, quiet]), now) = (open_queue(1), clock::now());
     (0..4).for_each(|key| queue.add(busy, key, Priority::High, now));
     (10..12).for_each(|key| queue.add(quiet, key, Priority::High, now));
     assert_eq!([(); 6].map(|()| run_next(&mut queue, now)), [0, 10, 1, 11, 2, 3]);

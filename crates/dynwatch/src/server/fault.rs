@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use kube::core::Status;
 
-use crate::{ApiError, Error, text::one_line};
+use crate::{ApiError, Error, base::text::one_line};
 
 /// No server asks for more; a proxy that does must not stop a watch for good.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);

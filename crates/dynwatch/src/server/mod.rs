@@ -1,12 +1,17 @@
 //! Talking to the API server: requests with deadlines, and the list-then-watch loop.
+//!
+//! `transport` sends one request, and `query` forms those about one collection. A `Feed` lists and then watches
+//! such a collection. Its `cursor` decides what it asks next, and when.
 
+mod cursor;
 mod fault;
 mod feed;
 mod lines;
 mod query;
 mod transport;
 
+pub(crate) use cursor::Report;
 pub(crate) use fault::Fault;
-pub(crate) use feed::{Delivery, Feed, Report};
+pub(crate) use feed::{Delivery, Feed};
 pub(crate) use query::{Query, Selection};
 pub(crate) use transport::{Limits, Transport};

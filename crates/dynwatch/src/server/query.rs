@@ -7,10 +7,9 @@ use kube::{client::Body, core::Selector};
 
 use super::{Fault, Transport};
 use crate::{
+    base::backoff::Backoff,
     object::{Page, Scanner},
-    pace::Backoff,
-    selector::Fields,
-    served::Served,
+    values::{selector::Fields, served::Served},
 };
 
 /// Aggregated servers need not know the metadata forms, hence the plain fallback.

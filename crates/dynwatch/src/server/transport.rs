@@ -1,15 +1,16 @@
 //! One request: a deadline, a size limit, and no retries.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
+use futures::future::Either;
 use http::{Request, Response, header};
 use http_body_util::BodyExt;
 use kube::{Client, client::Body, core::Status};
 use parking_lot::RwLock;
-use tracing::{Dispatch, instrument::WithSubscriber};
+use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
 use super::Fault;
-use crate::error::with_causes;
+use crate::values::error::with_causes;
 
 const MAX_ERROR_BYTES: usize = 1 << 20;
 
@@ -58,14 +59,13 @@ impl Transport {
     }
 
     pub fn json<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
-        serde_json::from_slice(body).map_err(|error| Fault::Malformed(crate::text::without_values(&error)))
+        serde_json::from_slice(body)
+            .map_err(|error| Fault::Malformed(crate::base::text::without_values(&error)))
     }
 
     async fn in_time<T>(&self, request: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         let limit = self.limits.request_timeout;
-        // kube logs an error for every failed attempt; we log each change of state instead.
-        let quiet = request.with_subscriber(Dispatch::none());
-        tokio::time::timeout(limit, quiet)
+        tokio::time::timeout(limit, quietly(request))
             .await
             .map_err(|_| Fault::Broken(format!("timed out after {limit:?}")))?
     }
@@ -88,6 +88,19 @@ impl Transport {
     }
 }
 
+/// kube logs an error for every failed attempt. We log each change of state instead, so its lines are muted.
+fn quietly<F: Future>(request: F) -> impl Future<Output = F::Output> {
+    // Not `Dispatch::none()`, which tracing does not register: a log line that is first reached under that one is
+    // cached as unwanted, for the whole process.
+    static MUTED: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
+    // A program without a subscriber gets all lines through `log`, and setting any would end that for good.
+    if tracing::dispatcher::get_default(Dispatch::is::<NoSubscriber>) {
+        Either::Left(request)
+    } else {
+        Either::Right(request.with_subscriber(MUTED.clone()))
+    }
+}
+
 async fn read(mut body: Body, limit: usize) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
@@ -101,5 +114,5 @@ async fn read(mut body: Body, limit: usize) -> Result<Vec<u8>, Fault> {
 }
 
 pub(super) fn broken(error: &(dyn std::error::Error + 'static)) -> Fault {
-    Fault::Broken(crate::text::one_line(&with_causes(error)))
+    Fault::Broken(crate::base::text::one_line(&with_causes(error)))
 }

@@ -6,26 +6,26 @@ use std::{
 
 use futures::Stream;
 
-use super::{Group, ReadinessRule};
+use super::{ErasedSource, ReadinessRule};
 use crate::{
     Availability, Cache, Decodable, Error, Key, Kind, State,
     cache::Reading,
-    error::Result,
-    informer::{Claim, Informer, LaneView, Registry, View},
+    informer::{Informer, InformerGuard, LaneView, Registry, View},
+    values::error::Result,
 };
 
 /// A handle without its Rust type.
-pub(crate) struct Member {
-    pub(super) claim: Claim,
+pub(crate) struct ErasedHandle {
+    pub(super) guard: InformerGuard,
     pub reading: Arc<Reading>,
     pub readiness: Option<ReadinessRule>,
     /// Tells which manager the handle belongs to.
     pub registry: Weak<Registry>,
 }
 
-impl Member {
+impl ErasedHandle {
     pub fn informer(&self) -> &Arc<Informer> {
-        &self.claim.informer
+        &self.guard.informer
     }
 
     pub fn id(&self) -> u64 {
@@ -77,18 +77,18 @@ impl Member {
 /// # Ok(()) }
 /// ```
 pub struct Handle<K> {
-    pub(crate) member: Arc<Member>,
+    pub(crate) erased: Arc<ErasedHandle>,
     decodes_to: PhantomData<fn() -> K>,
 }
 
 impl<K> Handle<K> {
-    pub(crate) fn new(member: Arc<Member>) -> Self {
-        Self { member, decodes_to: PhantomData }
+    pub(crate) fn new(erased: Arc<ErasedHandle>) -> Self {
+        Self { erased, decodes_to: PhantomData }
     }
 
     /// The kind, as the watch names it.
     pub fn kind(&self) -> &Kind {
-        self.member.kind()
+        self.erased.kind()
     }
 
     /// The cache if the kind is installed, or `None` if it is known not to be.
@@ -97,7 +97,7 @@ impl<K> Handle<K> {
     /// [`Error::Unavailable`] when it is not known: the watch, or one of its namespaces, is `Probing`,
     /// `Syncing`, `Forbidden` or `Failing`. So a cache that has not synced can never be read as empty.
     pub fn installed(&self) -> Result<Option<Cache<K>>> {
-        self.member.installed(&self.member.view())
+        self.erased.installed(&self.erased.view())
     }
 
     /// Like [`Self::installed`], for one namespace, whatever the state of the others.
@@ -105,18 +105,18 @@ impl<K> Handle<K> {
     /// # Errors
     /// [`Error::Unavailable`] when it is not known; [`Error::NotWatched`] outside the watch's namespaces.
     pub fn installed_in(&self, namespace: &str) -> Result<Option<Cache<K>>> {
-        self.member.installed_in(&self.member.view(), namespace)
+        self.erased.installed_in(&self.erased.view(), namespace)
     }
 
     /// The state right now. With several namespaces, it is the worst of theirs.
     pub fn availability(&self) -> Availability {
-        self.member.view().availability.clone()
+        self.erased.view().availability.clone()
     }
 
     /// The state right now, and then each change of state or version, until the manager stops. A reader
     /// that falls 64 changes behind misses the oldest. The stream keeps the watch running.
     pub fn availability_changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + 'static + use<K> {
-        Group::One(self.member.clone()).changes()
+        ErasedSource::One(self.erased.clone()).changes()
     }
 
     /// Waits until the watch is in `state`.
@@ -147,7 +147,7 @@ impl<K: Decodable> Handle<K> {
 
 impl<K> Clone for Handle<K> {
     fn clone(&self) -> Self {
-        Self::new(self.member.clone())
+        Self::new(self.erased.clone())
     }
 }
 

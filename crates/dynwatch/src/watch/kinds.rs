@@ -4,10 +4,11 @@ use kube::core::Selector;
 
 use crate::{
     Error, IntoSelector,
-    error::Result,
-    kind::canonical_group,
-    names::{check_label, check_subdomain},
-    sealed::Token,
+    base::{
+        names::{check_label, check_subdomain},
+        sealed::Token,
+    },
+    values::{error::Result, kind::canonical_group},
 };
 
 /// Describes a set of kinds, for [`Manager::watch_set`](crate::Manager::watch_set).

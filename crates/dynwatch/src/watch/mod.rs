@@ -1,16 +1,19 @@
 //! Describing a watch, and the handles that read it.
+//!
+//! A `Watch` is a description. Starting it gives a `Handle`, which holds an informer. A `KindSet` has a handle per
+//! member, and its `membership` task adds and removes those. Controllers take either as a `Source`.
 
 mod handle;
-mod keeper;
 mod kinds;
+mod membership;
 mod namespaces;
 mod set;
 mod source;
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
+pub(crate) use handle::ErasedHandle;
 pub use handle::Handle;
-pub(crate) use handle::Member;
 pub use kinds::KindSelector;
 pub(crate) use kinds::Rule;
 use kube::{
@@ -21,18 +24,16 @@ pub(crate) use namespaces::namespaces_matching;
 pub use set::KindSet;
 pub(crate) use set::Set;
 pub use source::Source;
-pub(crate) use source::{Group, SourceListener};
+pub(crate) use source::{ErasedSource, SourceListener};
 
 use crate::{
     Decodable, Error, IntoSelector, Kind, NamespaceSet, Readiness,
-    cache::{Index, Reading},
-    error::Result,
+    base::{names::check_label, sealed::Token},
+    cache::{Index, Indexer, Reading, indexer},
     informer::{Identity, Namespaces, Registry},
-    names::check_label,
     object::Record,
-    sealed::Token,
-    selector::Fields,
     server::Selection,
+    values::{error::Result, selector::Fields},
 };
 
 pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
@@ -55,7 +56,8 @@ pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
 #[must_use]
 pub struct Watch<K> {
     identity: Identity,
-    reading: Reading,
+    indexes: Vec<(String, Indexer)>,
+    keep_decoded: bool,
     readiness: Option<ReadinessRule>,
     plural: Option<String>,
     /// The first malformed part.
@@ -94,7 +96,8 @@ impl<K: Decodable> Watch<K> {
         let identity = Identity { kind, selection, namespaces: Namespaces::All };
         Self {
             identity,
-            reading: Reading::default(),
+            indexes: Vec::new(),
+            keep_decoded: false,
             readiness: None,
             plural: None,
             error,
@@ -144,28 +147,30 @@ impl<K: Decodable> Watch<K> {
     /// Adds an index for [`Cache::indexed`](crate::Cache::indexed).
     ///
     /// `values` runs on every change while the cache is locked, so it must be quick and must not read a
-    /// cache. Each change is decoded for it, and an object that does not decode is in no index.
+    /// cache. Each change is decoded for it, and an object that does not decode, or on which it panics, is in no
+    /// index.
     pub fn index<V: IntoIterator<Item = String>>(
         self,
         name: &str,
         values: impl Fn(&K) -> V + Send + Sync + 'static,
     ) -> Self {
-        let index = match self.reading.indexes.iter().any(|index| index.name == name) {
+        let index = match self.indexes.iter().any(|(known, _)| known == name) {
             true => Err(Error::invalid("index", name, "the watch already has one of that name")),
-            false => Ok(Index::new(name, values)),
+            false => Ok((name.into(), indexer(values))),
         };
-        self.set(index, |watch, index| watch.reading.indexes.push(index.into()))
+        self.set(index, |watch, index| watch.indexes.push(index))
     }
 
     /// Keeps each object decoded once it has been read, so that reading it again is a pointer copy. That
     /// adds the decoded size to the memory used. Off by default. If equal watches have different Rust types,
     /// only the first type read is kept.
     pub fn keep_decoded(mut self) -> Self {
-        self.reading.keep_decoded = true;
+        self.keep_decoded = true;
         self
     }
 
-    /// Replaces the built-in rule by which [`Children`](crate::Children) judges objects of this watch.
+    /// Replaces the built-in rule by which [`Children`](crate::Children) judges objects of this watch. An object on
+    /// which it panics is [`Readiness::Unknown`].
     pub fn readiness(mut self, rule: impl Fn(&K) -> Readiness + Send + Sync + 'static) -> Self {
         self.readiness = Some(Box::new(move |record| match record.decode(false) {
             Ok(object) => rule(&object),
@@ -192,13 +197,18 @@ impl<K> Watch<K> {
         if registry.tasks.is_stopped() {
             return Err(Error::Stopped);
         }
-        let claim = registry.claim(self.identity);
-        self.reading.indexes.iter().for_each(|index| claim.informer.add_index(index));
+        let guard = registry.hold(self.identity);
+        let index = |(name, indexer)| Arc::new(Index::new(name, indexer, registry.tasks.panics.clone()));
+        let reading = Reading {
+            keep_decoded: self.keep_decoded,
+            indexes: self.indexes.into_iter().map(index).collect(),
+        };
+        reading.indexes.iter().for_each(|index| guard.informer.add_index(index));
         if let Some(plural) = self.plural {
-            let _ = claim.informer.stated_plural.set(plural);
+            let _ = guard.informer.stated_plural.set(plural);
         }
-        let (registry, reading) = (Arc::downgrade(registry), self.reading.into());
-        Ok(Handle::new(Member { claim, reading, readiness: self.readiness, registry }.into()))
+        let (registry, reading) = (Arc::downgrade(registry), reading.into());
+        Ok(Handle::new(ErasedHandle { guard, reading, readiness: self.readiness, registry }.into()))
     }
 }
 

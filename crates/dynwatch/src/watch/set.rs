@@ -9,16 +9,17 @@ use std::{
 
 use futures::Stream;
 use parking_lot::RwLock;
-use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
-use super::{Group, Member, SourceListener, keeper::Keeper};
+use super::{
+    ErasedHandle, ErasedSource, SourceListener,
+    membership::{self, SetMembership},
+};
 use crate::{
-    Availability, Handle, Kind, KindSelector, State, Unavailable, Watch,
-    error::Result,
+    Availability, Error, Handle, Kind, KindSelector, State, Unavailable, Watch,
+    base::{latest::Latest, panics::Panics},
     informer::{Event, Listeners, Namespaces, Registry},
-    state::Wait,
-    tasks::contain,
+    values::{error::Result, state::Wait},
 };
 
 /// The watches of a set of kinds. It is cheap to clone, and stops when the last clone is dropped.
@@ -35,26 +36,27 @@ pub(crate) struct Set {
     pub kinds: KindSelector,
     pub namespaces: Namespaces,
     pub registry: Weak<Registry>,
+    pub panics: Arc<Panics>,
     pub listeners: Listeners<SourceListener>,
     /// By informer.
-    pub(super) members: RwLock<BTreeMap<u64, Arc<Member>>>,
+    pub(super) members: RwLock<BTreeMap<u64, Arc<ErasedHandle>>>,
     /// Why the members are not known yet.
-    pub(super) pending: watch::Sender<Option<String>>,
+    pub(super) pending: Latest<Option<String>>,
     pub(super) wait: Wait,
     task: std::sync::OnceLock<DropGuard>,
 }
 
 impl Set {
-    pub fn members(&self) -> Vec<Arc<Member>> {
+    pub fn members(&self) -> Vec<Arc<ErasedHandle>> {
         self.members.read().values().cloned().collect()
     }
 
-    pub fn contains(&self, member: &Member) -> bool {
+    pub fn contains(&self, member: &ErasedHandle) -> bool {
         self.members.read().contains_key(&member.id())
     }
 
     pub async fn enumerated(&self) {
-        let _ = self.pending.subscribe().wait_for(Option::is_none).await;
+        self.pending.follow().wait_for(Option::is_none).await;
     }
 
     pub fn check_enumerated(&self) -> Result<(), Unavailable> {
@@ -65,12 +67,12 @@ impl Set {
                 self.wait,
             )
         };
-        self.pending.borrow().as_ref().map(unknown).map_or(Ok(()), Err)
+        self.pending.read().as_ref().map(unknown).map_or(Ok(()), Err)
     }
 
-    pub(super) fn tell(&self, member: &Arc<Member>, event: &Event<'_>) {
+    pub(super) fn tell(&self, member: &Arc<ErasedHandle>, event: &Event<'_>) {
         for listener in self.listeners.current().iter() {
-            contain("a mapper or filter", || listener(member, event));
+            crate::informer::call(&self.panics, || listener(member, event));
         }
     }
 }
@@ -83,20 +85,25 @@ impl<K: 'static> KindSet<K> {
         on_enumerated: impl FnOnce(Wait) + Send + 'static,
     ) -> Result<Self> {
         // A malformed selector is the same for every member, so it can be reported now.
-        let sample = describe(Kind::new("example.com", "Sample", Vec::new()));
+        let kind = Kind::new("example.com", "Sample", Vec::new());
+        let sample = registry.tasks.panics.contain(membership::DESCRIBE, &kind, || describe(kind.clone()));
+        let sample = sample.ok_or_else(|| {
+            Error::invalid("set of kinds", &kinds.to_string(), format!("its description panicked on {kind}"))
+        })?;
         sample.error.map_or(Ok(()), Err)?;
         let set = Arc::new(Set {
             kinds,
             namespaces: sample.identity.namespaces,
             registry: Arc::downgrade(registry),
+            panics: registry.tasks.panics.clone(),
             listeners: Listeners::default(),
             members: RwLock::default(),
-            pending: watch::Sender::new(Some("asking the API server".into())),
+            pending: Latest::new(Some("asking the API server".into())),
             wait: Wait::new(),
             task: std::sync::OnceLock::new(),
         });
-        let keeper = Keeper::new(&set, registry, describe, on_enumerated)?;
-        let _ = set.task.set(registry.tasks.spawn(keeper.run()).drop_guard());
+        let membership = SetMembership::new(&set, registry, describe, on_enumerated)?;
+        let _ = set.task.set(registry.tasks.spawn(membership::TASK, membership.supervise()).drop_guard());
         Ok(Self { set, decodes_to: PhantomData })
     }
 }
@@ -113,7 +120,7 @@ impl<K> KindSet<K> {
 
     /// As [`Handle::availability_changes`], for all members, with room for 4,096 changes.
     pub fn availability_changes(&self) -> impl Stream<Item = Availability> + Send + Unpin + 'static + use<K> {
-        Group::Set(self.set.clone()).changes()
+        ErasedSource::Set(self.set.clone()).changes()
     }
 }
 

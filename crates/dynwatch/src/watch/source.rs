@@ -10,12 +10,11 @@ use futures::{Stream, StreamExt, future::OptionFuture, task::AtomicWaker};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Member, set::Set};
+use super::{ErasedHandle, set::Set};
 use crate::{
     Availability, Error, Handle, KindSet, Unavailable,
+    base::{panics::Panics, sealed::Token},
     informer::{Event, Registry, Subscription},
-    sealed::Token,
-    tasks::contain,
 };
 
 const BUFFERED_CHANGES: usize = 64;
@@ -26,7 +25,7 @@ pub trait Source<K>: sealed::Sealed {}
 
 mod sealed {
     #[expect(missing_debug_implementations, reason = "no user can name it")]
-    pub struct Erased(pub(super) super::Group);
+    pub struct Erased(pub(super) super::ErasedSource);
 
     pub trait Sealed {
         fn erased(&self, _: super::Token) -> Erased;
@@ -37,7 +36,7 @@ impl<K> Source<K> for Handle<K> {}
 
 impl<K> sealed::Sealed for Handle<K> {
     fn erased(&self, _: Token) -> sealed::Erased {
-        sealed::Erased(Group::One(self.member.clone()))
+        sealed::Erased(ErasedSource::One(self.erased.clone()))
     }
 }
 
@@ -45,33 +44,34 @@ impl<K> Source<K> for KindSet<K> {}
 
 impl<K> sealed::Sealed for KindSet<K> {
     fn erased(&self, _: Token) -> sealed::Erased {
-        sealed::Erased(Group::Set(self.set.clone()))
+        sealed::Erased(ErasedSource::Set(self.set.clone()))
     }
 }
 
-pub(crate) type SourceListener = dyn Fn(&Arc<Member>, &Event<'_>) + Send + Sync;
+pub(crate) type SourceListener = dyn Fn(&Arc<ErasedHandle>, &Event<'_>) + Send + Sync;
 
+/// A [`Source`] without its Rust type. One watch counts as its own only member.
 #[derive(Clone)]
-pub(crate) enum Group {
-    One(Arc<Member>),
+pub(crate) enum ErasedSource {
+    One(Arc<ErasedHandle>),
     Set(Arc<Set>),
 }
 
-impl Group {
+impl ErasedSource {
     pub fn of<K>(source: &impl Source<K>) -> Self {
         source.erased(Token).0
     }
 
-    pub fn members(&self) -> Vec<Arc<Member>> {
+    pub fn members(&self) -> Vec<Arc<ErasedHandle>> {
         match self {
             Self::One(member) => vec![member.clone()],
             Self::Set(set) => set.members(),
         }
     }
 
-    /// The ids of the members of all `groups`.
-    pub fn ids<'a>(groups: impl Iterator<Item = &'a Self>) -> Vec<u64> {
-        groups.flat_map(Self::members).map(|member| member.id()).collect()
+    /// The ids of the members of all `sources`.
+    pub fn ids<'a>(sources: impl Iterator<Item = &'a Self>) -> Vec<u64> {
+        sources.flat_map(Self::members).map(|member| member.id()).collect()
     }
 
     /// Fails while a set's members are not known.
@@ -80,15 +80,15 @@ impl Group {
     }
 
     /// Visits the members in an API group. It runs for every event, so it allocates nothing for one watch.
-    pub fn each_of_group(&self, api_group: &str, visit: impl FnMut(&Arc<Member>)) {
-        let in_group = |member: &&Arc<Member>| member.kind().group() == api_group;
+    pub fn each_of_group(&self, api_group: &str, visit: impl FnMut(&Arc<ErasedHandle>)) {
+        let in_group = |member: &&Arc<ErasedHandle>| member.kind().group() == api_group;
         match self {
             Self::One(member) => [member].into_iter().filter(in_group).for_each(visit),
             Self::Set(set) => set.members().iter().filter(in_group).for_each(visit),
         }
     }
 
-    pub fn contains(&self, member: &Member) -> bool {
+    pub fn contains(&self, member: &ErasedHandle) -> bool {
         match self {
             Self::One(only) => Arc::ptr_eq(only.informer(), member.informer()),
             Self::Set(set) => set.contains(member),
@@ -100,6 +100,13 @@ impl Group {
             (Self::One(_), Self::One(member)) => self.contains(member),
             (Self::Set(set), Self::Set(other)) => Arc::ptr_eq(set, other),
             _ => false,
+        }
+    }
+
+    pub fn panics(&self) -> &Arc<Panics> {
+        match self {
+            Self::One(member) => &member.informer().panics,
+            Self::Set(set) => &set.panics,
         }
     }
 
@@ -130,8 +137,9 @@ impl Group {
             set.enumerated().await;
         }
         for member in self.members() {
-            let _ = member.informer().views().wait_for(|view| view.had_verdict || view.stopped).await;
-            // Lets listeners hear of it first, or they would take it for news and queue everything again.
+            member.informer().views().wait_for(|view| view.had_verdict || view.stopped).await;
+            // Waits until listeners have heard of the verdict. If they heard after the start, they would queue
+            // every object a second time.
             member.informer().in_order(|_| ());
         }
     }
@@ -157,7 +165,7 @@ impl Group {
     pub fn join(&self, listener: Arc<SourceListener>) -> Subscription {
         let subscription = self.listen(listener.clone());
         for member in self.members() {
-            member.informer().replay(&|event| _ = contain("a mapper", || listener(&member, event)));
+            member.informer().replay(&|event| listener(&member, event));
         }
         subscription
     }
@@ -196,7 +204,7 @@ impl Group {
                 Poll::Ready(change)
             }
         });
-        // A change that lands just as the stream is made arrives both ways.
+        // A change that lands just as the stream is made is both a current state and an event.
         let mut last: Option<Availability> = None;
         changes.fuse().filter(move |now| {
             let before = last.replace(now.clone());

@@ -1,11 +1,11 @@
 //! What has changed since the last pass that succeeded.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     Key, Kind, Source,
-    controller::DELETION_BACKLOG,
-    watch::{Group, Member},
+    memory::DELETION_BACKLOG,
+    watch::{ErasedHandle, ErasedSource},
 };
 
 /// What happened to an object or a watch.
@@ -28,17 +28,17 @@ pub enum ChangeType {
 /// All that happened to one object, or to one watch's availability, between two passes.
 #[derive(Clone)]
 pub struct Change {
-    member: Arc<Member>,
+    handle: Arc<ErasedHandle>,
     key: Option<Key>,
     type_: ChangeType,
     /// The sources that told of it. A set's member may have left by the time anyone asks.
-    sources: Vec<Group>,
+    sources: Vec<ErasedSource>,
 }
 
 impl Change {
     /// The kind, as its watch names it.
     pub fn kind(&self) -> &Kind {
-        self.member.kind()
+        self.handle.kind()
     }
 
     /// The object; `None` for [`ChangeType::Availability`].
@@ -53,11 +53,11 @@ impl Change {
 
     /// Whether it is a change of this watch.
     pub fn is_of<K>(&self, watch: &impl Source<K>) -> bool {
-        self.is_from(&Group::of(watch))
+        self.is_from(&ErasedSource::of(watch))
     }
 
-    pub(super) fn is_from(&self, group: &Group) -> bool {
-        group.contains(&self.member) || self.sources.iter().any(|source| source.is_same(group))
+    pub(super) fn is_from(&self, source: &ErasedSource) -> bool {
+        source.contains(&self.handle) || self.sources.iter().any(|sender| sender.is_same(source))
     }
 }
 
@@ -77,33 +77,39 @@ struct Noted {
 /// Holds keys only, so it is bounded by the objects and not by the events.
 #[derive(Default)]
 pub(super) struct Batch {
-    changes: HashMap<(u64, Option<Key>), Noted>,
+    changes: BTreeMap<(u64, Option<Key>), Noted>,
     deletions: usize,
 }
 
 impl Batch {
     pub fn note(
         &mut self,
-        source: &Group,
-        member: &Arc<Member>,
+        source: &ErasedSource,
+        handle: &Arc<ErasedHandle>,
         key: Option<Key>,
         type_: ChangeType,
         created: bool,
     ) {
-        let sources = if matches!(source, Group::Set(_)) { vec![source.clone()] } else { Vec::new() };
-        self.push(Noted { change: Change { member: member.clone(), key, type_, sources }, unseen: created });
+        let sources = if matches!(source, ErasedSource::Set(_)) { vec![source.clone()] } else { Vec::new() };
+        self.push(Noted { change: Change { handle: handle.clone(), key, type_, sources }, unseen: created });
     }
 
     /// Notes an update, unless something is noted of the object already.
-    pub fn revisit(&mut self, member: &Arc<Member>, key: &Key) {
-        if !self.changes.contains_key(&(member.id(), Some(key.clone()))) {
-            self.note(&Group::One(member.clone()), member, Some(key.clone()), ChangeType::Updated, false);
+    pub fn revisit(&mut self, handle: &Arc<ErasedHandle>, key: &Key) {
+        if !self.changes.contains_key(&(handle.id(), Some(key.clone()))) {
+            self.note(
+                &ErasedSource::One(handle.clone()),
+                handle,
+                Some(key.clone()),
+                ChangeType::Updated,
+                false,
+            );
         }
     }
 
     fn push(&mut self, mut later: Noted) {
         use ChangeType::*;
-        let id = (later.change.member.id(), later.change.key.clone());
+        let id = (later.change.handle.id(), later.change.key.clone());
         if let Some(earlier) = self.changes.remove(&id) {
             self.deletions -= usize::from(earlier.change.type_ == Deleted);
             later.unseen = earlier.unseen;
@@ -124,8 +130,6 @@ impl Batch {
     pub fn absorb(&mut self, later: Self) -> Vec<Change> {
         later.changes.into_values().for_each(|noted| self.push(noted));
         self.changes.values_mut().for_each(|noted| noted.unseen = false);
-        let mut changes: Vec<Change> = self.changes.values().map(|noted| noted.change.clone()).collect();
-        changes.sort_by(|a, b| (a.member.id(), &a.key).cmp(&(b.member.id(), &b.key)));
-        changes
+        self.changes.values().map(|noted| noted.change.clone()).collect()
     }
 }

@@ -1,7 +1,11 @@
 //! Controllers that reconcile everything at once.
+//!
+//! `WorldController` describes one. Its `inbox` gathers events into a batch of changes, and queues the world's one key
+//! after each burst. The `runner` takes a `snapshot` and makes the pass. `topology` and `workflow` are built on that.
 
 mod change;
-mod pass;
+mod inbox;
+mod runner;
 mod snapshot;
 mod topology;
 mod workflow;
@@ -15,9 +19,9 @@ pub use workflow::{Step, StepOutcome, StepReport, Workflow};
 
 use crate::{
     Failure, Source,
-    controller::{Attached, Role, Runtime, Settings, Station},
+    controller::{Attached, ControllerState, Role, Runtime, Settings, shared_setters},
     queue::Runner,
-    watch::Group,
+    watch::ErasedSource,
 };
 
 /// Reconciles all objects of several kinds at once. A [`Workflow`] is one, and so is a closure.
@@ -75,11 +79,6 @@ impl WorldController {
         }
     }
 
-    fn declare<K>(mut self, role: Role, watch: &impl Source<K>) -> Self {
-        self.settings.declare(role, Group::of(watch));
-        self
-    }
-
     /// Adds a watch to read.
     pub fn watches<K>(self, watch: &impl Source<K>) -> Self {
         self.declare(Role::Read, watch)
@@ -104,40 +103,20 @@ impl WorldController {
         self
     }
 
-    /// As [`Controller::timeout`](crate::Controller::timeout).
-    pub fn timeout(mut self, limit: Duration) -> Self {
-        self.settings.timeout = limit;
-        self
-    }
-
-    /// As [`Controller::resync`](crate::Controller::resync).
-    pub fn resync(mut self, period: Duration) -> Self {
-        self.settings.resync = period;
-        self
-    }
-
-    /// As [`Controller::backoff`](crate::Controller::backoff).
-    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
-        self.settings.lane.backoff = (first, longest);
-        self
-    }
-
-    /// As [`Controller::field_manager`](crate::Controller::field_manager).
-    pub fn field_manager(mut self, name: &str) -> Self {
-        self.settings.field_manager = Some(name.trim().into());
-        self
-    }
+    shared_setters!();
 
     pub(crate) fn attach(self, runtime: &Runtime, reconciler: impl WorldReconciler) -> Attached {
-        let inbox = runtime.dispatcher.add_lane(self.settings.lane, |lane| {
+        let Self { settings, debounce } = self;
+        let inbox = runtime.dispatcher.add_controller(settings.concurrency, |id| {
+            let sources = settings.sources();
             let inbox =
-                Arc::new(pass::Inbox::new(Station::new(runtime, self.settings, lane).into(), self.debounce));
-            (Box::new(pass::Passes::new(inbox.clone(), reconciler)) as Box<dyn Runner>, inbox)
+                Arc::new(inbox::Inbox::new(ControllerState::new(runtime, settings, id, sources), debounce));
+            (Box::new(runner::WorldRunner::new(inbox.clone(), reconciler)) as Box<dyn Runner>, inbox)
         });
         Attached {
-            station: inbox.station.clone(),
+            controller: inbox.controller.clone(),
             _listening: inbox.listen(),
-            _task: runtime.registry.tasks.spawn(inbox.run()).drop_guard(),
+            _task: runtime.registry.tasks.spawn(inbox::TASK, inbox.supervise()).drop_guard(),
         }
     }
 }

@@ -1,30 +1,23 @@
 //! What a world reconciler is given: the changes, a snapshot, and ways to write.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
 use super::Change;
 use crate::{
-    Apply, Cache, Context, Desired, Entry, Error, Handle, Key, KindSet, Unavailable,
-    controller::Station,
-    error::Result,
+    Apply, Cache, Context, Desired, Entry, Error, Handle, KindSet, Unavailable,
+    controller::{ControllerState, undeclared},
     informer::View,
+    memory::Loan,
     object::Record,
-    state::Wait,
-    watch::{Group, Member},
-    writes::{Memory, Scope},
+    queue::Work,
+    values::{error::Result, state::Wait},
+    watch::{ErasedHandle, ErasedSource},
+    writes::{Scope, prune},
 };
 
-/// By watch and key; `None` stands for the objects without an owner.
-pub(super) type Subject = Option<(u64, Key)>;
-
-type Members = Result<Vec<Arc<Member>>, Unavailable>;
+type SetMembers = Result<Vec<Arc<ErasedHandle>>, Unavailable>;
 
 /// Why steps of a workflow did not run.
 #[derive(Clone, Default)]
@@ -37,21 +30,21 @@ pub(super) struct LeftOut {
 #[derive(Default)]
 pub(super) struct Writes {
     pub left_out: LeftOut,
-    pub scopes: BTreeMap<Subject, Arc<Scope>>,
-    /// From earlier passes, until a scope takes it.
-    pub memory: HashMap<Subject, Memory>,
-    pub prunes: Vec<(Subject, Arc<Scope>, Group)>,
+    /// By the object that they write for. The world's own key stands for the objects without an owner.
+    pub scopes: BTreeMap<Work, (Arc<Scope>, Loan)>,
+    /// The owner, its scope, and the watch to prune.
+    pub prunes: Vec<(Work, Arc<Scope>, ErasedSource)>,
     pub requeue_after: Option<Duration>,
-    pub ended: bool,
+    ended: bool,
 }
 
 pub(super) struct Snapshot {
-    pub station: Arc<Station>,
+    pub controller: Arc<ControllerState>,
     pub changes: Vec<Change>,
-    /// The changes are not the whole reason for the pass.
+    /// Every step is to run, whatever has changed: this is the first pass, a retry, or one that a timer asked for.
     pub is_full: bool,
-    pub views: BTreeMap<u64, (Arc<Member>, View)>,
-    pub sets: Vec<(Group, Members)>,
+    pub views: BTreeMap<u64, (Arc<ErasedHandle>, View)>,
+    pub sets: Vec<(ErasedSource, SetMembers)>,
     pub writes: Mutex<Writes>,
 }
 
@@ -69,10 +62,8 @@ impl World {
         &self.0.changes
     }
 
-    pub(super) fn view(&self, member: &Member) -> Result<&View> {
-        let undeclared =
-            || Error::invalid("watch", &member.kind().to_string(), "this controller has not declared it");
-        Ok(&self.0.views.get(&member.id()).ok_or_else(undeclared)?.1)
+    pub(super) fn view(&self, handle: &ErasedHandle) -> Result<&View> {
+        Ok(&self.0.views.get(&handle.id()).ok_or_else(|| undeclared(&handle.kind().to_string()))?.1)
     }
 
     /// As [`Handle::installed`], at the time of the snapshot.
@@ -81,7 +72,7 @@ impl World {
     /// [`Error::Unavailable`] when it is not known; [`Error::Invalid`] for a watch that the controller has
     /// not declared.
     pub fn installed<K>(&self, watch: &Handle<K>) -> Result<Option<Cache<K>>> {
-        watch.member.installed(self.view(&watch.member)?)
+        watch.erased.installed(self.view(&watch.erased)?)
     }
 
     /// As [`Handle::installed_in`], at the time of the snapshot.
@@ -89,7 +80,7 @@ impl World {
     /// # Errors
     /// As [`Self::installed`] and [`Handle::installed_in`].
     pub fn installed_in<K>(&self, watch: &Handle<K>, namespace: &str) -> Result<Option<Cache<K>>> {
-        watch.member.installed_in(self.view(&watch.member)?, namespace)
+        watch.erased.installed_in(self.view(&watch.erased)?, namespace)
     }
 
     /// Every object of a watch, sorted by namespace and name; none if the kind is not installed.
@@ -108,23 +99,37 @@ impl World {
     /// # Errors
     /// As [`Self::installed`].
     pub fn members<K>(&self, set: &KindSet<K>) -> Result<Vec<Handle<K>>> {
-        let group = Group::of(set);
-        let (_, members) = (self.0.sets.iter().find(|(known, _)| known.is_same(&group)))
-            .ok_or_else(|| Error::invalid("watch", &group.name(), "this controller has not declared it"))?;
+        let source = ErasedSource::of(set);
+        let (_, members) = (self.0.sets.iter().find(|(known, _)| known.is_same(&source)))
+            .ok_or_else(|| undeclared(&source.name()))?;
         Ok(members.clone()?.into_iter().map(Handle::new).collect())
     }
 
-    pub(super) fn scope(&self, subject: Option<(&Arc<Member>, &Record)>) -> Arc<Scope> {
-        let id = subject.map(|(member, object)| (member.id(), object.key()));
-        let Writes { scopes, memory, ended, .. } = &mut *self.0.writes.lock();
-        let scope = scopes.entry(id).or_insert_with_key(|id| {
-            let subject = subject.map(|(member, object)| (member.clone(), object.clone()));
-            Scope::new(self.0.station.writer.clone(), subject, memory.remove(id).unwrap_or_default()).into()
-        });
-        if *ended {
+    pub(super) fn scope(&self, subject: Option<(&Arc<ErasedHandle>, &Record)>) -> Arc<Scope> {
+        let work = subject.map_or_else(Work::world, |(handle, object)| Work::object(handle, object));
+        let (controller, mut writes) = (&self.0.controller, self.0.writes.lock());
+        let open = |memory| {
+            let subject = subject.map(|(handle, object)| (handle.clone(), object.clone()));
+            Arc::new(Scope::new(controller.writer.clone(), subject, memory))
+        };
+        if writes.ended {
+            let scope = open(Arc::default());
             scope.end();
+            return scope;
         }
+        let (scope, _) = writes.scopes.entry(work).or_insert_with_key(|work| {
+            let loan = controller.memories.lend(work);
+            (open(loan.memory.clone()), loan)
+        });
         scope.clone()
+    }
+
+    /// Refuses further writes, and gives what the pass has asked for.
+    pub(super) fn end(&self) -> Writes {
+        let writes =
+            std::mem::replace(&mut *self.0.writes.lock(), Writes { ended: true, ..Writes::default() });
+        writes.scopes.values().for_each(|(scope, _)| scope.end());
+        writes
     }
 
     /// Writes on behalf of an object in the snapshot: its status, and children that it owns. Each
@@ -134,19 +139,19 @@ impl World {
     /// # Errors
     /// [`Error::Invalid`] if the entry is not from this snapshot.
     pub fn context<K>(&self, object: &Entry<K>) -> Result<Context<K>> {
-        let (member, scope) = self.scope_of(&object.record)?;
-        Ok(Context::new(self.0.station.clone(), scope, member.clone(), object.key()))
+        let (handle, scope) = self.scope_of(&object.record)?;
+        Ok(Context::new(self.0.controller.clone(), scope, handle.clone(), object.key()))
     }
 
-    fn scope_of(&self, object: &Record) -> Result<(&Arc<Member>, Arc<Scope>)> {
+    fn scope_of(&self, object: &Record) -> Result<(&Arc<ErasedHandle>, Arc<Scope>)> {
         let holds = |view: &View| {
             view.find(object.namespace(), object.name())
                 .is_some_and(|held| held.address() == object.address())
         };
-        let (member, _) = (self.0.views.values().find(|(_, view)| holds(view))).ok_or_else(|| {
+        let (handle, _) = (self.0.views.values().find(|(_, view)| holds(view))).ok_or_else(|| {
             Error::invalid("entry", &format!("{object:?}"), "it is not from this pass's snapshot")
         })?;
-        Ok((member, self.scope(Some((member, object)))))
+        Ok((handle, self.scope(Some((handle, object)))))
     }
 
     /// As [`Context::apply`], for an object without an owner. It needs a namespace if its kind has one.
@@ -159,7 +164,7 @@ impl World {
     /// # Errors
     /// As [`Context::delete`].
     pub async fn delete<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Result<()> {
-        self.scope(None).delete(&watch.member, &entry.record).await
+        prune::delete(&self.scope(None), &watch.erased, &entry.record).await
     }
 
     /// Prunes `owner`'s children in one watch if the pass succeeds, with the guards of
@@ -168,9 +173,13 @@ impl World {
     /// # Errors
     /// [`Error::Invalid`] if the controller does not own the watch, or `owner` is not from this snapshot.
     pub fn prune<K, O>(&self, watch: &Handle<K>, owner: &Entry<O>) -> Result<()> {
-        self.0.station.writer.check_owned(&watch.member)?;
-        let (member, scope) = self.scope_of(&owner.record)?;
-        self.0.writes.lock().prunes.push((Some((member.id(), owner.key())), scope, Group::of(watch)));
+        self.0.controller.writer.check_owned(&watch.erased)?;
+        let (handle, scope) = self.scope_of(&owner.record)?;
+        self.0.writes.lock().prunes.push((
+            Work::object(handle, &owner.record),
+            scope,
+            ErasedSource::of(watch),
+        ));
         Ok(())
     }
 
@@ -182,7 +191,7 @@ impl World {
 
     /// The manager's client; see [`Context::client`].
     pub fn client(&self) -> kube::Client {
-        self.0.station.client.clone()
+        self.0.controller.client.clone()
     }
 }
 

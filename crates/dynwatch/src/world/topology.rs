@@ -1,7 +1,6 @@
 //! A graph over a snapshot.
 
 use std::{
-    collections::{HashMap, HashSet},
     fmt::{self, Write},
     sync::Arc,
 };
@@ -9,7 +8,13 @@ use std::{
 use kube::core::DynamicObject;
 
 use super::World;
-use crate::{Decodable, Entry, Handle, Key, error::Result, object::Record, watch::Member};
+use crate::{
+    Decodable, Entry, Handle, Key,
+    base::random::{HashMap, HashSet},
+    object::Record,
+    values::error::Result,
+    watch::ErasedHandle,
+};
 
 /// Paths can multiply at every level of a graph.
 const MAX_PATH_STEPS: usize = 1_000_000;
@@ -17,9 +22,9 @@ const MAX_PATH_STEPS: usize = 1_000_000;
 type Node = Entry<DynamicObject>;
 type ParentsOf = Box<dyn Fn(&Record) -> Vec<Key> + Send + Sync>;
 
-struct Link {
-    child: Arc<Member>,
-    parent: Arc<Member>,
+struct Relation {
+    child: Arc<ErasedHandle>,
+    parent: Arc<ErasedHandle>,
     parents_of: ParentsOf,
 }
 
@@ -28,8 +33,8 @@ struct Link {
 #[derive(Default)]
 #[must_use]
 pub struct Links {
-    kinds: Vec<Arc<Member>>,
-    links: Vec<Link>,
+    kinds: Vec<Arc<ErasedHandle>>,
+    links: Vec<Relation>,
 }
 
 impl Links {
@@ -40,8 +45,8 @@ impl Links {
 
     /// Includes the objects of a watch.
     pub fn include<K>(mut self, watch: &Handle<K>) -> Self {
-        if self.kinds.iter().all(|known| known.id() != watch.member.id()) {
-            self.kinds.push(watch.member.clone());
+        if self.kinds.iter().all(|known| known.id() != watch.erased.id()) {
+            self.kinds.push(watch.erased.clone());
         }
         self
     }
@@ -57,11 +62,11 @@ impl Links {
     where
         Keys: IntoIterator<Item = Key>,
     {
-        let keep = child.member.reading.keep_decoded;
+        let keep = child.erased.reading.keep_decoded;
         let parents_of = Box::new(move |record: &Record| {
             record.decode(keep).map(|object| Vec::from_iter(parents_of(&object))).unwrap_or_default()
         });
-        self.links.push(Link { child: child.member.clone(), parent: parent.member.clone(), parents_of });
+        self.links.push(Relation { child: child.erased.clone(), parent: parent.erased.clone(), parents_of });
         self.include(parent).include(child)
     }
 }
@@ -103,14 +108,18 @@ impl World {
     /// # Errors
     /// As [`Self::installed`], for any of the graph's kinds.
     pub fn topology(&self, links: &Links) -> Result<Topology> {
-        let mut graph =
-            Topology { nodes: Vec::new(), by_uid: HashMap::new(), parents: Vec::new(), children: Vec::new() };
-        for member in &links.kinds {
-            let view = self.view(member)?;
+        let mut graph = Topology {
+            nodes: Vec::new(),
+            by_uid: HashMap::default(),
+            parents: Vec::new(),
+            children: Vec::new(),
+        };
+        for handle in &links.kinds {
+            let view = self.view(handle)?;
             view.installed(&view.availability)?;
             view.readable().for_each(|record| graph.add_node(record));
         }
-        let mut edges = HashSet::new();
+        let mut edges = HashSet::default();
         for (child, node) in graph.nodes.iter().enumerate() {
             edges.extend(
                 node.record.owners().filter_map(|owner| Some((*graph.by_uid.get(owner.uid)?, child))),
@@ -198,7 +207,7 @@ impl Topology {
         };
         // Upwards, since objects have far fewer parents than children.
         let (mut stack, mut path, mut on_path, mut paths) =
-            (vec![(end, 0)], Vec::new(), HashSet::new(), Vec::new());
+            (vec![(end, 0)], Vec::new(), HashSet::default(), Vec::new());
         let mut steps = 0;
         while let Some((node, depth)) = stack.pop() {
             path.drain(depth..).for_each(|left| _ = on_path.remove(&left));
@@ -248,5 +257,5 @@ impl Topology {
 
 /// Graphviz reads backslash escapes and HTML entities in a label.
 fn escape(text: &str) -> String {
-    crate::text::one_line(text).replace('\\', r"\\").replace('"', "\\\"").replace('&', "&amp;")
+    crate::base::text::one_line(text).replace('\\', r"\\").replace('"', "\\\"").replace('&', "&amp;")
 }

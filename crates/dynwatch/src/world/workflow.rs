@@ -6,28 +6,28 @@ use futures::future::{BoxFuture, join_all};
 
 use super::{ChangeType, World, WorldReconciler};
 use crate::{
-    Availability, Condition, Error, Failure, Handle, Source,
+    Availability, Condition, Failure, Handle, Source,
     controller::dependencies_condition,
-    watch::{Group, Member},
+    watch::{ErasedHandle, ErasedSource},
 };
 
-type Outcome = BoxFuture<'static, Result<(), Failure>>;
-type Conclusion = Box<dyn Fn(World, Vec<StepReport>) -> Outcome + Send + Sync>;
+type StepFuture = BoxFuture<'static, Result<(), Failure>>;
+type Conclusion = Box<dyn Fn(World, Vec<StepReport>) -> StepFuture + Send + Sync>;
 
 /// One part of a [`Workflow`].
 #[must_use]
 pub struct Step {
     name: String,
-    run: Box<dyn Fn(World) -> Outcome + Send + Sync>,
-    requires: Vec<Arc<Member>>,
-    on: Vec<Group>,
+    run: Box<dyn Fn(World) -> StepFuture + Send + Sync>,
+    requires: Vec<Arc<ErasedHandle>>,
+    on: Vec<ErasedSource>,
 }
 
 impl Step {
     /// A step that runs in every pass, until [`Self::requires`] or [`Self::on`] narrow that.
     pub fn new(name: &str, reconciler: impl WorldReconciler) -> Self {
         let reconciler = Arc::new(reconciler);
-        let run = move |world| -> Outcome {
+        let run = move |world| -> StepFuture {
             let reconciler = reconciler.clone();
             Box::pin(async move { reconciler.reconcile(world).await })
         };
@@ -37,7 +37,7 @@ impl Step {
     /// Skips the step while this kind is not known to be installed, and runs it when the kind arrives.
     /// The controller must declare the watch.
     pub fn requires<K>(mut self, watch: &Handle<K>) -> Self {
-        self.requires.push(watch.member.clone());
+        self.requires.push(watch.erased.clone());
         self
     }
 
@@ -45,30 +45,26 @@ impl Step {
     /// pass, after a pass that failed, and in a pass that a timer asked for. The controller must declare
     /// the watch.
     pub fn on<K>(mut self, watch: &impl Source<K>) -> Self {
-        self.on.push(Group::of(watch));
+        self.on.push(ErasedSource::of(watch));
         self
     }
 
     fn is_due(&self, world: &World) -> bool {
         let is_required = |change: &super::Change| {
-            self.requires.iter().any(|member| change.is_from(&Group::One(member.clone())))
+            self.requires.iter().any(|handle| change.is_from(&ErasedSource::One(handle.clone())))
         };
         let concerns = |change: &super::Change| {
-            self.on.iter().any(|group| change.is_from(group))
+            self.on.iter().any(|source| change.is_from(source))
                 || (change.type_() == ChangeType::Availability && is_required(change))
         };
         world.0.is_full || self.on.is_empty() || world.changes().iter().any(concerns)
     }
 
     async fn take(&self, world: &World, held: bool) -> Result<(StepReport, Option<Failure>), Failure> {
-        let declared =
-            |group: &&Group| world.0.station.settings.uses.iter().any(|(_, used)| used.is_same(group));
-        if let Some(group) = self.on.iter().find(|group| !declared(group)) {
-            return Err(Error::invalid("watch", &group.name(), "this controller has not declared it").into());
-        }
+        self.on.iter().try_for_each(|source| world.0.controller.settings.check_declared(source))?;
         let mut lacking = Vec::new();
-        for member in &self.requires {
-            let view = world.view(member)?;
+        for handle in &self.requires {
+            let view = world.view(handle)?;
             match view.state().installed() {
                 Some(true) => continue,
                 Some(false) => {}

@@ -7,12 +7,13 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use super::{
-    APPLIED_BY, Requests,
+    Requests,
     request::{Place, as_manager},
+    writer::APPLIED_BY,
 };
 use crate::{
-    Error, IntoSelector, Key, Owner, OwnershipError, error::Result, informer::Namespaces, object::Record,
-    sealed::Token, watch::Member,
+    Error, IntoSelector, Key, Owner, OwnershipError, base::sealed::Token, informer::Namespaces,
+    object::Record, values::error::Result, watch::ErasedHandle,
 };
 
 const CONFLICT_RETRIES: usize = 4;
@@ -125,19 +126,19 @@ pub(crate) async fn change_ownership(
     requests: Requests<'_>,
     field_manager: &str,
     owner: &Owner,
-    member: &Member,
+    handle: &ErasedHandle,
     adoption: Adoption,
     direction: Direction,
 ) -> Result<Vec<AdoptionReport>> {
     requests.check()?;
     let namespace = adoption.namespace.as_deref().map(Namespaces::check_one).transpose()?;
     let choice = adoption.choice?;
-    let keys = choose(member, &choice, namespace.as_deref().unwrap_or(owner.namespace()))?;
+    let keys = choose(handle, &choice, namespace.as_deref().unwrap_or(owner.namespace()))?;
     let params = PatchParams { dry_run: adoption.dry_run, ..as_manager(field_manager) };
-    let change = Change { requests, params, owner, direction, shared: adoption.shared, choice };
+    let transfer = Transfer { requests, params, owner, direction, shared: adoption.shared, choice };
     let mut reports = Vec::new();
     for key in keys {
-        let outcome = change.make(member, key.clone()).await.unwrap_or_else(|error| match error {
+        let outcome = transfer.make(handle, key.clone()).await.unwrap_or_else(|error| match error {
             Error::Ownership(refusal) => AdoptionOutcome::Refused(refusal),
             error => AdoptionOutcome::Failed(error),
         });
@@ -146,13 +147,13 @@ pub(crate) async fn change_ownership(
     Ok(reports)
 }
 
-fn choose(member: &Member, choice: &Choice, namespace: &str) -> Result<Vec<Key>> {
-    let view = member.view();
+fn choose(handle: &ErasedHandle, choice: &Choice, namespace: &str) -> Result<Vec<Key>> {
+    let view = handle.view();
     let namespace = if view.stores.namespaced { namespace } else { "" };
     let cache = if namespace.is_empty() {
-        member.installed::<()>(&view)?
+        handle.installed::<()>(&view)?
     } else {
-        member.installed_in(&view, namespace)?
+        handle.installed_in(&view, namespace)?
     };
     let cache = cache.ok_or_else(|| view.unavailable(&view.availability))?;
     let mut keys: Vec<Key> = match choice {
@@ -172,7 +173,7 @@ fn choose(member: &Member, choice: &Choice, namespace: &str) -> Result<Vec<Key>>
     Ok(keys)
 }
 
-struct Change<'a> {
+struct Transfer<'a> {
     requests: Requests<'a>,
     params: PatchParams,
     owner: &'a Owner,
@@ -181,9 +182,9 @@ struct Change<'a> {
     choice: Choice,
 }
 
-impl Change<'_> {
-    async fn make(&self, member: &Member, key: Key) -> Result<AdoptionOutcome> {
-        let place = Place::find(member, key)?;
+impl Transfer<'_> {
+    async fn make(&self, handle: &ErasedHandle, key: Key) -> Result<AdoptionOutcome> {
+        let place = Place::find(handle, key)?;
         let (mut cached, mut retries) = (place.cached(), 0..CONFLICT_RETRIES);
         loop {
             let object = match cached.take() {
@@ -206,7 +207,7 @@ impl Change<'_> {
     }
 
     fn patch_for(&self, object: &Record) -> Result<Option<Value>> {
-        // After a conflict, it may no longer be one of those chosen.
+        // Checked on each try: after a conflict, the object may no longer match the selector.
         if matches!(&self.choice, Choice::Labelled(selector) if !selector.matches(&object.labels())) {
             return Ok(None);
         }

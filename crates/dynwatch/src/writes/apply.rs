@@ -10,16 +10,16 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
-    APPLIED_BY, Scope, desired, fields, marked_as,
+    Scope, desired, fields, finalizer,
     request::{Place, as_manager},
-    scope::{ChildId, Receipt},
+    writer::{APPLIED_BY, marked_as},
 };
 use crate::{
     Applied, ApplyOutcome, Desired, Entry, Error, Handle, Key, Owner, OwnershipError, Partial,
-    error::Result,
+    memory::{ChildId, Receipt},
     object::{Link, Record, group_of},
-    served::Served,
-    watch::Member,
+    values::{error::Result, served::Served},
+    watch::ErasedHandle,
 };
 
 const CONFLICT_RETRIES: usize = 2;
@@ -48,7 +48,7 @@ enum Relation {
 #[must_use = "nothing is applied until this is awaited"]
 pub struct Apply<K> {
     scope: Arc<Scope>,
-    member: Arc<Member>,
+    handle: Arc<ErasedHandle>,
     body: Result<Value>,
     relation: Relation,
     adopt: bool,
@@ -62,7 +62,7 @@ impl<K> Apply<K> {
         let relation = Relation::Controlled;
         Self {
             scope,
-            member: handle.member.clone(),
+            handle: handle.erased.clone(),
             body: desired::body(desired),
             relation,
             adopt: false,
@@ -100,26 +100,26 @@ impl<K: 'static> IntoFuture for Apply<K> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { scope, member, body, relation, adopt, .. } = self;
+        let Self { scope, handle, body, relation, adopt, .. } = self;
         Box::pin(async move {
             let (record, outcome) =
-                Application { scope: &scope, member: &member, relation, adopt }.run(body?).await?;
+                Application { scope: &scope, handle: &handle, relation, adopt }.run(body?).await?;
             let unfinished = &mut scope.ledger.lock().unfinished;
             *unfinished = unfinished.saturating_sub(1);
-            Ok(Applied { entry: Entry::new(record, member.reading.keep_decoded), outcome })
+            Ok(Applied { entry: Entry::new(record, handle.reading.keep_decoded), outcome })
         })
     }
 }
 
 impl<K> fmt::Debug for Apply<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Apply({}, {:?})", self.member.kind(), self.relation)
+        write!(f, "Apply({}, {:?})", self.handle.kind(), self.relation)
     }
 }
 
 struct Application<'a> {
     scope: &'a Scope,
-    member: &'a Member,
+    handle: &'a ErasedHandle,
     relation: Relation,
     adopt: bool,
 }
@@ -128,9 +128,10 @@ impl Application<'_> {
     async fn run(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
         let (scope, requests) = (self.scope, self.scope.requests());
         requests.check()?;
-        scope.writer.check_owned(self.member)?;
-        let place = scope.place_of(
-            self.member,
+        scope.writer.check_owned(self.handle)?;
+        let place = place_of(
+            scope,
+            self.handle,
             body["metadata"]["namespace"].as_str(),
             body["metadata"]["name"].as_str(),
         )?;
@@ -139,11 +140,8 @@ impl Application<'_> {
         self.check_selected(&body, &place)?;
 
         let child = ChildId::new(&place.served, place.key.clone());
-        let last = {
-            let mut ledger = scope.ledger.lock();
-            ledger.wanted.insert(child.clone());
-            ledger.memory.applied.get(&child).copied()
-        };
+        scope.ledger.lock().wanted.insert(child.clone());
+        let last = scope.memory.lock().applied.get(&child).copied();
         let (mut cached, mut retries) = (place.cached(), 0..CONFLICT_RETRIES);
         if let Some(unchanged) = cached.take_if(|cached| last == Some(Receipt::new(&body, cached))) {
             return Ok((unchanged, ApplyOutcome::Unchanged));
@@ -159,7 +157,7 @@ impl Application<'_> {
                 sent => break (sent?, existing),
             }
         };
-        scope.ledger.lock().memory.applied.insert(child, Receipt::new(&body, &record));
+        scope.memory.lock().applied.insert(child, Receipt::new(&body, &record));
         let outcome = match before {
             None => {
                 tracing::info!("created {record:?}");
@@ -188,17 +186,17 @@ impl Application<'_> {
             }
             // Older servers would create it, and that holds up the CRD's deletion.
             None if place.terminating => {
-                let view = self.member.view();
+                let view = self.handle.view();
                 return Err(view.unavailable(&view.availability).into());
             }
             None if self.would_be_deleted_again() => {
                 return Err(OwnershipError::OwnerDeleting { child: place.key.clone() }.into());
             }
-            // The server ignores this when it creates, and answers 409 if someone else just has.
+            // The server ignores this when it creates. If someone else has just made the object, it answers 409.
             None => body["metadata"]["resourceVersion"] = "1".into(),
         }
         if annotated {
-            self.scope.set_finalizer(&self.scope.writer.children_finalizer, true).await?;
+            finalizer::set(self.scope, &self.scope.writer.children_finalizer, true).await?;
         }
         if let Some(existing) = existing.filter(|existing| self.has_marked(existing) != Some(true)) {
             self.take_fields(place, &params, &mut body, existing).await?;
@@ -206,7 +204,8 @@ impl Application<'_> {
         place.wrote(&self.scope.requests().patch(place, &params, Patch::Apply(&body)).await?)
     }
 
-    /// Only a `cleanup` hook, which holds its object until it is done, has use for a new child then.
+    /// A new child of an owner that is being deleted would be collected at once. Only a `cleanup` hook has use for
+    /// one, since its finalizer holds the owner.
     fn would_be_deleted_again(&self) -> bool {
         self.relation != Relation::Unowned
             && !self.scope.writer.has_cleanup
@@ -240,7 +239,7 @@ impl Application<'_> {
             let version = api_version.rsplit('/').next().unwrap_or_default();
             group_of(api_version) == served.group
                 && (version == served.version
-                    || self.member.kind().versions().iter().any(|accepted| accepted == version))
+                    || self.handle.kind().versions().iter().any(|accepted| accepted == version))
         };
         let (api_version, kind) = (body["apiVersion"].as_str(), body["kind"].as_str());
         if !(api_version.is_none_or(fits) && kind.is_none_or(|kind| kind.eq_ignore_ascii_case(&served.kind)))
@@ -276,7 +275,7 @@ impl Application<'_> {
 
     /// The watch would never deliver an object outside its selectors, so it could not be kept right.
     fn check_selected(&self, body: &Value, place: &Place) -> Result<()> {
-        let selection = &self.member.informer().identity.selection;
+        let selection = &self.handle.informer().identity.selection;
         let labels = serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();
         let reason = if !selection.labels.matches(&labels) {
             format!("its labels do not match {}", selection.labels)
@@ -285,7 +284,7 @@ impl Application<'_> {
         } else {
             return Ok(());
         };
-        Err(self.member.not_watched(place.key.clone(), reason))
+        Err(self.handle.not_watched(place.key.clone(), reason))
     }
 
     fn check_claim(&self, existing: &Record) -> Result<(), OwnershipError> {
@@ -320,7 +319,8 @@ impl Application<'_> {
         }
     }
 
-    /// A field that its earlier manager still shares would stay for ever once we drop it.
+    /// Takes the fields that we apply from their earlier managers. One that they still shared would stay for ever
+    /// once we dropped it.
     ///
     /// This goes before the real apply, which sets the mark, so that a crash in between loses nothing.
     async fn take_fields(
@@ -343,31 +343,29 @@ impl Application<'_> {
     }
 }
 
-impl Scope {
-    /// Where a child goes. Its namespace defaults to that of the object being reconciled.
-    pub(super) fn place_of(
-        &self,
-        member: &Member,
-        namespace: Option<&str>,
-        name: Option<&str>,
-    ) -> Result<Place> {
-        let name = name
-            .filter(|name| !name.is_empty())
-            .ok_or_else(|| Error::invalid("object", "", "it has no metadata.name"))?;
-        let view = member.view();
-        let Some(served) = view.served() else { return Err(view.unavailable(&view.availability).into()) };
-        let given = namespace.filter(|namespace| !namespace.is_empty());
-        let namespace = match given.or(self.object().ok().map(Record::namespace)) {
-            _ if !served.namespaced => String::new(),
-            None | Some("") => {
-                return Err(Error::invalid(
-                    "object",
-                    name,
-                    "it has no metadata.namespace, and no owner to take one from",
-                ));
-            }
-            Some(namespace) => crate::informer::Namespaces::check_one(namespace)?,
-        };
-        Place::find(member, Key::new(&namespace, name))
-    }
+/// Where a child goes. Its namespace defaults to that of the object being reconciled.
+fn place_of(
+    scope: &Scope,
+    handle: &ErasedHandle,
+    namespace: Option<&str>,
+    name: Option<&str>,
+) -> Result<Place> {
+    let name = name
+        .filter(|name| !name.is_empty())
+        .ok_or_else(|| Error::invalid("object", "", "it has no metadata.name"))?;
+    let view = handle.view();
+    let Some(served) = view.served() else { return Err(view.unavailable(&view.availability).into()) };
+    let given = namespace.filter(|namespace| !namespace.is_empty());
+    let namespace = match given.or(scope.object().ok().map(Record::namespace)) {
+        _ if !served.namespaced => String::new(),
+        None | Some("") => {
+            return Err(Error::invalid(
+                "object",
+                name,
+                "it has no metadata.namespace, and no owner to take one from",
+            ));
+        }
+        Some(namespace) => crate::informer::Namespaces::check_one(namespace)?,
+    };
+    Place::find(handle, Key::new(&namespace, name))
 }

@@ -1,6 +1,10 @@
 use serde_json::{Value, json};
 
-use crate::{Error, error::Result, names::check_qualified, text::cut};
+use crate::{
+    Error,
+    base::{names::check_qualified, text::cut},
+    values::error::Result,
+};
 
 /// The limits of `metav1.Condition`.
 const MAX_MESSAGE: usize = 32768;

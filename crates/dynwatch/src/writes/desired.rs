@@ -4,7 +4,7 @@ use kube::Resource;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::{Error, error::Result, sealed::Token};
+use crate::{Error, base::sealed::Token, values::error::Result};
 
 /// serde_json reads no deeper, so a deeper object could be written but never decoded.
 const MAX_DEPTH: usize = 120;

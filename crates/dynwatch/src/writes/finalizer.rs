@@ -7,39 +7,36 @@ use super::{
     Scope,
     request::{Place, as_manager},
 };
-use crate::error::Result;
+use crate::values::error::Result;
 
-impl Scope {
-    /// Adds or removes a finalizer, unless that is done.
-    ///
-    /// It is a patch with the resourceVersion: an apply would erase this manager's other fields, and
-    /// would create the object again if it had just gone.
-    pub async fn set_finalizer(&self, name: &str, present: bool) -> Result<()> {
-        let subject = self.subject()?;
-        let mut object = subject.latest.lock().await;
-        let mut finalizers = object.finalizers();
-        if finalizers.iter().any(|finalizer| finalizer == name) == present {
-            return Ok(());
-        }
-        finalizers.retain(|finalizer| finalizer != name);
-        finalizers.extend(present.then(|| name.to_owned()));
-
-        let place = Place::find(&subject.member, object.key())?;
-        let patch =
-            json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
-        let patched = match self
-            .requests()
-            .patch(&place, &as_manager(&self.writer.field_manager), Patch::Merge(&patch))
-            .await
-        {
-            Err(error) if error.is_object_gone() && !present => return Ok(()),
-            answer => place.wrote(&answer?)?,
-        };
-        // Removing the last finalizer deletes the object, and the answer does not say so otherwise.
-        if patched.is_deleting() && patched.resource_version() == object.resource_version() {
-            place.store.deleted(&patched);
-        }
-        *object = patched;
-        Ok(())
+/// Adds or removes a finalizer, unless that is done.
+///
+/// It is a patch with the resourceVersion: an apply would erase this manager's other fields, and
+/// would create the object again if it had just gone.
+pub async fn set(scope: &Scope, name: &str, present: bool) -> Result<()> {
+    let subject = scope.subject()?;
+    let mut object = subject.latest.lock().await;
+    let mut finalizers = object.finalizers();
+    if finalizers.iter().any(|finalizer| finalizer == name) == present {
+        return Ok(());
     }
+    finalizers.retain(|finalizer| finalizer != name);
+    finalizers.extend(present.then(|| name.to_owned()));
+
+    let place = Place::find(&subject.handle, object.key())?;
+    let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
+    let patched = match scope
+        .requests()
+        .patch(&place, &as_manager(&scope.writer.field_manager), Patch::Merge(&patch))
+        .await
+    {
+        Err(error) if error.is_object_gone() && !present => return Ok(()),
+        answer => place.wrote(&answer?)?,
+    };
+    // Removing the last finalizer deletes the object, and the answer does not say so otherwise.
+    if patched.is_deleting() && patched.resource_version() == object.resource_version() {
+        place.store.deleted(&patched);
+    }
+    *object = patched;
+    Ok(())
 }

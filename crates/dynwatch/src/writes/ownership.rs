@@ -4,11 +4,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, core::ObjectMeta};
 use serde::Serialize;
 
-use super::OWNERSHIP_ANNOTATIONS;
+use super::writer::OWNERSHIP_ANNOTATIONS;
 use crate::{
     Entry, Key, OwnershipError, Partial,
+    base::sealed::Token,
     object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of},
-    sealed::Token,
 };
 
 /// An object that can be given an owner: any kube `Resource`, or a [`Partial`]. The trait is sealed.

@@ -15,11 +15,10 @@ use super::Gate;
 use crate::{
     Error, Key, State,
     cache::Store,
-    error::Result,
     object::{Record, Scanner},
-    served::Served,
     server::{Fault, Transport},
-    watch::Member,
+    values::{error::Result, served::Served},
+    watch::ErasedHandle,
 };
 
 const THROTTLED_RETRIES: usize = 3;
@@ -36,16 +35,16 @@ pub(super) struct Place {
 impl Place {
     /// # Errors
     /// Unless the object's kind is installed and its namespace can be read.
-    pub fn find(member: &Member, key: Key) -> Result<Self> {
-        let view = member.view();
-        let lane = member.lane(&view, key.namespace(), key.name())?;
+    pub fn find(handle: &ErasedHandle, key: Key) -> Result<Self> {
+        let view = handle.view();
+        let lane = handle.lane(&view, key.namespace(), key.name())?;
         let served = lane.served.clone().filter(|_| lane.state().is_readable());
         Ok(Self {
             served: served.ok_or_else(|| view.unavailable(&lane.availability))?,
             key,
             store: lane.store.clone(),
             terminating: lane.state() == State::Terminating,
-            metadata_only: member.informer().identity.selection.metadata_only,
+            metadata_only: handle.informer().identity.selection.metadata_only,
         })
     }
 

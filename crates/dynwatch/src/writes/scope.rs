@@ -1,69 +1,26 @@
 //! What one pass has written, and means to write, on behalf of one object.
 
-use std::{
-    collections::{HashMap, HashSet},
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use parking_lot::Mutex;
 
-use super::{Requests, Writer, status::Draft};
+use super::{Requests, Writer, draft::Draft};
 use crate::{
-    Error, Key,
-    error::Result,
-    object::{Record, group_kind},
-    served::Served,
-    state::Wait,
-    watch::Member,
+    Error,
+    base::random::HashSet,
+    informer::{LaneView, View},
+    memory::{ChildId, SharedMemory},
+    object::Record,
+    values::{error::Result, state::Wait},
+    watch::ErasedHandle,
 };
 
-/// `Kind.group` and key. It has no version, so a version switch orphans nothing.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct ChildId(String, Key);
-
-impl ChildId {
-    pub fn new(served: &Served, key: Key) -> Self {
-        Self(group_kind(&served.group, &served.kind), key)
-    }
-
-    pub fn of(record: &Record) -> Self {
-        Self(group_kind(record.group(), record.kind()), record.key())
-    }
-}
-
-/// A hash of what was sent, and of the UID and resourceVersion that resulted. While it stays the same,
-/// sending again would change nothing.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Receipt(u64);
-
-impl Receipt {
-    pub fn new(sent: &impl Hash, result: &Record) -> Self {
-        let mut hasher = DefaultHasher::new();
-        (sent, result.uid(), result.resource_version()).hash(&mut hasher);
-        Self(hasher.finish())
-    }
-}
-
-/// What is carried from one pass over an object to the next.
-#[derive(Default)]
-pub(crate) struct Memory {
-    pub(super) applied: HashMap<ChildId, Receipt>,
-    pub(super) status: Option<Receipt>,
-}
-
-impl Memory {
-    pub fn is_empty(&self) -> bool {
-        self.applied.is_empty() && self.status.is_none()
-    }
-}
-
+/// What ends with the pass. What outlasts it is in the object's memory.
 #[derive(Default)]
 pub(super) struct Ledger {
-    pub memory: Memory,
     /// Applied or kept in this pass.
     pub wanted: HashSet<ChildId>,
     /// Applies that failed, were cancelled or are still running.
@@ -72,27 +29,35 @@ pub(super) struct Ledger {
     pub waits: Vec<Wait>,
 }
 
+/// The object that a pass writes for.
 pub(super) struct Subject {
-    pub member: Arc<Member>,
+    pub handle: Arc<ErasedHandle>,
     /// As the pass was given it.
     pub given: Record,
-    /// With the pass's own changes to it, which are made one at a time.
+    /// With the pass's own changes to it. The lock is held over each such write, so they are made one at a time.
     pub latest: tokio::sync::Mutex<Record>,
 }
 
 pub(crate) struct Scope {
     pub writer: Arc<Writer>,
-    pub(super) subject: Option<Subject>,
+    /// `None` after a deletion, and for a world's objects that have no owner.
+    subject: Option<Subject>,
+    pub(super) memory: SharedMemory,
     pub(super) ledger: Mutex<Ledger>,
     ended: AtomicBool,
 }
 
 impl Scope {
-    pub fn new(writer: Arc<Writer>, subject: Option<(Arc<Member>, Record)>, memory: Memory) -> Self {
+    pub fn new(
+        writer: Arc<Writer>,
+        subject: Option<(Arc<ErasedHandle>, Record)>,
+        memory: SharedMemory,
+    ) -> Self {
         Self {
             writer,
-            subject: subject.map(|(member, given)| Subject { member, latest: given.clone().into(), given }),
-            ledger: Mutex::new(Ledger { memory, ..Ledger::default() }),
+            subject: subject.map(|(handle, given)| Subject { handle, latest: given.clone().into(), given }),
+            memory,
+            ledger: Mutex::default(),
             ended: AtomicBool::new(false),
         }
     }
@@ -109,6 +74,29 @@ impl Scope {
         Ok(&self.subject()?.given)
     }
 
+    /// The lanes that can hold children of the object.
+    ///
+    /// Only annotated children lie outside its namespace, so trouble in other namespaces does not count unless it has
+    /// some.
+    pub fn lanes_with_children<'a>(&self, view: &'a View) -> Result<Vec<&'a LaneView>> {
+        let subject = self.subject()?;
+        let latest = subject.latest.try_lock().map(|latest| latest.finalizers());
+        let has_annotated =
+            latest.is_ok_and(|finalizers| finalizers.contains(&self.writer.children_finalizer));
+        match subject.given.namespace() {
+            namespace if namespace.is_empty() || has_annotated => {
+                view.check_namespaces_known()?;
+                Ok(view.lanes.values().collect())
+            }
+            namespace => Ok(Vec::from_iter(view.lane(namespace)?)),
+        }
+    }
+
+    /// Spares a child from pruning in this pass.
+    pub fn keep(&self, child: &Record) {
+        self.ledger.lock().wanted.insert(ChildId::of(child));
+    }
+
     /// Has the pass run again when a watch changes.
     pub fn wait_for(&self, wait: Wait) {
         let waits = &mut self.ledger.lock().waits;
@@ -122,11 +110,12 @@ impl Scope {
         self.ended.store(true, Ordering::Release);
     }
 
-    /// Only a `complete` pass shows which children are no longer applied.
-    pub fn conclude(&self, complete: bool) -> (Memory, Vec<Wait>) {
+    /// Ends the pass, and gives the watches that it waits for. A `complete` pass has applied all that it wants, so the
+    /// receipts of other children are forgotten.
+    pub fn conclude(&self, complete: bool) -> Vec<Wait> {
         self.end();
-        let Ledger { mut memory, wanted, waits, .. } = std::mem::take(&mut *self.ledger.lock());
-        memory.applied.retain(|child, _| !complete || wanted.contains(child));
-        (memory, waits)
+        let Ledger { wanted, waits, .. } = std::mem::take(&mut *self.ledger.lock());
+        self.memory.lock().applied.retain(|child, _| !complete || wanted.contains(child));
+        waits
     }
 }

@@ -2,11 +2,14 @@
 
 use std::fmt;
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::SignedDuration;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{object::group_of, text::one_line};
+use crate::{
+    base::{clock, text::one_line},
+    object::group_of,
+};
 
 /// The scheduler gets this long before an unschedulable Pod counts as failed.
 const SCHEDULING_GRACE: SignedDuration = SignedDuration::from_secs(15);
@@ -216,8 +219,9 @@ fn pod(metadata: &Value, status: &Value) -> Judged {
         .find(|container| container["state"]["waiting"]["reason"] == "CrashLoopBackOff");
     let unschedulable =
         is(status, "PodScheduled", "False").filter(|condition| condition["reason"] == "Unschedulable");
-    let age =
-        text(&metadata["creationTimestamp"]).parse().map(|created| Timestamp::now().duration_since(created));
+    let age = text(&metadata["creationTimestamp"])
+        .parse()
+        .map(|created| clock::timestamp().duration_since(created));
     match (text(&status["phase"]), crashing, unschedulable) {
         ("Succeeded", ..) => Ok(()),
         ("Running", ..) if is(status, "Ready", "True").is_some() => Ok(()),

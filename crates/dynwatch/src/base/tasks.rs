@@ -1,13 +1,12 @@
 //! The manager's background tasks: held back until it runs, and all ended when it stops.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    time::{Duration, Instant},
-};
+use std::{panic::AssertUnwindSafe, sync::Arc};
 
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::panics::Panics;
 
 enum Phase {
     Waiting(Vec<BoxFuture<'static, ()>>),
@@ -16,6 +15,7 @@ enum Phase {
 }
 
 pub(crate) struct Tasks {
+    pub panics: Arc<Panics>,
     phase: Mutex<Phase>,
     tracker: TaskTracker,
     stop: CancellationToken,
@@ -24,22 +24,47 @@ pub(crate) struct Tasks {
 impl Tasks {
     pub fn new() -> Self {
         Self {
+            panics: Arc::default(),
             phase: Mutex::new(Phase::Waiting(Vec::new())),
             tracker: TaskTracker::new(),
             stop: CancellationToken::new(),
         }
     }
 
-    /// Runs `task` until it ends, the token is cancelled, or the manager stops.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> CancellationToken {
+    /// Runs `task` until it ends, the token is cancelled, or the manager stops. `name` reads like "the CRD
+    /// watch". A panic makes the manager unhealthy, so a task that can start again uses [`Panics::restarts`].
+    pub fn spawn(
+        &self,
+        name: &'static str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> CancellationToken {
         let token = self.stop.child_token();
         let until_cancelled = token.clone().run_until_cancelled_owned(Box::pin(task));
-        self.spawn_self_ending(async { until_cancelled.await.unwrap_or_default() });
+        self.spawn_self_ending(name, until_cancelled.map(drop));
         token
     }
 
-    /// For a task that watches for the stop by itself.
-    pub fn spawn_self_ending(&self, task: impl Future<Output = ()> + Send + 'static) {
+    /// Like [`Self::spawn`], for a task that needs no clean-up after a panic: `start` is just called again.
+    pub fn supervise<F: Future<Output = ()> + Send>(
+        &self,
+        name: &'static str,
+        start: impl Fn() -> F + Send + 'static,
+    ) -> CancellationToken {
+        let panics = self.panics.clone();
+        self.spawn(name, async move {
+            let mut restarts = panics.restarts(name);
+            while restarts.panicked(start()).await {
+                restarts.pause().await;
+            }
+        })
+    }
+
+    /// Like [`Self::spawn`], for a task that watches for the stop by itself.
+    pub fn spawn_self_ending(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+        let panics = self.panics.clone();
+        let task = AssertUnwindSafe(task)
+            .catch_unwind()
+            .map(move |ended| ended.unwrap_or_else(|_| panics.give_up(name)));
         let runtime = match &mut *self.phase.lock() {
             Phase::Waiting(waiting) => return waiting.push(Box::pin(task)),
             Phase::Running(runtime) => runtime.clone(),
@@ -84,24 +109,4 @@ impl Tasks {
     pub async fn ended(&self) {
         self.tracker.wait().await;
     }
-}
-
-/// Never returns for `None`.
-pub(crate) async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        // Even a past deadline would cost a tick of tokio's timer.
-        Some(deadline) if deadline <= Instant::now() => {}
-        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
-        None => std::future::pending().await,
-    }
-}
-
-/// `now + delay`, with a user's `Duration::MAX` taken as a very long time.
-pub(crate) fn after(now: Instant, delay: Duration) -> Instant {
-    now + delay.min(Duration::from_secs(10 * 365 * 86400))
-}
-
-/// Calls a user's function from a task that must outlive its panic.
-pub(crate) fn contain<T>(what: &str, call: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(call)).inspect_err(|_| tracing::error!("{what} panicked")).ok()
 }

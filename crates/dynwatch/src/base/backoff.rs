@@ -1,8 +1,10 @@
-//! How fast requests may be repeated.
+//! How fast something may be repeated. Neither type reads the clock.
 
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+use super::random;
 
 /// Doubling delays that never run out.
 #[derive(Debug)]
@@ -25,7 +27,8 @@ impl Backoff {
     }
 
     pub fn next(&mut self) -> Duration {
-        self.delays.get_or_insert_with(|| self.builder.build()).next().unwrap_or_default()
+        let build = || self.builder.with_jitter_seed(random::number(..)).build();
+        self.delays.get_or_insert_with(build).next().unwrap_or_default()
     }
 
     pub fn is_fresh(&self) -> bool {
@@ -38,7 +41,7 @@ impl Backoff {
 }
 
 /// Lets a burst through at once, and then one call per period.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Throttle {
     period: Duration,
     burst: u32,
@@ -47,15 +50,16 @@ pub(crate) struct Throttle {
 }
 
 impl Throttle {
-    pub fn new(burst: u32, period: Duration) -> Self {
-        Self { period, burst, busy_until: Instant::now() }
+    pub fn new(burst: u32, period: Duration, now: Instant) -> Self {
+        Self { period, burst, busy_until: now }
     }
 
-    /// Cancelling this uses up nothing.
-    pub async fn admit(&mut self) {
-        if let Some(free) = self.busy_until.checked_sub(self.period * self.burst) {
-            crate::tasks::sleep_until(Some(free)).await;
-        }
-        self.busy_until = self.busy_until.max(Instant::now()) + self.period;
+    /// The earliest time for the next call.
+    pub fn free_at(&self, now: Instant) -> Instant {
+        self.busy_until.checked_sub(self.period * self.burst).map_or(now, |free| free.max(now))
+    }
+
+    pub fn count_call(&mut self, now: Instant) {
+        self.busy_until = self.busy_until.max(now) + self.period;
     }
 }

@@ -1,17 +1,19 @@
 //! All that an object owns, and whether it is running.
 
-use std::{collections::HashSet, fmt, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use kube::core::DynamicObject;
 
 use crate::{
     Condition, Entry, Readiness, State,
+    base::{
+        random::HashSet,
+        text::{one_line, some_of},
+    },
     cache::Store,
-    error::Result,
-    object::Record,
-    readiness,
-    text::{one_line, some_of},
-    watch::{Group, Member},
+    object::{Record, readiness},
+    values::error::Result,
+    watch::{ErasedHandle, ErasedSource},
     writes::Scope,
 };
 
@@ -26,7 +28,7 @@ pub struct Child {
     entry: Entry<DynamicObject>,
     depth: usize,
     readiness: Readiness,
-    /// It is finished history under a parent that is ready, so it does not hold the root back.
+    /// It has finished or is being deleted, under a parent that is ready, so it does not hold the root back.
     excused: bool,
     is_last: bool,
 }
@@ -76,16 +78,16 @@ pub struct Children {
 }
 
 impl Children {
-    pub(crate) fn find(scope: &Scope, groups: &[Group]) -> Result<Self> {
+    pub(crate) fn find(scope: &Scope, sources: &[ErasedSource]) -> Result<Self> {
         let root = scope.object()?;
-        let (mut stores, mut doubts) = (Vec::<(&Member, Arc<Store>)>::new(), Vec::new());
-        for unknown in groups.iter().filter_map(|group| group.check_enumerated().err()) {
+        let (mut stores, mut doubts) = (Vec::<(&ErasedHandle, Arc<Store>)>::new(), Vec::new());
+        for unknown in sources.iter().filter_map(|source| source.check_enumerated().err()) {
             doubts.push(unknown.to_string());
             scope.wait_for(unknown.wait);
         }
-        let members: Vec<_> = groups.iter().flat_map(Group::members).collect();
-        for member in &members {
-            let view = member.view();
+        let members: Vec<_> = sources.iter().flat_map(ErasedSource::members).collect();
+        for handle in &members {
+            let view = handle.view();
             let lanes = scope.lanes_with_children(&view);
             let states: Vec<State> = lanes
                 .as_ref()
@@ -93,25 +95,25 @@ impl Children {
             if let Some(state) =
                 states.into_iter().find(|state| !matches!(state, State::Ready | State::Absent))
             {
-                doubts.push(format!("{} is {state}", member.kind()));
+                doubts.push(format!("{} is {state}", handle.kind()));
                 scope.wait_for(view.wait);
             }
             let readable = lanes.into_iter().flatten().filter(|lane| lane.state().is_readable());
-            stores.extend(readable.map(|lane| (&**member, lane.store.clone())));
+            stores.extend(readable.map(|lane| (&**handle, lane.store.clone())));
         }
 
-        let mut seen = HashSet::from([root.uid().to_owned()]);
+        let mut seen = HashSet::from_iter([root.uid().to_owned()]);
         let mut below = |parent: &Record, depth: usize, parent_is_fine: bool| {
-            let found = stores.iter().flat_map(|(member, store)| {
-                store.owned_by(parent).into_iter().map(move |child| (child, *member))
+            let found = stores.iter().flat_map(|(handle, store)| {
+                store.owned_by(parent).into_iter().map(move |child| (child, *handle))
             });
             let mut found: Vec<_> = found.filter(|(child, _)| seen.insert(child.uid().to_owned())).collect();
             // Backwards, because they are taken from a stack.
             found.sort_by(|(a, _), (b, _)| {
                 (b.kind(), b.namespace(), b.name()).cmp(&(a.kind(), a.namespace(), a.name()))
             });
-            let judge = |(position, (record, member)): (usize, (Record, &Member))| {
-                let (readiness, is_history) = judge(&record, member);
+            let judge = |(position, (record, handle)): (usize, (Record, &ErasedHandle))| {
+                let (readiness, is_history) = judge(&record, handle);
                 let excused = parent_is_fine && (is_history || readiness == Readiness::Terminating);
                 Child { entry: Entry::new(record, false), depth, readiness, excused, is_last: position == 0 }
             };
@@ -161,13 +163,14 @@ impl Children {
     }
 }
 
-/// Also tells whether the object is finished history.
-fn judge(record: &Record, member: &Member) -> (Readiness, bool) {
-    let readiness = match &member.readiness {
+/// Also tells whether the object has run to its end, as a failed Pod has.
+fn judge(record: &Record, handle: &ErasedHandle) -> (Readiness, bool) {
+    let readiness = match &handle.readiness {
         _ if record.is_deleting() => Readiness::Terminating,
-        Some(rule) => rule(record),
+        Some(rule) => (handle.informer().panics.contain("a readiness rule", record, || rule(record)))
+            .unwrap_or_else(|| Readiness::Unknown("its readiness rule panicked".into())),
         None if readiness::is_inert(record.group(), record.kind()) => Readiness::Ready,
-        None if member.informer().identity.selection.metadata_only => {
+        None if handle.informer().identity.selection.metadata_only => {
             Readiness::Unknown("only its metadata is watched".into())
         }
         None => match record.parse() {

@@ -1,11 +1,14 @@
 //! Helpers for unit tests.
 
+mod server;
+
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
+pub use server::Server;
 
 use crate::{
     object::{Record, Scanner},
-    served::Served,
+    values::served::Served,
 };
 
 /// A fixed seed, unless `PROPTEST_RNG_SEED` gives another.

@@ -1,20 +1,13 @@
-//! Prometheus metrics. Those of controllers carry controller-runtime's names and labels.
-//!
-//! Nothing is registered globally. Each scrape gathers what exists at that moment, so the series of a
-//! removed controller or watch go with it.
+//! A controller's metrics, with controller-runtime's names and labels.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use prometheus::{
-    Histogram, HistogramOpts, TextEncoder,
-    core::Metric as _,
-    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
-};
+use prometheus::{Histogram, HistogramOpts};
 
-use crate::queue::LaneStats;
+use crate::{base::scrape::Scrape, queue::QueueStats};
 
 const RECONCILE_BUCKETS: [f64; 40] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.25,
@@ -66,7 +59,7 @@ impl ControllerMetrics {
         self.work_duration.observe(took.as_secs_f64());
     }
 
-    pub fn report(&self, scrape: &mut Scrape, name: &str, concurrency: usize, queue: &LaneStats) {
+    pub fn report(&self, scrape: &mut Scrape, name: &str, concurrency: usize, queue: &QueueStats) {
         let count = |ending: Ending| self.endings[ending as usize].load(Relaxed);
         let errors: u64 =
             [Ending::Error, Ending::Terminal, Ending::Panic, Ending::Timeout].map(count).iter().sum();
@@ -149,55 +142,5 @@ impl ControllerMetrics {
             &both,
             running().fold(0.0, f64::max),
         );
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Scrape(std::collections::BTreeMap<&'static str, MetricFamily>);
-
-impl Scrape {
-    fn push(
-        &mut self,
-        name: &'static str,
-        help: &str,
-        type_: MetricType,
-        labels: &[(&str, &str)],
-        mut metric: Metric,
-    ) {
-        let pair = |&(name, value): &(&str, &str)| {
-            let mut pair = LabelPair::default();
-            pair.set_name(name.into());
-            pair.set_value(value.into());
-            pair
-        };
-        metric.set_label(labels.iter().map(pair).collect());
-        let family = self.0.entry(name).or_default();
-        family.set_name(name.into());
-        family.set_help(help.into());
-        family.set_field_type(type_);
-        family.mut_metric().push(metric);
-    }
-
-    pub fn counter(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], value: u64) {
-        let (mut metric, mut counter) = (Metric::default(), Counter::default());
-        counter.set_value(value as f64);
-        metric.set_counter(counter);
-        self.push(name, help, MetricType::COUNTER, labels, metric);
-    }
-
-    pub fn gauge(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], value: f64) {
-        let (mut metric, mut gauge) = (Metric::default(), Gauge::default());
-        gauge.set_value(value);
-        metric.set_gauge(gauge);
-        self.push(name, help, MetricType::GAUGE, labels, metric);
-    }
-
-    fn histogram(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], histogram: &Histogram) {
-        self.push(name, help, MetricType::HISTOGRAM, labels, histogram.metric());
-    }
-
-    pub fn into_text(self) -> String {
-        // Encoding fails only for a family without a name or without metrics.
-        TextEncoder::new().encode_to_string(&Vec::from_iter(self.0.into_values())).unwrap_or_default()
     }
 }

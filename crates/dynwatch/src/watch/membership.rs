@@ -1,7 +1,7 @@
 //! Adds and removes the members of a set of kinds.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Weak},
     time::Instant,
 };
@@ -9,43 +9,44 @@ use std::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::core::PartialObjectMeta;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
-use super::{Group, Member, Rule, Set};
+use super::{ErasedHandle, ErasedSource, Rule, Set};
 use crate::{
     Kind, State, Watch,
     availability::BETWEEN_MISSES,
+    base::{clock, clock::sleep_until, latest::Follower, random::HashMap},
     discovery::{self, GroupView},
-    error::Result,
-    informer::{Cause, Event, Informer, Registry, Subscription},
-    served::Served,
-    state::Wait,
-    tasks::{contain, sleep_until},
+    informer::{Event, Informer, Origin, Registry, Subscription},
+    values::{error::Result, served::Served, state::Wait},
 };
 
+pub(super) const TASK: &str = "a set of kinds";
+pub(super) const DESCRIBE: &str = "the description of a set's member";
+
 struct Joined {
-    member: Arc<Member>,
+    member: Arc<ErasedHandle>,
     plural: String,
     _forwarding: Subscription,
 }
 
-pub(super) struct Keeper {
+pub(super) struct SetMembership {
     set: Weak<Set>,
     rule: Rule,
     registry: Arc<Registry>,
-    start: Box<dyn Fn(Kind) -> Result<Arc<Member>> + Send>,
+    start: Box<dyn Fn(Kind) -> Result<Arc<ErasedHandle>> + Send>,
     on_enumerated: Option<Box<dyn FnOnce(Wait) + Send>>,
     /// The CRDs that match the selector, if the rule has one.
-    crds: Option<Arc<Member>>,
+    crds: Option<Arc<ErasedHandle>>,
     wake: Arc<Notify>,
-    groups: BTreeMap<String, (Arc<discovery::FollowedGroup>, watch::Receiver<GroupView>)>,
+    groups: BTreeMap<String, (Arc<discovery::FollowedGroup>, Follower<GroupView>)>,
     members: HashMap<Kind, Joined>,
-    /// Discovery leaves out groups just after a restart, so an empty one gets a second look. By group.
+    /// By group, from when an empty listing is believed. Discovery leaves groups out just after a server starts.
     misses_count_from: HashMap<String, Instant>,
     second_look: Option<Instant>,
 }
 
-impl Keeper {
+impl SetMembership {
     pub fn new<K>(
         set: &Arc<Set>,
         registry: &Arc<Registry>,
@@ -57,7 +58,7 @@ impl Keeper {
                 Watch::<PartialObjectMeta<CustomResourceDefinition>>::typed()
                     .labels(labels.clone())
                     .start(registry)?
-                    .member,
+                    .erased,
             ),
             _ => None,
         };
@@ -66,33 +67,45 @@ impl Keeper {
             set: Arc::downgrade(set),
             rule: set.kinds.0.clone(),
             registry: registry.clone(),
-            start: Box::new(move |kind| Ok(describe(kind).start(&starter)?.member)),
+            start: Box::new(move |kind| Ok(describe(kind).start(&starter)?.erased)),
             on_enumerated: Some(Box::new(on_enumerated)),
             crds,
             wake: Arc::default(),
             groups: BTreeMap::new(),
-            members: HashMap::new(),
-            misses_count_from: HashMap::new(),
+            members: HashMap::default(),
+            misses_count_from: HashMap::default(),
             second_look: None,
         })
     }
 
-    pub async fn run(mut self) {
+    pub async fn supervise(mut self) {
+        let panics = self.registry.tasks.panics.clone();
+        let mut restarts = panics.restarts(TASK);
+        while restarts.panicked(self.run()).await {
+            // The members stay, since their watches are sound. All that was concluded from discovery goes.
+            self.groups.clear();
+            self.misses_count_from.clear();
+            restarts.pause().await;
+        }
+    }
+
+    async fn run(&mut self) {
         let mut polls = self.registry.discovery.catalog();
-        let _listening = self.crds.clone().map(|crds| Group::One(crds).notify(&self.wake));
+        let _listening = self.crds.clone().map(|crds| ErasedSource::One(crds).notify(&self.wake));
         loop {
-            let groups = self.candidate_groups(&polls.borrow_and_update());
+            let groups = self.candidate_groups(&polls.take());
             self.update(groups);
             let mut views: FuturesUnordered<_> =
-                self.groups.values_mut().map(|(_, view)| view.changed()).collect();
+                self.groups.values().map(|(_, view)| view.changed()).collect();
             tokio::select! {
+                biased;
                 Some(_) = views.next() => {}
-                Ok(()) = polls.changed(), if matches!(self.rule, Rule::Category(_)) => {}
+                () = polls.changed(), if matches!(self.rule, Rule::Category(_)) => {}
                 () = self.wake.notified() => {}
                 () = sleep_until(self.second_look) => {}
             }
             drop(views);
-            if self.second_look.take_if(|at| *at <= Instant::now()).is_some() {
+            if self.second_look.take_if(|at| *at <= clock::now()).is_some() {
                 self.groups.values().for_each(|(group, _)| group.refresh());
             }
         }
@@ -127,8 +140,9 @@ impl Keeper {
     fn update(&mut self, groups: Result<BTreeSet<String>, String>) {
         let Some(set) = self.set.upgrade() else { return };
         let pending = groups.and_then(|groups| self.follow(&set, groups)).err();
+        // Once the members have been known, they stay known through a failure of discovery.
         if pending.is_none() || self.on_enumerated.is_some() {
-            set.pending.send_replace(pending.clone());
+            set.pending.set(pending.clone());
         }
         if let Some(on_enumerated) = self.on_enumerated.take_if(|_| pending.is_none()) {
             on_enumerated(Wait { epoch: 1, ..set.wait });
@@ -138,13 +152,13 @@ impl Keeper {
     fn follow(&mut self, set: &Arc<Set>, mut groups: BTreeSet<String>) -> Result<(), String> {
         groups.extend(self.members.keys().map(|kind| kind.group().to_owned()));
         self.groups.retain(|name, _| groups.contains(name));
-        let (mut listed, mut unknown) = (HashMap::new(), None);
+        let (mut listed, mut unknown) = (HashMap::default(), None);
         for name in groups {
             let (_, view) = self.groups.entry(name.clone()).or_insert_with_key(|name| {
                 let group = self.registry.discovery.group(name);
                 (group.clone(), group.subscribe(&[]))
             });
-            let view = view.borrow_and_update().clone();
+            let view = view.take().clone();
             let Some(listing) = &view.listing else {
                 unknown = Some("asking the API server".to_owned());
                 continue;
@@ -158,7 +172,7 @@ impl Keeper {
                     let settles = *self
                         .misses_count_from
                         .entry(name)
-                        .or_insert_with(|| *self.second_look.insert(Instant::now() + BETWEEN_MISSES));
+                        .or_insert_with(|| *self.second_look.insert(clock::now() + BETWEEN_MISSES));
                     if asked < settles {
                         unknown = Some("asking the API server again".to_owned());
                     }
@@ -171,9 +185,9 @@ impl Keeper {
             }
         }
         let leaving: Vec<Kind> = (self.members.iter())
-            .filter(|(kind, joined)| match listed.get(kind) {
+            .filter(|(kind, joined)| match listed.get(*kind) {
                 Some(served) => !self.qualifies(served) && !self.may_be_deleted(joined),
-                // Discovery alone is no proof, so the member's own watch has the last word.
+                // Discovery alone is no proof, so a member leaves only once its own watch is absent.
                 None => joined.member.view().state() == State::Absent,
             })
             .map(|(kind, _)| kind.clone())
@@ -189,7 +203,7 @@ impl Keeper {
         unknown.map_or(Ok(()), Err)
     }
 
-    /// A deleted CRD stops matching a selector too, and then its objects' deletions are still to be told.
+    /// A deleted CRD stops matching the selector too. Its member must stay until its objects' deletions have been told.
     fn may_be_deleted(&self, joined: &Joined) -> bool {
         let Some((_, view)) = self.groups.get(joined.member.kind().group()).filter(|_| self.crds.is_some())
         else {
@@ -198,11 +212,11 @@ impl Keeper {
         let gone = |(_, crds): &(_, Arc<crate::availability::Crds>)| {
             crds.get(&joined.plural).is_none_or(|crd| crd.terminating)
         };
-        view.borrow().crds.as_ref().is_some_and(gone)
+        view.peek().crds.as_ref().is_some_and(gone)
     }
 
     fn join(&mut self, set: &Arc<Set>, kind: Kind, served: &Served) {
-        let member = match contain("the description of a set's member", || (self.start)(kind.clone())) {
+        let member = match set.panics.contain(DESCRIBE, &kind, || (self.start)(kind.clone())) {
             Some(Ok(member)) => member,
             Some(Err(error)) => return tracing::warn!("cannot watch {kind}: {error}"),
             None => return,
@@ -222,19 +236,19 @@ impl Keeper {
     }
 }
 
-/// The informer may be shared, and running already.
-fn announce(set: &Set, member: &Arc<Member>, informer: &Informer) {
+/// Tells of a new member and its objects. Its informer may be shared, and so have been running for long.
+fn announce(set: &Set, member: &Arc<ErasedHandle>, informer: &Informer) {
     informer
         .in_order(|view| set.tell(member, &Event::Availability { view, new_answer: true, new_state: true }));
     informer.replay(&|event| set.tell(member, event));
 }
 
-fn leave(set: &Set, member: &Arc<Member>) {
+fn leave(set: &Set, member: &Arc<ErasedHandle>) {
     set.members.write().remove(&member.id());
     let view = member.view();
     // A lane that cannot be read now may have told of its objects earlier.
     for record in view.lanes.values().flat_map(|lane| lane.store.list(None)) {
-        set.tell(member, &Event::Object { old: Some(&record), new: None, cause: Cause::Left });
+        set.tell(member, &Event::Object { old: Some(&record), new: None, origin: Origin::Left });
     }
     set.tell(member, &Event::Availability { view: &view, new_answer: true, new_state: false });
 }

@@ -6,9 +6,11 @@ use kube::core::{Expression, Selector};
 use serde_json::Value;
 
 use crate::{
-    error::{Error, Result},
-    names::{check_label_value, check_qualified},
-    sealed::Token,
+    base::{
+        names::{check_label_value, check_qualified},
+        sealed::Token,
+    },
+    values::error::{Error, Result},
 };
 
 const MAX_LENGTH: usize = 16 << 10;

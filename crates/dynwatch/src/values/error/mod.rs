@@ -7,9 +7,8 @@ use std::fmt::{Display, Write};
 
 pub use api::ApiError;
 pub(crate) use api::Conflict;
-pub use ownership::OwnershipError;
-
 use kube::core::Status;
+pub use ownership::OwnershipError;
 
 use crate::{Key, Unavailable};
 

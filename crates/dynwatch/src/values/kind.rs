@@ -8,8 +8,8 @@ use std::{
 use kube::{Resource, core::Version};
 
 use crate::{
-    error::{Error, Result},
-    names::{check_label, check_subdomain},
+    base::names::{check_label, check_subdomain},
+    values::error::{Error, Result},
 };
 
 const MAX_LENGTH: usize = 1024;

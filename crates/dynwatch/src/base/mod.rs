@@ -1,0 +1,12 @@
+//! Building blocks that know nothing of watches or controllers.
+
+pub mod backoff;
+pub mod clock;
+pub mod latest;
+pub mod names;
+pub mod panics;
+pub mod random;
+pub mod scrape;
+pub mod sealed;
+pub mod tasks;
+pub mod text;

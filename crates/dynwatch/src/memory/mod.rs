@@ -1,0 +1,123 @@
+//! All that a controller remembers about each of its objects. Nothing else keeps such state.
+//!
+//! Events and passes meet here and nowhere else. An event notes what it saw through [`Memories`], and a pass borrows
+//! an object's [`Memory`] through a [`Loan`].
+//!
+//! **One rule drops it: a memory lasts while its object is cached, or its deletion has yet to be handled.** A removal
+//! from the cache wipes it at once, so a namesake starts afresh. A pass that is running then goes on with a memory
+//! that nobody else sees. An object with nothing to remember costs nothing.
+//!
+//! To remember something new, add a field to [`Memory`], and to its `is_empty`.
+
+mod object;
+mod own_write;
+mod table;
+
+use std::{num::NonZeroU64, sync::Arc};
+
+pub(crate) use object::{ChildId, Memory, Receipt, SharedMemory};
+use parking_lot::Mutex;
+use table::Table;
+
+use crate::{object::Record, queue::Work, watch::ErasedSource};
+
+/// Past this many unhandled deletions, those of objects that were never reconciled are dropped.
+pub(crate) const DELETION_BACKLOG: usize = 10_000;
+
+/// The memories of one controller.
+pub(crate) struct Memories {
+    table: Mutex<Table<Work>>,
+    /// The watches whose objects the controller has passes for.
+    sources: Vec<ErasedSource>,
+}
+
+/// What events call.
+impl Memories {
+    pub fn new(sources: Vec<ErasedSource>) -> Self {
+        Self { table: Table::new(DELETION_BACKLOG).into(), sources }
+    }
+
+    /// The controller hears of an object for the first time.
+    pub fn arrived(&self, work: &Work) {
+        self.table.lock().arrived(work);
+    }
+
+    /// Takes in a state of an object.
+    pub fn observe(&self, work: &Work, object: &Record) {
+        if object.is_being_orphaned() {
+            self.table.lock().edit(work, |memory| memory.observe(object));
+        }
+    }
+
+    /// Whether the event for this state of an object is, or may be, that of the controller's own status write.
+    pub fn absorbs(&self, work: &Work, object: &Record) -> bool {
+        let absorbs = |memory: &mut Memory| memory.own_write.absorbs(object.version_number());
+        self.table.lock().edit_existing(work, absorbs).unwrap_or(false)
+    }
+
+    /// The object has left the cache, and no pass need hear of that.
+    pub fn left(&self, work: &Work) {
+        self.table.lock().left(work);
+    }
+
+    /// The object has been deleted. Gives the key whose deletion was dropped to make room, if one was.
+    pub fn deleted(&self, work: &Work) -> Option<Work> {
+        self.table.lock().deleted(work)
+    }
+
+    pub fn is_cached(&self, work: &Work) -> bool {
+        work.handle.as_ref().is_none_or(|handle| {
+            self.sources.iter().any(|source| source.contains(handle)) && handle.view().holds(&work.key)
+        })
+    }
+
+    pub fn has_deletion(&self, work: &Work) -> bool {
+        self.table.lock().deletion(work).is_some()
+    }
+}
+
+/// What passes call.
+impl Memories {
+    /// Borrow before reading the cache. A deletion is noted only after the cache shows it, so the pass then cannot
+    /// see a deletion together with the object that was deleted.
+    pub fn lend(self: &Arc<Self>, work: &Work) -> Loan {
+        let (memory, deletion) = self.table.lock().lend(work);
+        Loan { memories: self.clone(), work: work.clone(), memory, deletion }
+    }
+
+    /// How many objects something is remembered of.
+    pub fn len(&self) -> usize {
+        self.table.lock().len()
+    }
+}
+
+/// An object's memory, for the length of one pass. It is given back when dropped, so also on cancellation.
+pub(crate) struct Loan {
+    memories: Arc<Memories>,
+    work: Work,
+    pub memory: SharedMemory,
+    /// The deletion that was unhandled when the pass began.
+    deletion: Option<NonZeroU64>,
+}
+
+impl Loan {
+    pub fn has_deletion(&self) -> bool {
+        self.deletion.is_some()
+    }
+
+    /// A later deletion of the same name stays unhandled.
+    pub fn deletion_handled(&self) {
+        if let Some(number) = self.deletion {
+            self.memories.table.lock().handled(&self.work, number);
+        }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.memories
+            .table
+            .lock()
+            .give_back(&self.work, &self.memory, || self.memories.is_cached(&self.work));
+    }
+}

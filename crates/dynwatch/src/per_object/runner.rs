@@ -1,0 +1,212 @@
+//! One pass over one object: which hook runs, and the writes around it.
+
+use std::{marker::PhantomData, pin::pin, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use tracing::Instrument;
+
+use crate::{
+    Action, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
+    controller::{Attempt, ControllerState, OnDrop, Role, Setback, guard, run_pass},
+    informer::View,
+    memory::Loan,
+    object::Record,
+    queue::{Outcome, Runner, Work},
+    server::{Query, Selection},
+    values::selector::Fields,
+    watch::{ErasedHandle, ErasedSource},
+    writes::{Scope, annotated, finalizer, prune, status},
+};
+
+pub(super) struct ObjectRunner<K, R> {
+    controller: Arc<ControllerState>,
+    primary: ErasedSource,
+    reconciler: R,
+    reconciles: PhantomData<fn() -> K>,
+}
+
+impl<K: Decodable, R: Reconciler<K>> Runner for ObjectRunner<K, R> {
+    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome> {
+        let Some(handle) = &work.handle else { return Box::pin(std::future::ready(Outcome::default())) };
+        let controller = &self.controller.settings.name;
+        let span =
+            tracing::info_span!("reconcile", controller, kind = handle.kind().name(), object = %work.key);
+        Box::pin(self.run_key(handle, work, queued_for).instrument(span))
+    }
+}
+
+impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
+    pub fn new(controller: Arc<ControllerState>, primary: ErasedSource, reconciler: R) -> Self {
+        Self { controller, primary, reconciler, reconciles: PhantomData }
+    }
+
+    async fn run_key(&self, handle: &Arc<ErasedHandle>, work: &Work, queued_for: Duration) -> Outcome {
+        let loan = self.controller.memories.lend(work);
+        let object = match self.look_up(handle, &work.key) {
+            Ok(None) if !loan.has_deletion() => return Outcome::default(),
+            Ok(object) => object,
+            Err(unavailable) => return Outcome { waits: vec![unavailable.wait], ..Outcome::default() },
+        };
+        let pass = pin!(self.pass(handle, &work.key, object.as_ref(), &loan));
+        let outcome = run_pass(&self.controller, &loan, queued_for, pass).await;
+        let is_over = !outcome.retry && outcome.requeue_after.is_none() && outcome.waits.is_empty();
+        // A pass over a namesake also settles the deletion: `deleted` is not called then.
+        if object.is_some() || is_over {
+            loan.deletion_handled();
+        }
+        outcome
+    }
+
+    fn look_up(&self, handle: &ErasedHandle, key: &Key) -> Result<Option<Record>, Unavailable> {
+        if !self.primary.contains(handle) {
+            return Ok(None);
+        }
+        let view = handle.view();
+        let lane = match view.lane(key.namespace()) {
+            // A key without a namespace is left over from when the kind was cluster-scoped.
+            Err(_) if key.namespace().is_empty() => None,
+            lane => lane?,
+        };
+        let Some(lane) = lane else { return Ok(None) };
+        Ok(view.installed(&lane.availability)?.then(|| lane.store.get(key.namespace(), key.name())).flatten())
+    }
+
+    async fn pass(
+        &self,
+        handle: &Arc<ErasedHandle>,
+        key: &Key,
+        object: Option<&Record>,
+        loan: &Loan,
+    ) -> Attempt {
+        let subject = object.map(|object| (handle.clone(), object.clone()));
+        let scope = Arc::new(Scope::new(self.controller.writer.clone(), subject, loan.memory.clone()));
+        let _refuses_later_writes = OnDrop(|| scope.end());
+        let cx = Context::new(self.controller.clone(), scope.clone(), handle.clone(), key.clone());
+        // The rarer paths are boxed here and below, which keeps the future of an ordinary pass small.
+        let result = match object {
+            Some(object) if object.is_deleting() && self.manages_deletion() => {
+                Box::pin(self.finalize(handle, object, &scope, cx)).await
+            }
+            Some(object) => self.reconcile(handle, object, &scope, cx).await,
+            None => Box::pin(self.deleted(handle, cx)).await,
+        };
+        let (mut attempt, complete) = (Attempt::default(), result.is_ok());
+        match result {
+            Ok(action) => attempt.requeue_after = action.requeue_after,
+            Err(setback) => attempt.setbacks.push(setback),
+        }
+        match status::write(&scope).await {
+            Ok(true) => attempt.requeue_after = Some(Duration::ZERO),
+            Ok(false) => {}
+            Err(error) => attempt.setbacks.push(error.into()),
+        }
+        attempt.waits = scope.conclude(complete);
+        attempt
+    }
+
+    fn manages_deletion(&self) -> bool {
+        self.controller.settings.finalizer.is_some() || !self.controller.writer.owned.is_empty()
+    }
+
+    fn required(&self) -> impl Iterator<Item = Arc<View>> {
+        self.controller
+            .settings
+            .with(&[Role::Required])
+            .flat_map(ErasedSource::members)
+            .map(|handle| handle.view())
+    }
+
+    async fn reconcile(
+        &self,
+        handle: &ErasedHandle,
+        record: &Record,
+        scope: &Scope,
+        cx: Context<K>,
+    ) -> Result<Action, Setback> {
+        let controller = &self.controller;
+        // The record has logged the failure. Retrying cannot help until the object changes.
+        let Ok(object) = record.decode(handle.reading.keep_decoded) else {
+            return Ok(Action::done());
+        };
+        let mut blocked = false;
+        for view in self.required().filter(|view| !view.state().is_readable()) {
+            // While a kind is probing or syncing, calling `blocked` would only make the status flicker.
+            blocked |= view.state().is_verdict();
+            scope.wait_for(view.wait);
+        }
+        if blocked {
+            return Box::pin(guard(controller, async { self.reconciler.blocked(object, cx).await })).await;
+        }
+        if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
+            return Err(view.unavailable(&view.availability).into());
+        }
+
+        if let Some(finalizer) = controller.settings.finalizer.as_ref().filter(|_| !record.is_deleting()) {
+            Box::pin(finalizer::set(scope, finalizer, true)).await?;
+        }
+        if annotated::lacks_finalizer(&controller.writer, record) {
+            Box::pin(finalizer::set(scope, &controller.writer.children_finalizer, true)).await?;
+        }
+        let action = guard(controller, async { self.reconciler.reconcile(object, cx).await }).await?;
+        if action.prune {
+            Box::pin(prune::prune(scope, &controller.writer.owned)).await?;
+        }
+        Ok(action)
+    }
+
+    async fn finalize(
+        &self,
+        handle: &ErasedHandle,
+        record: &Record,
+        scope: &Scope,
+        cx: Context<K>,
+    ) -> Result<Action, Setback> {
+        let (controller, held_by) = (&self.controller, record.finalizers());
+        if let Some(finalizer) = controller.settings.finalizer.as_ref().filter(|name| held_by.contains(name))
+        {
+            for view in self.required() {
+                view.installed(&view.availability)?;
+            }
+            let Ok(object) = record.decode::<K>(handle.reading.keep_decoded) else {
+                return Ok(Action::done());
+            };
+            let action = guard(controller, async { self.reconciler.cleanup(object, cx).await }).await?;
+            if action.requeue_after.is_some() {
+                return Ok(action);
+            }
+            // Written now, because the object may go with the finalizer.
+            status::write(scope).await?;
+            annotated::release_children(scope).await?;
+            finalizer::set(scope, finalizer, false).await?;
+        } else {
+            annotated::release_children(scope).await?;
+        }
+        Ok(Action::done())
+    }
+
+    async fn deleted(&self, handle: &ErasedHandle, cx: Context<K>) -> Result<Action, Setback> {
+        if self.has_only_left(handle, &cx).await? {
+            return Ok(Action::done());
+        }
+        guard(&self.controller, async { self.reconciler.deleted(cx).await }).await
+    }
+
+    /// A watch tells of an object that leaves its selector as if it were deleted.
+    async fn has_only_left(&self, handle: &ErasedHandle, cx: &Context<K>) -> Result<bool, Error> {
+        let (view, identity) = (handle.view(), &handle.informer().identity);
+        let Some(served) = view.served().filter(|_| !identity.selection.is_everything()) else {
+            return Ok(false);
+        };
+        if view.state() == State::Absent {
+            return Ok(view.lanes.values().any(|lane| lane.lives_on));
+        }
+        let selection = Selection { fields: Fields::named(cx.key().name()), ..Selection::default() };
+        let query = Query { served: served.clone(), namespace: cx.key().namespace().into(), selection };
+        match query.sample(&self.controller.writer.transport).await {
+            // The kind has gone, or this version of it; its watch will soon tell which.
+            Err(fault) if fault.is_not_found() => Err(view.unavailable(&view.availability).into()),
+            Err(fault) => Err(fault.during(format!("look for {} {}", served.kind, cx.key()))),
+            Ok(page) => Ok(!page.records.is_empty()),
+        }
+    }
+}

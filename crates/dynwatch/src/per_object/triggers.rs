@@ -1,0 +1,247 @@
+//! Turns events into keys on the queue.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
+use tokio::sync::Notify;
+
+use crate::{
+    Key,
+    base::{
+        clock::{self, after, sleep_until},
+        random::HashSet,
+    },
+    controller::{ControllerState, Role, Settings, lacking},
+    informer::{Event, Origin, Subscription, View},
+    object::{Link, NamedOwner, Record},
+    queue::{Priority, Work},
+    watch::{ErasedHandle, ErasedSource},
+};
+
+pub(super) const TASK: &str = "a controller's triggers";
+
+pub(super) type Mapper = Box<dyn Fn(&ErasedHandle, &Record) -> Vec<Key> + Send + Sync>;
+pub(super) type Filter = Box<dyn Fn(&ErasedHandle, &Record, &Record) -> bool + Send + Sync>;
+
+pub(super) struct Triggers {
+    controller: Arc<ControllerState>,
+    primary: ErasedSource,
+    /// The watches that can lie between a primary and its descendants.
+    family: Vec<ErasedSource>,
+    mappers: Vec<(ErasedSource, Mapper)>,
+    filters: Vec<(ErasedSource, Filter)>,
+    /// A watch's answer has changed, so every object is due.
+    all_due: Notify,
+}
+
+impl Triggers {
+    pub fn new(
+        controller: Arc<ControllerState>,
+        primary: ErasedSource,
+        mappers: Vec<(ErasedSource, Mapper)>,
+        filters: Vec<(ErasedSource, Filter)>,
+    ) -> Self {
+        let family = Settings::distinct(controller.settings.with(&[Role::Owned, Role::Descendant]));
+        Self { controller, primary, family, mappers, filters, all_due: Notify::new() }
+    }
+
+    pub fn listen(self: &Arc<Self>) -> Vec<Subscription> {
+        let triggers = self.clone();
+        let mut subscriptions =
+            vec![self.primary.join(Arc::new(move |handle, event| triggers.on_primary(handle, event)))];
+        let secondaries =
+            self.controller.settings.with(&[Role::Owned, Role::Descendant, Role::Required, Role::Read]);
+        for source in Settings::distinct(secondaries) {
+            let (triggers, sender) = (self.clone(), source.clone());
+            subscriptions.push(
+                source.listen(Arc::new(move |handle, event| triggers.on_secondary(&sender, handle, event))),
+            );
+        }
+        subscriptions
+    }
+
+    pub async fn supervise(self: Arc<Self>, streams: Vec<BoxStream<'static, Key>>) {
+        self.controller.first_verdicts().await;
+        // Joining the primary has queued every object, so the verdicts so far need no second round.
+        let _ = self.all_due.notified().now_or_never();
+        self.controller.open();
+        let panics = &self.controller.panics;
+        let until_panic = |keys: BoxStream<'static, Key>| {
+            let name = format!("the controller {}", self.controller.settings.name);
+            AssertUnwindSafe(keys).catch_unwind().filter_map(move |key: std::thread::Result<Key>| {
+                std::future::ready(key.inspect_err(|_| panics.in_user_code("a stream of keys", &name)).ok())
+            })
+        };
+        let mut keys = futures::stream::select_all(streams.into_iter().map(until_panic)).boxed();
+        let mut restarts = panics.restarts(TASK);
+        while restarts.panicked(self.run(&mut keys)).await {
+            // Some key may have been lost.
+            self.all_due.notify_one();
+            restarts.pause().await;
+        }
+    }
+
+    async fn run(&self, keys: &mut (impl Stream<Item = Key> + Unpin)) {
+        let mut waiting_for = Vec::new();
+        let mut resync = after(clock::now(), self.controller.settings.resync);
+        loop {
+            self.log_requirements(&mut waiting_for);
+            loop {
+                tokio::select! {
+                    biased;
+                    () = self.all_due.notified() => break,
+                    () = sleep_until(Some(resync)) => {
+                        resync = after(clock::now(), self.controller.settings.resync);
+                        break;
+                    }
+                    Some(key) = keys.next() => self.trigger(&key),
+                }
+                tokio::task::consume_budget().await;
+            }
+            for handle in self.primary.members() {
+                handle.view().readable().for_each(|object| self.enqueue(&handle, &object, Priority::Low));
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn log_requirements(&self, before: &mut Vec<String>) {
+        let now: Vec<String> = lacking(self.controller.settings.with(&[Role::Required]))
+            .iter()
+            .map(|lack| lack.kind().to_string())
+            .collect();
+        let controller = &self.controller.settings.name;
+        match (*before == now, now.is_empty()) {
+            (true, _) => {}
+            (false, true) => tracing::info!(controller, "the required kinds are there"),
+            (false, false) => tracing::info!(controller, "waiting for {}", now.join(", ")),
+        }
+        *before = now;
+    }
+
+    fn enqueue(&self, handle: &Arc<ErasedHandle>, object: &Record, priority: Priority) {
+        self.controller.enqueue(Work::object(handle, object), priority);
+    }
+
+    /// Queues a key only if its object exists, which bounds the queue by the cache. One that is not there
+    /// yet is queued by its own event.
+    fn trigger(&self, key: &Key) {
+        for handle in self.primary.members() {
+            if let Some(object) = handle.view().find(key.namespace(), key.name()) {
+                self.enqueue(&handle, &object, Priority::High);
+            }
+        }
+    }
+
+    fn is_wanted(
+        &self,
+        source: &ErasedSource,
+        handle: &ErasedHandle,
+        old: Option<&Record>,
+        new: Option<&Record>,
+    ) -> bool {
+        let Some((old, new)) = old.zip(new).filter(|(old, new)| old.is_deleting() == new.is_deleting())
+        else {
+            return true;
+        };
+        self.filters.iter().filter(|(filtered, _)| filtered.is_same(source)).all(|(_, wanted)| {
+            self.controller.panics.contain("a filter", new, || wanted(handle, old, new)).unwrap_or(true)
+        })
+    }
+
+    fn on_primary(&self, handle: &Arc<ErasedHandle>, event: &Event<'_>) {
+        let Event::Object { old, new, origin } = *event else { return };
+        let Some(work) = new.or(old).map(|object| Work::object(handle, object)) else { return };
+        let Some(new) = new else { return self.on_removal(work, origin) };
+        let memories = &self.controller.memories;
+        if old.is_none() && origin != Origin::Replayed {
+            memories.arrived(&work);
+        }
+        memories.observe(&work, new);
+        if origin != Origin::Changed {
+            self.controller.enqueue(work, Priority::Low);
+        } else if !memories.absorbs(&work, new) && self.is_wanted(&self.primary, handle, old, Some(new)) {
+            self.controller.enqueue(work, Priority::High);
+        }
+    }
+
+    fn on_removal(&self, work: Work, origin: Origin) {
+        if origin == Origin::Left {
+            self.controller.memories.left(&work);
+            return self.dequeue(work);
+        }
+        let dropped = self.controller.memories.deleted(&work);
+        self.controller.enqueue(work, Priority::High);
+        dropped.into_iter().for_each(|work| self.dequeue(work));
+    }
+
+    /// Takes a key that has no object off the queue. That needs no pass, so it also works on a standby.
+    fn dequeue(&self, work: Work) {
+        let was_idle = self.controller.dequeue(&work);
+        // Checked afterwards, because the key may just have been queued for a namesake.
+        let is_due =
+            self.controller.memories.is_cached(&work) || self.controller.memories.has_deletion(&work);
+        // A running key may ask for a timer. One more pass finds no object, and clears that.
+        if !was_idle || is_due {
+            self.controller.enqueue(work, Priority::Low);
+        }
+    }
+
+    fn on_secondary(&self, source: &ErasedSource, handle: &ErasedHandle, event: &Event<'_>) {
+        match *event {
+            Event::Availability { new_answer: true, .. } => self.all_due.notify_one(),
+            // Replayed objects need no routing: the change of availability has queued every primary already.
+            Event::Availability { .. } | Event::Object { origin: Origin::Listed | Origin::Replayed, .. } => {}
+            Event::Object { old, new, .. } if !self.is_wanted(source, handle, old, new) => {}
+            Event::Object { old, new, .. } => {
+                if self.family.iter().any(|relative| relative.is_same(source)) {
+                    // Most updates leave the owners as they are, and then the old state needs no look of its own.
+                    let same_owners = old.zip(new).is_some_and(|(old, new)| old.owners().eq(new.owners()));
+                    self.wake_roots(old.filter(|_| !same_owners).into_iter().chain(new));
+                }
+                for (_, mapper) in self.mappers.iter().filter(|(mapped, _)| mapped.is_same(source)) {
+                    old.into_iter()
+                        .chain(new)
+                        // Each state has a call of its own, so a panic on the old one does not lose the new one's keys.
+                        .flat_map(|object| {
+                            self.controller
+                                .panics
+                                .contain("a mapper", object, || mapper(handle, object))
+                                .unwrap_or_default()
+                        })
+                        .for_each(|key| self.trigger(&key));
+                }
+            }
+        }
+    }
+
+    /// Follows owners upwards, through the watched kinds, to the primaries.
+    fn wake_roots<'a>(&self, changed: impl Iterator<Item = &'a Record>) {
+        let (mut above, mut seen) = (Vec::new(), HashSet::default());
+        changed.for_each(|child| self.wake_owners(child, &mut above));
+        while let Some(parent) = above.pop() {
+            if seen.insert(parent.uid().to_owned()) {
+                self.wake_owners(&parent, &mut above);
+            }
+        }
+    }
+
+    fn wake_owners(&self, child: &Record, above: &mut Vec<Record>) {
+        for owner in child.owners() {
+            // By name, not UID. A child of an earlier owner can block a new one of that name, which must run when it goes.
+            self.primary.each_of_group(owner.group, |handle| {
+                if let Some(root) = find(&handle.view(), &owner) {
+                    self.enqueue(handle, &root, Priority::High);
+                }
+            });
+            for source in self.family.iter().filter(|_| owner.link != Link::Annotation) {
+                source.each_of_group(owner.group, |handle| above.extend(find(&handle.view(), &owner)));
+            }
+        }
+    }
+}
+
+fn find(view: &View, owner: &NamedOwner<'_>) -> Option<Record> {
+    view.served().filter(|served| served.kind == owner.kind)?;
+    view.find(owner.namespace, owner.name)
+}

@@ -1,0 +1,8 @@
+//! The plain values that every other module speaks of.
+
+pub mod error;
+pub mod key;
+pub mod kind;
+pub mod selector;
+pub mod served;
+pub mod state;
