@@ -23,9 +23,9 @@ use tokio_util::{
 use crate::{
     Cluster, Crd, Result,
     cluster::free_port,
-    crd::text,
     error::Doing,
-    objects::get_text,
+    manifest::text,
+    quiet::get_text,
     relay::{self, Body},
     within,
 };

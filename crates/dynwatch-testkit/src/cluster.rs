@@ -240,7 +240,7 @@ impl Cluster {
         }
         let client = self.impatient_client()?;
         let dead = || [ETCD, API_SERVER].into_iter().find(|name| self.0.janitor.lock().exited(name));
-        let answers = async |path| crate::objects::get_text(&client, path).await.is_ok();
+        let answers = async |path| crate::quiet::get_text(&client, path).await.is_ok();
         let settled = || async {
             dead().is_some() || (answers("/readyz").await && answers("/api/v1/namespaces/default").await)
         };

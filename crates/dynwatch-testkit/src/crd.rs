@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Cluster, Error, Result, eventually,
-    objects::{get_text, to_value},
+    manifest::{text, to_value},
+    quiet::get_text,
 };
 
 /// A small CustomResourceDefinition: namespaced, version `v1`, any fields, with a status subresource.
@@ -68,10 +69,6 @@ impl Crd {
             "metadata": {"name": name, "namespace": namespace},
         })
     }
-}
-
-pub(crate) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 /// The API path of each version that a CRD serves.

@@ -1,40 +1,19 @@
 //! Writing and reading objects of any kind, named by their manifests.
 
-use std::path::Path;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::{
-    Api, Client,
+    Api,
     api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams},
     core::GroupVersion,
 };
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tracing::{Dispatch, instrument::WithSubscriber};
 
-use crate::{Cluster, Error, Result, crd::text, error::Doing, eventually};
-
-pub(crate) fn to_value(manifest: &impl Serialize) -> Result<Value> {
-    serde_json::to_value(manifest).map_err(|cause| Error::Manifest(format!("not a manifest: {cause}")))
-}
-
-/// For polling, so it keeps kube from logging an error at each try.
-pub(crate) async fn get_text(client: &Client, path: &str) -> Result<String> {
-    let request = http::Request::get(path).body(vec![]).doing("form a request")?;
-    Ok(client.request_text(request).with_subscriber(Dispatch::none()).await?)
-}
-
-/// Reads the manifests in a YAML or JSON file, for [`Cluster::install`] or [`Cluster::apply`].
-///
-/// # Errors
-/// [`Error::Setup`] if the file cannot be read or parsed.
-pub fn read_manifests(path: impl AsRef<Path>) -> Result<Vec<Value>> {
-    let step = format!("read {}", path.as_ref().display());
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple(&std::fs::read_to_string(path).doing(&step)?).doing(&step)?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
-}
+use crate::{
+    Cluster, Error, Result, eventually,
+    manifest::{text, to_value},
+};
 
 struct Located {
     api: Api<DynamicObject>,

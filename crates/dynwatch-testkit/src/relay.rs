@@ -11,9 +11,8 @@ use hyper_util::rt::TokioIo;
 use kube::{Client, Config};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::rustls::crypto::CryptoProvider;
-use tracing::{Dispatch, instrument::WithSubscriber};
 
-use crate::Result;
+use crate::{Result, quiet::quietly};
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 
@@ -46,11 +45,7 @@ pub(crate) async fn forward(
     for name in &framing {
         request.headers_mut().remove(name);
     }
-    let mut response = client
-        .send(request.map(Into::into))
-        .with_subscriber(Dispatch::none())
-        .await
-        .map_err(io::Error::other)?;
+    let mut response = quietly(client.send(request.map(Into::into))).await.map_err(io::Error::other)?;
     for name in &framing {
         response.headers_mut().remove(name);
     }

@@ -46,7 +46,7 @@ impl Cluster {
         let request = json!({"spec": {"expirationSeconds": 86400}});
         let issued: TokenRequest =
             accounts.create_subresource("token", name, &PostParams::default(), &request).await?;
-        let issued = crate::objects::to_value(&issued)?;
+        let issued = crate::manifest::to_value(&issued)?;
         let token =
             issued["status"]["token"].as_str().ok_or_else(|| Error::Setup("no token issued".into()))?;
         let mut config = self.config();
