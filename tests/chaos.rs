@@ -207,6 +207,26 @@ impl Chaos<'_> {
         })
     }
 
+    /// Deletes an object while no watch can deliver that, so that only the diff of a list can find it.
+    async fn delete_unseen(&mut self, watch: &Dynamic) -> Result<()> {
+        let (kind, cluster) = (KINDS[0], self.cluster);
+        let crd = self.installed.entry(kind).or_insert_with(|| crd(GROUP, kind)).clone();
+        if cluster.get(&crd).await?.is_none() {
+            cluster.install(&crd).await?;
+        }
+        let object = crd.object("default", "unseen");
+        let stored = Self::insist(|| cluster.apply(&object)).await?;
+        until("the object", || watch.get("default", "unseen").is_ok_and(|found| found.is_some())).await?;
+
+        let _expired = self.proxy.inject(Fault::status(410, "too old"), watches_of("alphas"));
+        self.proxy.cut();
+        until("the watch to end", || open_watches(&self.proxy, "alphas") == 0).await?;
+        self.deleted.insert(stored["metadata"]["uid"].as_str().unwrap().into());
+        Self::insist(|| cluster.delete(&object)).await?;
+        let lists = self.proxy.count(lists_of("alphas"));
+        until("a list", || self.proxy.count(lists_of("alphas")) > lists).await
+    }
+
     async fn list(&self, path: &str) -> Result<BTreeMap<String, Value>> {
         let mut list: Value = self.cluster.client()?.request(http::Request::get(path).body(vec![])?).await?;
         Ok(list["items"].as_array_mut().unwrap().drain(..).map(|item| comparable(&item)).collect())
@@ -341,6 +361,8 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
         chaos.faults.clear();
         let on_crds = chaos.rng.bool();
         chaos.grant(on_crds).await?;
+        chaos.delete_unseen(&watches[0]).await?;
+
         let last = Mutex::new(None);
         let settled = within(Duration::from_secs(120), "it to settle", || async {
             let difference = chaos

@@ -1,6 +1,6 @@
 //! Finalizers, annotated children and the garbage collector.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::rbac::v1::ClusterRole;
 
@@ -216,5 +216,60 @@ async fn an_orphaning_delete_spares_annotated_children() -> Result<()> {
     scene.cluster.client()?.request_text(apps.delete("a", &kube::api::DeleteParams::orphan())?).await?;
     scene.until("App", "a", |app| app["metadata"]["finalizers"] == json!(["orphan"])).await?;
     assert_eq!(scene.cluster.get(&far).await?.unwrap()["metadata"]["annotations"], Value::Null);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs kube-controller-manager"]
+async fn children_are_spared_though_the_orphan_finalizer_is_gone_before_the_pass() -> Result<()> {
+    let scene = Scene::with_controller_manager().await?;
+    let (manager, far) = (scene.manager(), config_map(&scene.other_namespace("elsewhere").await?, "far"));
+    let owners = manager.watch(Watch::dynamic("v1/Secret".parse()?).namespaces([&scene.ns]))?;
+    let (maps, body) = (manager.watch(Watch::<ConfigMap>::typed())?, Partial::new(far.clone()));
+    let (go_on, held) = tokio::sync::watch::channel(false);
+    add(&manager, Controller::new("owners", &owners).owns(&maps).concurrency(1), move |_, cx| {
+        let (apply, mut held) =
+            ((cx.key().name() == "owner").then(|| cx.apply(&maps, body.clone())), held.clone());
+        async move {
+            match apply {
+                Some(apply) => drop(apply.await?),
+                None => drop(held.wait_for(|go_on| *go_on).await?),
+            }
+            Ok(Action::done())
+        }
+    });
+    let _running = run(&manager);
+    let secret = |name| merged(config_map(&scene.ns, name), json!({"kind": "Secret"}));
+    scene.cluster.apply(&secret("owner")).await?;
+    scene.cluster.wait_for(&far, exists).await?;
+    // It takes the only worker, so that no pass sees the owner while the garbage collector is at it.
+    scene.cluster.apply(&secret("busy")).await?;
+    let is_busy = || {
+        let metrics = manager.metrics();
+        metric(&metrics, "workqueue_longest_running_processor_seconds", &[]) > Some(0.5)
+            && metric(&metrics, "workqueue_depth", &["priority=\"0\""]) == Some(0.0)
+            && names(&owners).is_some_and(|names| names == ["busy", "owner"])
+    };
+    until("the worker to be held", is_busy).await?;
+
+    let secrets = kube::core::Request::new(format!("/api/v1/namespaces/{}/secrets", scene.ns));
+    scene
+        .cluster
+        .client()?
+        .request_text(secrets.delete("owner", &kube::api::DeleteParams::orphan())?)
+        .await?;
+    let is_ours_alone = |owner: Arc<DynamicObject>| {
+        owner.metadata.deletion_timestamp.is_some() && owner.finalizers() == ["test.dynwatch/owners"]
+    };
+    until("the collector", || {
+        owners.get(&scene.ns, "owner").is_ok_and(|owner| owner.is_some_and(is_ours_alone))
+    })
+    .await?;
+    go_on.send(true)?;
+    scene.cluster.wait_for(&secret("owner"), Value::is_null).await?;
+    assert_eq!(
+        scene.cluster.get(&far).await?.map(|far| far["metadata"]["annotations"].clone()),
+        Some(Value::Null)
+    );
     Ok(())
 }

@@ -407,8 +407,9 @@ async fn a_flapping_kind_and_a_watch_that_keeps_ending_cause_no_storm() -> Resul
         rig.scene.cluster.uninstall(&rig.scene.crd("Widget")).await?;
         rig.scene.install("Widget").await?;
     }
-    let seconds = began.elapsed().as_secs() as usize + 1;
-    assert!(rig.proxy.count(lists_of("widgets")) <= 11 + 5 * seconds + 25 * 8);
+    // An installation needs a list, and may need one more after a 410 and one that finds it gone.
+    let (lists, seconds) = (rig.proxy.count(lists_of("widgets")), began.elapsed().as_secs() as usize + 1);
+    assert!(lists <= (3 * 26).min(11 + 5 * seconds), "{lists} lists in {seconds} s");
     assert!(rig.proxy.count(|request| request.path().ends_with(".test")) <= 41 + 20 * seconds);
 
     reach(&rig.widgets, State::Ready).await?;
