@@ -1,6 +1,9 @@
 //! Kinds that come and go.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use dynwatch_testkit::{Crd, Proxy};
@@ -21,8 +24,18 @@ use crate::{
 };
 
 const OURS: &str = "dynwatch";
-const CRD_WATCH: &str = "kube with a CRD watch";
 const FLOOR: &str = "floor: a tight poll";
+const ACTIVATED: [&str; 5] = [OURS, FLOOR, "kube with a CRD watch", "kube dynamic", GO];
+/// The longest period of any contender's retries, which is controller-runtime's.
+const PHASES: Duration = Duration::from_secs(10);
+
+/// A contender that waits for the Certificates of a group of its own.
+struct Waiting {
+    name: &'static str,
+    group: String,
+    /// `None` for the floor.
+    contender: Option<Contender>,
+}
 
 /// One request on an open connection, so that the clock starts close to the server's work.
 async fn apply_crd(client: &Client, crd: &Value) -> Result<()> {
@@ -39,18 +52,15 @@ fn millis(since: Instant) -> f64 {
     since.elapsed().as_secs_f64() * 1000.0
 }
 
-impl Bench {
-    /// From applying the CRD until the contender is ready, or with none, until a list is answered.
-    async fn time_activation(
-        &self,
-        client: &Client,
-        group: &str,
-        contender: Option<&mut Contender>,
-    ) -> Result<f64> {
-        let (crd, began) = (data::crd(group, "Certificate")?, Instant::now());
+impl Waiting {
+    /// From applying the CRD, at a random moment, until the contender is ready or a list is answered.
+    async fn time_activation(&mut self, client: &Client) -> Result<f64> {
+        sleep(Duration::from_millis(250) + PHASES.mul_f64(fastrand::f64())).await;
+        let (crd, began) = (data::crd(&self.group, "Certificate")?, Instant::now());
         apply_crd(client, &crd).await?;
-        let list = || http::Request::get(format!("/apis/{group}/v1/certificates?limit=500")).body(Vec::new());
-        match contender {
+        let list =
+            || http::Request::get(format!("/apis/{}/v1/certificates?limit=500", self.group)).body(Vec::new());
+        match &mut self.contender {
             Some(contender) => drop(contender.until(1).await?),
             None => {
                 while client.request_text(list()?).await.is_err() {
@@ -58,57 +68,78 @@ impl Bench {
                 }
             }
         }
-        let took = millis(began);
-        self.cluster.uninstall(&crd).await?;
-        Ok(took)
+        Ok(millis(began))
+    }
+}
+
+impl Bench {
+    async fn start_waiting(&self, name: &'static str, group: String, kubeconfig: &Path) -> Result<Waiting> {
+        let spawn = || self.programs.spawn(name, "activate", &group, kubeconfig, false);
+        let mut contender = (name != FLOOR).then(spawn).transpose()?;
+        if let Some(contender) = &mut contender {
+            contender.ask("start").await?;
+        }
+        Ok(Waiting { name, group, contender })
     }
 
-    pub(super) async fn activation(&mut self) -> Result<()> {
-        let (client, group) = (self.cluster.client()?, "activation.test");
-        for repeat in 0..self.size(30, 10) {
-            // The peers without a CRD watch take seconds, so they get few turns.
-            let slow: &[&str] = if repeat < self.size(3, 1) { &["kube dynamic", GO] } else { &[] };
-            for name in self.programs.available(&[&[OURS, FLOOR, CRD_WATCH], slow].concat()) {
-                let mut contender =
-                    (name != FLOOR).then(|| self.spawn(name, "activate", group, false)).transpose()?;
-                if let Some(contender) = &mut contender {
-                    contender.ask("start").await?;
-                }
-                sleep(Duration::from_millis(250)).await;
-                let took = self.time_activation(&client, group, contender.as_mut()).await?;
-                self.report.add(ACTIVATION, name, took);
+    /// Installs each one's kind at a moment of its own, and then removes them one by one.
+    async fn install_and_remove(
+        &mut self,
+        mut waiting: Vec<Waiting>,
+        figures: (&str, Option<&str>),
+    ) -> Result<()> {
+        let client = self.cluster.client()?;
+        client.apiserver_version().await?;
+        let times =
+            futures::future::try_join_all(waiting.iter_mut().map(|one| one.time_activation(&client))).await?;
+        for (Waiting { name, group, contender }, took) in waiting.into_iter().zip(times) {
+            self.report.add(figures.0, name, took);
+            let crd = data::crd(&group, "Certificate")?;
+            if let Some((figure, mut contender)) = figures.1.zip(contender).filter(|_| name == OURS) {
+                // The poll has a phase too.
+                sleep(Duration::from_secs(2).mul_f64(fastrand::f64())).await;
+                let began = Instant::now();
+                self.cluster.delete(&crd).await?;
+                contender.until(2).await?;
+                self.report.add(figure, name, millis(began));
             }
-        }
-
-        let user = self.cluster.user("default", "no-crds").await?;
-        let groups: Vec<String> = (0..self.size(8, 4)).map(|number| format!("polled{number}.test")).collect();
-        let (kubeconfig, mut waiting) = (self.cluster.kubeconfig(&user.config())?, Vec::new());
-        for group in &groups {
-            user.grant(None, &format!("certificates.{group}"), &["list", "watch"]).await?;
-            waiting.push(self.programs.spawn(OURS, "activate", group, &kubeconfig, false)?);
-            waiting.last_mut().expect("just pushed").ask("start").await?;
-        }
-        sleep(Duration::from_secs(4)).await;
-        for (group, mut contender) in groups.iter().zip(waiting) {
-            sleep(Duration::from_millis(fastrand::u64(0..1000))).await;
-            let took = self.time_activation(&client, group, Some(&mut contender)).await?;
-            self.report.add("The same without rights on CRDs, polling every 2 s, ms", OURS, took);
+            self.cluster.uninstall(&crd).await?;
         }
         Ok(())
     }
 
+    pub(super) async fn activation(&mut self) -> Result<()> {
+        for _ in 0..self.size(15, 3) {
+            let mut waiting = Vec::new();
+            for (number, name) in self.programs.available(&ACTIVATED).into_iter().enumerate() {
+                waiting.push(
+                    self.start_waiting(name, format!("activation{number}.test"), &self.kubeconfig).await?,
+                );
+            }
+            self.install_and_remove(waiting, (ACTIVATION, Some("CRD deleted to absent, ms"))).await?;
+        }
+
+        let user = self.cluster.user("default", "no-crds").await?;
+        let (kubeconfig, mut waiting) = (self.cluster.kubeconfig(&user.config())?, Vec::new());
+        for number in 0..self.size(15, 4) {
+            let group = format!("polled{number}.test");
+            user.grant(None, &format!("certificates.{group}"), &["list", "watch"]).await?;
+            waiting.push(self.start_waiting(OURS, group, &kubeconfig).await?);
+        }
+        // Until its first verdict, a watch asks more often than the poll does.
+        sleep(Duration::from_secs(4)).await;
+        let figures = (
+            "CRD applied to ready, without rights on CRDs, ms",
+            Some("CRD deleted to absent, without rights on CRDs, ms"),
+        );
+        self.install_and_remove(waiting, figures).await
+    }
+
     pub(super) async fn idle(&mut self) -> Result<()> {
         let (absence, began, mut waiting) = (self.size(120, 12) as u64, Instant::now(), Vec::new());
-        let slow: &[&str] = if self.quick { &[] } else { &[GO, "kube dynamic"] };
-        for (number, name) in
-            self.programs.available(&[&[OURS, CRD_WATCH].repeat(5), slow].concat()).into_iter().enumerate()
-        {
-            let (group, mut contender) = (
-                format!("late{number}.test"),
-                self.spawn(name, "activate", &format!("late{number}.test"), false)?,
-            );
-            contender.ask("start").await?;
-            waiting.push((name, group, contender));
+        let names = self.programs.available(&ACTIVATED).into_iter().filter(|name| *name != FLOOR);
+        for (number, name) in Vec::from_iter(names).repeat(self.size(5, 1)).into_iter().enumerate() {
+            waiting.push(self.start_waiting(name, format!("late{number}.test"), &self.kubeconfig).await?);
         }
 
         let proxy = Proxy::start(self.cluster.config()).await?;
@@ -145,13 +176,11 @@ impl Bench {
         let per_poll = (proxy.requests().len() - requests) as f64 / (window.elapsed().as_secs_f64() / 2.0);
         self.report.add("Idle with 100 absent kinds: requests per poll interval", OURS, per_poll);
         self.report.add("Idle: log lines", OURS, idler.log_lines() - lines);
-        let client = self.cluster.client()?;
-        client.apiserver_version().await?;
-        for (name, group, mut contender) in waiting {
-            let took = self.time_activation(&client, &group, Some(&mut contender)).await?;
-            self.report.add(&format!("CRD applied to ready after {absence} s of absence, ms"), name, took);
-            sleep(Duration::from_millis(250)).await;
-        }
+        self.install_and_remove(
+            waiting,
+            (&format!("CRD applied to ready after {absence} s of absence, ms"), None),
+        )
+        .await?;
         for crd in &large {
             self.cluster.uninstall(crd).await?;
         }

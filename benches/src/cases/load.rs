@@ -29,16 +29,11 @@ impl Bench {
         data::create(&self.cluster, numbers.map(data::certificate)).await
     }
 
-    pub(super) async fn events(&mut self) -> Result<()> {
-        let (group, count) = (GROUP, self.size(100_000, 40_000));
-        self.grow_to(OWNERS).await?;
-        self.cluster.install(&data::crd(group, "App")?).await?;
-        let app = |owner| json!({"apiVersion": format!("{group}/v1"), "kind": "App", "metadata": {"namespace": data::key(owner).0, "name": format!("app-{owner}")}});
-        data::create(&self.cluster, (0..OWNERS).map(app)).await?;
-
-        // The server cannot make events fast enough, so the proxy replays its objects as events.
-        let list = http::Request::get(format!("/apis/{group}/v1/certificates")).body(Vec::new())?;
-        let mut list: Value = self.cluster.client()?.request(list).await?;
+    /// The server cannot make events fast enough, so the proxy replays its objects as events. The sentinel's is last.
+    async fn replay(&self, accept: &str, count: usize) -> Result<Fault> {
+        let list =
+            http::Request::get(format!("/apis/{GROUP}/v1/certificates")).header(http::header::ACCEPT, accept);
+        let mut list: Value = self.cluster.client()?.request(list.body(Vec::new())?).await?;
         let is_sentinels = |object: &Value| object["metadata"]["ownerReferences"][0]["name"] == SENTINEL;
         let (last, others): (Vec<_>, Vec<_>) =
             list["items"].as_array_mut().context("no items")?.drain(..).partition(is_sentinels);
@@ -46,13 +41,23 @@ impl Bench {
             object["metadata"]["resourceVersion"] = version.to_string().into();
             format!("{{\"type\":\"MODIFIED\",\"object\":{object}}}\n")
         };
-        let replay = Fault::body(
-            200,
-            String::from_iter(
-                others.into_iter().cycle().take(count - 1).chain(last).zip(900_000_000..).map(event),
-            ),
-        );
-        for name in RUST.repeat(self.size(3, 1)) {
+        let objects = others.into_iter().cycle().take(count - 1).chain(last);
+        Ok(Fault::body(200, String::from_iter(objects.zip(900_000_000..).map(event))))
+    }
+
+    pub(super) async fn events(&mut self) -> Result<()> {
+        let (group, count) = (GROUP, self.size(100_000, 40_000));
+        self.grow_to(OWNERS).await?;
+        self.cluster.install(&data::crd(group, "App")?).await?;
+        let app = |owner| json!({"apiVersion": format!("{group}/v1"), "kind": "App", "metadata": {"namespace": data::key(owner).0, "name": format!("app-{owner}")}});
+        data::create(&self.cluster, (0..OWNERS).map(app)).await?;
+
+        let whole = self.replay("application/json", count).await?;
+        let metadata =
+            self.replay("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", count).await?;
+
+        for name in [&RUST[..], &["dynwatch, metadata", "kube metadata"]].concat().repeat(self.size(3, 1)) {
+            let replay = if name.ends_with("metadata") { &metadata } else { &whole };
             let proxy = Proxy::start(self.cluster.config()).await?;
             let mut contender = self.programs.spawn(
                 name,
@@ -155,27 +160,41 @@ impl Bench {
                 reads[field].as_f64().inspect(|nanos| self.report.add(figure, name, nanos / unit));
             }
         }
-        for (number, name) in [OURS, "kube typed"].into_iter().enumerate() {
-            let (_, _, mut contender) = self.sync(name, count, false).await?;
-            let (steady, before) = (contender.memory("VmRSS")?, contender.ask("stats").await?);
-            contender.reset_peak()?;
-            // Any edit of the CRD makes every client list again.
-            let edit = json!({"spec": {"names": {"shortNames": [format!("edit{number}")]}}});
-            self.cluster.patch(&data::crd(GROUP, "Certificate")?, edit).await?;
-            for _ in 0..600 {
-                if contender.ask("stats").await?.cpu_us - before.cpu_us > count as f64 {
-                    break;
-                }
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-            contender.settle(Duration::from_secs(2)).await?;
-            self.report.add(
-                "Peak during a relist, over steady resident memory",
-                name,
-                contender.memory("VmHWM")? / steady,
-            );
+        for name in [OURS, "kube typed"] {
+            let peak = self.relist_peak(name, count).await?;
+            self.report.add("Peak during a relist, over steady resident memory", name, peak);
         }
         Ok(())
+    }
+
+    /// Fails unless the contender has asked for every page again, and has then gone back to watching.
+    async fn relist_peak(&self, name: &str, count: usize) -> Result<f64> {
+        let proxy = Proxy::start(self.cluster.config()).await?;
+        let kubeconfig = self.cluster.kubeconfig(&proxy.config())?;
+        let mut contender = self.programs.spawn(name, "sync", GROUP, &kubeconfig, false)?;
+        contender.ask("start").await?;
+        contender.until(count).await?;
+        contender.settle(Duration::from_millis(500)).await?;
+        let is_watch = |request: &Request| request.path().ends_with("/certificates") && request.is_watch();
+        let pages = || {
+            proxy.count(|request| {
+                request.path().ends_with("/certificates") && request.parameter("limit") == Some("500")
+            })
+        };
+        let (steady, per_list) = (contender.memory("VmRSS")?, pages());
+        contender.reset_peak()?;
+
+        let status = json!({"kind": "Status", "status": "Failure", "code": 410, "reason": "Expired", "message": "too old"});
+        let expired = proxy
+            .inject(Fault::body(200, format!("{}\n", json!({"type": "ERROR", "object": status}))), is_watch);
+        proxy.cut();
+        eventually("a second list", || async { pages() > per_list }).await?;
+        drop(expired);
+        let is_watching = || proxy.count(|request| is_watch(request) && request.is_open()) > 0;
+        eventually("the end of the second list", || async { pages() >= 2 * per_list && is_watching() })
+            .await?;
+        contender.settle(Duration::from_secs(2)).await?;
+        Ok(contender.memory("VmHWM")? / steady)
     }
 
     pub(super) async fn scale(&mut self) -> Result<()> {

@@ -44,7 +44,7 @@ enum Task {
     Sleep(Duration),
     /// Reconciles Apps that own Certificates. All but the sentinel hang, so events only queue keys.
     Owners,
-    /// Counts progress when a kind that is absent at first has synced.
+    /// Counts progress when a kind that is absent at first has synced, and for dynwatch when it has gone again.
     Activate,
     /// One controller for each of a comma-separated list of kinds, counting objects.
     Follow,

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use dynwatch::{Action, Controller, Decodable, Handle, Manager, State, Watch};
-use kube::core::DynamicObject;
+use kube::core::{DynamicObject, PartialObjectMeta};
 use serde_json::json;
 
 use super::{READS, Task, advance, time};
@@ -48,11 +48,19 @@ pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -
         }
         Task::Owners => {
             let apps = manager.watch(Watch::dynamic(format!("{subject}/v1/App").parse()?))?;
-            add(&manager, Controller::new("apps", &apps).owns(&certificates()?), task)?;
+            let controller = Controller::new("apps", &apps);
+            let controller = match contender.ends_with("metadata") {
+                true => controller.owns(&manager.watch(Watch::<PartialObjectMeta<Certificate>>::typed())?),
+                false => controller.owns(&certificates()?),
+            };
+            add(&manager, controller, task)?;
         }
         Task::Activate => {
             let certificates = certificates()?;
-            tokio::spawn(async move { certificates.wait_for(State::Ready).await.map(|_| advance()) });
+            tokio::spawn(async move {
+                certificates.wait_for(State::Ready).await.map(|_| advance())?;
+                certificates.wait_for(State::Absent).await.map(|_| advance())
+            });
         }
         Task::Follow => {
             for kind in subject.split(',') {

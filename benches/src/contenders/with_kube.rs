@@ -81,6 +81,11 @@ fn offer_reads<K: Watched>(store: Store<K>, resource: K::DynamicType) {
     }));
 }
 
+fn apps(client: Client, group: &str) -> Controller<DynamicObject> {
+    let apps = data::resource(group, "App");
+    Controller::new_with(Api::all_with(client, &apps), watcher::Config::default(), apps)
+}
+
 fn start_with<K: Watched>(
     client: Client,
     task: Task,
@@ -91,15 +96,7 @@ fn start_with<K: Watched>(
 ) {
     let (store, objects) = cached::<K>(client.clone(), &resource, strip);
     match task {
-        Task::Owners => {
-            let apps = data::resource(group, "App");
-            let controller = Controller::new_with(
-                Api::<DynamicObject>::all_with(client, &apps),
-                watcher::Config::default(),
-                apps,
-            );
-            spawn(controller.owns_stream_with(objects, resource), task);
-        }
+        Task::Owners => spawn(apps(client, group).owns_stream_with(objects, resource), task),
         Task::Activate => {
             let name = format!("certificates.{group}");
             tokio::spawn(async move {
@@ -125,6 +122,11 @@ fn start_with<K: Watched>(
 pub fn start(contender: &str, task: Task, group: &str, config: kube::Config) -> Result<()> {
     let client = Client::try_from(config)?;
     match contender {
+        // `owns` watches metadata alone, and stores nothing.
+        "kube metadata" => spawn(
+            apps(client.clone(), group).owns(Api::<Certificate>::all(client), watcher::Config::default()),
+            task,
+        ),
         "kube typed" => start_with::<Certificate>(client, task, group, (), true, false),
         _ => start_with::<DynamicObject>(
             client,
