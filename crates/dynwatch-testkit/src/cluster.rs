@@ -4,19 +4,20 @@ use std::{
     net::TcpListener,
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU32, Ordering},
     },
     time::Duration,
 };
 
 use kube::{Client, Config};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 
 use crate::{Error, Result, assets, error::Doing, janitor::Janitor, relay, within};
 
-const ETCD: &str = "etcd";
+/// The name of the binary, of its process and of its folder.
+pub(crate) const ETCD: &str = "etcd";
 const API_SERVER: &str = "kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 
@@ -41,6 +42,7 @@ impl ClusterBuilder {
     pub async fn start(self) -> Result<Cluster> {
         let assets = tokio::task::spawn_blocking(assets::locate).await.doing("find the binaries")??;
         let cluster = Cluster::launch(assets, self.api_server_args)?;
+        cluster.start_etcd()?;
         cluster.start_api_server().await?;
         Ok(cluster)
     }
@@ -58,8 +60,8 @@ pub enum Stop {
 
 /// A running etcd and kube-apiserver.
 ///
-/// It is cheap to clone. The servers end, and their folder goes, when the last clone, [`User`](crate::User)
-/// or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any way. A cluster is tied to
+/// It is cheap to clone. The servers end, and their folder goes, when the last clone, [`User`](crate::User),
+/// [`ApiServer`](crate::ApiServer) or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any way. A cluster is tied to
 /// no tokio runtime, so tests can share one in a `static`.
 #[derive(Clone)]
 pub struct Cluster(Arc<Servers>);
@@ -67,15 +69,34 @@ pub struct Cluster(Arc<Servers>);
 struct Servers {
     janitor: Mutex<Janitor>,
     assets: PathBuf,
+    etcd_port: u16,
+    etcd_args: Vec<String>,
+    /// All but the ports.
     api_server_args: Vec<String>,
-    admin: Config,
+    first: Arc<Instance>,
+    further: Mutex<Vec<Weak<Instance>>>,
     certificate: PathBuf,
     kubeconfigs: AtomicU32,
 }
 
+/// One API server, running or not.
+pub(crate) struct Instance {
+    pub name: String,
+    pub config: Config,
+    etcd_port: u16,
+    port: u16,
+}
+
+impl Instance {
+    fn new(mut config: Config, port: u16, etcd_port: u16) -> Result<Arc<Self>> {
+        config.cluster_url = format!("https://127.0.0.1:{port}").parse().doing("form a URL")?;
+        Ok(Arc::new(Self { name: format!("{API_SERVER}-{port}"), config, etcd_port, port }))
+    }
+}
+
 impl std::fmt::Debug for Cluster {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Cluster({})", self.0.admin.cluster_url)
+        write!(f, "Cluster({})", self.0.first.config.cluster_url)
     }
 }
 
@@ -94,7 +115,7 @@ impl Cluster {
     }
 
     fn launch(assets: PathBuf, extra_args: Vec<String>) -> Result<Self> {
-        let mut janitor = Janitor::start()?;
+        let janitor = Janitor::start()?;
         let identity = rcgen::generate_simple_self_signed(["localhost".into(), "127.0.0.1".into()])
             .doing("make a certificate")?;
         let secret =
@@ -116,12 +137,10 @@ impl Cluster {
              --listen-peer-urls=http://127.0.0.1:{peer} --initial-advertise-peer-urls=http://127.0.0.1:{peer} \
              --initial-cluster=default=http://127.0.0.1:{peer}"
         );
-        janitor.spawn(&assets, ETCD, &words(&etcd_args))?;
 
         // ServiceAccount admission is off because no controller makes the accounts that it asks for.
         let mut api_server_args = words(&format!(
-            "--etcd-servers=http://127.0.0.1:{etcd} --bind-address=127.0.0.1 --secure-port={port} \
-             --advertise-address=127.0.0.1 --endpoint-reconciler-type=none \
+            "--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none \
              --service-cluster-ip-range=127.10.0.0/16 --tls-cert-file=tls.crt --tls-private-key-file=tls.key \
              --cert-dir=. --token-auth-file=tokens.csv --authorization-mode=RBAC \
              --service-account-key-file=tls.pub --service-account-signing-key-file=tls.key \
@@ -137,16 +156,44 @@ impl Cluster {
         Ok(Self(Arc::new(Servers {
             janitor,
             assets,
+            etcd_port: etcd,
+            etcd_args: words(&etcd_args),
             api_server_args,
-            admin,
+            first: Instance::new(admin, port, etcd)?,
+            further: Mutex::default(),
             certificate,
             kubeconfigs: AtomicU32::new(0),
         })))
     }
 
+    pub(crate) fn janitor(&self) -> MutexGuard<'_, Janitor> {
+        self.0.janitor.lock()
+    }
+
+    pub(crate) fn start_etcd(&self) -> Result<()> {
+        self.janitor().spawn(&self.0.assets.join(ETCD), ETCD, &self.0.etcd_args)
+    }
+
+    pub(crate) fn etcd_port(&self) -> u16 {
+        self.0.etcd_port
+    }
+
+    pub(crate) fn add_instance(&self, etcd_port: u16) -> Result<Arc<Instance>> {
+        let instance = Instance::new(self.config(), free_port()?, etcd_port)?;
+        self.0.further.lock().push(Arc::downgrade(&instance));
+        Ok(instance)
+    }
+
+    pub(crate) fn instances(&self) -> Vec<Arc<Instance>> {
+        [self.0.first.clone()]
+            .into_iter()
+            .chain(self.0.further.lock().iter().filter_map(Weak::upgrade))
+            .collect()
+    }
+
     /// Connection settings with every right.
     pub fn config(&self) -> Config {
-        self.0.admin.clone()
+        self.0.first.config.clone()
     }
 
     /// A new client with every right.
@@ -207,9 +254,9 @@ impl Cluster {
         );
         all.push(format!("--kubeconfig={}", self.kubeconfig(&self.config())?.display()));
         all.extend(args.iter().map(ToString::to_string));
-        let mut janitor = self.0.janitor.lock();
+        let mut janitor = self.janitor();
         janitor.kill(CONTROLLER_MANAGER);
-        janitor.spawn(&self.0.assets, CONTROLLER_MANAGER, &all)
+        janitor.spawn(&self.0.assets.join(CONTROLLER_MANAGER), CONTROLLER_MANAGER, &all)
     }
 
     /// Stops the API server. etcd keeps the data.
@@ -217,13 +264,17 @@ impl Cluster {
     /// # Errors
     /// [`Error::Setup`] if the process cannot be signalled.
     pub async fn stop_api_server(&self, how: Stop) -> Result<()> {
+        self.stop_instance(&self.0.first, how).await
+    }
+
+    pub(crate) async fn stop_instance(&self, server: &Instance, how: Stop) -> Result<()> {
         if how == Stop::Graceful {
-            self.0.janitor.lock().terminate(API_SERVER)?;
+            self.janitor().signal(&server.name, rustix::process::Signal::TERM)?;
             // Open watches hold a graceful exit up for a minute.
-            let exited = || async { self.0.janitor.lock().exited(API_SERVER) };
+            let exited = || async { self.janitor().exited(&server.name) };
             let _ = within(Duration::from_secs(5), "the API server's exit", exited).await;
         }
-        self.0.janitor.lock().kill(API_SERVER);
+        self.janitor().kill(&server.name);
         Ok(())
     }
 
@@ -232,22 +283,33 @@ impl Cluster {
     /// # Errors
     /// [`Error::Setup`] if it exits or is not ready in three minutes; it quotes the server's log.
     pub async fn start_api_server(&self) -> Result<()> {
+        self.start_instance(&self.0.first).await
+    }
+
+    pub(crate) async fn start_instance(&self, server: &Instance) -> Result<()> {
+        let Instance { name, config, etcd_port, port } = server;
         {
-            let mut janitor = self.0.janitor.lock();
-            if janitor.exited(API_SERVER) {
-                janitor.spawn(&self.0.assets, API_SERVER, &self.0.api_server_args)?;
+            let mut janitor = self.janitor();
+            if janitor.exited(name) {
+                let ports =
+                    words(&format!("--etcd-servers=http://127.0.0.1:{etcd_port} --secure-port={port}"));
+                janitor.spawn(
+                    &self.0.assets.join(API_SERVER),
+                    name,
+                    &[&ports[..], &self.0.api_server_args].concat(),
+                )?;
             }
         }
-        let client = self.impatient_client()?;
-        let dead = || [ETCD, API_SERVER].into_iter().find(|name| self.0.janitor.lock().exited(name));
+        let client = relay::upstream(config.clone())?;
+        let dead = || [ETCD, name].into_iter().find(|name| self.janitor().exited(name));
         let answers = async |path| crate::quiet::get_text(&client, path).await.is_ok();
         let settled = || async {
             dead().is_some() || (answers("/readyz").await && answers("/api/v1/namespaces/default").await)
         };
         let waited = within(Duration::from_secs(180), "the API server", settled).await;
-        match dead().or(waited.err().map(|_| API_SERVER)) {
+        match dead().or(waited.err().map(|_| name.as_str())) {
             Some(name) => {
-                let log = self.0.janitor.lock().log_tail(name);
+                let log = self.janitor().log_tail(name);
                 Err(Error::Setup(format!("{name} did not start; its log ends:\n{log}")))
             }
             None => Ok(()),

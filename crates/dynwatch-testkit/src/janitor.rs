@@ -24,7 +24,7 @@ rm -rf "$1" || { sleep 1; rm -rf "$1"; }
 pub(crate) struct Janitor {
     folder: PathBuf,
     shell: Child,
-    processes: BTreeMap<&'static str, Child>,
+    processes: BTreeMap<String, Child>,
 }
 
 impl Janitor {
@@ -46,10 +46,10 @@ impl Janitor {
         &self.folder
     }
 
-    pub fn spawn(&mut self, assets: &Path, name: &'static str, args: &[String]) -> Result<()> {
+    /// `name` tells apart the processes of one binary.
+    pub fn spawn(&mut self, binary: &Path, name: &str, args: &[String]) -> Result<()> {
         let log = File::create(self.log_path(name)).doing("create a log file")?;
-        let binary = assets.join(name);
-        let child = Command::new(&binary)
+        let child = Command::new(binary)
             .args(args)
             // No proxy setting, kubeconfig or ETCD_* variable of the user's may reach the servers.
             .env_clear()
@@ -59,15 +59,14 @@ impl Janitor {
             .stderr(log)
             .spawn()
             .doing(format_args!("start {}", binary.display()))?;
-        self.processes.insert(name, child);
+        self.processes.insert(name.into(), child);
         self.report();
         Ok(())
     }
 
-    /// Asks a process to exit; [`Self::exited`] tells when it has.
-    pub fn terminate(&mut self, name: &str) -> Result<()> {
+    pub fn signal(&mut self, name: &str, signal: rustix::process::Signal) -> Result<()> {
         let Some(child) = self.processes.get(name) else { return Ok(()) };
-        rustix::process::kill_process(rustix::process::Pid::from_child(child), rustix::process::Signal::TERM)
+        rustix::process::kill_process(rustix::process::Pid::from_child(child), signal)
             .doing(format_args!("signal {name}"))
     }
 
@@ -107,8 +106,8 @@ impl Janitor {
 
 impl Drop for Janitor {
     fn drop(&mut self) {
-        while let Some(&name) = self.processes.keys().next() {
-            self.kill(name);
+        while let Some(name) = self.processes.keys().next().cloned() {
+            self.kill(&name);
         }
         // Closes the pipe first, so the shell removes the folder.
         let _ = self.shell.wait();

@@ -19,7 +19,10 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod aggregated;
+mod api_server;
 mod assets;
+mod backup;
+mod balancer;
 mod cluster;
 mod crd;
 mod error;
@@ -29,10 +32,14 @@ mod objects;
 mod proxy;
 mod quiet;
 mod relay;
+mod tunnel;
 mod user;
 mod wait;
 
 pub use aggregated::AggregatedApi;
+pub use api_server::{ApiServer, EtcdHold};
+pub use backup::EtcdCopy;
+pub use balancer::Balancer;
 pub use cluster::{Cluster, ClusterBuilder, Stop};
 pub use crd::Crd;
 pub use error::{Error, Result};

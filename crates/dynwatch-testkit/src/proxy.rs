@@ -166,7 +166,7 @@ impl Proxy {
     pub async fn start(mut config: Config) -> Result<Self> {
         let mut anonymous = config.clone();
         anonymous.auth_info = Default::default();
-        let client = relay::upstream(anonymous)?;
+        relay::upstream(anonymous.clone())?;
         let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen")?;
         config.cluster_url =
             format!("http://{}", listener.local_addr().doing("listen")?).parse().doing("listen")?;
@@ -174,8 +174,11 @@ impl Proxy {
         let (state, stop) = (State::default(), CancellationToken::new());
         let (shared, stopped) = (state.clone(), stop.clone());
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                let serving = connection(stream, client.clone(), shared.clone());
+            // A client for each connection, so that behind a balancer one connection stays with one server.
+            while let Ok((stream, _)) = listener.accept().await
+                && let Ok(client) = relay::upstream(anonymous.clone())
+            {
+                let serving = connection(stream, client, shared.clone());
                 tokio::spawn(stopped.clone().run_until_cancelled_owned(serving));
             }
         }));
