@@ -9,7 +9,7 @@ const ADOPT: &str = env!("CARGO_BIN_EXE_adopt");
 async fn follow_prints_each_state_and_reconcile_for_kinds_and_wildcards() -> Result<()> {
     let scene = Scene::new().await?;
     let (kind, wildcard) = (format!("WIDGETS.{}", scene.group), format!("*.{}", scene.group));
-    let kubeconfig = scene.cluster.kubeconfig(&scene.cluster.config())?;
+    let kubeconfig = scene.cluster.kubeconfig(&scene.config())?;
     let mut follow = Process::start(
         FOLLOW,
         Some(&kubeconfig),
@@ -42,7 +42,7 @@ async fn follow_prints_each_state_and_reconcile_for_kinds_and_wildcards() -> Res
 #[tokio::test]
 async fn follow_refuses_bad_arguments_with_their_cause() -> Result<()> {
     let scene = Scene::new().await?;
-    let kubeconfig = scene.cluster.kubeconfig(&scene.cluster.config())?;
+    let kubeconfig = scene.cluster.kubeconfig(&scene.config())?;
     for (args, cause) in [
         (&["Deployment"][..], "names no group"),
         (&["*"], "write *.group"),
@@ -65,7 +65,7 @@ async fn adopt_works_in_bulk_and_reports_each_object() -> Result<()> {
     let free = scene.create_with("ConfigMap", "free", labelled.clone()).await?;
     scene.create_with("ConfigMap", "taken", merged(owned_by(&free), labelled)).await?;
     let (kubeconfig, owner_kind) =
-        (scene.cluster.kubeconfig(&scene.cluster.config())?, format!("apps.{}", scene.group));
+        (scene.cluster.kubeconfig(&scene.config())?, format!("apps.{}", scene.group));
     let adopt = async |owner: &str, args: &[&str]| {
         let mut process = Process::start(
             ADOPT,
@@ -105,9 +105,8 @@ async fn the_readmes_program_is_the_expose_example_and_it_works() -> Result<()> 
         include_str!("../README.md").split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
     assert_eq!(program, Some(include_str!("../examples/expose.rs")));
 
-    let cluster = Cluster::start().await?;
-    let _expose =
-        Process::start(env!("CARGO_BIN_EXE_expose"), Some(&cluster.kubeconfig(&cluster.config())?), &[])?;
+    let (cluster, operator) = cluster_with_operator().await?;
+    let _expose = Process::start(env!("CARGO_BIN_EXE_expose"), Some(&cluster.kubeconfig(&operator)?), &[])?;
     let metadata = json!({"name": "shop", "labels": {"expose": "true"}});
     let service = cluster.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})).await?;
     let routes = crd("route.openshift.io", "Route");

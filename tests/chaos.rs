@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use dynwatch_testkit::FaultGuard;
+use dynwatch_testkit::{ApiServer, EtcdHold, FaultGuard};
 use fastrand::Rng;
 
 use crate::support::*;
@@ -86,6 +86,10 @@ struct Chaos<'a> {
     cluster: &'a Cluster,
     user: User,
     proxy: Proxy,
+    /// Behind the proxy, and in front of both servers.
+    balancer: Balancer,
+    second: ApiServer,
+    lag: Option<EtcdHold>,
     installed: BTreeMap<&'static str, Crd>,
     faults: Vec<FaultGuard>,
     has_rights: bool,
@@ -102,7 +106,7 @@ impl Chaos<'_> {
             self.user.grant(None, &format!("*.{GROUP}"), ALL).await?;
             self.user.grant(Some("default"), "configmaps", ALL).await?;
             if on_crds {
-                self.user.grant(None, "customresourcedefinitions.apiextensions.k8s.io", READ).await?;
+                self.user.grant(None, CRDS, READ).await?;
             }
         }
         Ok(())
@@ -124,7 +128,7 @@ impl Chaos<'_> {
         let (kind, name, cluster) =
             (self.rng.choice(KINDS).unwrap(), self.rng.choice(NAMES).unwrap(), self.cluster);
         let id = (kind.to_owned(), name.to_owned());
-        Ok(match (self.rng.u32(0..100), self.installed.get(kind).cloned()) {
+        Ok(match (self.rng.u32(0..112), self.installed.get(kind).cloned()) {
             (0..66, None) => {
                 cluster.install(&crd(GROUP, kind)).await?;
                 self.installed.insert(kind, crd(GROUP, kind));
@@ -187,6 +191,7 @@ impl Chaos<'_> {
                     Fault::throttle(1),
                     Fault::body(200, "{\"cut"),
                     Fault::stall(),
+                    Fault::body(404, "404 page not found"),
                     Fault::delay(POLL),
                 ];
                 let (fault, share) = (self.rng.choice(faults).unwrap(), self.rng.u8(0..3));
@@ -199,6 +204,22 @@ impl Chaos<'_> {
             (99, _) => {
                 cluster.restart_api_server(self.rng.choice([Stop::Kill, Stop::Graceful]).unwrap()).await?;
                 "restart"
+            }
+            (100..105, _) => {
+                let servers = [cluster.config(), self.second.config()];
+                self.balancer
+                    .route(self.rng.choice([&servers[..1], &servers[1..], &servers]).unwrap().to_vec())?;
+                self.balancer.cut();
+                "reroute"
+            }
+            (105..110, _) => {
+                self.lag = self.lag.is_none().then(|| self.second.hold_etcd());
+                "lag or catch up"
+            }
+            (110.., _) => {
+                self.faults.push(self.proxy.inject(Fault::body(404, "404 page not found"), |_| true));
+                self.proxy.cut();
+                "gateway"
             }
             _ => {
                 self.faults.clear();
@@ -225,6 +246,38 @@ impl Chaos<'_> {
         Self::insist(|| cluster.delete(&object)).await?;
         let lists = self.proxy.count(lists_of("alphas"));
         until("a list", || self.proxy.count(lists_of("alphas")) > lists).await
+    }
+
+    /// Goes back to a copy of etcd that lacks one ConfigMap and has another, and lets the revision catch up unseen.
+    async fn restore(&mut self, maps: &Handle<ConfigMap>) -> Result<()> {
+        let (cluster, [lost, ghost]) =
+            (self.cluster, ["lost", "ghost"].map(|name| config_map("default", name)));
+        let mut revision = async || {
+            self.writes += 1;
+            let filler =
+                merged(config_map("kube-public", "filler"), json!({"data": {"n": self.writes.to_string()}}));
+            anyhow::Ok(
+                cluster.apply(&filler).await?["metadata"]["resourceVersion"]
+                    .as_str()
+                    .unwrap()
+                    .parse::<u64>()?,
+            )
+        };
+        cluster.apply(&lost).await?;
+        let copy = cluster.save_etcd()?;
+        for _ in 0..100 {
+            revision().await?;
+        }
+        cluster.delete(&lost).await?;
+        cluster.apply(&ghost).await?;
+        until("the ghost", || maps.get("default", "ghost").is_ok_and(|found| found.is_some())).await?;
+
+        self.balancer.route([])?;
+        self.balancer.cut();
+        let reached = revision().await?;
+        cluster.restore_etcd(&copy).await?;
+        while revision().await? <= reached {}
+        Ok(self.balancer.route([cluster.config(), self.second.config()])?)
     }
 
     async fn list(&self, path: &str) -> Result<BTreeMap<String, Value>> {
@@ -310,10 +363,13 @@ fn cached<K>(watch: &Handle<K>) -> Option<BTreeMap<String, Value>> {
 async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
     let cluster = Cluster::start().await?;
     let user = cluster.user("default", "operator").await?;
-    let proxy = Proxy::start(user.config()).await?;
+    let (second, balancer) = (cluster.add_api_server().await?, Balancer::start(user.config()).await?);
+    let proxy = Proxy::start(balancer.config()).await?;
     let (runtime, observed) = (Isolated::new(), Arc::new(Mutex::new(Observed::default())));
-    let options =
-        builder(proxy.config()).watch_timeout(Duration::from_secs(6)).request_timeout(Duration::from_secs(3));
+    let options = builder(proxy.config())
+        .watch_timeout(Duration::from_secs(6))
+        .request_timeout(Duration::from_secs(3))
+        .verdict_delay(Duration::from_secs(10));
     let manager = runtime.enter(|| options.build())?;
     let maps = manager.watch(Watch::<ConfigMap>::typed().namespaces(["default"]))?;
     let watches = KINDS
@@ -328,6 +384,9 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
         cluster: &cluster,
         user,
         proxy,
+        balancer,
+        second,
+        lag: None,
         installed,
         faults: vec![],
         has_rights: false,
@@ -358,9 +417,10 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
             let pause = chaos.rng.u64(0..100);
             tokio::time::sleep(Duration::from_millis(pause)).await;
         }
-        chaos.faults.clear();
+        (chaos.faults, chaos.lag) = (Vec::new(), None);
         let on_crds = chaos.rng.bool();
         chaos.grant(on_crds).await?;
+        chaos.restore(&maps).await?;
         chaos.delete_unseen(&watches[0]).await?;
 
         let last = Mutex::new(None);

@@ -60,7 +60,7 @@ async fn a_terminating_crd_stays_watched_until_cleanup_lets_it_go() -> Result<()
         let scene = Scene::new().await?;
         let (crd, _) = (scene.install("App").await?, scene.install("Parent").await?);
         scene.create("App", "a").await?;
-        let manager = builder(scene.cluster.config()).watch_crds(watch_crds).build()?;
+        let manager = builder(scene.config()).watch_crds(watch_crds).build()?;
         let (apps, journal, finished) =
             (scene.watch(&manager, "App"), Journal::default(), std::sync::Arc::default());
         manager.add(

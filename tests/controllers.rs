@@ -182,7 +182,7 @@ async fn each_kind_of_failure_affects_only_its_key_and_is_logged_once() -> Resul
 #[tokio::test]
 async fn concurrency_is_limited_per_controller_and_overall() -> Result<()> {
     let scene = widgets(&["a", "b", "c", "d", "e", "f"]).await?;
-    let manager = builder(scene.cluster.config()).concurrency(3).build()?;
+    let manager = builder(scene.config()).concurrency(3).build()?;
     let watch = scene.watch(&manager, "Widget");
     // Running now and most at once: overall, then each controller.
     let counts = Arc::new([(); 3].map(|()| (AtomicUsize::new(0), AtomicUsize::new(0))));

@@ -25,7 +25,7 @@ async fn rig(options: impl FnOnce(ManagerBuilder) -> ManagerBuilder) -> Result<R
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
     tokio::try_join!(scene.create("Widget", "a"), scene.create("Widget", "b"))?;
-    let proxy = Proxy::start(scene.cluster.config()).await?;
+    let proxy = Proxy::start(scene.config()).await?;
     let manager = options(builder(proxy.config())).build()?;
     let widgets = scene.watch(&manager, "Widget");
     let journal = Journal::of(&manager, Controller::new("widgets", &widgets));
@@ -34,10 +34,7 @@ async fn rig(options: impl FnOnce(ManagerBuilder) -> ManagerBuilder) -> Result<R
 
 impl Rig {
     async fn says(&self, state: State, part: &str) -> Result<()> {
-        let is_it = |now: Availability| now.state() == state && now.message().contains(part);
-        until(part, || is_it(self.widgets.availability()))
-            .await
-            .map_err(|error| error.context(self.widgets.availability()))
+        says(&self.widgets, state, part).await
     }
 
     /// The watch delivers again, and nothing was taken for deleted.
@@ -52,16 +49,6 @@ impl Rig {
         );
         Ok(())
     }
-}
-
-fn in_stream(code: u16, message: &str) -> Fault {
-    Fault::body(
-        200,
-        format!(
-            "{}\n",
-            json!({"type": "ERROR", "object": {"kind": "Status", "code": code, "message": message}})
-        ),
-    )
 }
 
 #[tokio::test]

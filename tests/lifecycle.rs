@@ -102,7 +102,7 @@ async fn a_primary_made_before_its_dependency_converges() -> Result<()> {
 #[tokio::test]
 async fn a_long_absence_costs_only_the_poll_and_does_not_delay_the_install() -> Result<()> {
     let scene = Scene::new().await?;
-    let proxy = Proxy::start(scene.cluster.config()).await?;
+    let proxy = Proxy::start(scene.config()).await?;
     let quick = Duration::from_millis(30);
     let manager =
         builder(proxy.config()).poll_interval(quick).start_timeout(quick).watch_crds(false).build()?;
@@ -344,7 +344,7 @@ async fn shutdown_lets_a_reconcile_finish_and_leaves_no_task() -> Result<()> {
 #[tokio::test]
 async fn nothing_is_sent_before_run_and_a_stuck_reconcile_is_cancelled_after_the_grace() -> Result<()> {
     let scene = Scene::new().await?;
-    let proxy = Proxy::start(scene.cluster.config()).await?;
+    let proxy = Proxy::start(scene.config()).await?;
     let manager = builder(proxy.config()).shutdown_grace(Duration::from_millis(50)).build()?;
     let (entered, mut inside) = tokio::sync::mpsc::unbounded_channel();
     add(&manager, Controller::new("widgets", &scene.watch(&manager, "Widget")), move |_, _| {

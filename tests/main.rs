@@ -16,6 +16,10 @@ mod outages;
 mod pruning;
 mod reads;
 
+mod control_plane;
+mod limits;
+mod long_lists;
+mod odd_servers;
 mod released;
 mod replicas;
 mod rights;
@@ -24,6 +28,7 @@ mod status;
 mod testkit;
 mod upgrades;
 mod upstream_crds;
+mod verdicts;
 mod webapp;
 mod world;
 mod world_writes;

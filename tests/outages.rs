@@ -16,7 +16,7 @@ fn watch(manager: &Manager, kind: &str) -> Dynamic {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn restarts_give_no_false_verdict_to_running_or_starting_managers() -> Result<()> {
-    let cluster = Cluster::start().await?;
+    let (cluster, operator) = cluster_with_operator().await?;
     // Many CRDs widen the window in which discovery is incomplete.
     let filler: Vec<Crd> = (0..40).map(|number| crd(&format!("g{number}.test"), "Filler")).collect();
     futures::future::try_join_all(filler.iter().map(|crd| cluster.apply(crd))).await?;
@@ -32,7 +32,7 @@ async fn restarts_give_no_false_verdict_to_running_or_starting_managers() -> Res
 
     let mut followed = Vec::new();
     let mut start_managers = || {
-        [cluster.config(), user.config()].map(|config| {
+        [operator.clone(), user.config()].map(|config| {
             let manager =
                 builder(config).poll_interval(std::time::Duration::from_millis(20)).build().unwrap();
             for kind in ["z.test/v1/Widget", "Route.route.openshift.io", "apps/v1/Deployment"] {
@@ -67,8 +67,9 @@ async fn restarts_give_no_false_verdict_to_running_or_starting_managers() -> Res
 
 #[tokio::test]
 async fn an_aggregated_api_comes_fails_recovers_and_goes() -> Result<()> {
-    let cluster = Cluster::start().await?;
-    let manager = manager(cluster.config());
+    let (cluster, operator) = cluster_with_operator().await?;
+    let delay = std::time::Duration::from_secs(4);
+    let manager = builder(operator.clone()).verdict_delay(delay).build()?;
     let routes_watch = watch(&manager, "route.openshift.io/v1/Route");
     let journal = Journal::of(&manager, Controller::new("routes", &routes_watch));
     let _running = run(&manager);
@@ -82,7 +83,7 @@ async fn an_aggregated_api_comes_fails_recovers_and_goes() -> Result<()> {
     let is_down = |service: &Value| condition(service, "Available")["status"] == "False";
     cluster.patch(&backend.api_service(), json!({"metadata": {"labels": {"checked": "now"}}})).await?;
     cluster.wait_for(&backend.api_service(), is_down).await?;
-    let late = crate::support::manager(cluster.config());
+    let late = crate::support::manager(operator.clone());
     let (late_watch, _late_running) = (watch(&late, "route.openshift.io/v1/Route"), run(&late));
     assert!(reach(&late_watch, State::Failing).await?.message().contains("503"));
     assert_eq!(names(&routes_watch).unwrap(), ["a"]);
@@ -93,8 +94,11 @@ async fn an_aggregated_api_comes_fails_recovers_and_goes() -> Result<()> {
     assert!(!seen.lock().contains(&State::Absent) && journal.deletions().is_empty());
 
     // The server leaves the watch open, so it has to be ended from our side.
+    let began = std::time::Instant::now();
     cluster.delete(&backend.api_service()).await?;
+    says(&routes_watch, State::Stale, "its objects were not deleted").await?;
     reach(&routes_watch, State::Absent).await?;
+    assert!(began.elapsed() >= delay);
     Ok(eventually("the backend's watches to end", || async {
         cluster
             .open_watches(&Crd::new("route-openshift-io.aggregated.test", "Route", "routes"))
@@ -107,11 +111,11 @@ async fn an_aggregated_api_comes_fails_recovers_and_goes() -> Result<()> {
 
 #[tokio::test]
 async fn an_api_service_without_a_backend_affects_only_its_own_kinds() -> Result<()> {
-    let cluster = Cluster::start().await?;
+    let (cluster, operator) = cluster_with_operator().await?;
     let service = json!({"namespace": "default", "name": "missing"});
     let spec = json!({"group": "dead.test", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 10, "service": service});
     cluster.apply(&json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": "v1.dead.test"}, "spec": spec})).await?;
-    let manager = manager(cluster.config());
+    let manager = manager(operator.clone());
     let (dead, widgets) = (watch(&manager, "dead.test/v1/Thing"), watch(&manager, "live.test/v1/Widget"));
     let all = manager.watch_set(KindSelector::category("all")?, Watch::metadata)?;
     let _running = run(&manager);

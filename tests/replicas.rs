@@ -43,10 +43,10 @@ async fn served(cluster: &Cluster, manifest: Value) -> Result<Value> {
 
 #[tokio::test]
 async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
-    let Scene { cluster, ns, .. } = with_web_apps().await?;
-    let mut first = replica(cluster, cluster.config(), &ns, &[]).await?;
+    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let mut first = replica(cluster, operator.clone(), &ns, &[]).await?;
     first.logs("leading").await?;
-    let proxy = Proxy::start(cluster.config()).await?;
+    let proxy = Proxy::start(operator.clone()).await?;
     let mut second = replica(cluster, proxy.config(), &ns, &[]).await?;
     served(cluster, app(&ns, "a")).await?;
     assert_eq!((passes(&second).await, gauge(&second, "leader_election_master_status").await), (0.0, 0.0));
@@ -63,7 +63,7 @@ async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
         "the caches were not warm"
     );
 
-    let third = replica(cluster, cluster.config(), &ns, &[]).await?;
+    let third = replica(cluster, operator.clone(), &ns, &[]).await?;
     second.signal("KILL").await?;
     second.exit().await?;
     let last = cluster.get(&lease(&ns, "webapp-operator")).await?.unwrap();
@@ -82,8 +82,8 @@ async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_process_that_is_cut_off_stands_by_before_the_other_writes() -> Result<()> {
-    let Scene { cluster, ns, .. } = with_web_apps().await?;
-    let proxies = [Proxy::start(cluster.config()).await?, Proxy::start(cluster.config()).await?];
+    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let proxies = [Proxy::start(operator.clone()).await?, Proxy::start(operator.clone()).await?];
     let first = replica(cluster, proxies[0].config(), &ns, &[]).await?;
     first.logs("leading").await?;
     let mut second = replica(cluster, proxies[1].config(), &ns, &[]).await?;
@@ -133,7 +133,7 @@ async fn a_leader_that_cannot_renew_cancels_its_reconciles_before_another_starts
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
     scene.create("Widget", "a").await?;
-    let (proxy, log) = (Proxy::start(scene.cluster.config()).await?, Arc::new(Mutex::new(Vec::new())));
+    let (proxy, log) = (Proxy::start(scene.config()).await?, Arc::new(Mutex::new(Vec::new())));
     let start = |name: &'static str, config| {
         let timing = LeaderElection::new().namespace(&scene.ns).timing(
             Duration::from_secs(6),
@@ -153,7 +153,7 @@ async fn a_leader_that_cannot_renew_cancels_its_reconciles_before_another_starts
     };
     let (_first_running, first) = start("first", proxy.config());
     until("a pass", || log.lock().len() == 1).await?;
-    let (_second_running, second) = start("second", scene.cluster.config());
+    let (_second_running, second) = start("second", scene.config());
     let _cut = proxy.inject(Fault::stall(), |_| true);
     until("the takeover", || log.lock().len() >= 3).await?;
     assert_eq!(*log.lock(), ["first begins", "first ends", "second begins"]);
@@ -174,9 +174,9 @@ async fn a_standby_takes_a_released_lease_without_waiting_for_its_next_try() -> 
             .unwrap();
         (run(&manager), manager)
     };
-    let (running, first) = start(scene.cluster.config());
+    let (running, first) = start(scene.config());
     until("a leader", || first.is_leader()).await?;
-    let (_running, second) = start(scene.cluster.config());
+    let (_running, second) = start(scene.config());
     until("the standby's watch", || second.check_ready().is_ok()).await?;
     assert!(!second.is_leader());
     running.stop().await?;
@@ -192,11 +192,11 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
         "--leader-elect-resource-name=webapp-operator",
         "--controllers=ttl",
     ];
-    let cluster = Cluster::start().await?;
+    let (cluster, operator) = cluster_with_operator().await?;
     cluster.start_controller_manager(&election)?;
     let lease = lease("default", "webapp-operator");
     let theirs = cluster.wait_for(&lease, exists).await?;
-    let mut ours = replica(&cluster, cluster.config(), "default", &[]).await?;
+    let mut ours = replica(&cluster, operator.clone(), "default", &[]).await?;
     let time = |lease: &Value| {
         lease["spec"]["renewTime"].as_str().unwrap().parse::<k8s_openapi::jiff::Timestamp>().unwrap()
     };
@@ -209,7 +209,7 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
 
     // Now the other way round: ours holds the Lease, and a second controller manager waits for it.
     let lease = self::lease("kube-public", "webapp-operator");
-    let mut ours = replica(&cluster, cluster.config(), "kube-public", &[]).await?;
+    let mut ours = replica(&cluster, operator.clone(), "kube-public", &[]).await?;
     let held = cluster.wait_for(&lease, exists).await?;
     cluster.start_controller_manager(
         &[&election[..], &["--leader-elect-resource-namespace=kube-public"]].concat(),
@@ -229,8 +229,8 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
 
 #[tokio::test]
 async fn shards_reconcile_only_their_own_and_a_move_loses_nothing() -> Result<()> {
-    let Scene { cluster, ns, .. } = with_web_apps().await?;
-    let proxies = [Proxy::start(cluster.config()).await?, Proxy::start(cluster.config()).await?];
+    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let proxies = [Proxy::start(operator.clone()).await?, Proxy::start(operator.clone()).await?];
     let _east = replica(cluster, proxies[0].config(), &ns, &["--shard", "east"]).await?;
     let west = replica(cluster, proxies[1].config(), &ns, &["--shard", "west"]).await?;
     let in_shard = |name, shard| {

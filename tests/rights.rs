@@ -122,7 +122,7 @@ async fn a_schema_change_is_noticed_without_the_crd_watch_though_the_end_of_the_
     let scene = Scene::new().await?;
     let mut crd = serde_json::to_value(scene.install("Widget").await?)?;
     scene.create("Widget", "a").await?;
-    let proxy = Proxy::start(scene.cluster.config()).await?;
+    let proxy = Proxy::start(scene.config()).await?;
     let manager = builder(proxy.config()).watch_crds(false).build()?;
     let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
     reach(&widgets, State::Ready).await?;

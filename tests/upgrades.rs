@@ -60,7 +60,7 @@ async fn a_version_list_switches_both_ways_without_a_false_delete() -> Result<()
         let mut crd = scene.crd("Widget").versions(&["v1alpha1"]);
         scene.cluster.install(&crd).await?;
         scene.cluster.apply(&crd.object(&scene.ns, "a")).await?;
-        let manager = builder(scene.cluster.config()).watch_crds(watch_crds).build()?;
+        let manager = builder(scene.config()).watch_crds(watch_crds).build()?;
         let widgets = manager.watch(versioned(&scene, "v1,v1alpha1"))?;
         let journal = Journal::of(&manager, Controller::new("widgets", &widgets));
         let _running = run(&manager);

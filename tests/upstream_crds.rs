@@ -46,9 +46,9 @@ async fn an_optional_kind_may_share_its_group_and_version_with_the_primary() -> 
 #[tokio::test]
 #[ignore = "needs the upstream CRDs"]
 async fn gateway_policy_follows_both_apis_in_both_orders() -> Result<()> {
-    let (cluster, folder) = (Cluster::start().await?, tempfile::tempdir()?);
+    let ((cluster, operator), folder) = (cluster_with_operator().await?, tempfile::tempdir()?);
     let dot = folder.path().join("topology.dot");
-    let manager = manager(cluster.config());
+    let manager = manager(operator);
     gateway_policy::add(&manager, Some(dot.clone()))?;
     let _running = run(&manager);
     cluster.install(&TlsPolicy::crd()).await?;

@@ -38,7 +38,8 @@ async fn the_whole_story_runs_under_only_the_generated_role_and_then_writes_noth
         cluster.apply(&manifest).await?;
     }
     let proxy = Proxy::start(cluster.user("shop", "webapp-operator").await?.config()).await?;
-    let args = ["run", "--leader-elect", "--namespace", "shop", "--listen", "127.0.0.1:0"];
+    let args =
+        ["run", "--leader-elect", "--namespace", "shop", "--listen", "127.0.0.1:0", "--verdict-delay", "2"];
     let mut operator = Process::start(OPERATOR, Some(&cluster.kubeconfig(&proxy.config())?), &args)?;
     eventually("readiness with nothing installed", || async {
         operator.get("/readyz").await.unwrap().0 == 200
@@ -166,7 +167,7 @@ async fn the_manifests_to_copy_are_current_and_the_server_accepts_them() -> Resu
 #[ignore = "needs promtool"]
 async fn prometheus_accepts_the_metrics() -> Result<()> {
     let scene = Scene::new().await?;
-    let kubeconfig = scene.cluster.kubeconfig(&scene.cluster.config())?;
+    let kubeconfig = scene.cluster.kubeconfig(&scene.config())?;
     let operator = Process::start(
         OPERATOR,
         Some(&kubeconfig),

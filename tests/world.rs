@@ -224,8 +224,8 @@ async fn a_requested_pass_comes_and_a_set_of_kinds_is_in_the_snapshot() -> Resul
 
 #[tokio::test(flavor = "multi_thread")]
 async fn ten_thousand_changes_give_a_handful_of_passes_and_none_is_lost() -> Result<()> {
-    let cluster = Cluster::start().await?;
-    let proxy = Proxy::start(cluster.config()).await?;
+    let (cluster, operator) = cluster_with_operator().await?;
+    let proxy = Proxy::start(operator.clone()).await?;
     let manager = manager(proxy.config());
     let (maps, passes) =
         (manager.watch(Watch::<ConfigMap>::typed().namespaces(["default"]))?, Log::<usize>::default());

@@ -1,4 +1,4 @@
-use std::{net::SocketAddr, process::ExitCode};
+use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, Parser};
@@ -37,6 +37,9 @@ enum Command {
         /// Serves /healthz, /readyz, /metrics and /debug/watches there, as in 0.0.0.0:8080.
         #[arg(long, value_name = "ADDR")]
         listen: Option<SocketAddr>,
+        /// How long a kind must seem gone before that is believed without proof, as for an aggregated API.
+        #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+        verdict_delay: u64,
     },
 }
 
@@ -86,9 +89,11 @@ fn main() -> ExitCode {
                 manifests.extend(roles.iter().map(serde_json::to_value).collect::<Result<Vec<Value>, _>>()?);
                 print_yaml(&manifests)
             }
-            Command::Run { scope, leader_elect, listen } => {
+            Command::Run { scope, leader_elect, listen, verdict_delay } => {
                 let shutdown = shutdown_signal()?;
-                let manager = scope.manager(Manager::builder(Config::infer().await?, NAME), leader_elect)?;
+                let builder = Manager::builder(Config::infer().await?, NAME)
+                    .verdict_delay(Duration::from_secs(verdict_delay));
+                let manager = scope.manager(builder, leader_elect)?;
                 if let Some(address) = listen {
                     let bound =
                         manager.serve(address).with_context(|| format!("cannot listen on {address}"))?;

@@ -16,7 +16,7 @@ use std::{
 pub use anyhow::Result;
 pub use dynwatch::*;
 pub use dynwatch_testkit::{
-    Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, read_manifests, within,
+    Balancer, Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, read_manifests, within,
 };
 use futures::StreamExt;
 pub use journal::{Call, Hook, Journal};
@@ -35,37 +35,41 @@ pub type Dynamic = Handle<DynamicObject>;
 pub type Cx = Context<DynamicObject>;
 
 pub const POLL: Duration = Duration::from_millis(200);
+pub const OPERATE: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
+pub const CRDS: &str = "customresourcedefinitions.apiextensions.k8s.io";
 pub const READ: &[&str] = &["list", "watch"];
 
 /// A test's own API group and namespace.
 #[derive(Clone)]
 pub struct Scene {
     pub cluster: &'static Cluster,
+    pub operator: Config,
     pub ns: String,
     pub group: String,
 }
 
 impl Scene {
     pub async fn new() -> Result<Self> {
-        static SHARED: OnceCell<Cluster> = OnceCell::const_new();
-        Self::on(SHARED.get_or_try_init(Cluster::start).await?).await
+        static SHARED: OnceCell<(Cluster, Config)> = OnceCell::const_new();
+        Self::on(SHARED.get_or_try_init(cluster_with_operator).await?).await
     }
 
     pub async fn with_controller_manager() -> Result<Self> {
-        static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+        static SHARED: OnceCell<(Cluster, Config)> = OnceCell::const_new();
         let start = async || {
-            let cluster = Cluster::start().await?;
-            cluster.start_controller_manager(&[]).map(|()| cluster)
+            let (cluster, operator) = cluster_with_operator().await?;
+            cluster.start_controller_manager(&[])?;
+            anyhow::Ok((cluster, operator))
         };
         Self::on(SHARED.get_or_try_init(start).await?).await
     }
 
-    async fn on(cluster: &'static Cluster) -> Result<Self> {
+    async fn on((cluster, operator): &'static (Cluster, Config)) -> Result<Self> {
         static SCENES: AtomicU32 = AtomicU32::new(100);
         logs::capture();
         let ns = format!("scene{}", SCENES.fetch_add(1, Ordering::Relaxed));
         cluster.create_namespace(&ns).await?;
-        Ok(Self { cluster, group: format!("{ns}.test"), ns })
+        Ok(Self { cluster, operator: operator.clone(), group: format!("{ns}.test"), ns })
     }
 
     pub fn crd(&self, kind: &str) -> Crd {
@@ -91,12 +95,25 @@ impl Scene {
         manager.watch(Watch::typed().namespaces([&self.ns])).unwrap()
     }
 
+    /// The operator's settings; see [`cluster_with_operator`].
+    pub fn config(&self) -> Config {
+        self.operator.clone()
+    }
+
+    /// The settings of an operator with rights on CRDs, and of one that has rights only in the scene.
+    pub async fn with_and_without_crd_rights(&self) -> Result<[Config; 2]> {
+        let user = self.user().await?;
+        user.grant(None, &format!("*.{}", self.group), OPERATE).await?;
+        user.grant(Some(&self.ns), "configmaps", OPERATE).await?;
+        Ok([self.config(), user.config()])
+    }
+
     pub fn manager(&self) -> Manager {
-        manager(self.cluster.config())
+        manager(self.config())
     }
 
     pub async fn proxied(&self) -> Result<(Manager, Proxy)> {
-        let proxy = Proxy::start(self.cluster.config()).await?;
+        let proxy = Proxy::start(self.config()).await?;
         Ok((manager(proxy.config()), proxy))
     }
 
@@ -139,6 +156,15 @@ impl Scene {
     pub async fn until(&self, kind: &str, name: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
         Ok(self.cluster.wait_for(&self.object(kind, name), holds).await?)
     }
+}
+
+/// A new cluster, and the settings of an operator whose rights come from a role. An admin would never see the 403s of a
+/// server that is starting.
+pub async fn cluster_with_operator() -> Result<(Cluster, Config)> {
+    let cluster = Cluster::start().await?;
+    let user = cluster.user("default", "wide-operator").await?;
+    user.grant(None, "*.*", OPERATE).await?;
+    Ok((cluster, user.config()))
 }
 
 pub fn crd(group: &str, kind: &str) -> Crd {
@@ -267,6 +293,18 @@ pub fn states<K>(watch: &Handle<K>) -> Arc<Mutex<Vec<State>>> {
         }
     });
     seen
+}
+
+/// Waits for a state whose message holds `part`.
+pub async fn says<K>(watch: &Handle<K>, state: State, part: &str) -> Result<()> {
+    let is_it = |now: Availability| now.state() == state && now.message().contains(part);
+    until(part, || is_it(watch.availability())).await.map_err(|error| error.context(watch.availability()))
+}
+
+/// A watch that is accepted, and whose first event is an error.
+pub fn in_stream(code: u16, message: &str) -> Fault {
+    let event = json!({"type": "ERROR", "object": {"kind": "Status", "code": code, "message": message}});
+    Fault::body(200, format!("{event}\n"))
 }
 
 /// Lifts a fault when it is awaited.

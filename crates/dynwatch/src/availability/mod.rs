@@ -1,13 +1,20 @@
 //! What is known about a kind, and the rules that decide it.
+//!
+//! The `machine` takes `signals` from discovery and from a feed. While the kind is served, it has a `life`, whose
+//! `schema` says when to list again. No verdict is given without `proof`.
 
+mod life;
 mod machine;
 #[cfg(test)]
 mod model;
+mod proof;
 mod schema;
+mod signals;
 
 use std::{fmt, sync::Arc, time::SystemTime};
 
-pub(crate) use machine::{BETWEEN_MISSES, CrdStamp, Crds, Gap, Input, Lookup, Machine, Order, Trouble};
+pub(crate) use machine::{BETWEEN_MISSES, Machine};
+pub(crate) use signals::{CrdAnswer, CrdStamp, Crds, Evidence, Gap, Input, Lookup, Order, Trouble};
 
 use crate::{Kind, State, base::clock};
 

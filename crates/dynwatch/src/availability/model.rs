@@ -1,4 +1,4 @@
-//! Runs the machine against a simple model of a server that installs, upgrades, restarts and forbids.
+//! Runs the machine against a simple model of a server that installs, upgrades, restarts, lags and forbids.
 
 use std::{
     sync::Arc,
@@ -11,9 +11,10 @@ use super::{machine::BETWEEN_MISSES, *};
 use crate::{
     base::clock,
     testing::{seeded, widgets},
-    values::served::Served,
+    values::{served::Served, standing::Standing},
 };
 
+const VERDICT_DELAY: Duration = Duration::from_secs(10);
 const ACCEPTED: [&str; 2] = ["v2", "v1"];
 
 #[derive(Clone, Debug)]
@@ -24,6 +25,10 @@ enum Happening {
     /// For a while, discovery leaves the kind out and lists fail.
     Restart,
     Forbid(bool),
+    /// Whether requests go to a server that has never heard of the kind.
+    Lag(bool),
+    Fill(bool),
+    Inquiry,
     Lookup,
     Request,
     Wait(u64),
@@ -31,14 +36,17 @@ enum Happening {
 
 fn happening() -> impl Strategy<Value = Happening> {
     prop_oneof![
-        2 => prop::sample::subsequence(vec!["v2", "v1", "v0"], 1..=3).prop_map(Happening::Serve),
-        1 => Just(Happening::Remove),
-        1 => Just(Happening::Restart),
-        1 => any::<bool>().prop_map(Happening::Forbid),
-        5 => Just(Happening::Lookup),
-        5 => Just(Happening::Request),
-        3 => (1..4000u64).prop_map(Happening::Wait),
-    ]
+            2 => prop::sample::subsequence(vec!["v2", "v1", "v0"], 1..=3).prop_map(Happening::Serve),
+            1 => Just(Happening::Remove),
+            1 => Just(Happening::Restart),
+            1 => any::<bool>().prop_map(Happening::Forbid),
+            2 => any::<bool>().prop_map(Happening::Lag),
+    1 => any::<bool>().prop_map(Happening::Fill),
+    4 => Just(Happening::Inquiry),
+            5 => Just(Happening::Lookup),
+            5 => Just(Happening::Request),
+            3 => (1..4000u64).prop_map(Happening::Wait),
+        ]
 }
 
 struct World {
@@ -50,17 +58,22 @@ struct World {
     generation: i64,
     forbidden: bool,
     restart_ends: Instant,
+    lags: bool,
+    holds_objects: bool,
+    last_lookup: Option<Box<Lookup>>,
+    evidence: Option<Evidence>,
     /// What the driver has been told to do.
     feed: Option<Arc<Served>>,
     switch: Option<Arc<Served>>,
     watching: bool,
     confirm: bool,
     probe: bool,
+    inquire: bool,
     /// The install that the cache was last listed from.
     listed: Option<u32>,
     saw_not_found: bool,
-    /// Whether no accepted version was served at the last lookup.
-    truly_missing: bool,
+    /// Whether no accepted version was served at the last lookup or the last inquiry.
+    truly_missing: [bool; 2],
     removed_since_list: bool,
 }
 
@@ -68,12 +81,13 @@ impl World {
     fn input(&mut self, input: Input) {
         self.now += Duration::from_millis(1);
         let before = self.machine.status().0;
-        for order in self.machine.step(input, self.now) {
+        for order in self.machine.step(input, self.holds_objects, self.now) {
             match order {
                 Order::Start(served) => {
                     (self.feed, self.switch, self.watching, self.listed) = (Some(served), None, false, None);
                 }
-                Order::Switch(served) => self.switch = Some(served),
+                Order::Switch(served) => self.switch = served,
+                Order::Inquire => self.inquire = true,
                 Order::Retry => {}
                 Order::Relist => self.watching = false,
                 Order::Confirm => self.confirm = true,
@@ -86,21 +100,26 @@ impl World {
             }
         }
         let state = self.machine.status().0;
-        assert!(state != State::Absent || before == State::Absent || self.truly_missing, "a false Absent");
+        assert!(
+            state != State::Absent || before == State::Absent || self.truly_missing.contains(&true),
+            "a false Absent"
+        );
+        let is_starting = self.now < self.restart_ends;
+        assert!(state != State::Forbidden || before == State::Forbidden || !is_starting, "a false Forbidden");
         assert!(!state.is_readable() || self.listed.is_some(), "readable without a list");
     }
 
     fn lookup(&mut self) {
         self.probe = false;
-        let shown = if self.now < self.restart_ends { vec![] } else { self.versions.clone() };
+        let shown = if self.is_unwell() { vec![] } else { self.versions.clone() };
         let stamp = CrdStamp {
             uid: self.installs.to_string().into(),
             generation: self.generation,
             terminating: false,
         };
         let crds: Crds = (!self.versions.is_empty()).then(|| ("widgets".into(), stamp)).into_iter().collect();
-        self.truly_missing = self.best().is_none();
-        self.input(Input::Lookup(Lookup {
+        self.truly_missing[0] = self.best().is_none();
+        let lookup = Box::new(Lookup {
             asked: self.now,
             answered: self.now,
             served: ACCEPTED
@@ -113,7 +132,41 @@ impl World {
             in_other_versions: shown.contains(&"v0"),
             ruled_out: self.sees_crds && crds.is_empty(),
             crds: self.sees_crds.then(|| crds.into()),
-        }));
+            evidence: self.evidence.clone(),
+        });
+        self.last_lookup = Some(lookup.clone());
+        self.input(Input::Lookup(lookup));
+    }
+
+    fn is_unwell(&self) -> bool {
+        self.lags || self.now < self.restart_ends
+    }
+
+    fn standing(&self) -> Standing {
+        if self.is_unwell() { Standing::Unwell(String::new()) } else { Standing::Well }
+    }
+
+    fn inquiry(&mut self) {
+        let Some(mut lookup) = self.last_lookup.clone().filter(|_| std::mem::take(&mut self.inquire)) else {
+            return;
+        };
+        let crd = match self.best() {
+            _ if self.is_unwell() => CrdAnswer::Unanswered(String::new()),
+            Some(_) => CrdAnswer::ServesAccepted,
+            None if self.versions.is_empty() => CrdAnswer::Gone,
+            None => CrdAnswer::ServesNoneAccepted,
+        };
+        self.truly_missing[1] = self.best().is_none();
+        self.evidence = Some(Evidence {
+            asked: self.now,
+            standing: self.standing(),
+            is_served: !self.is_unwell() && self.best().is_some(),
+            gap: None,
+            in_other_versions: !self.is_unwell() && self.versions.contains(&"v0"),
+            crds: self.sees_crds.then(|| ("widgets".into(), crd)).into_iter().collect(),
+        });
+        lookup.evidence = self.evidence.clone();
+        self.input(Input::Lookup(lookup));
     }
 
     fn best(&self) -> Option<&'static str> {
@@ -122,19 +175,19 @@ impl World {
 
     fn refusal(&self, served: &Served) -> Option<Input> {
         if self.forbidden || self.now < self.restart_ends {
-            return Some(Input::Failed(Trouble { forbidden: self.forbidden, message: String::new() }));
+            return Some(Input::Refused(String::new(), self.standing()));
         }
-        (!self.versions.contains(&served.version.as_str())).then_some(Input::NotFound)
+        (self.lags || !self.versions.contains(&served.version.as_str())).then_some(Input::NotFound)
     }
 
     fn request(&mut self) {
         let Some(feed) = self.feed.clone() else { return };
-        if let Some(next) = self.switch.take() {
-            if self.refusal(&next).is_some() {
-                return self.input(Input::SwitchFailed(Trouble { forbidden: false, message: String::new() }));
+        if let Some(next) = self.switch.clone() {
+            if self.refusal(&next).is_none() {
+                (self.feed, self.switch, self.watching) = (Some(next.clone()), None, true);
+                return self.input(Input::Switched(next));
             }
-            (self.feed, self.watching) = (Some(next.clone()), false);
-            return self.input(Input::Switched(next));
+            self.input(Input::SwitchFailed(String::new()));
         }
         if std::mem::take(&mut self.confirm) || !self.watching {
             let refusal = self.refusal(&feed);
@@ -171,6 +224,9 @@ impl World {
             }
             Happening::Serve(_) | Happening::Restart => {}
             Happening::Forbid(forbidden) => self.forbidden = forbidden,
+            Happening::Lag(lags) => self.lags = lags,
+            Happening::Fill(holds_objects) => self.holds_objects = holds_objects,
+            Happening::Inquiry => self.inquiry(),
             Happening::Lookup => self.lookup(),
             Happening::Request => self.request(),
             Happening::Wait(millis) => self.wait(Duration::from_millis(millis)),
@@ -184,18 +240,19 @@ proptest! {
     #[test]
     fn no_false_verdict_and_the_truth_in_the_end(
         sees_crds in any::<bool>(),
-        happenings in prop::collection::vec(happening(), 0..60),
+        happenings in prop::collection::vec(happening(), 0..80),
     ) {
         let now = clock::now();
         let mut world = World {
-            machine: Machine::new(now), now, sees_crds, versions: vec![], installs: 0, generation: 0,
+            machine: Machine::new(VERDICT_DELAY, now), now, sees_crds, versions: vec![], installs: 0, generation: 0,
             forbidden: false, restart_ends: now, feed: None, switch: None, watching: false, confirm: false,
-            probe: true, listed: None, saw_not_found: false, truly_missing: true, removed_since_list: false,
+            probe: true, listed: None, saw_not_found: false, truly_missing: [true, false],
+            removed_since_list: false, lags: false, holds_objects: false, last_lookup: None, evidence: None, inquire: false,
         };
         for happening in happenings {
             world.happen(happening);
         }
-        world.forbidden = false;
+        (world.forbidden, world.lags) = (false, false);
         world.wait(BETWEEN_MISSES);
         // One hint, and after it only what the machine asks for.
         world.lookup();
@@ -204,6 +261,7 @@ proptest! {
             if world.probe {
                 world.lookup();
             }
+            world.inquiry();
             world.wait(Duration::from_secs(1));
         }
         let expected = if world.best().is_some() { State::Ready } else { State::Absent };
@@ -221,7 +279,7 @@ fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_
     let now = clock::now();
     let lookup = |has_crd: bool| {
         let stamp = CrdStamp { uid: "uid".into(), generation: 2, terminating: false };
-        Input::Lookup(Lookup {
+        Input::Lookup(Box::new(Lookup {
             asked: now,
             answered: now,
             served: vec![widgets("v1").into()],
@@ -230,13 +288,14 @@ fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_
             in_other_versions: false,
             ruled_out: false,
             crds: Some(Crds::from_iter(has_crd.then(|| ("widgets".into(), stamp))).into()),
-        })
+            evidence: None,
+        }))
     };
-    let broken = || Input::Failed(Trouble { forbidden: false, message: String::new() });
-    let mut machine = Machine::new(now);
+    let broken = || Input::WatchFailed(String::new());
+    let mut machine = Machine::new(VERDICT_DELAY, now);
     let inputs = [lookup(false), Input::Watching, lookup(true), broken(), Input::Watching, broken()];
     assert_eq!(
-        inputs.map(|input| machine.step(input, now).contains(&Order::Relist)),
+        inputs.map(|input| machine.step(input, false, now).contains(&Order::Relist)),
         [false, false, false, true, false, false]
     );
 }

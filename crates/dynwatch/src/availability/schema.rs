@@ -29,6 +29,10 @@ impl Schema {
         Self { listed_blind: crd.is_none(), crd, crd_changed: now, relist_at: None, interrupted: false }
     }
 
+    pub fn has_seen_crd(&self) -> bool {
+        self.crd.is_some()
+    }
+
     pub fn is_terminating(&self) -> bool {
         self.crd.as_ref().is_some_and(|crd| crd.terminating)
     }

@@ -8,5 +8,6 @@ pub mod panics;
 pub mod random;
 pub mod scrape;
 pub mod sealed;
+pub mod skips;
 pub mod tasks;
 pub mod text;

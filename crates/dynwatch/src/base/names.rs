@@ -2,10 +2,14 @@
 
 /// An RFC 1123 label, such as a namespace.
 pub(crate) fn check_label(text: &str) -> Result<(), String> {
-    check(text, 63, |c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+    check(text, 63, is_lower_case_or_dash)
 }
 
-/// An RFC 1123 subdomain, such as an API group.
+fn is_lower_case_or_dash(c: char) -> bool {
+    c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-'
+}
+
+/// An RFC 1123 subdomain, such as an API group. Unlike DNS, Kubernetes limits only its total length.
 pub(crate) fn check_subdomain(text: &str) -> Result<(), String> {
     if text.len() > 253 {
         return Err("is longer than 253 characters".into());
@@ -13,7 +17,7 @@ pub(crate) fn check_subdomain(text: &str) -> Result<(), String> {
     if !text.is_empty() && text.split('.').any(str::is_empty) {
         return Err("has a stray '.'".into());
     }
-    text.split('.').try_for_each(check_label)
+    text.split('.').try_for_each(|segment| check(segment, 253, is_lower_case_or_dash))
 }
 
 /// The value of a label. It may be empty.

@@ -6,7 +6,7 @@ use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::panics::Panics;
+use super::{panics::Panics, skips::Skips};
 
 enum Phase {
     Waiting(Vec<BoxFuture<'static, ()>>),
@@ -16,6 +16,7 @@ enum Phase {
 
 pub(crate) struct Tasks {
     pub panics: Arc<Panics>,
+    pub skips: Arc<Skips>,
     phase: Mutex<Phase>,
     tracker: TaskTracker,
     stop: CancellationToken,
@@ -25,6 +26,7 @@ impl Tasks {
     pub fn new() -> Self {
         Self {
             panics: Arc::default(),
+            skips: Arc::default(),
             phase: Mutex::new(Phase::Waiting(Vec::new())),
             tracker: TaskTracker::new(),
             stop: CancellationToken::new(),

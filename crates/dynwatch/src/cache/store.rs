@@ -13,13 +13,16 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockWriteGuard};
 
 use super::tables::{Index, Tables};
 use crate::{
     Key,
     object::{Record, version_number},
 };
+
+/// How many objects are indexed under one hold of the lock, which is a few milliseconds' work.
+const INDEXED_AT_ONCE: usize = 128;
 
 /// A change in what the server has told us. At least one side is there, and both have one UID.
 #[derive(Debug)]
@@ -102,6 +105,9 @@ impl Inner {
                 ]);
             }
             (None, None) => {}
+            // A watch from resourceVersion 0 begins with every object.
+            (Some(old), Some(new))
+                if old.resource_version() == new.resource_version() && old.json() == new.json() => {}
             (old, new) => changes.push(Difference { old, new }),
         }
     }
@@ -182,11 +188,17 @@ impl Store {
         self.0.write().end_list(resource_version, changes);
     }
 
-    /// A whole list at once, after [`Self::begin_list`], so that readers never see a mix.
+    /// Replaces all objects at once, so that readers never see a mix. They are those as of `resource_version`, so own
+    /// writes after that stay.
     pub fn swap(&self, records: Vec<Record>, resource_version: &str, changes: &mut Vec<Difference>) {
         let mut inner = self.0.write();
+        let list = inner.list.wrapping_add(1);
+        inner.list = list;
+        inner.overlays.values_mut().for_each(|overlay| overlay.list = list);
+        Arc::make_mut(&mut inner.tables).defers_indexing = true;
         inner.page(records, changes);
         inner.end_list(resource_version, changes);
+        Arc::make_mut(&mut inner.tables).defers_indexing = false;
     }
 
     pub fn event(&self, record: Record, exists: bool, changes: &mut Vec<Difference>) {
@@ -285,17 +297,35 @@ impl Store {
         by_name(candidates.filter(|record| record.owners().any(|owner| owner.is(parent))).cloned().collect())
     }
 
+    /// The objects that are there already are indexed by [`Self::index_some`].
     pub fn add_index(&self, index: &Arc<Index>) {
-        Arc::make_mut(&mut self.0.write().tables).add_index(index);
+        if !self.0.read().tables.has_index(index) {
+            Arc::make_mut(&mut self.0.write().tables).add_index(index);
+        }
     }
 
+    /// Indexes a few of the objects that are not yet. False if there were none.
+    pub fn index_some(&self) -> bool {
+        let has_backlog = self.0.read().tables.has_backlog();
+        if has_backlog {
+            let mut inner = self.0.write();
+            Arc::make_mut(&mut inner.tables).work_off_backlog(INDEXED_AT_ONCE);
+            // Whoever waits for the lock goes first, though the caller will be back at once.
+            RwLockWriteGuard::unlock_fair(inner);
+        }
+        has_backlog
+    }
+
+    /// The caller finishes an index that is not whole yet, as in a snapshot that is older than the index.
     pub fn indexed(&self, index: &Arc<Index>, value: &str) -> Vec<Record> {
-        let found = self.0.read().tables.indexed(index, value);
-        // A snapshot can be older than the index.
-        by_name(found.unwrap_or_else(|| {
+        loop {
+            let found = self.0.read().tables.indexed(index, value);
+            if let Some(found) = found {
+                return by_name(found);
+            }
             self.add_index(index);
-            self.0.read().tables.indexed(index, value).unwrap_or_default()
-        }))
+            self.index_some();
+        }
     }
 
     /// A store that keeps showing what this one shows now.
@@ -390,7 +420,6 @@ mod tests {
                     }
                     Action::Relist => {
                         events.clear();
-                        store.begin_list();
                         let listed = server.values().map(|record| crate::testing::record(&record.parse().unwrap()));
                         store.swap(listed.collect(), &version.to_string(), &mut changes);
                     }

@@ -52,6 +52,8 @@ struct IndexTable {
     records: BTreeMap<(Arc<str>, usize), Record>,
     /// Each record's values, by its address. They are stored because a user's function may not give them twice.
     values: HashMap<usize, Box<[Arc<str>]>>,
+    /// Records that are still to be indexed. Some may have been replaced since.
+    backlog: Vec<Record>,
 }
 
 impl IndexTable {
@@ -96,6 +98,8 @@ pub(super) struct Tables {
     /// Each record beside its decoded form, once all objects have been read through a watch that keeps them
     /// decoded. Going through each record to that form would double the cache misses of such a read.
     kept: Option<HashTable<Kept>>,
+    /// New records go to the indexes' backlogs, as when a whole list is swapped in under one lock.
+    pub defers_indexing: bool,
     pub len: usize,
     pub bytes: usize,
 }
@@ -139,7 +143,10 @@ impl Tables {
             for owner in new.owners() {
                 self.by_owner.insert((self.owner_hash(&owner), new.address()), new.clone());
             }
-            self.indexes.retain_mut(|table| table.add(new));
+            match self.defers_indexing {
+                true => self.indexes.iter_mut().for_each(|table| table.backlog.push(new.clone())),
+                false => self.indexes.retain_mut(|table| table.add(new)),
+            }
             self.kept.iter_mut().for_each(|kept| keep(kept, hasher, new));
         }
         old
@@ -187,21 +194,50 @@ impl Tables {
         self.indexes.iter().find(|table| std::ptr::eq(table.index.as_ptr(), &**index))
     }
 
+    pub fn has_index(&self, index: &Arc<Index>) -> bool {
+        self.table_of(index).is_some()
+    }
+
+    /// The records that are there already go to its backlog.
     pub fn add_index(&mut self, index: &Arc<Index>) {
-        if self.table_of(index).is_none() {
-            let mut table = IndexTable {
-                index: Arc::downgrade(index),
+        if !self.has_index(index) {
+            let (index, backlog) = (Arc::downgrade(index), self.all().cloned().collect());
+            self.indexes.push(IndexTable {
+                index,
                 records: BTreeMap::new(),
                 values: HashMap::default(),
-            };
-            self.all().for_each(|record| _ = table.add(record));
-            self.indexes.push(table);
+                backlog,
+            });
         }
     }
 
-    /// `None` if the index was never added.
+    pub fn has_backlog(&self) -> bool {
+        self.indexes.iter().any(|table| !table.backlog.is_empty())
+    }
+
+    /// Indexes up to `count` records of each backlog.
+    pub fn work_off_backlog(&mut self, count: usize) {
+        let mut indexes = std::mem::take(&mut self.indexes);
+        indexes.retain_mut(|table| {
+            let next = table.backlog.split_off(table.backlog.len().saturating_sub(count));
+            if table.backlog.is_empty() {
+                table.backlog = Vec::new();
+            }
+            // One that an overlay has hidden and shown again was indexed then.
+            next.iter().all(|record| {
+                let is_shown = self
+                    .get(record.namespace(), record.name())
+                    .is_some_and(|shown| shown.address() == record.address());
+                !is_shown || table.values.contains_key(&record.address()) || table.add(record)
+            })
+        });
+        self.indexes = indexes;
+    }
+
+    /// `None` until the index has been added, and has no backlog.
     pub fn indexed(&self, index: &Arc<Index>, value: &str) -> Option<Vec<Record>> {
-        let found = self.table_of(index)?.records.range((value.into(), 0)..);
+        let table = self.table_of(index).filter(|table| table.backlog.is_empty())?;
+        let found = table.records.range((value.into(), 0)..);
         Some(found.take_while(|(key, _)| &*key.0 == value).map(|(_, record)| record.clone()).collect())
     }
 }

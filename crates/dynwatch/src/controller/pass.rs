@@ -99,8 +99,8 @@ fn schedule(controller: &ControllerState, attempt: Attempt, loan: &Loan) -> Outc
             None => outcome.retry = true,
         }
     }
-    // A watch that has changed already is a reason to run again. But a reconciler might return the same old error each
-    // time, and must not spin on it.
+    // If the awaited watch has changed already, the key runs again. It backs off, so that a reconciler which keeps
+    // returning one old error cannot spin.
     let backs_off = outcome.retry || controller.has_changed(&outcome.waits);
     let ((first, longest), backoff) = (controller.settings.backoff, &mut loan.memory.lock().backoff);
     if backs_off {

@@ -10,9 +10,9 @@ use tokio_util::sync::DropGuard;
 
 use super::{Role, Settings, metrics::ControllerMetrics};
 use crate::{
-    base::{panics::Panics, scrape::Scrape},
+    base::{panics::Panics, scrape::Scrape, skips::Skipped},
     informer::{Registry, Subscription},
-    memory::Memories,
+    memory::{DELETION_BACKLOG, Memories},
     queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
     values::state::Wait,
     watch::ErasedSource,
@@ -112,6 +112,15 @@ impl ControllerState {
     /// Whether any of these watches has changed since it was looked at.
     pub(super) fn has_changed(&self, waits: &[Wait]) -> bool {
         !waits.is_empty() && self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.has_changed(waits))
+    }
+
+    pub fn dropped_deletions(&self, count: usize) {
+        self.writer.transport.skips.note(Skipped::Deletion, count, || {
+            format!(
+                "the controller {} has {DELETION_BACKLOG} unhandled deletions, and drops those of objects that it never handled",
+                self.settings.name
+            )
+        });
     }
 
     pub fn report(&self, scrape: &mut Scrape, queue: &QueueStats) {

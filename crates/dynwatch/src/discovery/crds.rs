@@ -21,7 +21,7 @@ pub(super) async fn supervise(discovery: Arc<Discovery>) {
     }
 }
 
-async fn run(discovery: &Discovery) {
+pub(super) fn query(selection: Selection) -> Query {
     let served = Served {
         group: "apiextensions.k8s.io".into(),
         version: "v1".into(),
@@ -29,9 +29,13 @@ async fn run(discovery: &Discovery) {
         plural: "customresourcedefinitions".into(),
         ..Served::default()
     };
+    Query { served: served.into(), namespace: String::new(), selection }
+}
+
+async fn run(discovery: &Discovery) {
     let selection = Selection { metadata_only: true, ..Selection::default() };
-    let query = Query { served: served.into(), namespace: String::new(), selection };
-    let mut feed = Feed::new(discovery.transport.clone(), query);
+    let mut feed = Feed::new(discovery.transport.clone(), query(selection));
+
     let mut listed = BTreeMap::default();
     let mut deliver = |delivery: Delivery<'_>| match delivery {
         Delivery::ListStarted => listed.clear(),

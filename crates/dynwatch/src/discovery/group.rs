@@ -9,11 +9,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::DropGuard;
 
-use super::listing::Listing;
+use super::{
+    inquiry::{Inquirer, Inquiry},
+    listing::Listing,
+};
 use crate::{
     Kind,
     availability::{Crds, Lookup},
@@ -37,11 +41,14 @@ pub(crate) struct GroupView {
     pub listing: Option<Arc<Listing>>,
     /// With the time since when the CRD watch has been up.
     pub crds: Option<(Instant, Arc<Crds>)>,
+    pub inquiry: Option<Arc<Inquiry>>,
 }
 
 impl GroupView {
     pub fn lookup(&self, kind: &Kind) -> Option<Lookup> {
-        Some(self.listing.as_ref()?.lookup(kind, self.crds.as_ref()))
+        let lookup = self.listing.as_ref()?.lookup(kind, self.crds.as_ref());
+        let inquiry = self.inquiry.as_ref().filter(|_| lookup.served.is_empty());
+        Some(Lookup { evidence: inquiry.map(|inquiry| inquiry.evidence(kind)), ..lookup })
     }
 
     /// If the listing is empty and the CRD watch does not confirm that, when the listing was asked for.
@@ -62,6 +69,9 @@ struct Shared {
     wanted_versions: Mutex<BTreeSet<String>>,
     wake: Notify,
     crd_event: AtomicBool,
+    inquiry_due: Notify,
+    /// The plurals whose CRDs the next inquiry is to read.
+    questioned: Mutex<BTreeSet<String>>,
     view: Latest<GroupView>,
 }
 
@@ -71,20 +81,17 @@ pub(crate) struct FollowedGroup {
 }
 
 impl FollowedGroup {
-    pub(super) fn start(
-        name: &str,
-        transport: Arc<Transport>,
-        tasks: &Tasks,
-        interval: Duration,
-    ) -> Arc<Self> {
+    pub(super) fn start(name: &str, inquirer: Arc<Inquirer>, tasks: &Tasks, interval: Duration) -> Arc<Self> {
         let shared = Arc::new(Shared {
             name: name.into(),
             wanted_versions: Mutex::default(),
             wake: Notify::new(),
             crd_event: AtomicBool::new(false),
+            inquiry_due: Notify::new(),
+            questioned: Mutex::default(),
             view: Latest::default(),
         });
-        let task = tasks.spawn(TASK, supervise(shared.clone(), transport, interval, tasks.panics.clone()));
+        let task = tasks.spawn(TASK, supervise(shared.clone(), inquirer, interval, tasks.panics.clone()));
         Arc::new(Self { _task: task.drop_guard(), shared })
     }
 
@@ -102,6 +109,12 @@ impl FollowedGroup {
     /// Asks for a listing that begins after this call.
     pub fn refresh(&self) {
         self.shared.wake.notify_one();
+    }
+
+    /// Asks for an inquiry that begins after this call, and that reads the CRD of `plural`.
+    pub fn inquire(&self, plural: Option<&str>) {
+        self.shared.questioned.lock().extend(plural.map(String::from));
+        self.shared.inquiry_due.notify_one();
     }
 
     /// `fingerprint` is the poll's, or `None` if the poll cannot tell.
@@ -131,12 +144,29 @@ impl FollowedGroup {
     }
 }
 
-async fn supervise(shared: Arc<Shared>, transport: Arc<Transport>, interval: Duration, panics: Arc<Panics>) {
+async fn supervise(shared: Arc<Shared>, inquirer: Arc<Inquirer>, interval: Duration, panics: Arc<Panics>) {
     let mut restarts = panics.restarts(TASK);
-    while restarts.panicked(run(&shared, &transport, interval)).await {
-        // The listing that was asked for has not come.
+    // Side by side, since an inquiry can hang on a server that is unwell.
+    let both =
+        || futures::future::join(run(&shared, &inquirer.transport, interval), inquire(&shared, &inquirer));
+    while restarts.panicked(both().map(drop)).await {
+        // What was asked for has not come.
         shared.wake.notify_one();
+        shared.inquiry_due.notify_one();
         restarts.pause().await;
+    }
+}
+
+async fn inquire(shared: &Shared, inquirer: &Inquirer) {
+    let mut throttle = Throttle::new(10, Duration::from_millis(500), clock::now());
+    loop {
+        shared.inquiry_due.notified().await;
+        sleep_until(Some(throttle.free_at(clock::now()))).await;
+        throttle.count_call(clock::now());
+        let (versions, plurals) =
+            (shared.wanted_versions.lock().clone(), std::mem::take(&mut *shared.questioned.lock()));
+        let inquiry = Box::pin(inquirer.inquire(&shared.name, versions, plurals)).await;
+        shared.view.edit(|view| view.inquiry = Some(inquiry.into()));
     }
 }
 
@@ -158,7 +188,7 @@ async fn run(shared: &Shared, transport: &Transport, interval: Duration) {
             chases_left = CHASE_TRIES;
         }
         let wanted = shared.wanted_versions.lock().clone();
-        let listing = Arc::new(Listing::fetch(transport, &shared.name, wanted).await);
+        let listing = Arc::new(Listing::fetch(transport, &transport.skips, &shared.name, wanted).await);
         shared.view.edit(|view| view.listing = Some(listing.clone()));
 
         let delay = if let Some(fault) = listing.fault() {

@@ -1,30 +1,42 @@
 //! One group's resources, from `/apis/GROUP` and `/apis/GROUP/VERSION`.
 
-use std::{
-    collections::BTreeSet,
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
-use serde::Deserialize;
+use serde_json::Value;
 
+use super::resource::{Resource, items, text};
 use crate::{
     Kind,
     availability::{Crds, Gap, Lookup, Trouble},
-    base::{clock, names::check_label, text::some_of},
+    base::{
+        clock,
+        names::check_label,
+        skips::{Skipped, Skips},
+        text::some_of,
+    },
     server::{Fault, Transport},
     values::served::Served,
 };
 
-const TERMINATING_VERBS: [&str; 5] = ["delete", "deletecollection", "get", "list", "watch"];
 const MAX_VERSIONS: usize = 64;
 pub(crate) const NOT_INSTALLED: &str = "not installed";
+
+/// Gets a discovery document, from any server or from one that is well.
+pub(super) trait Ask: Sync {
+    fn get(&self, path: &str) -> impl Future<Output = Result<Vec<u8>, Fault>> + Send;
+}
+
+impl Ask for Transport {
+    async fn get(&self, path: &str) -> Result<Vec<u8>, Fault> {
+        Ok(self.fetch(Transport::get(path, "application/json")?).await?.into_body())
+    }
+}
 
 #[derive(Debug)]
 struct Version {
     name: String,
+    /// The group's document names it. Otherwise it was asked for only because a watch wants it.
+    is_listed: bool,
     /// Empty after a 404.
     resources: Result<Vec<Arc<Served>>, Fault>,
 }
@@ -39,34 +51,25 @@ pub(crate) struct Listing {
     pub(super) fingerprint: u64,
 }
 
-/// One resource's share of a group's fingerprint. Shares are added, so their order does not matter.
-pub(super) fn fingerprint(
-    version: &str,
-    plural: &str,
-    kind: &str,
-    namespaced: bool,
-    verbs: usize,
-    categories: &[String],
-) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (version, plural, kind, namespaced, verbs, categories).hash(&mut hasher);
-    hasher.finish()
-}
-
 impl Listing {
     /// `wanted` versions are asked for even if the group does not list them yet.
-    pub(super) async fn fetch(transport: &Transport, group: &str, wanted: BTreeSet<String>) -> Self {
+    pub(super) async fn fetch(
+        server: &impl Ask,
+        skips: &Skips,
+        group: &str,
+        wanted: BTreeSet<String>,
+    ) -> Self {
         let (asked, mut fingerprint) = (clock::now(), 0);
-        let versions = match version_names(transport, group, wanted).await {
+        let versions = match version_names(server, group, wanted).await {
             Err(fault) => Err(fault),
             Ok(names) => {
                 let answers =
-                    futures::future::join_all(names.iter().map(|name| resources(transport, group, name)))
+                    futures::future::join_all(names.iter().map(|(name, _)| resources(server, group, name)))
                         .await;
-                let describe = |(name, answer): (String, Result<Vec<_>, _>)| {
+                let describe = |((name, is_listed), answer): ((String, bool), Result<Value, _>)| {
                     let resources =
-                        answer.map(|resources| describe(group, &name, &resources, &mut fingerprint));
-                    Version { name, resources }
+                        answer.map(|entries| describe(group, &name, &entries, skips, &mut fingerprint));
+                    Version { name, is_listed, resources }
                 };
                 Ok(names.into_iter().zip(answers).map(describe).collect())
             }
@@ -103,11 +106,13 @@ impl Listing {
             .filter_map(|version| version.find(kind))
             .cloned()
             .partition(|served| served.watchable);
-        let gap = match (&self.versions, accepted.iter().find_map(|version| version.resources.as_ref().err()))
-        {
+        let failed =
+            accepted.iter().find_map(|version| Some((version.is_listed, version.resources.as_ref().err()?)));
+        let gap = match (&self.versions, failed) {
             (Err(fault), _) => Some(Gap { trouble: trouble(fault), listed: false }),
-            (_, Some(fault)) => {
-                Some(Gap { trouble: trouble(fault), listed: !matches!(fault, Fault::Broken(_)) })
+            (_, Some((is_listed, fault))) => {
+                let listed = is_listed && !matches!(fault, Fault::Broken(_)) && !fault.is_throttling();
+                Some(Gap { trouble: trouble(fault), listed })
             }
             _ => unwatchable.first().map(|served| {
                 let message = format!("the API server cannot list and watch {}", served.resource());
@@ -123,6 +128,7 @@ impl Listing {
             in_other_versions: false,
             ruled_out: false,
             crds: crds.map(|(_, crds)| crds.clone()),
+            evidence: None,
         };
         if lookup.served.is_empty() {
             let others: Vec<&str> =
@@ -153,9 +159,10 @@ impl Listing {
 
 impl Version {
     fn find(&self, kind: &Kind) -> Option<&Arc<Served>> {
-        let mut named = self.resources.iter().flatten().filter(|served| names(served, kind));
-        // One kind's name can be another's plural.
-        named.clone().find(|served| served.kind.eq_ignore_ascii_case(kind.name())).or_else(|| named.next())
+        let named = self.resources.iter().flatten().filter(|served| names(served, kind));
+        // OpenShift serves Templates by two resources, and the first can only be created. And one kind's name can be
+        // another's plural.
+        named.min_by_key(|served| (!served.watchable, !served.kind.eq_ignore_ascii_case(kind.name())))
     }
 }
 
@@ -167,71 +174,66 @@ fn trouble(fault: &Fault) -> Trouble {
     Trouble { forbidden: fault.code() == Some(403), message: format!("discovery failed: {fault}") }
 }
 
+/// Any JSON object would otherwise pass for an empty document.
+async fn document(server: &impl Ask, path: &str, field: &str) -> Result<Value, Fault> {
+    let document: Value = Transport::json(&server.get(path).await?)?;
+    match document.get(field) {
+        Some(Value::Array(_) | Value::Null) => Ok(document),
+        _ => Err(Fault::Malformed(format!("{path} has no list of {field}"))),
+    }
+}
+
+/// Each name, with whether the group lists it.
 async fn version_names(
-    transport: &Transport,
+    server: &impl Ask,
     group: &str,
     wanted: BTreeSet<String>,
-) -> Result<Vec<String>, Fault> {
-    #[derive(Deserialize)]
-    struct Named {
-        version: String,
-    }
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct ApiGroup {
-        preferred_version: Option<Named>,
-        versions: Vec<Named>,
-    }
+) -> Result<Vec<(String, bool)>, Fault> {
     if group.is_empty() {
-        return Ok(vec!["v1".into()]);
+        return Ok(vec![("v1".into(), false)]);
     }
-    let listed = match transport.get_json::<ApiGroup>(&format!("/apis/{group}")).await {
-        Ok(group) => group.preferred_version.into_iter().chain(group.versions).take(MAX_VERSIONS).collect(),
-        Err(fault) if fault.is_not_found() => Vec::new(),
-        Err(fault) => return Err(fault),
+    let group = match document(server, &format!("/apis/{group}"), "versions").await {
+        Err(fault) if fault.is_not_found() => Value::Null,
+        group => group?,
     };
+    let listed = [&group["preferredVersion"]].into_iter().chain(items(&group["versions"])).take(MAX_VERSIONS);
+    let names = listed
+        .map(|entry| (text(&entry["version"]).to_owned(), true))
+        .chain(wanted.into_iter().map(|name| (name, false)));
     let mut seen = BTreeSet::new();
-    let names = listed.into_iter().map(|named| named.version).chain(wanted);
-    Ok(names.filter(|name| check_label(name).is_ok() && seen.insert(name.clone())).collect())
+    Ok(names.filter(|(name, _)| check_label(name).is_ok() && seen.insert(name.clone())).collect())
 }
 
-async fn resources(transport: &Transport, group: &str, version: &str) -> Result<Vec<APIResource>, Fault> {
-    // Not k8s-openapi's type, which reads any JSON object as an empty list.
-    #[derive(Deserialize)]
-    struct ResourceList {
-        #[serde(deserialize_with = "Option::deserialize")]
-        resources: Option<Vec<APIResource>>,
-    }
+async fn resources(server: &impl Ask, group: &str, version: &str) -> Result<Value, Fault> {
     let path = if group.is_empty() { format!("/api/{version}") } else { format!("/apis/{group}/{version}") };
-    match transport.get_json::<ResourceList>(&path).await {
-        Err(fault) if fault.is_not_found() => Ok(Vec::new()),
-        list => Ok(list?.resources.unwrap_or_default()),
+    match document(server, &path, "resources").await {
+        // Every API server has the core group, so a 404 for that comes from something else.
+        Err(fault) if fault.is_not_found() && !group.is_empty() => Ok(Value::Null),
+        list => Ok(list?["resources"].take()),
     }
 }
 
-fn describe(group: &str, version: &str, resources: &[APIResource], sum: &mut u64) -> Vec<Arc<Served>> {
+fn describe(group: &str, version: &str, entries: &Value, skips: &Skips, sum: &mut u64) -> Vec<Arc<Served>> {
+    let resources = Vec::from_iter(items(entries).map(Resource::of_group));
+    let odd = resources.iter().filter(|resource| resource.is_odd()).count();
+    skips.note(Skipped::DiscoveryEntry, odd, || {
+        format!("leaving out entries without a usable name or kind in {group}/{version}")
+    });
     let with_status: BTreeSet<&str> =
-        resources.iter().filter_map(|resource| resource.name.strip_suffix("/status")).collect();
-    // Leaves out subresources, and names that would be unsafe in a URL or in JSON.
-    let plain = |resource: &&APIResource| {
-        check_label(&resource.name).is_ok() && check_label(&resource.kind.to_ascii_lowercase()).is_ok()
-    };
-    let describe = |resource: &APIResource| {
-        let APIResource { name, kind, namespaced, verbs, .. } = resource;
-        let has = |verb: &str| verbs.iter().any(|listed| listed == verb);
-        let categories = resource.categories.clone().unwrap_or_default();
-        *sum = sum.wrapping_add(fingerprint(version, name, kind, *namespaced, verbs.len(), &categories));
+        resources.iter().filter_map(|resource| resource.plural.strip_suffix("/status")).collect();
+    let describe = |resource: &Resource<'_>| {
+        *sum = sum.wrapping_add(resource.fingerprint(version));
         Arc::new(Served {
             group: group.into(),
             version: version.into(),
-            kind: kind.clone(),
-            plural: name.clone(),
-            namespaced: *namespaced,
-            has_status: with_status.contains(name.as_str()),
-            watchable: has("list") && has("watch"),
-            terminating: verbs.len() == TERMINATING_VERBS.len() && TERMINATING_VERBS.into_iter().all(has),
-            categories,
+            kind: resource.kind.into(),
+            plural: resource.plural.into(),
+            namespaced: resource.namespaced,
+            has_status: with_status.contains(resource.plural),
+            watchable: resource.is_watchable(),
+            terminating: resource.is_terminating(),
+            categories: resource.categories.iter().map(ToString::to_string).collect(),
         })
     };
-    resources.iter().filter(plain).map(describe).collect()
+    resources.iter().filter(|resource| resource.is_plain()).map(describe).collect()
 }

@@ -1,12 +1,14 @@
 //! What the API server serves.
 //!
 //! Each watched group is described by asking the server for that group alone. The poll of all groups
-//! and the CRD watch only tell when to ask again.
+//! and the CRD watch only tell when to ask again. Before a verdict, an `inquiry` asks a server that is known to be well.
 
 mod crds;
 mod group;
+mod inquiry;
 mod listing;
 mod poll;
+mod resource;
 
 use std::{
     collections::BTreeMap,
@@ -19,13 +21,14 @@ pub(crate) use listing::NOT_INSTALLED;
 use parking_lot::Mutex;
 use poll::Catalog;
 
+use self::inquiry::Inquirer;
 use crate::{
     availability::Crds,
     base::{
         latest::{Follower, Latest},
         tasks::Tasks,
     },
-    server::{Fault, Transport},
+    server::{Fault, Transport, Witness},
 };
 
 /// The latest good poll, or the failure if none has been good; `None` before the first.
@@ -53,6 +56,7 @@ impl Known {
 
 pub(crate) struct Discovery {
     transport: Arc<Transport>,
+    inquirer: Arc<Inquirer>,
     tasks: Arc<Tasks>,
     interval: Duration,
     known: Mutex<Known>,
@@ -66,7 +70,9 @@ impl Discovery {
         interval: Duration,
         watch_crds: bool,
     ) -> Arc<Self> {
+        let witness = Witness::new(transport.clone()).into();
         let discovery = Arc::new(Self {
+            inquirer: Inquirer { transport: transport.clone(), witness, reads_crds: watch_crds }.into(),
             transport,
             tasks,
             interval,
@@ -87,10 +93,14 @@ impl Discovery {
         if let Some(group) = known.groups.get(name).and_then(Weak::upgrade) {
             return group;
         }
-        let group = FollowedGroup::start(name, self.transport.clone(), &self.tasks, self.interval);
+        let group = FollowedGroup::start(name, self.inquirer.clone(), &self.tasks, self.interval);
         known.tell_crds(&group);
         known.groups.insert(name.into(), Arc::downgrade(&group));
         group
+    }
+
+    pub fn witness(&self) -> &Arc<Witness> {
+        &self.inquirer.witness
     }
 
     pub fn catalog(&self) -> Follower<Polls> {

@@ -6,13 +6,17 @@ use std::{
 };
 
 use http::{HeaderValue, StatusCode, header};
-use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery};
+use kube::core::discovery::v2::ACCEPT_AGGREGATED_DISCOVERY_V2;
 use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
 use tokio::time::MissedTickBehavior;
 
-use super::{Discovery, listing::fingerprint};
+use super::{
+    Discovery,
+    resource::{Resource, items, text},
+};
 use crate::{
-    base::names::check_subdomain,
+    base::{names::check_subdomain, text::without_values},
     server::{Fault, Transport},
 };
 
@@ -40,54 +44,39 @@ impl Catalog {
     }
 
     fn parse(body: &[u8]) -> Result<Self, Fault> {
+        // Group by group, so that a large document is never in memory as a whole `Value`.
         #[derive(Deserialize)]
-        struct Named {
-            name: String,
+        struct Document<'a> {
+            #[serde(borrow)]
+            items: Option<Vec<&'a RawValue>>,
+            groups: Option<Vec<&'a RawValue>>,
         }
-        #[derive(Deserialize)]
-        struct Document {
-            items: Option<Vec<APIGroupDiscovery>>,
-            groups: Option<Vec<Named>>,
-        }
-        let undescribed =
-            |group: Named| (group.name, Summary { fingerprint: None, categories: BTreeSet::new() });
-        let mut groups: BTreeMap<_, _> = match Transport::json(body)? {
-            Document { items: Some(items), .. } => items.into_iter().map(summarise).collect(),
-            Document { groups: Some(groups), .. } => groups.into_iter().map(undescribed).collect(),
-            _ => return Err(Fault::Malformed("not a list of API groups".into())),
-        };
-        groups.retain(|name, _| check_subdomain(name).is_ok());
-        Ok(Self(groups))
+        let malformed = |why: String| Fault::Malformed(format!("not a list of API groups: {why}"));
+        let Document { items, groups } =
+            serde_json::from_slice(body).map_err(|error| malformed(without_values(&error)))?;
+        let summarise = if items.is_some() { summarise } else { name_alone };
+        let groups = items.or(groups).ok_or_else(|| malformed("it has no items".into()))?.into_iter();
+        let groups = groups.map(|group| summarise(&serde_json::from_str(group.get()).unwrap_or_default()));
+        Ok(Self(groups.filter(|(name, _)| check_subdomain(name).is_ok()).collect()))
     }
 }
 
-fn summarise(group: APIGroupDiscovery) -> (String, Summary) {
+/// From a server without aggregated discovery.
+fn name_alone(group: &Value) -> (String, Summary) {
+    (text(&group["name"]).into(), Summary { fingerprint: None, categories: BTreeSet::new() })
+}
+
+fn summarise(group: &Value) -> (String, Summary) {
     let mut summary = Summary { fingerprint: Some(0), categories: BTreeSet::new() };
-    for version in group.versions {
-        summary.fingerprint.take_if(|_| version.freshness.as_deref() == Some("Stale"));
-        for resource in version.resources {
-            // A resource that exists only to hold subresources has no kind.
-            let kind = resource.response_kind.and_then(|kind| kind.kind).filter(|kind| !kind.is_empty());
-            let (Some(sum), Some(kind), Some(plural)) = (&mut summary.fingerprint, kind, resource.resource)
-            else {
-                continue;
-            };
-            let (name, namespaced) = (
-                version.version.as_deref().unwrap_or_default(),
-                resource.scope.as_deref() == Some("Namespaced"),
-            );
-            *sum = sum.wrapping_add(fingerprint(
-                name,
-                &plural,
-                &kind,
-                namespaced,
-                resource.verbs.len(),
-                &resource.categories,
-            ));
-            summary.categories.extend(resource.categories);
+    for version in items(&group["versions"]) {
+        summary.fingerprint.take_if(|_| version["freshness"] == "Stale");
+        for resource in items(&version["resources"]).map(Resource::of_poll).filter(Resource::is_plain) {
+            let share = resource.fingerprint(text(&version["version"]));
+            summary.fingerprint = summary.fingerprint.map(|sum| sum.wrapping_add(share));
+            summary.categories.extend(resource.categories.into_iter().map(String::from));
         }
     }
-    (group.metadata.and_then(|metadata| metadata.name).unwrap_or_default(), summary)
+    (text(&group["metadata"]["name"]).into(), summary)
 }
 
 struct Polled {

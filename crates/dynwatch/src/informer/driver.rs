@@ -74,6 +74,7 @@ impl Driver {
         let (mut discovered, mut names) = (group.subscribe(kind.versions()), namespaces.follow());
         let (mut lanes, mut running) = (BTreeMap::<String, AbortHandle>::new(), FuturesUnordered::new());
         let (mut holders, mut retire_at) = (self.holders.follow(), None);
+        let mut indexing = std::pin::pin!(informer.keep_indexing());
         let mut cluster_scoped = !informer.view().stores.namespaced && *namespaces != Namespaces::All;
         loop {
             let (wanted, unknown) = wanted_lanes(&names.take(), cluster_scoped);
@@ -87,13 +88,12 @@ impl Driver {
                 set_lanes(informer, &wanted, unknown);
                 for (namespace, published) in &informer.view().lanes {
                     lanes.entry(namespace.clone()).or_insert_with(|| {
-                        let (transport, group) = (registry.transport.clone(), group.clone());
                         let lane = Lane::new(
                             informer.clone(),
                             namespace.clone(),
                             published.clone(),
-                            transport,
-                            group,
+                            registry.clone(),
+                            group.clone(),
                         );
                         let (lane, abort) = futures::future::abortable(Box::pin(lane.run()));
                         running.push(lane);
@@ -118,6 +118,7 @@ impl Driver {
                     retire_at = None;
                 }
                 Some(_) = running.next() => {}
+                () = &mut indexing => {}
             }
         }
     }

@@ -37,8 +37,7 @@ pub(crate) enum Event<'a> {
     /// Some lane's state has changed.
     Availability {
         view: &'a View,
-        /// A pass might now decide otherwise: `installed()` gives another answer, or the version or the
-        /// installation is another.
+        /// What `installed()` gives, the version or the installation has changed, so a pass might decide otherwise.
         new_answer: bool,
         /// The state of the watch as a whole has changed.
         new_state: bool,

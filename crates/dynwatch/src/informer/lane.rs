@@ -8,36 +8,51 @@ use std::{
 
 use futures::future::{BoxFuture, Fuse, FutureExt};
 
-use super::{Counters, Informer, LaneView, Namespaces, Origin, view::NOWHERE};
+use super::{
+    Counters, Informer, LaneView, Namespaces, Origin, Registry,
+    sink::Sink,
+    switch::{Lead, Switch},
+    view::NOWHERE,
+};
 use crate::{
     State,
-    availability::{Input, Machine, Order, Trouble},
-    base::{clock, clock::sleep_until, latest::Follower},
+    availability::{Input, Machine, Order},
+    base::{clock, clock::sleep_until, latest::Follower, skips::Skipped},
     cache::{Difference, Store},
     discovery::{FollowedGroup, GroupView},
-    server::{Delivery, Fault, Feed, Query, Report, Transport},
-    values::served::Served,
+    server::{Fault, Feed, Query, Report, Witness},
+    values::{served::Served, standing::Standing},
 };
 
 /// A watch with no namespaces cannot confirm a 404 by listing. It waits this long instead, in case discovery is only
 /// lagging.
 const NOWHERE_DOUBT: Duration = Duration::from_secs(3);
 
+type SwitchResult = (Box<Switch>, Result<(), (&'static str, Fault)>);
+
 pub(super) struct Lane {
     informer: Arc<Informer>,
     namespace: String,
-    transport: Arc<Transport>,
+    registry: Arc<Registry>,
     group: Arc<FollowedGroup>,
     machine: Machine,
     published: LaneView,
     store: Arc<Store>,
     /// Kept from one life to the next, so that a kind that flaps stays under its throttle.
     feed: Option<Feed>,
-    switch_to: Option<Arc<Served>>,
+    /// Both are set during a version switch.
+    switching: Fuse<BoxFuture<'static, SwitchResult>>,
+    lead: Option<Arc<Lead>>,
     /// The request of an [`Order::Confirm`]. It gives true on a 404.
     confirming: Fuse<BoxFuture<'static, bool>>,
     started: Instant,
     lives_on: bool,
+}
+
+/// What ends a spell of [`Lane::work`].
+enum News {
+    Orders(Vec<Order>),
+    CaughtUp(Box<Switch>),
 }
 
 impl Lane {
@@ -45,21 +60,22 @@ impl Lane {
         informer: Arc<Informer>,
         namespace: String,
         published: LaneView,
-        transport: Arc<Transport>,
+        registry: Arc<Registry>,
         group: Arc<FollowedGroup>,
     ) -> Self {
         Self {
             store: published.store.clone(),
             published,
-            machine: Machine::new(clock::now()),
+            machine: Machine::new(registry.verdict_delay, clock::now()),
             feed: None,
-            switch_to: None,
+            switching: Fuse::terminated(),
+            lead: None,
             confirming: Fuse::terminated(),
             started: clock::now(),
             lives_on: false,
             informer,
             namespace,
-            transport,
+            registry,
             group,
         }
     }
@@ -68,8 +84,13 @@ impl Lane {
         let mut discovered = self.group.subscribe(self.informer.identity.kind.versions());
         loop {
             let mut feed = self.feed.take();
-            let orders = self.work(&mut feed, &mut discovered).await;
+            let news = self.work(&mut feed, &mut discovered).await;
             self.feed = feed;
+            let orders = match news {
+                News::Orders(orders) => orders,
+                News::CaughtUp(switch) => self.complete(*switch),
+            };
+
             let mut removed = Vec::new();
             for order in orders {
                 removed.extend(self.obey(order));
@@ -92,25 +113,37 @@ impl Lane {
         }
     }
 
-    /// Runs the feed until it has news, or until a hint means that it has to do something else.
-    async fn work(&mut self, feed: &mut Option<Feed>, discovered: &mut Follower<GroupView>) -> Vec<Order> {
-        let sink = Sink {
+    fn step(&mut self, input: Input) -> Vec<Order> {
+        self.machine.step(input, self.store.len(None) > 0, clock::now())
+    }
+
+    fn sink(&self) -> Sink {
+        Sink {
             informer: self.informer.clone(),
             store: self.store.clone(),
             announced: self.published.state().is_readable(),
             relisting: self.machine.status().0 != State::Syncing,
-        };
-        let job = match self.machine.served() {
-            None => Job::Idle,
-            Some(_) if self.namespace == NOWHERE => match (self.switch_to.take(), self.machine.status().0) {
-                (Some(served), _) => return self.machine.step(Input::Switched(served), clock::now()),
-                (None, State::Ready | State::Terminating) => Job::Idle,
-                (None, _) => return self.machine.step(Input::Watching, clock::now()),
-            },
-            Some(_) => self.switch_to.as_ref().map_or(Job::Step, |served| Job::Switch(self.query(served))),
-        };
-        let mut job = pin!(job.run(feed.as_mut(), sink));
+            lead: self.lead.clone(),
+        }
+    }
+
+    /// Runs the feed until it has news, or until a hint means that it has to do something else.
+    async fn work(&mut self, feed: &mut Option<Feed>, discovered: &mut Follower<GroupView>) -> News {
+        let (state, is_nowhere) = (self.machine.status().0, self.namespace == NOWHERE);
+        let is_fed = self.machine.served().is_some() && !is_nowhere;
+        let mut job = pin!(step_feed(
+            feed.as_mut().filter(|_| is_fed),
+            self.sink(),
+            (state != State::Forbidden).then(|| self.registry.discovery.witness().clone()),
+        ));
         loop {
+            // A lane without namespaces has nothing to list, so it is as good as watching while its kind is served.
+            if is_nowhere
+                && self.machine.is_in_discovery()
+                && !matches!(self.machine.status().0, State::Ready | State::Terminating)
+            {
+                return News::Orders(self.step(Input::Watching));
+            }
             let (input, job_is_over) = tokio::select! {
                 biased;
                 () = discovered.changed() => match self.lookup(&discovered.take()) {
@@ -118,29 +151,79 @@ impl Lane {
                     None => continue,
                 },
                 true = &mut self.confirming => (Input::NotFound, true),
+                (switch, result) = &mut self.switching => match result {
+                    Ok(()) => return News::CaughtUp(switch),
+                    Err((verb, fault)) => (self.retry(switch, verb, &fault), false),
+                },
                 () = sleep_until(self.machine.deadline()) => (Input::Timer, false),
                 // Last, because a busy watch is always ready.
                 input = &mut job => (input, true),
             };
-            if matches!(input, Input::Switched(_) | Input::SwitchFailed(_)) {
-                self.switch_to = None;
+            let is_lost = matches!(input, Input::NotFound);
+            let mut orders = self.step(input);
+            if let Some(lead) = self.lead.as_ref().filter(|_| orders.contains(&Order::Relist)) {
+                // The schema may have changed under the new version's list too.
+                lead.lose_track();
             }
             // An open watch can outlive its resource, so a 404 from anywhere ends it.
-            let mut orders = Vec::from_iter(matches!(input, Input::NotFound).then_some(Order::Relist));
-            orders.extend(self.machine.step(input, clock::now()));
-
-            if job_is_over
-                || self.has_leftovers()
-                || orders.iter().any(|order| !matches!(order, Order::Probe | Order::Confirm))
-            {
-                return orders;
+            orders.splice(0..0, is_lost.then_some(Order::Relist));
+            let leaves_feed_alone =
+                |order: &Order| matches!(order, Order::Probe | Order::Confirm | Order::Inquire);
+            if job_is_over || self.has_leftovers() || !orders.iter().all(leaves_feed_alone) {
+                return News::Orders(orders);
             }
             orders.into_iter().for_each(|order| _ = self.obey(order));
             self.publish();
         }
     }
 
-    /// The objects were carried over a panic, and their kind has gone meanwhile.
+    /// Drops any switch and confirmation that are under way, and begins a switch to `target` if there is one.
+    fn switch_to(&mut self, target: Option<Arc<Served>>) {
+        (self.switching, self.lead, self.confirming) = (Fuse::terminated(), None, Fuse::terminated());
+        if let Some(served) = target {
+            let feed = Feed::new(self.registry.transport.clone(), self.query(&served));
+            let switch = Switch::new(feed, self.lead.insert(Arc::default()).clone());
+            self.go_on_with(switch);
+        }
+    }
+
+    fn go_on_with(&mut self, mut switch: Box<Switch>) {
+        let is_nowhere = self.namespace == NOWHERE;
+        let running = async move {
+            let result = if is_nowhere { Ok(()) } else { switch.run().await };
+            (switch, result)
+        };
+        self.switching = running.boxed().fuse();
+    }
+
+    fn retry(&mut self, switch: Box<Switch>, verb: &str, fault: &Fault) -> Input {
+        let query = &switch.feed().query;
+        let why = format!("{}, in version {}", explain(verb, query, fault), query.served.version);
+        // A 404 is routine: discovery can be ahead of the version, or behind it.
+        if !fault.is_not_found() {
+            let line = || {
+                format!(
+                    "staying with the version being watched: {} fails in {}",
+                    query.served.resource(),
+                    query.served.version
+                )
+            };
+            self.registry.tasks.skips.note(Skipped::VersionSwitch, 1, line);
+        }
+        self.go_on_with(switch);
+        Input::SwitchFailed(why)
+    }
+
+    fn complete(&mut self, switch: Switch) -> Vec<Order> {
+        self.switch_to(None);
+        let (served, mut changes) = (switch.feed().query.served.clone(), Vec::new());
+        self.feed = Some(switch.swap_into(&self.store, &mut changes));
+        self.informer.indexing_due.notify_one();
+        self.sink().tell(&mut changes);
+        self.step(Input::Switched(served))
+    }
+
+    /// The kind is absent, but the store still holds objects from before a panic.
     fn has_leftovers(&self) -> bool {
         self.machine.status().0 == State::Absent && self.store.len(None) > 0
     }
@@ -152,7 +235,7 @@ impl Lane {
             self.informer.identity.namespaces == Namespaces::All
                 || served.namespaced != self.namespace.is_empty()
         };
-        lookup.served.first().is_none_or(fits).then_some(Input::Lookup(lookup))
+        lookup.served.first().is_none_or(fits).then(|| Input::Lookup(lookup.into()))
     }
 
     fn query(&self, served: &Arc<Served>) -> Query {
@@ -164,8 +247,10 @@ impl Lane {
     fn obey(&mut self, order: Order) -> Option<(Arc<Store>, Origin)> {
         match order {
             Order::Probe => self.group.refresh(),
+            Order::Inquire => self.group.inquire(self.machine.served().map(|served| served.plural.as_str())),
             Order::Confirm => {
-                let (query, transport) = (self.query(self.machine.served()?), self.transport.clone());
+                let (query, transport) =
+                    (self.query(self.machine.served()?), self.registry.transport.clone());
                 let confirming = async move {
                     if query.namespace == NOWHERE {
                         tokio::time::sleep(NOWHERE_DOUBT).await;
@@ -179,19 +264,22 @@ impl Lane {
             }
             Order::Relist => self.feed.as_mut()?.relist(),
             Order::Retry => self.feed.as_mut()?.forgive(),
-            Order::Switch(served) => (self.switch_to, self.confirming) = (Some(served), Fuse::terminated()),
+            Order::Switch(target) => self.switch_to(target),
             Order::Start(served) => {
                 Counters::count(&self.informer.counters.starts);
-                (self.switch_to, self.confirming, self.started) = (None, Fuse::terminated(), clock::now());
+                self.switch_to(None);
+                self.started = clock::now();
                 let query = self.query(&served);
-                let feed = self.feed.get_or_insert_with(|| Feed::new(self.transport.clone(), query.clone()));
+                let feed = self
+                    .feed
+                    .get_or_insert_with(|| Feed::new(self.registry.transport.clone(), query.clone()));
                 feed.query = query;
                 feed.relist();
                 feed.forgive();
             }
             Order::Stop { deleted } => {
                 self.lives_on = !deleted;
-                (self.switch_to, self.confirming) = (None, Fuse::terminated());
+                self.switch_to(None);
                 self.feed.as_mut()?.relist();
                 return Some((
                     std::mem::take(&mut self.store),
@@ -226,7 +314,7 @@ impl Lane {
             return;
         }
         if now.availability.differs_from(&before.availability) {
-            self.informer.log(&self.namespace, &before.availability, &now.availability);
+            self.registry.state_log.changed(&self.namespace, &before.availability, &now.availability);
         }
         let answer = |lane: &LaneView| {
             let which = lane
@@ -236,11 +324,12 @@ impl Lane {
             (lane.state().installed(), which)
         };
         let became_readable = state.is_readable() && !before.state().is_readable();
-        self.informer.index_stores([&now].into_iter().filter(|_| became_readable));
         self.informer.publish(|view| {
             view.lanes.insert(self.namespace.clone(), now.clone());
             changed.then(|| answer(&now) != answer(&before))
         });
+        // From the start, so that a list is indexed page by page.
+        self.informer.add_indexes_to(&self.store);
         self.published = now;
         if became_readable {
             if before.state() == State::Syncing {
@@ -254,88 +343,40 @@ impl Lane {
     }
 }
 
-enum Job {
-    Idle,
-    Step,
-    Switch(Query),
-}
-
-/// Where the feed's objects go.
-struct Sink {
-    informer: Arc<Informer>,
-    store: Arc<Store>,
-    /// Until the lane can be read, only removals are told; the rest is replayed when it can.
-    announced: bool,
-    relisting: bool,
-}
-
-impl Sink {
-    fn take(&self, delivery: Delivery<'_>, changes: &mut Vec<Difference>) {
-        match delivery {
-            Delivery::ListStarted => self.store.begin_list(),
-            Delivery::Page(records) => self.store.page(records, changes),
-            Delivery::ListEnded(version) => {
-                if self.relisting {
-                    Counters::count(&self.informer.counters.relists);
-                }
-                self.store.end_list(version, changes);
-            }
-            Delivery::Changed(record) => self.store.event(record, true, changes),
-            Delivery::Deleted(record) => self.store.event(record, false, changes),
-            Delivery::Bookmark(version) => self.store.bookmark(version),
+/// One step of the feed, if there is one to run. A 403 is put to the `witness`; without one it is believed already.
+async fn step_feed(feed: Option<&mut Feed>, sink: Sink, witness: Option<Arc<Witness>>) -> Input {
+    let (Some(feed), mut changes) = (feed, Vec::new()) else { return std::future::pending().await };
+    match feed.step(&mut |delivery| sink.take(delivery, &mut changes)).await {
+        Report::Listed => Input::Listed,
+        Report::Watching => Input::Watching,
+        Report::EndedEarly => Input::EndedEarly,
+        Report::Nothing => Input::Closed,
+        Report::Failed { fault, .. } if fault.is_not_found() => Input::NotFound,
+        Report::Failed { verb, fault } if fault.code() == Some(403) => {
+            let standing = match &witness {
+                Some(witness) => Box::pin(feed.query.confirm_refusal(witness, verb)).await,
+                None => Some(Standing::Well),
+            };
+            let standing =
+                standing.unwrap_or_else(|| Standing::Unwell("a second try was not refused".into()));
+            Input::Refused(explain(verb, &feed.query, &fault), standing)
         }
-        self.tell(changes);
-    }
-
-    fn tell(&self, changes: &mut Vec<Difference>) {
-        self.informer
-            .tell(changes.drain(..).filter(|change| self.announced || change.new.is_none()), Origin::Changed);
+        Report::Failed { verb: "list", fault } => Input::ListFailed(explain("list", &feed.query, &fault)),
+        Report::Failed { verb, fault } => Input::WatchFailed(explain(verb, &feed.query, &fault)),
     }
 }
 
-impl Job {
-    async fn run(self, feed: Option<&mut Feed>, sink: Sink) -> Input {
-        let mut changes = Vec::new();
-        match (self, feed) {
-            (Self::Step, Some(feed)) => {
-                match feed.step(&mut |delivery| sink.take(delivery, &mut changes)).await {
-                    Report::Listed => Input::Listed,
-                    Report::Watching => Input::Watching,
-                    Report::EndedEarly => Input::EndedEarly,
-                    Report::Failed { fault, .. } if fault.is_not_found() => Input::NotFound,
-                    Report::Failed { verb, fault } => Input::Failed(trouble(verb, &feed.query, &fault)),
-                    Report::Nothing => Input::Timer,
-                }
-            }
-            // The old watch is not read meanwhile. If it got ahead of the list, the swap would undo its events.
-            (Self::Switch(query), Some(feed)) => {
-                sink.store.begin_list();
-                match feed.switch(query.clone()).await {
-                    Ok((records, version)) => {
-                        sink.store.swap(records, &version, &mut changes);
-                        sink.tell(&mut changes);
-                        Input::Switched(query.served)
-                    }
-                    Err(fault) => Input::SwitchFailed(trouble("list", &query, &fault)),
-                }
-            }
-            _ => std::future::pending().await,
-        }
-    }
-}
-
-fn trouble(verb: &str, query: &Query, fault: &Fault) -> Trouble {
-    let (forbidden, resource) = (fault.code() == Some(403), query.served.resource());
+fn explain(verb: &str, query: &Query, fault: &Fault) -> String {
+    let resource = query.served.resource();
     let place = match query.namespace.as_str() {
         "" if query.served.namespaced => "in all namespaces".into(),
         "" => "at cluster scope".into(),
         namespace => format!("in namespace {namespace}"),
     };
-    let message = match forbidden {
-        true => {
+    match fault.code() {
+        Some(403) => {
             format!("grant the verb {verb} on {resource} {place} (a watch needs list and watch); {fault}")
         }
-        false => format!("cannot {verb} {resource} {place}: {fault}"),
-    };
-    Trouble { forbidden, message }
+        _ => format!("cannot {verb} {resource} {place}: {fault}"),
+    }
 }

@@ -1,7 +1,8 @@
 //! Keeps the cache of one watch in step with the server, as its kind comes and goes.
 //!
 //! The `registry` gives equal watches one informer. An informer has a `lane` per namespace, or one for all, each
-//! with its own state and backoff. The `driver` is the task that runs those lanes. They publish a `View` for
+//! with its own state and backoff. The `driver` is the task that runs those lanes. A lane's feed fills its store through a `sink`, and a
+//! `switch` moves it to another version. Lanes publish a `View` for
 //! readers, and tell listeners of each `event`.
 
 mod driver;
@@ -10,6 +11,9 @@ mod lane;
 mod listeners;
 mod namespaces;
 mod registry;
+mod sink;
+mod state_log;
+mod switch;
 mod view;
 
 use std::sync::{
@@ -23,15 +27,15 @@ pub use namespaces::NamespaceSet;
 pub(crate) use namespaces::{NamespaceNames, Namespaces};
 use parking_lot::Mutex;
 pub(crate) use registry::{Identity, InformerGuard, Registry};
+use tokio::sync::Notify;
 pub(crate) use view::{LaneView, View};
 
 use crate::{
-    Availability, State,
     base::{
         latest::{Follower, Latest},
         panics::Panics,
     },
-    cache::{Difference, Index},
+    cache::{Difference, Index, Store},
 };
 
 /// What the metrics report.
@@ -55,6 +59,8 @@ pub(crate) struct Informer {
     /// Held while the view changes and listeners are told, so that they hear changes in order.
     publishing: Mutex<()>,
     indexes: Mutex<Vec<Weak<Index>>>,
+    /// Some store may have objects that are still to be indexed.
+    indexing_due: Notify,
 }
 
 impl Informer {
@@ -70,6 +76,7 @@ impl Informer {
             listeners: Listeners::default(),
             publishing: Mutex::default(),
             indexes: Mutex::default(),
+            indexing_due: Notify::new(),
         }
     }
 
@@ -85,16 +92,32 @@ impl Informer {
         self.view.follow()
     }
 
+    /// Objects that are cached already are indexed in the background.
     pub fn add_index(&self, index: &Arc<Index>) {
-        self.indexes.lock().push(Arc::downgrade(index));
-        self.index_stores(self.view().lanes.values());
+        let mut indexes = self.indexes.lock();
+        indexes.retain(|known| known.strong_count() > 0 && !std::ptr::eq(known.as_ptr(), &**index));
+        indexes.push(Arc::downgrade(index));
+        drop(indexes);
+        self.view().lanes.values().for_each(|lane| self.add_indexes_to(&lane.store));
     }
 
-    fn index_stores<'a>(&self, lanes: impl Iterator<Item = &'a LaneView>) {
-        let mut indexes = self.indexes.lock();
-        indexes.retain(|index| index.strong_count() > 0);
-        for lane in lanes {
-            indexes.iter().filter_map(Weak::upgrade).for_each(|index| lane.store.add_index(&index));
+    fn add_indexes_to(&self, store: &Store) {
+        let indexes = Vec::from_iter(self.indexes.lock().iter().filter_map(Weak::upgrade));
+        for index in &indexes {
+            store.add_index(index);
+            self.indexing_due.notify_one();
+        }
+    }
+
+    /// Works a little at a time, so that events and reads go on. It never ends.
+    async fn keep_indexing(&self) {
+        loop {
+            self.indexing_due.notified().await;
+            for lane in self.view().lanes.values() {
+                while lane.store.index_some() {
+                    tokio::task::yield_now().await;
+                }
+            }
         }
     }
 
@@ -166,20 +189,6 @@ impl Informer {
             view.stopped = true;
             Some(false)
         });
-    }
-
-    fn log(&self, namespace: &str, before: &Availability, now: &Availability) {
-        let namespace = Some(namespace).filter(|name| !matches!(*name, "" | view::NOWHERE));
-        let (kind, version, state) = (now.kind(), now.version(), now.state());
-        let detail = if now.message().is_empty() { String::new() } else { format!(": {}", now.message()) };
-        // A kind missing from a group that is served may be a typo.
-        let plain_absence = state == State::Absent && now.message() == crate::discovery::NOT_INSTALLED;
-        if matches!(state, State::Stale | State::Forbidden | State::Failing | State::Absent) && !plain_absence
-        {
-            tracing::warn!(namespace, version, was = %before.state(), "{kind} is {state}{detail}");
-        } else {
-            tracing::info!(namespace, version, was = %before.state(), "{kind} is {state}{detail}");
-        }
     }
 }
 

@@ -1,12 +1,13 @@
 //! Shares informers between equal watches.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use dashmap::DashMap;
 
 use super::{
     Informer, Namespaces,
     driver::{self, Driver},
+    state_log::StateLog,
 };
 use crate::{
     Kind,
@@ -47,6 +48,9 @@ pub(crate) struct Registry {
     pub transport: Arc<Transport>,
     pub tasks: Arc<Tasks>,
     pub discovery: Arc<Discovery>,
+    /// How long evidence that is no proof must last.
+    pub(super) verdict_delay: Duration,
+    pub(super) state_log: Arc<StateLog>,
     informers: DashMap<Identity, Shared>,
     observer: Observer,
 }
@@ -56,9 +60,19 @@ impl Registry {
         transport: Arc<Transport>,
         tasks: Arc<Tasks>,
         discovery: Arc<Discovery>,
+        verdict_delay: Duration,
         observer: Observer,
     ) -> Arc<Self> {
-        Arc::new(Self { transport, tasks, discovery, informers: DashMap::new(), observer })
+        let state_log = StateLog::start(&tasks);
+        Arc::new(Self {
+            transport,
+            tasks,
+            discovery,
+            verdict_delay,
+            state_log,
+            informers: DashMap::new(),
+            observer,
+        })
     }
 
     pub fn hold(self: &Arc<Self>, identity: Identity) -> InformerGuard {

@@ -148,7 +148,9 @@ impl Campaign {
         let result = self.try_to_hold().await;
         // Losing a race for the Lease is how elections work.
         let fault = result.err().filter(|fault| fault.code() != Some(409));
-        let not_before = clock::now() + fault.as_ref().map_or(Duration::ZERO, Fault::retry_after);
+        // Not on a 5xx: a starting server asks for 5 s and is ready much sooner, and the wait could cost the Lease.
+        let throttled = fault.as_ref().filter(|fault| fault.is_throttling());
+        let not_before = clock::now() + throttled.map_or(Duration::ZERO, Fault::retry_after);
         let mut health = self.election.health.lock();
         if let Some(fault) = fault.as_ref().filter(|_| health.fault.is_none()) {
             tracing::warn!(

@@ -51,6 +51,7 @@ pub struct ManagerBuilder {
     name: String,
     poll_interval: Duration,
     watch_crds: bool,
+    verdict_delay: Duration,
     limits: Limits,
     concurrency: usize,
     start_timeout: Duration,
@@ -65,6 +66,7 @@ impl ManagerBuilder {
             name: name.trim().into(),
             poll_interval: Duration::from_secs(2),
             watch_crds: true,
+            verdict_delay: Duration::from_secs(60),
             limits: Limits {
                 request_timeout: Duration::from_secs(30),
                 watch_timeout: Duration::from_secs(120),
@@ -88,6 +90,16 @@ impl ManagerBuilder {
     /// right to, the manager says so once and relies on polling.
     pub fn watch_crds(mut self, enabled: bool) -> Self {
         self.watch_crds = enabled;
+        self
+    }
+
+    /// How long a kind must seem absent or forbidden before that is believed without proof: up to a day, and 60 s by
+    /// default. Its watch is `Stale` meanwhile.
+    ///
+    /// There is no proof if `/readyz` is closed to the operator, or if a kind goes without its objects being deleted, as an
+    /// aggregated API does. Rights on CRDs give proof for custom resources in both cases.
+    pub fn verdict_delay(mut self, delay: Duration) -> Self {
+        self.verdict_delay = delay;
         self
     }
 
@@ -146,6 +158,7 @@ impl ManagerBuilder {
         let tick = Duration::from_millis(10);
         for (what, value, least) in [
             ("poll interval", self.poll_interval, tick),
+            ("verdict delay", self.verdict_delay, Duration::ZERO),
             ("request time-out", self.limits.request_timeout, tick),
             ("watch time-out", self.limits.watch_timeout, Duration::from_secs(2)),
         ] {
@@ -186,8 +199,8 @@ impl ManagerBuilder {
             .map(|options| options.resolve(&self.name, client.default_namespace()))
             .transpose()?
             .map(Arc::new);
-        let (transport, tasks) =
-            (Arc::new(Transport::new(client.clone(), self.limits)), Arc::new(Tasks::new()));
+        let tasks = Arc::new(Tasks::new());
+        let transport = Arc::new(Transport::new(client.clone(), self.limits, tasks.skips.clone()));
         let discovery =
             Discovery::start(transport.clone(), tasks.clone(), self.poll_interval, self.watch_crds);
         let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);
@@ -196,6 +209,7 @@ impl ManagerBuilder {
             transport.clone(),
             tasks,
             discovery,
+            self.verdict_delay,
             Box::new(move |informer| wake_parked(&waker, informer)),
         );
         let gate = Arc::new(if election.is_some() { Gate::Until(None.into()) } else { Gate::NoElection });

@@ -36,6 +36,7 @@ impl Core {
         }
         self.runtime.registry.informers().iter().for_each(|informer| report(&mut scrape, informer));
         self.runtime.registry.tasks.panics.report(&mut scrape);
+        self.runtime.registry.tasks.skips.report(&mut scrape);
         scrape.into_text()
     }
 }

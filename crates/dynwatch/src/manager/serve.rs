@@ -1,19 +1,27 @@
 //! The HTTP endpoints.
 
 use std::{
+    collections::BTreeMap,
     convert::Infallible,
     io,
     net::{SocketAddr, TcpListener},
     time::Duration,
 };
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{
+    FutureExt, StreamExt,
+    future::{AbortHandle, abortable},
+    stream::FuturesUnordered,
+};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
 use super::{Core, Manager, NotReady};
+use crate::base::skips::Skipped;
 
-const MAX_CONNECTIONS: usize = 256;
+/// Past this, the oldest connection is closed. Waiting for a free place would let idle clients delay a probe.
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Each connection serves one request, so a slow client cannot hold a place for longer.
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const TASK: &str = "the HTTP server";
@@ -30,7 +38,8 @@ impl Manager {
     /// | `/metrics` | [`Self::metrics`] |
     /// | `/debug/watches` | [`Self::watch_statuses`] as JSON |
     ///
-    /// Nobody is authenticated, so keep the port inside the cluster.
+    /// Nobody is authenticated, so keep the port inside the cluster. A connection gets one request of up to 16 KiB, and
+    /// 10 s. With 64 open, a new one closes the oldest.
     ///
     /// # Errors
     /// If the address cannot be bound.
@@ -56,23 +65,37 @@ async fn supervise(listener: &tokio::net::TcpListener, core: &Core) {
 }
 
 async fn accept(listener: &tokio::net::TcpListener, core: &Core) {
-    let mut connections = FuturesUnordered::new();
-    loop {
+    // The handles are by number, so the first is the oldest.
+    let (mut connections, mut open) = (FuturesUnordered::new(), BTreeMap::<u64, AbortHandle>::new());
+    for number in 0.. {
         tokio::select! {
             biased;
-            Some(_) = connections.next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+            Some(ended) = connections.next() => drop(open.remove(&ended)),
+            accepted = listener.accept() => match accepted {
                 Ok((stream, _)) => {
-                    let service = hyper::service::service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(core, &request))));
-                    let mut server = hyper::server::conn::http1::Builder::new();
-                    let serving = server.timer(TokioTimer::new()).keep_alive(false).serve_connection(TokioIo::new(stream), service);
-                    connections.push(tokio::time::timeout(CONNECTION_TIME, serving));
+                    if let Some((_, oldest)) = (open.len() >= MAX_CONNECTIONS).then(|| open.pop_first()).flatten() {
+                        oldest.abort();
+                        let line = || format!("more than {MAX_CONNECTIONS} HTTP connections are open, so the oldest are closed");
+                        core.runtime.registry.tasks.skips.note(Skipped::Connection, 1, line);
+                    }
+                    let (serving, abort) = abortable(serve_one(stream, core));
+                    open.insert(number, abort);
+                    connections.push(serving.map(move |_| number));
                 }
                 // Out of file descriptors, most likely, which trying at once would not mend.
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             },
         }
     }
+}
+
+async fn serve_one(stream: tokio::net::TcpStream, core: &Core) {
+    let service =
+        hyper::service::service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(core, &request))));
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server.timer(TokioTimer::new()).keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
+    let _ =
+        tokio::time::timeout(CONNECTION_TIME, server.serve_connection(TokioIo::new(stream), service)).await;
 }
 
 fn answer<B>(core: &Core, request: &Request<B>) -> Response<String> {

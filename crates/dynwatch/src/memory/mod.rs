@@ -3,9 +3,9 @@
 //! Events and passes meet here and nowhere else. An event notes what it saw through [`Memories`], and a pass borrows
 //! an object's [`Memory`] through a [`Loan`].
 //!
-//! **One rule drops it: a memory lasts while its object is cached, or its deletion has yet to be handled.** A removal
-//! from the cache wipes it at once, so a namesake starts afresh. A pass that is running then goes on with a memory
-//! that nobody else sees. An object with nothing to remember costs nothing.
+//! **One rule drops it: a memory lasts while its object is cached.** A removal from the cache wipes it at once, so a
+//! namesake starts afresh, and a pass that is running goes on with a memory that nobody else sees. The passes that
+//! handle the deletion get a new one, until they are done. An object with nothing to remember costs nothing.
 //!
 //! To remember something new, add a field to [`Memory`], and to its `is_empty`.
 

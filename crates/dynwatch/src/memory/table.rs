@@ -109,7 +109,7 @@ impl<K: Clone + Eq + Hash> Table<K> {
         let entry = self.entries.get_mut(key);
         if let Some(entry) = entry.filter(|entry| entry.deletion == Some(number)) {
             entry.deletion = None;
-            // What is remembered is of the deleted object. A pass decides on that as it gives its loan back.
+            // The memory goes too, unless a new object has the name, or it is on loan and `give_back` decides.
             entry.memory.take_if(|_| entry.loans == 0 && !entry.never_reconciled);
             self.deletions -= 1;
             self.droppable.remove(&number);

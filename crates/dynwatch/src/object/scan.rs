@@ -28,6 +28,9 @@ pub(crate) enum WatchEvent {
 #[derive(Debug)]
 pub(crate) struct Page {
     pub records: Vec<Record>,
+    /// Items that could not be told from others, because they have no name.
+    pub skipped: usize,
+    /// Empty if the server gives none, as for OpenShift's Projects.
     pub resource_version: String,
     /// The continue token; empty on the last page.
     pub next: String,
@@ -113,13 +116,17 @@ impl Scanner {
 
     fn finish(&mut self) -> Result<Record, String> {
         let mut spans = self.spans;
-        for span in [&mut spans.namespace, &mut spans.name, &mut spans.uid, &mut spans.resource_version] {
+        for span in [&mut spans.namespace, &mut spans.name] {
             *span = self.plain(*span)?;
+        }
+        for span in [&mut spans.uid, &mut spans.resource_version] {
+            *span = self.plain(*span).unwrap_or_default();
         }
         if spans.name.of(&self.text).is_empty() {
             return Err("an object has no name".into());
         }
-        let mut owners = self.referenced_owners(spans.namespace)?;
+        // Like the garbage collector, we can do nothing with references that lack a part.
+        let mut owners = self.referenced_owners(spans.namespace).unwrap_or_default();
         // Controllers copy annotations down, as from a Deployment to its ReplicaSets.
         if owners.iter().all(|owner| owner.link != Link::Controller) {
             owners.extend(self.annotated_owner());
@@ -229,6 +236,11 @@ impl<'de> Visitor<'de> for Body<'_> {
         f.write_str("an object")
     }
 
+    fn visit_unit<E>(self) -> Result<(), E> {
+        self.0.begin();
+        Ok(())
+    }
+
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         let scanner = self.0;
         scanner.begin();
@@ -253,6 +265,10 @@ impl<'de> Visitor<'de> for Metadata<'_> {
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("metadata")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
@@ -321,26 +337,26 @@ impl<'de> Visitor<'de> for List<'_> {
         while let Some(key) = map.next_key::<Cow<'_, str>>()? {
             match &*key {
                 "items" => items = Some(map.next_value_seed(Seed(Items(self.0)))?),
-                "metadata" => metadata = map.next_value()?,
+                "metadata" => metadata = map.next_value::<Option<_>>()?.unwrap_or_default(),
                 _ => _ = map.next_value::<IgnoredAny>()?,
             }
         }
         // Any JSON object would otherwise pass for an empty list.
-        let records = items.ok_or_else(|| A::Error::missing_field("items"))?;
-        let resource_version = (metadata.resource_version.filter(|version| !version.is_empty()))
-            .ok_or_else(|| A::Error::missing_field("resourceVersion"))?;
-        Ok(records.map(|records| Page {
-            records,
-            resource_version,
-            next: metadata.continue_.unwrap_or_default(),
-        }))
+        let (records, skipped) = items.ok_or_else(|| A::Error::missing_field("items"))?;
+        if records.is_empty() && skipped > 0 {
+            return Ok(Err("no item of the list has a name".into()));
+        }
+        let (resource_version, next) =
+            (metadata.resource_version.unwrap_or_default(), metadata.continue_.unwrap_or_default());
+        Ok(Ok(Page { records, skipped, resource_version, next }))
     }
 }
 
 struct Items<'a>(&'a mut Scanner);
 
 impl<'de> Visitor<'de> for Items<'_> {
-    type Value = Result<Vec<Record>, String>;
+    /// The records, and how many items were skipped.
+    type Value = (Vec<Record>, usize);
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a list of objects")
@@ -348,18 +364,18 @@ impl<'de> Visitor<'de> for Items<'_> {
 
     /// Go writes an empty list as `null`.
     fn visit_unit<E>(self) -> Result<Self::Value, E> {
-        Ok(Ok(Vec::new()))
+        Ok((Vec::new(), 0))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        let mut records = Ok(Vec::new());
+        let (mut records, mut skipped) = (Vec::new(), 0);
         while items.next_element_seed(Seed(Body(self.0)))?.is_some() {
-            records = records.and_then(|mut records: Vec<_>| {
-                records.push(self.0.finish()?);
-                Ok(records)
-            });
+            match self.0.finish() {
+                Ok(record) => records.push(record),
+                Err(_) => skipped += 1,
+            }
         }
-        Ok(records)
+        Ok((records, skipped))
     }
 }
 
@@ -408,7 +424,8 @@ mod tests {
     #[test]
     fn only_a_real_list_reads_as_empty() {
         let mut scanner = Scanner::new(&widgets("v1"), false);
-        for text in ["{}", "[]", "null", "<html>", r#"{"items":[]}"#, r#"{"kind":"Status","metadata":{}}"#] {
+        for text in ["{}", "[]", "null", "<html>", r#"{"items":[{}]}"#, r#"{"kind":"Status","metadata":{}}"#]
+        {
             assert!(scanner.page(text.as_bytes()).is_err(), "{text}");
         }
         assert!(

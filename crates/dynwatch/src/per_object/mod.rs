@@ -49,6 +49,8 @@ pub struct Controller<K> {
     mappers: Vec<(ErasedSource, Mapper)>,
     filters: Vec<(ErasedSource, Filter)>,
     streams: Vec<BoxStream<'static, Key>>,
+    /// Over the primary, one for each call of `references`.
+    indexes: Vec<Arc<Index>>,
     reconciles: PhantomData<fn() -> K>,
 }
 
@@ -68,6 +70,7 @@ impl<K: Decodable> Controller<K> {
             mappers: Vec::new(),
             filters: Vec::new(),
             streams: Vec::new(),
+            indexes: Vec::new(),
             reconciles: PhantomData,
         }
     }
@@ -117,7 +120,7 @@ impl<K: Decodable> Controller<K> {
     /// # }
     /// ```
     pub fn references<C, Keys>(
-        self,
+        mut self,
         watch: &impl Source<C>,
         referred: impl Fn(&K) -> Keys + Send + Sync + 'static,
     ) -> Self
@@ -127,10 +130,7 @@ impl<K: Decodable> Controller<K> {
         let values = move |object: &K| referred(object).into_iter().map(|key| key.to_string());
         let primary = self.primary.clone();
         let index = Arc::new(Index::new("references".into(), indexer(values), primary.panics().clone()));
-        // A set's members, which are not known yet, are indexed on first use instead.
-        if let ErasedSource::One(handle) = &primary {
-            handle.informer().add_index(&index);
-        }
+        self.indexes.push(index.clone());
         self.watches(watch, move |changed| {
             let (value, mut referrers) = (changed.key().to_string(), Vec::new());
             for view in primary.members().iter().map(|handle| handle.view()) {
@@ -192,7 +192,7 @@ impl<K: Decodable> Controller<K> {
     }
 
     pub(crate) fn attach(self, runtime: &Runtime, reconciler: impl Reconciler<K>) -> Attached {
-        let Self { settings, primary, mappers, filters, streams, .. } = self;
+        let Self { settings, primary, mappers, filters, streams, indexes, .. } = self;
         let controller = runtime.dispatcher.add_controller(settings.concurrency, |id| {
             let controller = ControllerState::new(runtime, settings, id, vec![primary.clone()]);
             (
@@ -201,7 +201,7 @@ impl<K: Decodable> Controller<K> {
                 controller,
             )
         });
-        let triggers = Arc::new(Triggers::new(controller.clone(), primary, mappers, filters));
+        let triggers = Arc::new(Triggers::new(controller.clone(), primary, mappers, filters, indexes));
         Attached {
             controller,
             _listening: triggers.listen(),

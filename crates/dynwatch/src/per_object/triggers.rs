@@ -11,6 +11,7 @@ use crate::{
         clock::{self, after, sleep_until},
         random::HashSet,
     },
+    cache::Index,
     controller::{ControllerState, Role, Settings, lacking},
     informer::{Event, Origin, Subscription, View},
     object::{Link, NamedOwner, Record},
@@ -30,6 +31,8 @@ pub(super) struct Triggers {
     family: Vec<ErasedSource>,
     mappers: Vec<(ErasedSource, Mapper)>,
     filters: Vec<(ErasedSource, Filter)>,
+    /// For each member of the primary, so that no mapper has to build one.
+    indexes: Vec<Arc<Index>>,
     /// A watch's answer has changed, so every object is due.
     all_due: Notify,
 }
@@ -40,15 +43,17 @@ impl Triggers {
         primary: ErasedSource,
         mappers: Vec<(ErasedSource, Mapper)>,
         filters: Vec<(ErasedSource, Filter)>,
+        indexes: Vec<Arc<Index>>,
     ) -> Self {
         let family = Settings::distinct(controller.settings.with(&[Role::Owned, Role::Descendant]));
-        Self { controller, primary, family, mappers, filters, all_due: Notify::new() }
+        Self { controller, primary, family, mappers, filters, indexes, all_due: Notify::new() }
     }
 
     pub fn listen(self: &Arc<Self>) -> Vec<Subscription> {
         let triggers = self.clone();
         let mut subscriptions =
             vec![self.primary.join(Arc::new(move |handle, event| triggers.on_primary(handle, event)))];
+        self.primary.members().iter().for_each(|handle| self.add_indexes(handle));
         let secondaries =
             self.controller.settings.with(&[Role::Owned, Role::Descendant, Role::Required, Role::Read]);
         for source in Settings::distinct(secondaries) {
@@ -149,8 +154,12 @@ impl Triggers {
         })
     }
 
+    fn add_indexes(&self, member: &ErasedHandle) {
+        self.indexes.iter().for_each(|index| member.informer().add_index(index));
+    }
+
     fn on_primary(&self, handle: &Arc<ErasedHandle>, event: &Event<'_>) {
-        let Event::Object { old, new, origin } = *event else { return };
+        let Event::Object { old, new, origin } = *event else { return self.add_indexes(handle) };
         let Some(work) = new.or(old).map(|object| Work::object(handle, object)) else { return };
         let Some(new) = new else { return self.on_removal(work, origin) };
         let memories = &self.controller.memories;
@@ -172,6 +181,7 @@ impl Triggers {
         }
         let dropped = self.controller.memories.deleted(&work);
         self.controller.enqueue(work, Priority::High);
+        self.controller.dropped_deletions(dropped.iter().count());
         dropped.into_iter().for_each(|work| self.dequeue(work));
     }
 
@@ -228,7 +238,7 @@ impl Triggers {
 
     fn wake_owners(&self, child: &Record, above: &mut Vec<Record>) {
         for owner in child.owners() {
-            // By name, not UID. A child of an earlier owner can block a new one of that name, which must run when it goes.
+            // By name, not UID: a deleted owner's child can block a new owner of that name, which must run when it goes.
             self.primary.each_of_group(owner.group, |handle| {
                 if let Some(root) = find(&handle.view(), &owner) {
                     self.enqueue(handle, &root, Priority::High);

@@ -1,12 +1,15 @@
 //! Decides what a feed asks for next, and when. No I/O and no clock.
 //!
 //! ```text
-//!            ┌───────── 404, 410, a bad answer, or the server is behind us ─────────┐
+//!            ┌──── any failure but a 429, a long gap, or the server is behind us ───┐
 //!            ▼                                                                      │
 //!  List (page by page) ──► Open ──► Read ──► a broken connection ──► Check ─────────┤
 //!                           ▲        │                                 │
 //!                           └────────┴─ the watch ends ────────────────┘
 //! ```
+//!
+//! A watch is resumed only if a server was in reach all along. Otherwise etcd may have been restored from a backup
+//! meanwhile, and a watch would resume in another history without any error.
 
 use std::time::{Duration, Instant};
 
@@ -14,12 +17,15 @@ use super::Fault;
 use crate::base::backoff::{Backoff, Throttle};
 
 const PAGE_SIZE: u32 = 500;
-/// Even doubled by jitter, the longest delay notices a granted role within 30 seconds.
+/// With jitter, tries are at most 20 s apart, so a role that has been granted is noticed that soon.
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(10));
 /// A watch that lasted this long starts the backoff over.
 const HEALTHY_SPELL: Duration = Duration::from_secs(2);
 /// A watch that ends this little before its time-out has simply timed out.
 const TIMEOUT_SLACK: Duration = Duration::from_millis(100);
+
+/// Out of touch for longer than this, we go on with neither a watch nor a list. No server restarts so fast.
+const LONGEST_GAP: Duration = Duration::from_secs(5);
 
 /// What came of one step of a feed.
 #[derive(Debug)]
@@ -58,8 +64,16 @@ pub(super) enum Ask {
 pub(super) struct Cursor {
     ask: Ask,
     resource_version: String,
+    /// False after a list without a resourceVersion. Such a server sends no events from the past.
+    can_resume: bool,
+    /// A watch has been open since the last list.
+    is_resuming: bool,
+    /// Until when a server is known to have been there, or has asked to be left alone.
+    in_touch: Instant,
     page_size: u32,
     backoff: Backoff,
+    /// For asking for the same page again. Each page that comes starts it over.
+    page_backoff: Backoff,
     retry_at: Instant,
     /// Set by `Retry-After`. Unlike the backoff, nothing cuts it short.
     throttled_until: Instant,
@@ -71,6 +85,10 @@ impl Cursor {
         Self {
             ask: Ask::List { token: String::new() },
             resource_version: String::new(),
+            can_resume: true,
+            is_resuming: false,
+            in_touch: now,
+            page_backoff: Backoff::jittered(BACKOFF.0, BACKOFF.1),
             page_size: PAGE_SIZE,
             backoff: Backoff::jittered(BACKOFF.0, BACKOFF.1),
             retry_at: now,
@@ -97,7 +115,7 @@ impl Cursor {
         matches!(&self.ask, Ask::List { token } if token.is_empty())
     }
 
-    pub fn is_listing(&self) -> bool {
+    fn is_listing(&self) -> bool {
         matches!(self.ask, Ask::List { .. })
     }
 
@@ -120,25 +138,36 @@ impl Cursor {
     }
 
     /// `next` is the page's continue token, which is empty on the last.
-    pub fn listed(&mut self, next: String, resource_version: String) -> Report {
+    pub fn listed(&mut self, next: String, resource_version: String, now: Instant) -> Report {
+        self.in_touch = now;
+        self.page_backoff.reset();
         if next.is_empty() {
-            (self.ask, self.resource_version, self.page_size) = (Ask::Open, resource_version, PAGE_SIZE);
+            (self.can_resume, self.is_resuming) = (!resource_version.is_empty(), false);
+            // From 0, a watch begins with every object, so none that has come since the list is missed.
+            let from = if self.can_resume { resource_version } else { "0".into() };
+            (self.ask, self.resource_version, self.page_size) = (Ask::Open, from, PAGE_SIZE);
         } else {
             self.ask = Ask::List { token: next };
         }
         Report::Listed
     }
 
-    pub fn checked(&mut self, servers_version: &str) -> Report {
+    pub fn checked(&mut self, servers_version: &str, now: Instant) -> Report {
         match (servers_version.parse::<u64>(), self.resource_version.parse::<u64>()) {
             (Ok(servers), Ok(ours)) if servers < ours => self.relist(),
-            _ => self.ask = Ask::Open,
+            _ if now > self.in_touch + LONGEST_GAP => self.relist(),
+            _ => (self.ask, self.in_touch) = (Ask::Open, now),
         }
         Report::Listed
     }
 
     /// The watch was asked for at `asked`, and the server is to end it after `timeout`.
     pub fn opened(&mut self, asked: Instant, timeout: Duration, now: Instant) -> Report {
+        // A list that is followed by a slow watch is not repeated, or a slow server would be listed for ever.
+        if std::mem::replace(&mut self.is_resuming, true) && now > self.in_touch + LONGEST_GAP {
+            self.relist();
+            return Report::Nothing;
+        }
         self.ask = Ask::Read { opened: now, times_out: asked + timeout.saturating_sub(TIMEOUT_SLACK) };
         Report::Watching
     }
@@ -151,20 +180,25 @@ impl Cursor {
     }
 
     pub fn watch_ended(&mut self, how: Result<(), Fault>, now: Instant) -> Report {
-        let Ask::Read { opened, times_out } = std::mem::replace(&mut self.ask, Ask::Open) else {
-            return Report::Nothing;
-        };
+        let Ask::Read { opened, times_out } = self.ask else { return Report::Nothing };
+        self.in_touch = now;
         if now >= opened + HEALTHY_SPELL || now >= times_out {
             self.backoff.reset();
         }
-        match how {
+        let report = match how {
             Err(fault) => self.failed(fault, now),
             Ok(()) if now >= times_out => Report::Nothing,
             Ok(()) => {
                 self.retry_at = now + self.backoff.next();
                 Report::EndedEarly
             }
+        };
+        if !self.can_resume {
+            self.relist();
+        } else if matches!(self.ask, Ask::Read { .. }) {
+            self.ask = Ask::Open;
         }
+        report
     }
 
     pub fn failed(&mut self, fault: Fault, now: Instant) -> Report {
@@ -173,14 +207,15 @@ impl Cursor {
             return Report::Nothing;
         }
         let verb = if matches!(self.ask, Ask::List { .. } | Ask::Check) { "list" } else { "watch" };
-        let is_first_failure = self.backoff.is_fresh();
-        (self.retry_at, self.throttled_until) = (now + self.backoff.next(), now + fault.retry_after());
-        // Resuming would meet the same bad event again.
-        let poisoned = matches!(fault, Fault::Malformed(_) | Fault::TooLarge(_));
-        if self.is_listing() || poisoned || fault.is_expired() || fault.is_not_found() {
-            self.relist();
-        } else if matches!(fault, Fault::Broken(_)) {
+        let (is_first_failure, repeats_page) = (self.backoff.is_fresh(), self.repeats_page(&fault, now));
+        let delay = if repeats_page { self.page_backoff.next() } else { self.backoff.next() };
+        (self.retry_at, self.throttled_until) = (now + delay, now + fault.retry_after());
+        if fault.is_throttling() || (repeats_page && !fault.retry_after().is_zero()) {
+            self.in_touch = self.retry_at.max(self.throttled_until);
+        } else if matches!((&self.ask, &fault), (Ask::Read { .. }, Fault::Broken(_))) {
             self.ask = Ask::Check;
+        } else if !repeats_page {
+            self.relist();
         }
         // One 410 is routine, and a list mends it.
         if is_first_failure && fault.is_expired() {
@@ -190,14 +225,12 @@ impl Cursor {
         Report::Failed { verb, fault }
     }
 
-    /// A cursor for listing another version. It goes on under this one's throttle and `Retry-After`.
-    pub fn for_another_version(&self, now: Instant) -> Self {
-        Self { throttled_until: self.throttled_until, lists: self.lists.clone(), ..Self::new(now) }
-    }
-
-    /// Takes back the limits that [`Self::for_another_version`] has lent.
-    pub fn keep_limits_of(&mut self, other: Self) {
-        (self.throttled_until, self.lists) = (other.throttled_until, other.lists);
+    /// Whether a list goes on after `fault`. If it started over, a long one might never end under throttling.
+    fn repeats_page(&self, fault: &Fault, now: Instant) -> bool {
+        let may_pass = fault.code().is_some_and(|code| code >= 500)
+            && !fault.is_expired()
+            && now <= self.in_touch + LONGEST_GAP;
+        self.is_listing() && !self.starts_list() && (may_pass || fault.is_throttling())
     }
 }
 
@@ -221,61 +254,64 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(1000))]
+            #![proptest_config(seeded(1000))]
 
-        /// Each step is a fault or a success, whether a page is the last, and whether a hint forgives the backoff.
-        #[test]
-        fn a_watch_follows_only_a_whole_list_and_every_limit_holds(
-            steps in prop::collection::vec((prop::option::weighted(0.4, fault()), any::<bool>(), any::<bool>()), 0..120),
-        ) {
-            let mut now = clock::now();
-            let (mut cursor, mut lists, mut not_before) = (Cursor::new(now), Vec::new(), now);
-            // Where a watch may resume, and whether the server must be checked first.
-            let (mut resumable, mut unchecked) = (None, false);
-            for (version, (fault, is_last, hint)) in (1..).map(|version: u32| version.to_string()).zip(steps) {
-                if hint {
-                    cursor.forgive(now);
+            /// Each step is a fault or a success, whether a page is the last, and whether a hint forgives the backoff.
+            #[test]
+            fn a_watch_follows_only_a_whole_list_and_every_limit_holds(
+                steps in prop::collection::vec((prop::option::weighted(0.4, fault()), any::<bool>(), any::<bool>()), 0..120),
+            ) {
+                let mut now = clock::now();
+                let (mut cursor, mut lists, mut not_before) = (Cursor::new(now), Vec::new(), now);
+                // Where a watch may resume, and whether the server must be checked first.
+                let (mut resumable, mut unchecked, mut repeated) = (None, false, None::<Ask>);
+                for (version, (fault, is_last, hint)) in (1..).map(|version: u32| version.to_string()).zip(steps) {
+                    if hint {
+                        cursor.forgive(now);
+                    }
+                    let due = cursor.due(now);
+                    prop_assert!(due >= not_before && due <= not_before.max(now + BACKOFF.1 * 2));
+                    now = due;
+                    let ask = cursor.begin(now);
+                    prop_assert!(repeated.take().is_none_or(|page| page == ask), "a throttled page was not asked for again");
+                    match &ask {
+                        Ask::List { token } => {
+                            (resumable, unchecked) = (None, false);
+                            lists.extend(token.is_empty().then_some(now));
+                        }
+                        Ask::Check => {}
+                        Ask::Open | Ask::Read { .. } => {
+                            prop_assert_eq!((Some(cursor.resource_version()), unchecked), (resumable.as_deref(), false));
+                        }
+                    }
+                    if let Some(fault) = &fault {
+                        not_before = now + fault.retry_after();
+                        unchecked |= matches!(fault, Fault::Broken(_));
+    let is_mere_break = matches!((&ask, fault), (Ask::Read { .. }, Fault::Broken(_)));
+    resumable.take_if(|_| !fault.is_throttling() && !is_mere_break);
+    if let (Ask::List { .. }, Some(429)) = (&ask, fault.code()) { repeated = Some(ask.clone()); }
+                    }
+                    match (ask, fault) {
+                        (Ask::Read { .. }, fault) => {
+                            cursor.advance(&version);
+                            resumable = resumable.and(Some(version));
+                            cursor.watch_ended(fault.map_or(Ok(()), Err), now)
+                        }
+                        (_, Some(fault)) => cursor.failed(fault, now),
+                        (Ask::List { .. }, None) => {
+                            resumable = is_last.then(|| version.clone());
+                            cursor.listed(if is_last { "" } else { "token" }.into(), version, now)
+                        }
+                        (Ask::Check, None) => {
+                            unchecked = false;
+                            cursor.checked(&version, now)
+                        }
+                        (Ask::Open, None) => cursor.opened(now, Duration::from_secs(60), now),
+                    };
                 }
-                let due = cursor.due(now);
-                prop_assert!(due >= not_before && due <= not_before.max(now + BACKOFF.1 * 2));
-                now = due;
-                let ask = cursor.begin(now);
-                match &ask {
-                    Ask::List { token } => {
-                        (resumable, unchecked) = (None, false);
-                        lists.extend(token.is_empty().then_some(now));
-                    }
-                    Ask::Check => {}
-                    Ask::Open | Ask::Read { .. } => {
-                        prop_assert_eq!((Some(cursor.resource_version()), unchecked), (resumable.as_deref(), false));
-                    }
+                for window in lists.windows(16) {
+                    prop_assert!(window[15] - window[0] >= Duration::from_secs(1));
                 }
-                if let Some(fault) = &fault {
-                    not_before = now + fault.retry_after();
-                    unchecked |= matches!(fault, Fault::Broken(_));
-                    resumable.take_if(|_| matches!(fault.code(), Some(404 | 410)) || matches!(fault, Fault::Malformed(_)));
-                }
-                match (ask, fault) {
-                    (Ask::Read { .. }, fault) => {
-                        cursor.advance(&version);
-                        resumable = resumable.and(Some(version));
-                        cursor.watch_ended(fault.map_or(Ok(()), Err), now)
-                    }
-                    (_, Some(fault)) => cursor.failed(fault, now),
-                    (Ask::List { .. }, None) => {
-                        resumable = is_last.then(|| version.clone());
-                        cursor.listed(if is_last { "" } else { "token" }.into(), version)
-                    }
-                    (Ask::Check, None) => {
-                        unchecked = false;
-                        cursor.checked(&version)
-                    }
-                    (Ask::Open, None) => cursor.opened(now, Duration::from_secs(60), now),
-                };
-            }
-            for window in lists.windows(16) {
-                prop_assert!(window[15] - window[0] >= Duration::from_secs(1));
             }
         }
-    }
 }

@@ -14,6 +14,8 @@ pub(crate) enum Fault {
     Refused { status: Box<Status>, retry_after: Option<Duration> },
     #[error("no answer from the API server: {0}")]
     Broken(String),
+    #[error("no answer from the API server: the watch was silent for {0:?}")]
+    Silent(Duration),
     #[error("a malformed answer from the API server: {0}")]
     Malformed(String),
     #[error("an answer from the API server is larger than the limit of {0} bytes")]
@@ -26,7 +28,10 @@ impl Fault {
         status.message = one_line(&status.message);
         let seconds = seconds.or(status.details.as_ref().map(|details| details.retry_after_seconds.into()));
         let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER));
-        Self::Refused { retry_after: retry_after.filter(|_| status.code == 429), status }
+        Self::Refused {
+            retry_after: retry_after.filter(|_| status.code == 429 || status.code >= 500),
+            status,
+        }
     }
 
     pub fn code(&self) -> Option<u16> {
@@ -39,6 +44,11 @@ impl Fault {
 
     pub fn is_not_found(&self) -> bool {
         self.code() == Some(404)
+    }
+
+    /// The server is there, and asks us to come back later.
+    pub fn is_throttling(&self) -> bool {
+        self.code() == Some(429)
     }
 
     /// The resourceVersion or continue token can no longer be served.

@@ -47,6 +47,10 @@ impl Feed {
         self.cursor.relist();
     }
 
+    pub fn is_watching(&self) -> bool {
+        self.stream.is_some()
+    }
+
     /// Cuts the backoff short.
     pub fn forgive(&mut self) {
         self.cursor.forgive(clock::now());
@@ -61,7 +65,7 @@ impl Feed {
                 .query
                 .sample(&self.transport)
                 .await
-                .map(|page| self.cursor.checked(&page.resource_version)),
+                .map(|page| self.cursor.checked(&page.resource_version, clock::now())),
             Ask::Open => self.open().await,
             Ask::Read { .. } => {
                 let ended = self.read(deliver).await;
@@ -70,30 +74,6 @@ impl Feed {
             }
         };
         result.unwrap_or_else(|fault| self.cursor.failed(fault, clock::now()))
-    }
-
-    /// Lists `query` whole. On success the feed goes on from there, and on failure from where it was.
-    pub async fn switch(&mut self, query: Query) -> Result<(Vec<Record>, String), Fault> {
-        // The store follows one list at a time, so one that is under way has to start over.
-        if self.cursor.is_listing() {
-            self.relist();
-        }
-        let cursor = self.cursor.for_another_version(clock::now());
-        let (mut next, mut records) =
-            (Self { cursor, ..Self::new(self.transport.clone(), query) }, Vec::new());
-        while next.cursor.is_listing() {
-            let mut gather = |delivery: Delivery<'_>| match delivery {
-                Delivery::Page(page) => records.extend(page),
-                _ if matches!(delivery, Delivery::ListStarted) => records.clear(),
-                _ => {}
-            };
-            if let Report::Failed { fault, .. } = Box::pin(next.step(&mut gather)).await {
-                self.cursor.keep_limits_of(next.cursor);
-                return Err(fault);
-            }
-        }
-        *self = next;
-        Ok((records, self.cursor.resource_version().into()))
     }
 
     async fn list(&mut self, token: &str, deliver: &mut impl FnMut(Delivery<'_>)) -> Result<Report, Fault> {
@@ -108,7 +88,7 @@ impl Feed {
         if page.next.is_empty() {
             deliver(Delivery::ListEnded(&page.resource_version));
         }
-        Ok(self.cursor.listed(page.next, page.resource_version))
+        Ok(self.cursor.listed(page.next, page.resource_version, clock::now()))
     }
 
     async fn open(&mut self) -> Result<Report, Fault> {
@@ -116,8 +96,10 @@ impl Feed {
         let limit = self.transport.limits.watch_timeout.as_secs();
         let (asked, seconds) = (clock::now(), random::number(limit / 2..=limit * 3 / 4).max(1));
         let body = self.query.watch(&self.transport, self.cursor.resource_version(), seconds).await?;
-        self.stream = Some(Box::new(Stream { body, lines: Lines::new(self.transport.limits.message_bytes) }));
-        Ok(self.cursor.opened(asked, Duration::from_secs(seconds), clock::now()))
+        let report = self.cursor.opened(asked, Duration::from_secs(seconds), clock::now());
+        let lines = Lines::new(self.transport.limits.message_bytes);
+        self.stream = matches!(report, Report::Watching).then(|| Box::new(Stream { body, lines }));
+        Ok(report)
     }
 
     async fn read(&mut self, deliver: &mut impl FnMut(Delivery<'_>)) -> Result<(), Fault> {
@@ -174,7 +156,7 @@ impl Stream {
                 },
                 () = &mut silence => {
                     if clock::since(heard) >= limit {
-                        return Err(Fault::Broken(format!("the watch was silent for {limit:?}")));
+                        return Err(Fault::Silent(limit));
                     }
                     silence.as_mut().reset(after(heard, limit).into());
                 }

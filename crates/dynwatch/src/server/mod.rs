@@ -1,7 +1,7 @@
 //! Talking to the API server: requests with deadlines, and the list-then-watch loop.
 //!
 //! `transport` sends one request, and `query` forms those about one collection. A `Feed` lists and then watches
-//! such a collection. Its `cursor` decides what it asks next, and when.
+//! such a collection. Its `cursor` decides what it asks next, and when. The `witness` tells whether a refusal can be believed.
 
 mod cursor;
 mod fault;
@@ -9,9 +9,11 @@ mod feed;
 mod lines;
 mod query;
 mod transport;
+mod witness;
 
 pub(crate) use cursor::Report;
 pub(crate) use fault::Fault;
 pub(crate) use feed::{Delivery, Feed};
 pub(crate) use query::{Query, Selection};
 pub(crate) use transport::{Limits, Transport};
+pub(crate) use witness::Witness;

@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderValue, Request, header};
 use kube::{client::Body, core::Selector};
 
-use super::{Fault, Transport};
+use super::{Fault, Transport, Witness};
 use crate::{
-    base::backoff::Backoff,
+    base::{backoff::Backoff, skips::Skipped},
     object::{Page, Scanner},
-    values::{selector::Fields, served::Served},
+    values::{selector::Fields, served::Served, standing::Standing},
 };
 
 /// Aggregated servers need not know the metadata forms, hence the plain fallback.
@@ -58,7 +58,10 @@ impl Query {
         let parameters = [("limit", size.as_str()), ("continue", token)];
         let response =
             when_warm(|| async { transport.fetch(self.request(&parameters, METADATA_LIST)?).await }).await?;
-        self.scanner().page(response.body()).map_err(Fault::Malformed)
+        let page = self.scanner().page(response.body()).map_err(Fault::Malformed)?;
+        let line = || format!("leaving out items of {} that have no name", self.served.resource());
+        transport.skips.note(Skipped::ListItem, page.skipped, line);
+        Ok(page)
     }
 
     /// The cheapest list that shows whether the resource is there, and its current resourceVersion.
@@ -67,6 +70,19 @@ impl Query {
         let selection =
             Selection { labels: Selector::default(), metadata_only: true, ..self.selection.clone() };
         Self { selection, ..self.clone() }.page(transport, 1, "").await
+    }
+
+    /// After a 403 for `verb`, asks again. Gives the standing of the server that has refused it too, if one has.
+    pub async fn confirm_refusal(&self, witness: &Witness, verb: &str) -> Option<Standing> {
+        let request = match verb {
+            "watch" => self
+                .request(&[("watch", "true"), ("resourceVersion", "1"), ("timeoutSeconds", "1")], METADATA),
+            _ => self.request(&[("limit", "1")], METADATA_LIST),
+        };
+        match witness.fetch(request.ok()?).await {
+            (standing @ Standing::Unwell(_), _) => Some(standing),
+            (standing, answer) => answer.is_err_and(|fault| fault.code() == Some(403)).then_some(standing),
+        }
     }
 
     pub(super) async fn watch(&self, transport: &Transport, from: &str, seconds: u64) -> Result<Body, Fault> {

@@ -1,6 +1,9 @@
 //! One request: a deadline, a size limit, and no retries.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use futures::future::Either;
 use http::{Request, Response, header};
@@ -10,7 +13,7 @@ use parking_lot::RwLock;
 use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
 use super::Fault;
-use crate::values::error::with_causes;
+use crate::{base::skips::Skips, values::error::with_causes};
 
 const MAX_ERROR_BYTES: usize = 1 << 20;
 
@@ -25,11 +28,12 @@ pub(crate) struct Transport {
     /// Taken away at the stop, so that handles which outlive the manager keep no connection open.
     client: RwLock<Option<Client>>,
     pub limits: Limits,
+    pub skips: Arc<Skips>,
 }
 
 impl Transport {
-    pub fn new(client: Client, limits: Limits) -> Self {
-        Self { client: RwLock::new(Some(client)), limits }
+    pub fn new(client: Client, limits: Limits, skips: Arc<Skips>) -> Self {
+        Self { client: RwLock::new(Some(client)), limits, skips }
     }
 
     pub fn close(&self) {
@@ -38,20 +42,25 @@ impl Transport {
 
     /// Sends a request and reads the whole answer.
     pub async fn fetch(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Fault> {
-        self.in_time(async {
-            let (head, body) = self.send(request).await?.into_parts();
-            Ok(Response::from_parts(head, read(body, self.limits.message_bytes).await?))
-        })
-        .await
+        accepted(self.exchange(request).await?)
+    }
+
+    /// Like [`Self::fetch`], but a refusal is an answer too.
+    pub(super) async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Fault> {
+        self.in_time(async { self.whole(self.send(request).await?).await }).await
     }
 
     /// Sends a request and gives the body as a stream.
     pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Body, Fault> {
-        Ok(self.in_time(self.send(request)).await?.into_body())
-    }
-
-    pub async fn get_json<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T, Fault> {
-        Self::json(self.fetch(Self::get(path, "application/json")?).await?.body())
+        self.in_time(async {
+            let response = self.send(request).await?;
+            if is_accepted(&response) {
+                Ok(response.into_body())
+            } else {
+                Err(refusal(&self.whole(response).await?))
+            }
+        })
+        .await
     }
 
     pub fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
@@ -73,19 +82,35 @@ impl Transport {
     async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
         let client =
             self.client.read().clone().ok_or_else(|| Fault::Broken("the manager has stopped".into()))?;
-        let response = client.send(request.map(Body::from)).await.map_err(|error| broken(&error))?;
-        let code = response.status();
-        if code.is_success() || code == http::StatusCode::NOT_MODIFIED {
-            return Ok(response);
-        }
-        let retry_after =
-            response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        let body = read(response.into_body(), MAX_ERROR_BYTES).await.unwrap_or_default();
-        // A missing API and a dead aggregated one answer in plain text.
-        let status = serde_json::from_slice::<Status>(&body)
-            .unwrap_or_else(|_| Status::failure(&String::from_utf8_lossy(&body[..body.len().min(200)]), ""));
-        Err(Fault::refused(status.with_code(code.as_u16()).boxed(), retry_after))
+        client.send(request.map(Body::from)).await.map_err(|error| broken(&error))
     }
+
+    async fn whole(&self, response: Response<Body>) -> Result<Response<Vec<u8>>, Fault> {
+        let (is_accepted, (head, body)) = (is_accepted(&response), response.into_parts());
+        let body = match is_accepted {
+            true => read(body, self.limits.message_bytes).await?,
+            false => read(body, MAX_ERROR_BYTES).await.unwrap_or_default(),
+        };
+        Ok(Response::from_parts(head, body))
+    }
+}
+
+fn is_accepted<B>(response: &Response<B>) -> bool {
+    response.status().is_success() || response.status() == http::StatusCode::NOT_MODIFIED
+}
+
+pub(super) fn accepted(response: Response<Vec<u8>>) -> Result<Response<Vec<u8>>, Fault> {
+    if is_accepted(&response) { Ok(response) } else { Err(refusal(&response)) }
+}
+
+fn refusal(response: &Response<Vec<u8>>) -> Fault {
+    let retry_after =
+        response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let body = response.body();
+    // A missing API and a dead aggregated one answer in plain text.
+    let status = serde_json::from_slice::<Status>(body)
+        .unwrap_or_else(|_| Status::failure(&String::from_utf8_lossy(&body[..body.len().min(200)]), ""));
+    Fault::refused(status.with_code(response.status().as_u16()).boxed(), retry_after)
 }
 
 /// kube logs an error for every failed attempt. We log each change of state instead, so its lines are muted.

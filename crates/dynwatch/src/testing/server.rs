@@ -165,7 +165,8 @@ impl Server {
     fn answer(&self, request: &http::request::Parts, body: &Value) -> (u16, Chunks) {
         let path = request.uri.path().replace("/namespaces/ns", "");
         match path.split('/').skip(1).collect::<Vec<_>>()[..] {
-            ["readyz" | "version"] => whole(200, &json!({})),
+            ["readyz"] => (200, futures::stream::iter(["ok".into()]).boxed()),
+            ["version"] | ["api", "v1"] => whole(200, &json!({})),
             ["apis"]
                 if request
                     .headers

@@ -5,4 +5,5 @@ pub mod key;
 pub mod kind;
 pub mod selector;
 pub mod served;
+pub mod standing;
 pub mod state;

@@ -106,7 +106,14 @@ impl SetMembership {
             }
             drop(views);
             if self.second_look.take_if(|at| *at <= clock::now()).is_some() {
-                self.groups.values().for_each(|(group, _)| group.refresh());
+                for (group, _) in self
+                    .groups
+                    .values()
+                    .filter(|(group, _)| self.misses_count_from.contains_key(group.name()))
+                {
+                    group.refresh();
+                    group.inquire(None);
+                }
             }
         }
     }
@@ -165,18 +172,7 @@ impl SetMembership {
             };
             // One dead aggregated API must not hold up a whole category.
             if !matches!(self.rule, Rule::Category(_)) {
-                if let Some(fault) = listing.fault() {
-                    self.misses_count_from.remove(&name);
-                    unknown = Some(fault.to_string());
-                } else if let Some(asked) = view.unconfirmed_miss().filter(|_| self.on_enumerated.is_some()) {
-                    let settles = *self
-                        .misses_count_from
-                        .entry(name)
-                        .or_insert_with(|| *self.second_look.insert(clock::now() + BETWEEN_MISSES));
-                    if asked < settles {
-                        unknown = Some("asking the API server again".to_owned());
-                    }
-                }
+                unknown = self.doubt(name, &view).or(unknown);
             }
             for served in listing.resources().filter(|served| served.watchable) {
                 listed
@@ -201,6 +197,31 @@ impl SetMembership {
             }
         }
         unknown.map_or(Ok(()), Err)
+    }
+
+    /// Why a group's listing cannot be taken for all that it serves.
+    fn doubt(&mut self, group: String, view: &GroupView) -> Option<String> {
+        let listing = view.listing.as_ref()?;
+        if let Some(fault) = listing.fault() {
+            self.misses_count_from.remove(&group);
+            return Some(fault.to_string());
+        }
+        if self.on_enumerated.is_none() || listing.resources().next().is_some() {
+            return None;
+        }
+        let (followed, now) = (self.groups.get(&group)?.0.clone(), clock::now());
+        let settles = *self.misses_count_from.entry(group).or_insert_with(|| {
+            followed.inquire(None);
+            *self.second_look.insert(now + BETWEEN_MISSES)
+        });
+        let is_vouched_for = view.inquiry.as_ref().is_some_and(|inquiry| {
+            inquiry.asked + BETWEEN_MISSES >= settles && inquiry.finds_nothing_served()
+        });
+        if is_vouched_for && view.unconfirmed_miss().is_none_or(|asked| asked >= settles) {
+            return None;
+        }
+        self.second_look.get_or_insert(now + BETWEEN_MISSES);
+        Some("asking the API server again".into())
     }
 
     /// A deleted CRD stops matching the selector too. Its member must stay until its objects' deletions have been told.

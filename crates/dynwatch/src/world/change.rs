@@ -70,15 +70,17 @@ impl std::fmt::Debug for Change {
 
 struct Noted {
     change: Change,
-    /// Created since the last pass began, so no pass has had to know of it.
+    /// It has come since the last pass that succeeded, so no such pass has known of it.
     unseen: bool,
 }
 
-/// Holds keys only, so it is bounded by the objects and not by the events.
+/// Holds keys only. It is bounded by the objects that are cached or were at the last success, and by the backlog.
 #[derive(Default)]
 pub(super) struct Batch {
     changes: BTreeMap<(u64, Option<Key>), Noted>,
-    deletions: usize,
+    removals: usize,
+    /// The removals that were dropped since this was last taken.
+    pub dropped: usize,
 }
 
 impl Batch {
@@ -111,7 +113,7 @@ impl Batch {
         use ChangeType::*;
         let id = (later.change.handle.id(), later.change.key.clone());
         if let Some(earlier) = self.changes.remove(&id) {
-            self.deletions -= usize::from(earlier.change.type_ == Deleted);
+            self.removals -= usize::from(matches!(earlier.change.type_, Deleted | Left));
             later.unseen = earlier.unseen;
             later.change.type_ = match (earlier.change.type_, later.change.type_) {
                 (Added, Updated) => Added,
@@ -119,9 +121,11 @@ impl Batch {
                 (_, later) => later,
             };
         }
-        let deleted = later.change.type_ == Deleted;
-        if !(deleted && later.unseen && self.deletions >= DELETION_BACKLOG) {
-            self.deletions += usize::from(deleted);
+        let is_removal = matches!(later.change.type_, Deleted | Left);
+        if is_removal && later.unseen && self.removals >= DELETION_BACKLOG {
+            self.dropped += 1;
+        } else {
+            self.removals += usize::from(is_removal);
             self.changes.insert(id, later);
         }
     }
@@ -129,7 +133,6 @@ impl Batch {
     /// Adds a later batch to this one, and gives the sum, sorted.
     pub fn absorb(&mut self, later: Self) -> Vec<Change> {
         later.changes.into_values().for_each(|noted| self.push(noted));
-        self.changes.values_mut().for_each(|noted| noted.unseen = false);
         self.changes.values().map(|noted| noted.change.clone()).collect()
     }
 }

@@ -61,7 +61,7 @@ impl Inbox {
                     return;
                 }
                 let type_ = if old.is_none() { ChangeType::Added } else { ChangeType::Updated };
-                (Some(work.key), type_, old.is_none() && origin == Origin::Changed)
+                (Some(work.key), type_, old.is_none() && origin != Origin::Replayed)
             }
             Event::Object { old: Some(old), origin, .. } => {
                 let work = Work::object(handle, old);
@@ -75,7 +75,11 @@ impl Inbox {
             }
             Event::Object { .. } | Event::Availability { .. } => return,
         };
-        self.fresh.lock().note(source, handle, key, type_, created);
+        let mut fresh = self.fresh.lock();
+        fresh.note(source, handle, key, type_, created);
+        let dropped = std::mem::take(&mut fresh.dropped);
+        drop(fresh);
+        self.controller.dropped_deletions(dropped);
         self.wake();
     }
 

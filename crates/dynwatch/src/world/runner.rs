@@ -53,6 +53,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
     fn begin(&self) -> World {
         let (controller, mut backlog) = (self.inbox.controller.clone(), self.backlog.lock());
         let changes = backlog.unhandled.absorb(self.inbox.take_changes());
+        controller.dropped_deletions(std::mem::take(&mut backlog.unhandled.dropped));
         let was_due = self.inbox.take_full_pass();
         let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due;
 

@@ -221,7 +221,7 @@ impl Application<'_> {
         marked_as(object, self.mark())
     }
 
-    /// One manager's apply replaces its earlier owner reference, so each sharing owner has its own.
+    /// Each owner of a shared child has a field manager of its own, or its apply would remove the others' references.
     fn field_manager(&self) -> String {
         let manager = &self.scope.writer.field_manager;
         match self.scope.object() {
