@@ -28,6 +28,8 @@ struct Observed {
     /// The UID and spec of the last pass over each object, or `None` after its deletion.
     last: BTreeMap<Id, Option<(String, Value)>>,
     reported_deleted: BTreeSet<String>,
+    /// By UID, the one `status.id` that each object was given.
+    ids: BTreeMap<String, u64>,
     violations: Vec<String>,
     passes: u64,
 }
@@ -61,11 +63,20 @@ impl Operator {
     }
 }
 
-/// An object with spec `n` wants the child `<uid>-always`, and `<uid>-<n>`, which is never wanted again.
+/// An object with spec `n` wants the child `<uid>-always`, and `<uid>-<n>`, which is never wanted again. It gets a
+/// `status.id` once.
 impl Reconciler<DynamicObject> for Operator {
     async fn reconcile(&self, object: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
         let (in_pass, uid) = (self.enter(&cx).await, object.uid().unwrap());
         self.observed.lock().last.insert(in_pass.1.clone(), Some((uid.clone(), object.data["spec"].clone())));
+        if object.data["status"]["id"].is_null() {
+            let mut observed = self.observed.lock();
+            let id = observed.passes;
+            if observed.ids.insert(uid.clone(), id).is_some() {
+                observed.violations.push(format!("the status of {:?} was lost", in_pass.1));
+            }
+            cx.set_status(json!({"id": id}));
+        }
         for suffix in ["always".into(), object.data["spec"].to_string()] {
             cx.apply(&self.maps, named(&format!("{uid}-{suffix}"))).await?;
         }
@@ -128,7 +139,7 @@ impl Chaos<'_> {
         let (kind, name, cluster) =
             (self.rng.choice(KINDS).unwrap(), self.rng.choice(NAMES).unwrap(), self.cluster);
         let id = (kind.to_owned(), name.to_owned());
-        Ok(match (self.rng.u32(0..112), self.installed.get(kind).cloned()) {
+        Ok(match (self.rng.u32(0..122), self.installed.get(kind).cloned()) {
             (0..66, None) => {
                 cluster.install(&crd(GROUP, kind)).await?;
                 self.installed.insert(kind, crd(GROUP, kind));
@@ -146,6 +157,15 @@ impl Chaos<'_> {
                 let object = crd.object("default", name);
                 Self::insist(|| cluster.delete(&object)).await?;
                 "delete"
+            }
+            (112.., _) => {
+                let Some(uid) = self.live.get(&id) else { return Ok("nothing to copy") };
+                if let Some(child) = cluster.get(&config_map("default", &format!("{uid}-always"))).await? {
+                    self.writes += 1;
+                    let copy = copy_of(&child, &format!("foreign-{uid}-{}", self.writes));
+                    post(cluster, &config_maps_in("default"), &copy).await?;
+                }
+                "copy"
             }
             (52..56, Some(crd)) => {
                 self.deleted.extend(self.live.extract_if(.., |id, _| id.0 == kind).map(|(_, uid)| uid));
@@ -216,7 +236,7 @@ impl Chaos<'_> {
                 self.lag = self.lag.is_none().then(|| self.second.hold_etcd());
                 "lag or catch up"
             }
-            (110.., _) => {
+            (110..112, _) => {
                 self.faults.push(self.proxy.inject(Fault::body(404, "404 page not found"), |_| true));
                 self.proxy.cut();
                 "gateway"
@@ -285,6 +305,24 @@ impl Chaos<'_> {
         Ok(list["items"].as_array_mut().unwrap().drain(..).map(|item| comparable(&item)).collect())
     }
 
+    async fn settle(
+        &self,
+        watches: &[Dynamic],
+        maps: &Handle<ConfigMap>,
+        observed: &Mutex<Observed>,
+    ) -> Result<()> {
+        let last = Mutex::new(None);
+        let settled = within(Duration::from_secs(120), "it to settle", || async {
+            let difference = self
+                .difference(watches, maps, observed)
+                .await
+                .unwrap_or_else(|error| Some(error.to_string()));
+            *last.lock() = difference;
+            last.lock().is_none()
+        });
+        settled.await.map_err(|error| anyhow::anyhow!("{error}: {:?}", last.lock()))
+    }
+
     /// What is not yet as the server has it.
     async fn difference(
         &self,
@@ -335,6 +373,12 @@ impl Chaos<'_> {
                     .keys()
                     .filter(|child| wanted.as_ref().is_some_and(|(uid, _)| child.starts_with(uid)))
                     .cloned();
+                if let Some(object) = objects.get(name)
+                    && observed.lock().ids.get(object["metadata"]["uid"].as_str().unwrap())
+                        != object["status"]["id"].as_u64().as_ref()
+                {
+                    return Ok(Some(format!("{kind} {name} lacks the status that it was given")));
+                }
                 if last != wanted || !expected.eq(actual) {
                     return Ok(Some(format!(
                         "{kind} {name} is {wanted:?}, was last reconciled as {last:?}, or has the wrong children"
@@ -420,19 +464,11 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
         (chaos.faults, chaos.lag) = (Vec::new(), None);
         let on_crds = chaos.rng.bool();
         chaos.grant(on_crds).await?;
-        chaos.restore(&maps).await?;
         chaos.delete_unseen(&watches[0]).await?;
-
-        let last = Mutex::new(None);
-        let settled = within(Duration::from_secs(120), "it to settle", || async {
-            let difference = chaos
-                .difference(&watches, &maps, &observed)
-                .await
-                .unwrap_or_else(|error| Some(error.to_string()));
-            *last.lock() = difference;
-            last.lock().is_none()
-        });
-        settled.await.map_err(|error| anyhow::anyhow!("{error}: {:?}", last.lock()))?;
+        // Before the restore too, which would otherwise take back statuses that were stored.
+        chaos.settle(&watches, &maps, &observed).await?;
+        chaos.restore(&maps).await?;
+        chaos.settle(&watches, &maps, &observed).await?;
         *chaos.counts.entry("rounds settled").or_default() += 1;
 
         {

@@ -328,6 +328,7 @@ async fn a_status_write_for_an_object_that_has_gone_backs_off() -> Result<()> {
     rig.scene.delete("App", "a").await?;
     drop(held);
     polls(&rig.proxy, 10).await?;
-    assert!(rig.writes() < 12, "{} writes", rig.writes());
+    // Each pass tries twice: before it begins, and at its end.
+    assert!(rig.writes() < 24, "{} writes", rig.writes());
     Ok(())
 }

@@ -68,7 +68,8 @@ async fn an_edit_that_beats_a_status_write_is_among_the_next_changes() -> Result
     rig.set_spec(json!(1)).await?;
     until("its event", || rig.apps.get(&rig.scene.ns, "a").unwrap().unwrap().data["spec"] == 1).await?;
     drop(held);
-    assert_eq!(changes(&passes.next().await?.0), ["Updated a", "Added unrelated"]);
+    assert_eq!(changes(&passes.next().await?.0), ["Updated a"]);
+    assert_eq!(rig.scene.get("App", "a").await?["status"]["seen"], true);
     Ok(())
 }
 

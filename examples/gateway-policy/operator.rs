@@ -72,18 +72,19 @@ impl Policies {
     }
 
     async fn certify(self: Arc<Self>, world: World) -> Result<(), Failure> {
-        let (topology, mut failures) = (world.topology(&self.links)?, Vec::new());
+        let (topology, mut applies) = (world.topology(&self.links)?, Vec::new());
         for policy in world.entries(&self.policies)?.iter().filter(|policy| !policy.is_deleting()) {
             let (cx, Ok(object)) = (world.context(policy)?, policy.object()) else { continue };
             for gateway in topology.parents(policy).into_iter().filter(is_gateway) {
                 for certificate in certificates(&object, &gateway.parse()?) {
-                    // One policy's trouble must not hold up the others.
-                    failures.extend(cx.apply(&self.certificates, certificate).await.err());
+                    applies.push(cx.apply(&self.certificates, certificate).into_future());
                 }
             }
             world.prune(&self.certificates, policy)?;
         }
-        failures.into_iter().next().map_or(Ok(()), |error| Err(error.into()))
+        // Side by side, and all to their end: one policy's trouble must not hold up the others.
+        let results = futures::future::join_all(applies).await;
+        results.into_iter().try_for_each(|applied| Ok(applied.map(drop)?))
     }
 
     async fn report(self: Arc<Self>, world: World, steps: Vec<StepReport>) -> Result<(), Failure> {

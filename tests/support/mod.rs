@@ -195,6 +195,31 @@ pub fn owned_by(owner: &Value) -> Value {
     json!({"metadata": {"ownerReferences": [reference]}})
 }
 
+pub fn managers(object: &Value) -> Vec<&str> {
+    let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
+    entries.filter_map(|entry| entry["manager"].as_str()).collect()
+}
+
+/// What `kubectl get -o yaml`, an edit of the name, and `kubectl create` would send.
+pub fn copy_of(object: &Value, name: &str) -> Value {
+    merged(object.clone(), json!({"metadata": {"name": name, "uid": null, "resourceVersion": null}}))
+}
+
+/// Creates an object, as opposed to applying it.
+pub async fn post(cluster: &Cluster, collection: &str, object: &Value) -> Result<Value> {
+    let request =
+        kube::core::Request::new(collection).create(&Default::default(), object.to_string().into())?;
+    Ok(cluster.client()?.request(request).await?)
+}
+
+pub fn config_maps_in(namespace: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/configmaps")
+}
+
+pub async fn events(scene: &Scene) -> Result<Vec<k8s_openapi::api::events::v1::Event>> {
+    Ok(kube::Api::namespaced(scene.cluster.client()?, &scene.ns).list(&Default::default()).await?.items)
+}
+
 pub fn exists(object: &Value) -> bool {
     !object.is_null()
 }

@@ -16,9 +16,23 @@ pub enum Skipped {
     Deletion,
     VersionSwitch,
     Connection,
+    Status,
+    Prune,
+    Event,
+    Lookout,
 }
 
-const LABELS: [&str; 5] = ["discovery_entry", "list_item", "deletion", "version_switch", "connection"];
+const LABELS: [&str; 9] = [
+    "discovery_entry",
+    "list_item",
+    "deletion",
+    "version_switch",
+    "connection",
+    "status",
+    "prune",
+    "event",
+    "lookout",
+];
 
 #[derive(Default)]
 pub struct Skips(Mutex<([u64; LABELS.len()], BTreeSet<String>)>);

@@ -9,10 +9,17 @@ pub(crate) fn cut(mut text: String, limit: usize) -> String {
     text
 }
 
-/// Text from a server or a user as one bounded line, so that it cannot forge a log line.
+/// Text from a server or a user as one bounded line, so that it cannot forge a log line. A long one loses its middle,
+/// because the cause of an error comes last.
 pub(crate) fn one_line(text: &str) -> String {
-    let visible = |c: char| if c.is_control() { ' ' } else { c };
-    cut(text.trim().chars().take(2000).map(visible).collect(), 1000)
+    const LIMIT: usize = 1000;
+    let (text, visible) = (text.trim(), |part: &str| part.replace(char::is_control, " "));
+    if text.len() <= LIMIT {
+        return visible(text);
+    }
+    let (head, tail) =
+        (text.floor_char_boundary(LIMIT / 2), text.ceil_char_boundary(text.len() - LIMIT / 2 + 5));
+    format!("{} ... {}", visible(&text[..head]), visible(&text[tail..]))
 }
 
 /// `a, b, c and 4 more`.

@@ -226,6 +226,11 @@ impl Store {
         }
     }
 
+    /// For a snapshot: shows another form of an object.
+    pub fn show_instead(&self, record: Record) {
+        self.0.write().show(record.namespace(), record.name(), Some(record.clone()));
+    }
+
     /// Hides an object that a write has removed.
     pub fn deleted(&self, record: &Record) {
         let mut inner = self.0.write();

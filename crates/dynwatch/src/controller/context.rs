@@ -1,10 +1,6 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
-use k8s_openapi::api::core::v1::ObjectReference;
-use kube::{
-    Client,
-    runtime::events::{Event, EventType},
-};
+use kube::Client;
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -12,16 +8,13 @@ use super::{ControllerState, Role, Settings};
 #[cfg(doc)]
 use crate::Error;
 use crate::{
-    Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Failure, Handle, Key, Kind,
-    Owner, State,
-    base::text::{cut, one_line},
+    Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Handle, Key, Kind, Owner,
+    State,
+    base::skips::Skipped,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
-    writes::{Direction, Scope, change_ownership, prune, status},
+    writes::{Direction, Scope, change_ownership, events, prune, status},
 };
-
-/// The API server's limit on an Event's note.
-const MAX_NOTE: usize = 1024;
 
 struct Shared {
     controller: Arc<ControllerState>,
@@ -88,8 +81,8 @@ impl<K> Context<K> {
     ///
     /// The child gets a controller reference. Where that is not legal (another namespace, or a
     /// cluster-scoped child of a namespaced owner) it gets annotations instead, and the owner gets a
-    /// finalizer that deletes it. No request is sent if neither the body nor the child has changed since
-    /// the last apply. The next read of the watch sees the write.
+    /// finalizer that deletes it. No request is sent if the child's fields that we apply are as the body has them,
+    /// also after a restart. The next read of the watch sees the write.
     ///
     /// # Errors
     /// When awaited: [`Error::Ownership`] if the child exists and is not this controller's,
@@ -184,7 +177,7 @@ impl<K> Context<K> {
     ///
     /// The status is written once, when the pass ends, also if it fails, and not at all if nothing has
     /// changed. Conditions that a pass does not set stay as they are. That write does not cause another
-    /// reconcile. The kind needs a status subresource.
+    /// reconcile. If it fails, the status is kept: it is sent before the next pass, and that pass sees it. The kind needs a status subresource.
     pub fn set_condition(&self, condition: Condition) {
         status::set_condition(&self.pass.scope, &condition);
     }
@@ -203,39 +196,23 @@ impl<K> Context<K> {
     ///
     /// It needs [`Rbac::events`](crate::Rbac::events). A failure is logged and does not fail the pass.
     pub async fn publish_event(&self, reason: &str, note: impl Into<String>) {
-        self.publish(EventType::Normal, reason, note.into()).await;
+        self.publish("Normal", reason, note.into()).await;
     }
 
     /// Like [`Self::publish_event`], for a `Warning`.
     pub async fn publish_warning(&self, reason: &str, note: impl Into<String>) {
-        self.publish(EventType::Warning, reason, note.into()).await;
+        self.publish("Warning", reason, note.into()).await;
     }
 
-    async fn publish(&self, type_: EventType, reason: &str, note: String) {
-        let (reason, note) = (reason.trim().to_owned(), Some(cut(note, MAX_NOTE)));
-        let event = Event { type_, action: reason.clone(), reason, note, secondary: None };
-        if let Err(failure) = self.record(&event).await {
-            tracing::warn!("cannot publish an Event: {}", one_line(&failure.to_string()));
+    async fn publish(&self, type_: &str, reason: &str, note: String) {
+        if let Err(error) = events::publish(&self.pass.scope, type_, reason.trim(), note).await {
+            self.pass
+                .scope
+                .writer
+                .tasks
+                .skips
+                .note(Skipped::Event, 1, || format!("an Event is lost: {error}"));
         }
-    }
-
-    async fn record(&self, event: &Event) -> Result<(), Failure> {
-        let Shared { controller, scope, .. } = &*self.pass;
-        scope.requests().check()?;
-        let object = scope.object()?;
-        let regarding = ObjectReference {
-            api_version: Some(object.api_version().into()),
-            kind: Some(object.kind().into()),
-            namespace: Some(object.namespace().to_owned()).filter(|namespace| !namespace.is_empty()),
-            name: Some(object.name().into()),
-            uid: Some(object.uid().into()),
-            ..ObjectReference::default()
-        };
-        Ok(tokio::time::timeout(
-            scope.writer.transport.limits.request_timeout,
-            controller.recorder.publish(event, &regarding),
-        )
-        .await??)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use crate::values::{
-    error::{BoxError, Conflict, causes, with_causes},
+    error::{BoxError, Routine, causes, with_causes},
     state::Wait,
 };
 
@@ -32,7 +32,8 @@ impl Action {
     /// Also deletes the children that this controller applied earlier and this pass neither applied nor
     /// [kept](crate::Context::keep).
     ///
-    /// Nothing is pruned if an apply failed in this pass. A kind whose watch is not `Ready` is pruned
+    /// Nothing is pruned if an apply failed in this pass, or a declared kind came, went or changed version during it. A
+    /// copy of a child is never pruned. A kind whose watch is not `Ready` is pruned
     /// once it is. An object that leaves its watch's selector gets no pass, and so keeps its children.
     pub fn prune(self) -> Self {
         Self { prune: true, ..self }
@@ -80,8 +81,8 @@ impl Failure {
         self.find::<NotRetried>().is_some()
     }
 
-    pub(crate) fn is_conflict(&self) -> bool {
-        self.find::<Conflict>().is_some()
+    pub(crate) fn routine(&self) -> Option<Routine> {
+        self.find().copied()
     }
 }
 
@@ -167,7 +168,7 @@ mod tests {
         }
         let conflict = || Error::conflict("apply Pod a/b".into());
         for failure in [Failure::from(Users::from(conflict())), anyhow::Error::from(conflict()).into()] {
-            assert!(failure.is_conflict());
+            assert!(failure.routine().is_some());
             assert_eq!(failure.to_string(), conflict().to_string());
         }
         assert!(!Failure::from("plain").is_terminal());

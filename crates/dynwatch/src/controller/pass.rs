@@ -13,8 +13,11 @@ use crate::{
     base::{backoff::Backoff, clock, text::one_line},
     memory::Loan,
     queue::Outcome,
-    values::state::Wait,
+    values::{error::Routine, state::Wait},
 };
+
+/// A child's namespace may be made again, which no watch of ours would tell.
+const NAMESPACE_RETRY: Duration = Duration::from_secs(60);
 
 /// A part of a pass that failed, and how.
 pub(crate) struct Setback {
@@ -24,10 +27,13 @@ pub(crate) struct Setback {
 
 impl<E: Into<Failure>> From<E> for Setback {
     fn from(error: E) -> Self {
-        let failure = error.into();
+        let mut failure = error.into();
+        if failure.routine() == Some(Routine::NamespaceTerminating) {
+            failure.retry_after.get_or_insert(NAMESPACE_RETRY);
+        }
         let ending = match () {
             () if failure.is_terminal() => Ending::Terminal,
-            () if failure.wait().is_some() || failure.is_conflict() => Ending::Requeue,
+            () if failure.wait().is_some() || failure.routine().is_some() => Ending::Requeue,
             () => Ending::Error,
         };
         Self { failure, ending }

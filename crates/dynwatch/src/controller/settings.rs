@@ -25,6 +25,8 @@ pub(crate) struct Settings {
     pub finalizer: Option<String>,
     pub field_manager: Option<String>,
     pub concurrency: usize,
+    /// For a world controller, how many requests its one pass may have under way.
+    pub world_writes: Option<usize>,
     /// The first delay after a failure, and the longest.
     pub backoff: (Duration, Duration),
     pub timeout: Duration,
@@ -40,6 +42,7 @@ impl Settings {
             finalizer: None,
             field_manager: None,
             concurrency,
+            world_writes: None,
             backoff: (Duration::from_millis(50), Duration::from_secs(300)),
             timeout: Duration::from_secs(300),
             resync: Duration::from_secs(10 * 3600),
@@ -108,7 +111,7 @@ impl Settings {
         }
         let (first, last) = self.backoff;
         for (what, is_zero) in [
-            ("concurrency", self.concurrency == 0),
+            ("concurrency", self.concurrency == 0 || self.world_writes == Some(0)),
             ("time-out", self.timeout.is_zero()),
             ("resync period", self.resync.is_zero()),
             ("backoff", first.is_zero() || last.is_zero()),

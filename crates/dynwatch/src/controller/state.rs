@@ -1,23 +1,28 @@
 //! What all passes of one controller share.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use kube::{Client, runtime::events::Recorder};
+use kube::Client;
+use tokio::sync::Semaphore;
 use tokio_util::sync::DropGuard;
 
 use super::{Role, Settings, metrics::ControllerMetrics};
 use crate::{
-    base::{panics::Panics, scrape::Scrape, skips::Skipped},
+    base::{clock, panics::Panics, scrape::Scrape, skips::Skipped},
     informer::{Registry, Subscription},
-    memory::{DELETION_BACKLOG, Memories},
+    memory::{DELETION_BACKLOG, Fight, Memories},
     queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
     values::state::Wait,
     watch::ErasedSource,
-    writes::{Gate, Writer},
+    writes::{Gate, Writer, events::Events, lookout},
 };
+
+/// Each is a series of its own, so their number is limited.
+const REPORTED_FIGHTS: usize = 100;
 
 /// What the manager lends to its controllers.
 pub(crate) struct Runtime {
@@ -42,7 +47,6 @@ pub(crate) struct ControllerState {
     pub memories: Arc<Memories>,
     pub writer: Arc<Writer>,
     pub client: Client,
-    pub recorder: Recorder,
     pub panics: Arc<Panics>,
     pub(super) metrics: ControllerMetrics,
     start_timeout: Duration,
@@ -58,6 +62,7 @@ impl ControllerState {
         remembered: Vec<ErasedSource>,
     ) -> Arc<Self> {
         let mark = format!("{}/{}", runtime.name, settings.name);
+        let dispatcher = Arc::downgrade(&runtime.dispatcher);
         let writer = Writer {
             transport: runtime.registry.transport.clone(),
             gate: runtime.gate.clone(),
@@ -65,16 +70,25 @@ impl ControllerState {
             mark,
             children_finalizer: format!("{}.dynwatch/{}", runtime.name, settings.slug()),
             owned: settings.with(&[Role::Owned]).cloned().collect(),
+            declared: settings.sources(),
             has_cleanup: settings.finalizer.is_some(),
+            world_limit: settings.world_writes.map(|limit| Semaphore::new(limit.min(Semaphore::MAX_PERMITS))),
+            events: Events::new(format!("{}/{}", runtime.name, settings.slug())),
+            tasks: runtime.registry.tasks.clone(),
+            lookouts: Semaphore::new(lookout::CONNECTIONS).into(),
+            wake: Arc::new(move |work| {
+                dispatcher
+                    .upgrade()
+                    .into_iter()
+                    .for_each(|dispatcher| dispatcher.add(id, work.clone(), Priority::High))
+            }),
         };
-        let reporter = format!("{}/{}", runtime.name, settings.slug());
         Arc::new(Self {
             id,
             settings,
             memories: Memories::new(remembered).into(),
             writer: writer.into(),
             client: runtime.client.clone(),
-            recorder: Recorder::new(runtime.client.clone(), reporter.as_str().into()),
             panics: runtime.registry.tasks.panics.clone(),
             metrics: ControllerMetrics::new(),
             start_timeout: runtime.start_timeout,
@@ -126,6 +140,20 @@ impl ControllerState {
     pub fn report(&self, scrape: &mut Scrape, queue: &QueueStats) {
         let name = &self.settings.name;
         self.metrics.report(scrape, name, self.settings.concurrency, queue);
+        let fights = self.memories.fights(clock::now());
+        let fights = BTreeSet::from_iter(
+            fights.iter().map(|Fight { object, field, manager }| [object, field, manager]),
+        );
+        for [object, field, manager] in fights.into_iter().take(REPORTED_FIGHTS) {
+            let labels =
+                [("controller", name.as_str()), ("field", field), ("manager", manager), ("object", object)];
+            scrape.gauge(
+                "dynwatch_write_loop",
+                "1 while writes are slowed because this field keeps changing.",
+                &labels,
+                1.0,
+            );
+        }
         let help = "Objects that a controller remembers something of between passes.";
         scrape.gauge(
             "dynwatch_remembered_objects",

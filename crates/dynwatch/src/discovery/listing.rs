@@ -111,7 +111,7 @@ impl Listing {
         let gap = match (&self.versions, failed) {
             (Err(fault), _) => Some(Gap { trouble: trouble(fault), listed: false }),
             (_, Some((is_listed, fault))) => {
-                let listed = is_listed && !matches!(fault, Fault::Broken(_)) && !fault.is_throttling();
+                let listed = is_listed && !matches!(fault, Fault::Broken(..)) && !fault.is_throttling();
                 Some(Gap { trouble: trouble(fault), listed })
             }
             _ => unwatchable.first().map(|served| {

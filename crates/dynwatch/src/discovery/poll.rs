@@ -108,7 +108,8 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
         let polled = poll(&discovery.transport, last.take()).await;
         let catalog = polled.as_ref().map(|polled| polled.catalog.clone()).map_err(Clone::clone);
         // After a failed poll each group is asked by itself, unless that would only add to an outage or an overload.
-        if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(_)) || fault.code() == Some(429)) {
+        if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(..)) || fault.code() == Some(429))
+        {
             // Compared on every poll, changed or not: behind a load balancer, the last answer about a
             // group may have come from a server that lagged.
             let groups = discovery.known.lock().groups();

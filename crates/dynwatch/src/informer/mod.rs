@@ -167,11 +167,11 @@ impl Informer {
         let changed = new_state || lane_change.is_some();
         view.had_verdict |= view.state().is_verdict();
         view.wait.epoch += u64::from(changed);
+        let new_answer = lane_change == Some(true) || view.state().installed() != before.state().installed();
+        view.answers += u64::from(new_answer);
         let view = Arc::new(view);
         self.view.set(view.clone());
         if changed {
-            let new_answer =
-                lane_change == Some(true) || view.state().installed() != before.state().installed();
             let event = Event::Availability { view: &view, new_answer, new_state };
             self.listeners.current().iter().for_each(|listener| call(&self.panics, || listener(&event)));
         }

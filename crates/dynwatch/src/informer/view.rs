@@ -54,6 +54,8 @@ pub(crate) struct View {
     pub stores: Arc<Stores>,
     /// Why it is not known which namespaces to watch.
     pub unknown_namespaces: Option<Availability>,
+    /// Counts the changes after which a pass might decide otherwise.
+    pub answers: u64,
     pub had_verdict: bool,
     pub stopped: bool,
 }
@@ -78,6 +80,7 @@ impl View {
             wait: Wait::new(),
             lanes: BTreeMap::new(),
             unknown_namespaces: None,
+            answers: 0,
             had_verdict: false,
             stopped: false,
         }

@@ -243,8 +243,8 @@ impl Campaign {
         request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
     ) -> Result<Lease, Fault> {
         let (request, limit) =
-            (request.map_err(|error| Fault::Broken(error.to_string()))?, self.election.renew_deadline / 2);
+            (request.map_err(|error| Fault::broken(error.to_string()))?, self.election.renew_deadline / 2);
         let answer = tokio::time::timeout(limit, self.transport.fetch(request)).await;
-        Transport::json(answer.map_err(|_| Fault::Broken(format!("timed out after {limit:?}")))??.body())
+        Transport::json(answer.map_err(|_| Fault::broken(format!("timed out after {limit:?}")))??.body())
     }
 }

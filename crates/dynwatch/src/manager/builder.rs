@@ -71,6 +71,7 @@ impl ManagerBuilder {
                 request_timeout: Duration::from_secs(30),
                 watch_timeout: Duration::from_secs(120),
                 message_bytes: 64 << 20,
+                write_rate: None,
             },
             concurrency: usize::MAX,
             start_timeout: Duration::from_secs(10),
@@ -130,6 +131,13 @@ impl ManagerBuilder {
         self
     }
 
+    /// Limits the writes of all controllers together to `per_second`, after a `burst` at once. Both must be more than zero.
+    /// Off by default. The Lease, reads and what you send through the client never wait for it.
+    pub fn write_rate(mut self, per_second: u32, burst: u32) -> Self {
+        self.limits.write_rate = Some((per_second, burst));
+        self
+    }
+
     /// How long a controller waits for the first verdicts of its watches before it starts without them.
     /// The default is 10 s.
     pub fn start_timeout(mut self, limit: Duration) -> Self {
@@ -175,6 +183,14 @@ impl ManagerBuilder {
                 "message size",
                 &self.limits.message_bytes.to_string(),
                 "it must be from 64 KiB to 1 GiB",
+            ));
+        }
+        if let Some((rate, burst)) = self.limits.write_rate.filter(|(rate, burst)| *rate == 0 || *burst == 0)
+        {
+            return Err(Error::invalid(
+                "write rate",
+                &format!("{rate}, {burst}"),
+                "both must be more than zero",
             ));
         }
         if self.concurrency == 0 {

@@ -274,6 +274,7 @@ impl Manager {
             transport: &runtime.registry.transport,
             gate: &runtime.gate,
             ended: &AtomicBool::new(false),
+            limit: None,
         };
         change_ownership(requests, &runtime.name, owner, handle, adoption, direction).await
     }

@@ -9,15 +9,21 @@
 //!
 //! To remember something new, add a field to [`Memory`], and to its `is_empty`.
 
+pub mod draft;
 mod object;
 mod own_write;
+mod pace;
 mod table;
+mod unsent;
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::{num::NonZeroU64, sync::Arc, time::Instant};
 
-pub(crate) use object::{ChildId, Memory, Receipt, SharedMemory};
+pub(crate) use draft::Draft;
+pub(crate) use object::{ChildId, FOREGROUND, LastApply, Memory, ORPHAN, Receipt, SharedMemory};
+pub(crate) use pace::{Fight, Pace, spec_mark};
 use parking_lot::Mutex;
 use table::Table;
+pub(crate) use unsent::{Unsent, status_of};
 
 use crate::{object::Record, queue::Work, watch::ErasedSource};
 
@@ -44,7 +50,7 @@ impl Memories {
 
     /// Takes in a state of an object.
     pub fn observe(&self, work: &Work, object: &Record) {
-        if object.is_being_orphaned() {
+        if object::propagation(object).is_some() {
             self.table.lock().edit(work, |memory| memory.observe(object));
         }
     }
@@ -53,6 +59,11 @@ impl Memories {
     pub fn absorbs(&self, work: &Work, object: &Record) -> bool {
         let absorbs = |memory: &mut Memory| memory.own_write.absorbs(object.version_number());
         self.table.lock().edit_existing(work, absorbs).unwrap_or(false)
+    }
+
+    /// Something that the object depends on has changed.
+    pub fn stirred(&self, work: &Work) {
+        self.table.lock().peek(work, |memory| memory.is_stirred = true);
     }
 
     /// The object has left the cache, and no pass need hear of that.
@@ -83,6 +94,18 @@ impl Memories {
     pub fn lend(self: &Arc<Self>, work: &Work) -> Loan {
         let (memory, deletion) = self.table.lock().lend(work);
         Loan { memories: self.clone(), work: work.clone(), memory, deletion }
+    }
+
+    /// Scans all memories.
+    pub fn with_unsent_status(&self) -> Vec<Work> {
+        let mut found = self.table.lock().scan(|work, memory| memory.unsent.is_some().then(|| work.clone()));
+        found.sort();
+        found
+    }
+
+    /// Scans all memories.
+    pub fn fights(&self, now: Instant) -> Vec<Fight> {
+        self.table.lock().scan(|_, memory| memory.fight(now))
     }
 
     /// How many objects something is remembered of.

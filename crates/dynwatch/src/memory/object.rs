@@ -1,60 +1,107 @@
 //! What is remembered of one object.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::{hash::Hash, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 
-use super::own_write::OwnWrite;
+use super::{Pace, Unsent, own_write::OwnWrite};
 use crate::{
     Key,
     base::{backoff::Backoff, random::HashMap},
-    object::{Record, group_kind},
+    object::{Digest, Record, group_kind, hash},
     values::served::Served,
 };
 
 pub(crate) type SharedMemory = Arc<Mutex<Memory>>;
 
+/// The finalizers by which a delete says what is to become of the children.
+pub(crate) const ORPHAN: &str = "orphan";
+pub(crate) const FOREGROUND: &str = "foregroundDeletion";
+
 #[derive(Default)]
 pub(crate) struct Memory {
-    /// The last apply of each child, so that the same one is not sent again.
-    pub applied: HashMap<ChildId, Receipt>,
-    /// The last status write, likewise.
-    pub status: Option<Receipt>,
+    /// The last apply of each child that this process has sent.
+    pub applied: HashMap<ChildId, LastApply>,
+    /// The last status write, so that the same one is not sent again, and a hash of the status that it left.
+    pub status: Option<(Receipt, u64)>,
+    pub unsent: Option<Box<Unsent>>,
     pub own_write: OwnWrite,
+    pace: Option<Box<Pace>>,
+    /// How many passes in a row have rewritten a child that nobody else had touched.
+    pub rewrites: u8,
+    /// Something other than the object itself has changed since the last pass began. It alone keeps no memory alive.
+    pub is_stirred: bool,
+    /// They wake the object when something that stands in a child's way goes.
+    pub lookouts: Vec<Box<dyn Send + Sync>>,
     /// The delays of a run of failed passes.
     pub backoff: Option<Box<Backoff>>,
     /// A hash of the failure that was logged last, so that the same one is not logged again.
     pub logged_failure: Option<u64>,
-    /// The object's UID, if its deletion is to spare its children. The garbage collector takes its `orphan` finalizer
-    /// away within moments, so a pass may come too late to see that.
-    orphaning: Option<Box<str>>,
+    /// The object's UID, and [`ORPHAN`] or [`FOREGROUND`] if it was deleted that way. The garbage collector takes those
+    /// away within moments, so a pass may come too late to see them.
+    propagation: Option<Box<(String, &'static str)>>,
+}
+
+/// [`ORPHAN`] or [`FOREGROUND`], while the object has one.
+pub(super) fn propagation(object: &Record) -> Option<&'static str> {
+    [ORPHAN, FOREGROUND].into_iter().find(|finalizer| object.is_deleting_with(finalizer))
 }
 
 impl Memory {
     pub(super) fn is_empty(&self) -> bool {
-        let Self { applied, status, own_write, backoff, logged_failure, orphaning } = self;
+        let Self {
+            applied,
+            status,
+            unsent,
+            own_write,
+            pace,
+            rewrites: _,
+            is_stirred: _,
+            lookouts,
+            backoff,
+            logged_failure,
+            propagation,
+        } = self;
         applied.is_empty()
             && status.is_none()
+            && unsent.is_none()
             && *own_write == OwnWrite::None
+            && pace.is_none()
+            && lookouts.is_empty()
             && backoff.is_none()
             && logged_failure.is_none()
-            && orphaning.is_none()
+            && propagation.is_none()
     }
 
     pub fn observe(&mut self, object: &Record) {
-        if object.is_being_orphaned() {
-            self.orphaning = Some(object.uid().into());
+        if let Some(finalizer) = propagation(object) {
+            self.propagation = Some((object.uid().into(), finalizer).into());
         }
     }
 
-    pub fn spares_children_of(&self, object: &Record) -> bool {
-        object.is_being_orphaned() || self.orphaning.as_deref() == Some(object.uid())
+    /// [`ORPHAN`] or [`FOREGROUND`], if the object is being deleted that way.
+    pub fn propagation(&self, object: &Record) -> Option<&'static str> {
+        let seen = self.propagation.as_ref().filter(|seen| seen.0 == object.uid());
+        propagation(object).or(seen.map(|seen| seen.1))
     }
 
-    /// The next pass will send all its writes.
+    /// The pace of a loop that is still going on. `spec` gives the object's [`spec_mark`](super::spec_mark).
+    pub fn pace(&mut self, spec: impl FnOnce() -> u64, now: Instant) -> Option<&mut Pace> {
+        self.pace.take_if(|pace| pace.is_over(spec(), now));
+        self.pace.as_deref_mut()
+    }
+
+    /// Like [`Self::pace`], but begins one if there is none.
+    pub fn pace_or_new(&mut self, spec: u64, now: Instant) -> &mut Pace {
+        self.pace(|| spec, now);
+        self.pace.get_or_insert_with(|| Pace::new(spec, now).into())
+    }
+
+    pub(super) fn fight(&self, now: Instant) -> Option<super::Fight> {
+        self.pace.as_ref().filter(|pace| !pace.is_calm(now))?.fight.clone()
+    }
+
+    /// The next pass will not take a write for done because this process has sent it.
     pub fn forget_writes(&mut self) {
         self.applied.clear();
         self.status = None;
@@ -75,6 +122,14 @@ impl ChildId {
     }
 }
 
+/// What was sent, and what came of it. The two differ where the server normalises a value, such as `2000m`.
+#[derive(Clone, Copy)]
+pub(crate) struct LastApply {
+    pub body: Digest,
+    pub our_fields: Option<Digest>,
+    pub state: Receipt,
+}
+
 /// A hash of what was sent, and of the UID and resourceVersion that resulted. While it stays the same,
 /// sending again would change nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,8 +137,11 @@ pub(crate) struct Receipt(u64);
 
 impl Receipt {
     pub fn new(sent: &impl Hash, result: &Record) -> Self {
-        let mut hasher = DefaultHasher::new();
-        (sent, result.uid(), result.resource_version()).hash(&mut hasher);
-        Self(hasher.finish())
+        Self(hash(&(sent, result.uid(), result.resource_version())))
+    }
+
+    /// Of the object alone.
+    pub fn of(result: &Record) -> Self {
+        Self::new(&(), result)
     }
 }

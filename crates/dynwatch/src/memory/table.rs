@@ -79,6 +79,20 @@ impl<K: Clone + Eq + Hash> Table<K> {
         Some(result)
     }
 
+    /// For an edit that cannot make a memory empty.
+    pub fn peek(&self, key: &K, edit: impl FnOnce(&mut Memory)) {
+        self.entries
+            .get(key)
+            .and_then(|entry| entry.memory.as_ref())
+            .map(|memory| edit(&mut memory.lock()))
+            .unwrap_or_default()
+    }
+
+    /// In no particular order.
+    pub fn scan<T>(&self, find: impl Fn(&K, &Memory) -> Option<T>) -> Vec<T> {
+        self.entries.iter().filter_map(|(key, entry)| find(key, &entry.memory.as_ref()?.lock())).collect()
+    }
+
     pub fn left(&mut self, key: &K) {
         if let Some(entry) = self.entries.get_mut(key) {
             *entry = Entry { deletion: entry.deletion, ..Entry::default() };

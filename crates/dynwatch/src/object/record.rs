@@ -13,6 +13,7 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
+use super::applied::{Appliers, SUMMARY_BYTES};
 use crate::{
     Key,
     base::text::{cut, one_line, without_values},
@@ -95,12 +96,14 @@ impl NamedOwner<'_> {
 
 /// Shared by the cache and every reader, so it holds nothing that is particular to one controller.
 struct Stored {
-    /// The JSON, then the plain form of any routing field that it holds escaped.
+    /// The JSON, then the plain form of any routing field that it holds escaped, then the summaries of its appliers.
     text: Box<str>,
     spans: Spans,
     owners: Box<[OwnerSpans]>,
     generation: Option<std::num::NonZeroI64>,
     deleting: bool,
+    /// How many summaries end the text. It fits in padding, so other objects are no larger for it.
+    appliers: u8,
     /// A failure to decode has been logged.
     reported: AtomicBool,
     /// The last list that held the object.
@@ -120,6 +123,7 @@ impl Record {
         owners: Vec<OwnerSpans>,
         generation: i64,
         deleting: bool,
+        appliers: u8,
     ) -> Self {
         Self(Arc::new(Stored {
             text: text.into(),
@@ -127,6 +131,7 @@ impl Record {
             owners: owners.into(),
             generation: std::num::NonZeroI64::new(generation),
             deleting,
+            appliers,
             reported: false.into(),
 
             listed: 0.into(),
@@ -186,9 +191,13 @@ impl Record {
         self.0.deleting
     }
 
-    /// Whether it is being deleted as by `kubectl delete --cascade=orphan`.
-    pub fn is_being_orphaned(&self) -> bool {
-        self.is_deleting() && self.finalizers().iter().any(|finalizer| finalizer == "orphan")
+    /// Whether it is being deleted, and this finalizer holds it.
+    pub fn is_deleting_with(&self, finalizer: &str) -> bool {
+        self.is_deleting() && self.finalizers().iter().any(|held_by| held_by == finalizer)
+    }
+
+    pub fn appliers(&self) -> Appliers<'_> {
+        Appliers(&self.0.text[self.0.text.len() - usize::from(self.0.appliers) * SUMMARY_BYTES..])
     }
 
     pub fn labels(&self) -> BTreeMap<String, String> {
@@ -317,4 +326,32 @@ pub(crate) fn group_kind(group: &str, kind: &str) -> String {
 /// other text gets 0, so nothing is ever taken to be newer there.
 pub(crate) fn version_number(resource_version: &str) -> u64 {
     resource_version.parse().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{object::Digest, testing::record};
+
+    #[test]
+    fn our_entry_costs_24_bytes_and_other_objects_nothing() {
+        let set =
+            json!({"f:metadata": {"f:annotations": {"f:dynwatch/applied-by": {}}}, "f:spec": {"f:ours": {}}});
+        let metadata = json!({"name": "a", "annotations": {"dynwatch/applied-by": "m/c"}});
+        let stored = |operation| {
+            let mut object = json!({"metadata": metadata, "spec": {"ours": 1, "theirs": 2}});
+            object["metadata"]["managedFields"] = json!([{"manager": "m/c", "operation": operation, "apiVersion": "example.com/v1", "fieldsV1": set}]);
+            record(&object)
+        };
+        let (ours, copy) = (stored("Apply"), stored("Update"));
+        assert_eq!(
+            ours.appliers().digest("m/c"),
+            Some(Digest::of(json!({"metadata": metadata, "spec": {"ours": 1}})))
+        );
+        assert_eq!((ours.appliers().digest("other"), copy.appliers().digest("m/c")), (None, None));
+        assert_eq!([&ours, &copy].map(|record| record.0.text.len() - record.json().len()), [24, 0]);
+        assert!(size_of::<Stored>() <= 152, "{}", size_of::<Stored>());
+    }
 }

@@ -12,7 +12,11 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of};
+use super::{
+    applied::{SUMMARY_BYTES, summarise},
+    managed::MARK_STEP,
+    record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of},
+};
 use crate::{base::text::without_values, values::served::Served};
 
 const KEPT_BUFFER_BYTES: usize = 16 << 10;
@@ -44,6 +48,8 @@ pub(crate) struct Scanner {
     metadata_only: bool,
     spans: Spans,
     owner_references: Span,
+    /// Empty unless some entry has set the mark.
+    managed_fields: String,
     generation: i64,
     deleting: bool,
 }
@@ -63,6 +69,7 @@ impl Scanner {
             metadata_only,
             spans: head,
             owner_references: Span::default(),
+            managed_fields: String::new(),
             generation: 0,
             deleting: false,
         }
@@ -100,6 +107,7 @@ impl Scanner {
     fn begin(&mut self) {
         self.text.truncate(self.head.json.end as usize);
         self.text.shrink_to(KEPT_BUFFER_BYTES);
+        self.managed_fields = String::new();
         (self.spans, self.owner_references, self.generation, self.deleting) =
             (self.head, Span::default(), 0, false);
     }
@@ -131,7 +139,19 @@ impl Scanner {
         if owners.iter().all(|owner| owner.link != Link::Controller) {
             owners.extend(self.annotated_owner());
         }
-        Ok(Record::new(&self.text, spans, owners, self.generation, self.deleting))
+        let summaries = match self.managed_fields.as_str() {
+            "" => String::new(),
+            entries => summarise(spans.json.of(&self.text), entries, self.metadata_only),
+        };
+        self.text.push_str(&summaries);
+        Ok(Record::new(
+            &self.text,
+            spans,
+            owners,
+            self.generation,
+            self.deleting,
+            (summaries.len() / SUMMARY_BYTES) as u8,
+        ))
     }
 
     /// From a JSON string to its plain text: in place unless it has escapes.
@@ -276,7 +296,10 @@ impl<'de> Visitor<'de> for Metadata<'_> {
         scanner.text.push_str(r#","metadata":{"#);
         while let Some(key) = map.next_key::<&RawValue>()? {
             if key.get() == r#""managedFields""# {
-                map.next_value::<IgnoredAny>()?;
+                let entries = map.next_value::<&RawValue>()?.get();
+                if entries.contains(MARK_STEP) {
+                    scanner.managed_fields = entries.into();
+                }
                 continue;
             }
             let value: &RawValue = map.next_value()?;

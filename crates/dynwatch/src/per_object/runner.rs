@@ -7,9 +7,10 @@ use tracing::Instrument;
 
 use crate::{
     Action, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
+    base::clock,
     controller::{Attempt, ControllerState, OnDrop, Role, Setback, guard, run_pass},
     informer::View,
-    memory::Loan,
+    memory::{Loan, spec_mark},
     object::Record,
     queue::{Outcome, Runner, Work},
     server::{Query, Selection},
@@ -47,7 +48,10 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             Ok(object) => object,
             Err(unavailable) => return Outcome { waits: vec![unavailable.wait], ..Outcome::default() },
         };
-        let pass = pin!(self.pass(handle, &work.key, object.as_ref(), &loan));
+        if let Some(pause) = object.as_ref().and_then(|object| pause(&loan, object)) {
+            return Outcome { requeue_after: Some(pause), ..Outcome::default() };
+        }
+        let pass = pin!(self.pass(handle, &work.key, object.clone(), &loan));
         let outcome = run_pass(&self.controller, &loan, queued_for, pass).await;
         let is_over = !outcome.retry && outcome.requeue_after.is_none() && outcome.waits.is_empty();
         // A pass over a namesake also settles the deletion: `deleted` is not called then.
@@ -75,11 +79,18 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         &self,
         handle: &Arc<ErasedHandle>,
         key: &Key,
-        object: Option<&Record>,
+        mut object: Option<Record>,
         loan: &Loan,
     ) -> Attempt {
+        let (mut attempt, answers) = (Attempt::default(), self.controller.writer.answers());
+        if let Some(object) = object.as_mut().filter(|_| loan.memory.lock().unsent.is_some()) {
+            attempt.requeue_after =
+                Box::pin(self.resend_status(handle, object, loan)).await.then_some(Duration::ZERO);
+        }
+        let object = object.as_ref();
         let subject = object.map(|object| (handle.clone(), object.clone()));
-        let scope = Arc::new(Scope::new(self.controller.writer.clone(), subject, loan.memory.clone()));
+        let scope =
+            Arc::new(Scope::new(self.controller.writer.clone(), subject, loan.memory.clone(), answers));
         let _refuses_later_writes = OnDrop(|| scope.end());
         let cx = Context::new(self.controller.clone(), scope.clone(), handle.clone(), key.clone());
         // The rarer paths are boxed here and below, which keeps the future of an ordinary pass small.
@@ -90,9 +101,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             Some(object) => self.reconcile(handle, object, &scope, cx).await,
             None => Box::pin(self.deleted(handle, cx)).await,
         };
-        let (mut attempt, complete) = (Attempt::default(), result.is_ok());
+        let complete = result.is_ok();
         match result {
-            Ok(action) => attempt.requeue_after = action.requeue_after,
+            Ok(action) => attempt.requeue_after = attempt.requeue_after.or(action.requeue_after),
             Err(setback) => attempt.setbacks.push(setback),
         }
         match status::write(&scope).await {
@@ -102,6 +113,21 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         }
         attempt.waits = scope.conclude(complete);
         attempt
+    }
+
+    /// Sends the status that an earlier pass has left, and makes `object` what this pass is to see. True if another pass
+    /// is due. A failure shows at the end of the pass, which tries again.
+    async fn resend_status(&self, handle: &Arc<ErasedHandle>, object: &mut Record, loan: &Loan) -> bool {
+        let scope = Scope::new(
+            self.controller.writer.clone(),
+            Some((handle.clone(), object.clone())),
+            loan.memory.clone(),
+            0,
+        );
+        let is_due = status::write(&scope).await.unwrap_or(false);
+        let latest = status::latest(&scope).await.unwrap_or(object.clone());
+        *object = status::with_unsent(&loan.memory, handle, latest);
+        is_due
     }
 
     fn manages_deletion(&self) -> bool {
@@ -209,4 +235,14 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             Ok(page) => Ok(!page.records.is_empty()),
         }
     }
+}
+
+/// How long the object's next pass must wait, because its writes go round in a loop.
+fn pause(loan: &Loan, object: &Record) -> Option<Duration> {
+    let (mut memory, now) = (loan.memory.lock(), clock::now());
+    memory
+        .pace(|| spec_mark(object), now)?
+        .resumes_at()
+        .checked_duration_since(now)
+        .filter(|pause| !pause.is_zero())
 }

@@ -128,12 +128,19 @@ impl Triggers {
         self.controller.enqueue(Work::object(handle, object), priority);
     }
 
+    /// Queues an object because something else has changed.
+    fn stir(&self, handle: &Arc<ErasedHandle>, object: &Record) {
+        let work = Work::object(handle, object);
+        self.controller.memories.stirred(&work);
+        self.controller.enqueue(work, Priority::High);
+    }
+
     /// Queues a key only if its object exists, which bounds the queue by the cache. One that is not there
     /// yet is queued by its own event.
     fn trigger(&self, key: &Key) {
         for handle in self.primary.members() {
             if let Some(object) = handle.view().find(key.namespace(), key.name()) {
-                self.enqueue(&handle, &object, Priority::High);
+                self.stir(&handle, &object);
             }
         }
     }
@@ -241,7 +248,7 @@ impl Triggers {
             // By name, not UID: a deleted owner's child can block a new owner of that name, which must run when it goes.
             self.primary.each_of_group(owner.group, |handle| {
                 if let Some(root) = find(&handle.view(), &owner) {
-                    self.enqueue(handle, &root, Priority::High);
+                    self.stir(handle, &root);
                 }
             });
             for source in self.family.iter().filter(|_| owner.link != Link::Annotation) {

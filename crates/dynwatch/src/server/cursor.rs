@@ -212,7 +212,7 @@ impl Cursor {
         (self.retry_at, self.throttled_until) = (now + delay, now + fault.retry_after());
         if fault.is_throttling() || (repeats_page && !fault.retry_after().is_zero()) {
             self.in_touch = self.retry_at.max(self.throttled_until);
-        } else if matches!((&self.ask, &fault), (Ask::Read { .. }, Fault::Broken(_))) {
+        } else if matches!((&self.ask, &fault), (Ask::Read { .. }, Fault::Broken(..))) {
             self.ask = Ask::Check;
         } else if !repeats_page {
             self.relist();
@@ -247,7 +247,7 @@ mod tests {
             |(code, seconds)| Fault::refused(Status::failure("", "").with_code(code).boxed(), seconds);
         prop_oneof![
             4 => (prop::sample::select(vec![403, 404, 410, 429, 500]), prop::option::of(1..30u64)).prop_map(refused),
-            1 => Just(Fault::Broken(String::new())),
+            1 => Just(Fault::broken(String::new())),
             1 => Just(Fault::Malformed(String::new())),
             1 => Just(Fault::TooLarge(0)),
         ]
@@ -286,8 +286,8 @@ mod tests {
                     }
                     if let Some(fault) = &fault {
                         not_before = now + fault.retry_after();
-                        unchecked |= matches!(fault, Fault::Broken(_));
-    let is_mere_break = matches!((&ask, fault), (Ask::Read { .. }, Fault::Broken(_)));
+                        unchecked |= matches!(fault, Fault::Broken(..));
+    let is_mere_break = matches!((&ask, fault), (Ask::Read { .. }, Fault::Broken(..)));
     resumable.take_if(|_| !fault.is_throttling() && !is_mere_break);
     if let (Ask::List { .. }, Some(429)) = (&ask, fault.code()) { repeated = Some(ask.clone()); }
                     }

@@ -1,8 +1,8 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use kube::core::Status;
 
-use crate::{ApiError, Error, base::text::one_line};
+use crate::{ApiError, Error, base::text::one_line, values::error::summary};
 
 /// No server asks for more; a proxy that does must not stop a watch for good.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -10,10 +10,10 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 /// Why a request failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Fault {
-    #[error("the API server answered {}: {}", .status.code, .status.message)]
+    #[error("the API server answered {}: {}", .status.code, summary(.status))]
     Refused { status: Box<Status>, retry_after: Option<Duration> },
     #[error("no answer from the API server: {0}")]
-    Broken(String),
+    Broken(String, Option<Arc<kube::Error>>),
     #[error("no answer from the API server: the watch was silent for {0:?}")]
     Silent(Duration),
     #[error("a malformed answer from the API server: {0}")]
@@ -24,14 +24,17 @@ pub(crate) enum Fault {
 
 impl Fault {
     /// `seconds` is the `Retry-After` header; inside a watch, the status carries it.
-    pub fn refused(mut status: Box<Status>, seconds: Option<u64>) -> Self {
-        status.message = one_line(&status.message);
+    pub fn refused(status: Box<Status>, seconds: Option<u64>) -> Self {
         let seconds = seconds.or(status.details.as_ref().map(|details| details.retry_after_seconds.into()));
         let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER));
         Self::Refused {
             retry_after: retry_after.filter(|_| status.code == 429 || status.code >= 500),
             status,
         }
+    }
+
+    pub fn broken(why: String) -> Self {
+        Self::Broken(why, None)
     }
 
     pub fn code(&self) -> Option<u16> {
@@ -65,7 +68,12 @@ impl Fault {
     pub fn during(self, request: String) -> Error {
         match self {
             Self::Refused { status, .. } => ApiError::new(one_line(&request), status).into(),
-            other => Error::Connection { request: one_line(&request), reason: other.to_string() },
+            other => {
+                let reason = other.to_string();
+                let source =
+                    if let Self::Broken(_, source) = other { source.and_then(Arc::into_inner) } else { None };
+                Error::Connection { request: one_line(&request), reason, source: source.map(Into::into) }
+            }
         }
     }
 

@@ -148,7 +148,7 @@ impl Stream {
                 frame = self.body.frame() => match frame {
                     Some(frame) => {
                         heard = clock::now();
-                        let chunk = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
+                        let chunk = frame.map_err(broken)?.into_data().unwrap_or_default();
                         self.lines.push(&chunk, &mut *on_line)?;
                     }
                     None if self.lines.is_mid_line() => return Err(Fault::Malformed("a watch event is cut short".into())),

@@ -9,11 +9,14 @@ use futures::future::Either;
 use http::{Request, Response, header};
 use http_body_util::BodyExt;
 use kube::{Client, client::Body, core::Status};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
 use super::Fault;
-use crate::{base::skips::Skips, values::error::with_causes};
+use crate::{
+    base::{backoff::Throttle, clock, skips::Skips},
+    values::error::with_causes,
+};
 
 const MAX_ERROR_BYTES: usize = 1 << 20;
 
@@ -22,6 +25,8 @@ pub(crate) struct Limits {
     pub request_timeout: Duration,
     pub watch_timeout: Duration,
     pub message_bytes: usize,
+    /// Writes per second, and the burst.
+    pub write_rate: Option<(u32, u32)>,
 }
 
 pub(crate) struct Transport {
@@ -29,11 +34,27 @@ pub(crate) struct Transport {
     client: RwLock<Option<Client>>,
     pub limits: Limits,
     pub skips: Arc<Skips>,
+    writes: Option<Mutex<Throttle>>,
 }
 
 impl Transport {
     pub fn new(client: Client, limits: Limits, skips: Arc<Skips>) -> Self {
-        Self { client: RwLock::new(Some(client)), limits, skips }
+        let throttle = |(rate, burst): (u32, u32)| {
+            Throttle::new(burst - 1, Duration::from_secs(1) / rate, clock::now()).into()
+        };
+        Self { client: RwLock::new(Some(client)), limits, skips, writes: limits.write_rate.map(throttle) }
+    }
+
+    /// Callers go in the order in which they came.
+    pub async fn wait_for_write_rate(&self) {
+        let Some(writes) = &self.writes else { return };
+        let turn = {
+            let (mut writes, now) = (writes.lock(), clock::now());
+            let turn = writes.free_at(now);
+            writes.count_call(now);
+            turn
+        };
+        clock::sleep_until(Some(turn)).await;
     }
 
     pub fn close(&self) {
@@ -64,7 +85,10 @@ impl Transport {
     }
 
     pub fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
-        Request::get(url).header(header::ACCEPT, accept).body(Vec::new()).map_err(|error| broken(&error))
+        Request::get(url)
+            .header(header::ACCEPT, accept)
+            .body(Vec::new())
+            .map_err(|error| broken(kube::Error::HttpError(error)))
     }
 
     pub fn json<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
@@ -76,13 +100,13 @@ impl Transport {
         let limit = self.limits.request_timeout;
         tokio::time::timeout(limit, quietly(request))
             .await
-            .map_err(|_| Fault::Broken(format!("timed out after {limit:?}")))?
+            .map_err(|_| Fault::broken(format!("timed out after {limit:?}")))?
     }
 
     async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
         let client =
-            self.client.read().clone().ok_or_else(|| Fault::Broken("the manager has stopped".into()))?;
-        client.send(request.map(Body::from)).await.map_err(|error| broken(&error))
+            self.client.read().clone().ok_or_else(|| Fault::broken("the manager has stopped".into()))?;
+        client.send(request.map(Body::from)).await.map_err(broken)
     }
 
     async fn whole(&self, response: Response<Body>) -> Result<Response<Vec<u8>>, Fault> {
@@ -129,7 +153,7 @@ fn quietly<F: Future>(request: F) -> impl Future<Output = F::Output> {
 async fn read(mut body: Body, limit: usize) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
-        let data = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
+        let data = frame.map_err(broken)?.into_data().unwrap_or_default();
         if bytes.len() + data.len() > limit {
             return Err(Fault::TooLarge(limit));
         }
@@ -138,6 +162,6 @@ async fn read(mut body: Body, limit: usize) -> Result<Vec<u8>, Fault> {
     Ok(bytes)
 }
 
-pub(super) fn broken(error: &(dyn std::error::Error + 'static)) -> Fault {
-    Fault::Broken(crate::base::text::one_line(&with_causes(error)))
+pub(super) fn broken(error: kube::Error) -> Fault {
+    Fault::Broken(crate::base::text::one_line(&with_causes(&error)), Some(error.into()))
 }

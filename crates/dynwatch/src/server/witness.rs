@@ -55,7 +55,7 @@ impl Witness {
 
     /// Gives the answer, and the standing of the server that gave it. An unwell server is not asked.
     pub async fn fetch(&self, request: Request<Vec<u8>>) -> (Standing, Result<Response<Vec<u8>>, Fault>) {
-        let unwell = |why: String| (Standing::Unwell(why.clone()), Err(Fault::Broken(why)));
+        let unwell = |why: String| (Standing::Unwell(why.clone()), Err(Fault::broken(why)));
         let mut pause = Backoff::jittered(Duration::from_millis(1), Duration::from_millis(100));
         for _ in 0..TRIES {
             let mut health = self.health.lock().await;

@@ -50,6 +50,19 @@ fn merge(base: &mut Value, patch: &Value) {
     }
 }
 
+/// For `managedFields`, in which every list is one value.
+fn field_set(body: &Value) -> Value {
+    let fields = body
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| !matches!(name.as_str(), "uid" | "resourceVersion"));
+    fields
+        .map(|(name, field)| (format!("f:{name}"), field_set(field)))
+        .collect::<serde_json::Map<_, _>>()
+        .into()
+}
+
 fn whole(code: u16, body: &Value) -> (u16, Chunks) {
     (code, futures::stream::iter([body.to_string()]).boxed())
 }
@@ -223,7 +236,16 @@ impl Server {
             _ if !stored.is_null() && *expected != stored["metadata"]["resourceVersion"] => {
                 return refusal(409, name);
             }
-            _ => return whole(200, &self.write(plural, name, body)),
+            _ => {
+                let mut body = body.clone();
+                if body["metadata"]["annotations"].is_object() {
+                    let (set, manager) =
+                        (field_set(&body), &body["metadata"]["annotations"]["dynwatch/applied-by"]);
+                    let entry = json!({"manager": manager, "operation": "Apply", "apiVersion": body["apiVersion"], "fieldsV1": set});
+                    body["metadata"]["managedFields"] = json!([entry]);
+                }
+                return whole(200, &self.write(plural, name, &body));
+            }
         }
         whole(200, &stored)
     }

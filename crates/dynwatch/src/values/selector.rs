@@ -163,15 +163,31 @@ impl Fields {
     }
 
     /// A field that `object` lacks counts as empty.
-    pub fn matches(&self, object: &Value) -> bool {
-        self.0.iter().all(|(path, equal, value)| {
+    /// `None` if the answer hangs on a field that the object lacks, since the server may give that a default.
+    pub fn matches(&self, object: &Value) -> Option<bool> {
+        let mut is_decided = true;
+        for (path, equal, value) in &self.0 {
             let found = match path.split('.').fold(object, |value, part| &value[part]) {
-                Value::Null => String::new(),
-                Value::String(text) => text.clone(),
-                other => other.to_string(),
+                Value::Null => None,
+                Value::String(text) => Some(text.clone()),
+                other => Some(other.to_string()),
             };
-            (found == *value) == *equal
-        })
+            is_decided &= found.is_some();
+            if found.is_some_and(|found| (found == *value) != *equal) {
+                return Some(false);
+            }
+        }
+        is_decided.then_some(true)
+    }
+
+    /// For an object that has its defaults, in which a missing field is empty.
+    pub fn matches_stored(&self, object: &Value) -> bool {
+        let is_missing = |path: &String| path.split('.').fold(object, |value, part| &value[part]).is_null();
+        // Go leaves out zero values, which a selector writes as these.
+        let missing_match = |(path, equal, value): &(String, bool, String)| {
+            !is_missing(path) || ["", "false", "0"].contains(&value.as_str()) == *equal
+        };
+        self.matches(object) != Some(false) && self.0.iter().all(missing_match)
     }
 }
 
@@ -241,8 +257,8 @@ mod tests {
     #[test]
     fn field_selectors_parse_and_match() {
         let fields = Fields::parse("spec.size=3, type!=x").unwrap();
-        assert!(fields.matches(&json!({"spec": {"size": 3}})));
-        assert!(!fields.matches(&json!({"spec": {"size": 3}, "type": "x"})));
+        assert!(fields.matches_stored(&json!({"spec": {"size": 3}})));
+        assert!(!fields.matches_stored(&json!({"spec": {"size": 3}, "type": "x"})));
         for bad in ["name", "a b=c", "a=b=c", "a=b,", "=b"] {
             assert!(Fields::parse(bad).is_err(), "{bad}");
         }

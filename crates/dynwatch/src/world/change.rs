@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use crate::{
     Key, Kind, Source,
     memory::DELETION_BACKLOG,
+    queue::Work,
     watch::{ErasedHandle, ErasedSource},
 };
 
@@ -54,6 +55,11 @@ impl Change {
     /// Whether it is a change of this watch.
     pub fn is_of<K>(&self, watch: &impl Source<K>) -> bool {
         self.is_from(&ErasedSource::of(watch))
+    }
+
+    /// `None` for a change of availability.
+    pub(super) fn work(&self) -> Option<Work> {
+        Some(Work { handle: Some(self.handle.clone()), key: self.key.clone()? })
     }
 
     pub(super) fn is_from(&self, source: &ErasedSource) -> bool {

@@ -74,7 +74,7 @@ impl WorldController {
     /// `name` is as for [`Controller::new`](crate::Controller::new).
     pub fn new(name: &str) -> Self {
         Self {
-            settings: Settings::new(name, 1),
+            settings: Settings { world_writes: Some(8), ..Settings::new(name, 1) },
             debounce: (Duration::from_millis(250), Duration::from_secs(5)),
         }
     }
@@ -100,6 +100,13 @@ impl WorldController {
     /// defaults are 250 ms and 5 s.
     pub fn debounce(mut self, quiet: Duration, longest: Duration) -> Self {
         self.debounce = (quiet, longest);
+        self
+    }
+
+    /// How many writes of a pass may be under way at once. The default is 8. Statuses, pruning and finalizers are written
+    /// side by side, and so are the applies that you await together.
+    pub fn concurrency(mut self, limit: usize) -> Self {
+        self.settings.world_writes = Some(limit);
         self
     }
 

@@ -1,6 +1,11 @@
 //! One pass over the world: the snapshot, the reconciler, and the writes that follow it.
 
-use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{StreamExt, future::BoxFuture};
 use parking_lot::Mutex;
@@ -10,14 +15,12 @@ use super::{World, WorldReconciler, change::Batch, inbox::Inbox, snapshot::Snaps
 use crate::{
     base::clock::{self, after},
     controller::{Attempt, OnDrop, Role, Setback, guard, run_pass},
-    object::Record,
+    object::{Link, Record},
     queue::{Outcome, Runner, Work},
     values::error::Result,
-    watch::ErasedSource,
+    watch::{ErasedHandle, ErasedSource},
     writes::{Scope, annotated, finalizer, prune, status},
 };
-
-const STATUS_WRITES_AT_ONCE: usize = 8;
 
 /// What one pass leaves for the next.
 #[derive(Default)]
@@ -25,6 +28,10 @@ struct Backlog {
     /// Emptied by a pass that succeeds, so neither a failure nor a cancellation loses a change.
     unhandled: Batch,
     last_succeeded: bool,
+    /// False if the last pass has left a status unsent, or was cancelled.
+    all_sent: bool,
+    /// The owners that are being deleted, and that our finalizer still holds.
+    held: BTreeSet<Work>,
 }
 
 pub(super) struct WorldRunner<R> {
@@ -57,6 +64,12 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let was_due = self.inbox.take_full_pass();
         let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due;
 
+        let (answers, reported) =
+            (controller.writer.answers(), ErasedSource::ids(controller.settings.with(&[Role::Reported])));
+        let is_stirred = changes
+            .iter()
+            .filter_map(|change| change.work()?.handle)
+            .any(|handle| !reported.contains(&handle.id()));
         let (mut views, mut sets) = (BTreeMap::new(), Vec::new());
         for source in controller.settings.sources() {
             let known =
@@ -66,26 +79,92 @@ impl<R: WorldReconciler> WorldRunner<R> {
                 .extend(members.iter().map(|handle| (handle.id(), (handle.clone(), handle.view().frozen()))));
             sets.extend(known.map(|known| (source, known.map(|()| members))));
         }
-        World(Arc::new(Snapshot { controller, changes, is_full, views, sets, writes: Mutex::default() }))
+        World(Arc::new(Snapshot {
+            controller,
+            changes,
+            is_full,
+            answers,
+            is_stirred,
+            views,
+            sets,
+            writes: Mutex::default(),
+        }))
+    }
+
+    /// Runs `writes` side by side, and gives the failures.
+    async fn side_by_side<'a, E: Into<Setback> + Send>(
+        &self,
+        writes: Vec<BoxFuture<'a, Result<(), E>>>,
+    ) -> Vec<Setback> {
+        let limit = self.inbox.controller.settings.world_writes.unwrap_or(1);
+        let results: Vec<_> = futures::stream::iter(writes).buffer_unordered(limit).collect().await;
+        results.into_iter().filter_map(Result::err).map(Into::into).collect()
+    }
+
+    /// Sends the statuses that earlier passes have left, and gives the objects that had one.
+    async fn resend_statuses(&self) -> Vec<Work> {
+        let controller = &self.inbox.controller;
+        let all_sent = std::mem::take(&mut self.backlog.lock().all_sent);
+        let unsent = if all_sent { Vec::new() } else { controller.memories.with_unsent_status() };
+        let resend = async |work: &Work| {
+            let (loan, Some(handle)) = (controller.memories.lend(work), &work.handle) else { return Ok(()) };
+            let Some(object) = handle.view().find(work.key.namespace(), work.key.name()) else {
+                return Ok(());
+            };
+            self.write_status(
+                work,
+                &Scope::new(
+                    controller.writer.clone(),
+                    Some((handle.clone(), object)),
+                    loan.memory.clone(),
+                    0,
+                ),
+            )
+            .await
+        };
+        // A failure shows at the end of the pass, which tries again.
+        self.side_by_side(unsent.iter().map(|work| Box::pin(resend(work)) as _).collect()).await;
+        unsent
+    }
+
+    /// Shows in the snapshot the statuses that are still unsent, and has the end of the pass send them.
+    fn show_unsent(&self, world: &World, unsent: &[Work]) {
+        for (work, (handle, object)) in unsent.iter().filter_map(|work| Some((work, world.find(work)?))) {
+            let shown =
+                status::with_unsent(&self.inbox.controller.memories.lend(work).memory, handle, object);
+            if let Ok(Ok(Some(lane))) = world.view(handle).map(|view| view.lane(shown.namespace())) {
+                lane.store.show_instead(shown.clone());
+            }
+            world.scope(Some((handle, &shown)));
+        }
     }
 
     async fn pass(&self) -> Attempt {
+        let unsent = self.resend_statuses().await;
         let world = self.begin();
         let _refuses_later_writes = OnDrop(|| drop(world.end()));
+        self.show_unsent(&world, &unsent);
         let result =
             guard(&self.inbox.controller, async { self.reconciler.reconcile(world.clone()).await }).await;
         let mut setbacks = Vec::from_iter(result.err());
 
         let prunes = std::mem::take(&mut world.0.writes.lock().prunes);
         let succeeded = setbacks.is_empty();
-        for (owner, scope, kind) in prunes.into_iter().filter(|_| succeeded) {
-            setbacks.extend(self.prune(&world, &owner, &scope, kind).await.err().map(Setback::from));
-        }
+        let prunes = prunes.iter().filter(|_| succeeded);
+        let prunes =
+            prunes.map(|(owner, scope, kind)| Box::pin(self.prune(&world, owner, scope, kind.clone())) as _);
+        setbacks.extend(self.side_by_side(prunes.collect()).await);
         setbacks.extend(self.write_statuses(&world).await);
         setbacks.extend(self.keep_children_finalizers(&world).await);
 
         let (writes, mut waits) = (world.end(), Vec::new());
-        for (work, (scope, _loan)) in writes.scopes {
+        let mut all_sent = true;
+        for (work, (scope, loan)) in writes.scopes {
+            all_sent &= loan.memory.lock().unsent.is_none();
+            if let Some(at) = scope.resume_at() {
+                self.inbox.revisit(&work);
+                self.inbox.ask_for_full_pass(at);
+            }
             let put_off = scope.conclude(world.0.is_full && succeeded);
             if !put_off.is_empty() {
                 self.inbox.revisit(&work);
@@ -99,6 +178,8 @@ impl<R: WorldReconciler> WorldRunner<R> {
         }
 
         let mut backlog = self.backlog.lock();
+        // One whose object could not be read in this pass is still to be sent.
+        backlog.all_sent = all_sent && unsent.is_empty();
         // Work that waits for a watch was not done, so the next pass must not skip it.
         backlog.last_succeeded = setbacks.is_empty() && waits.is_empty();
         if setbacks.is_empty() {
@@ -133,44 +214,63 @@ impl<R: WorldReconciler> WorldRunner<R> {
             .iter()
             .map(|(work, (scope, _))| (work.clone(), scope.clone()))
             .collect();
-        let write = async |(work, scope): (Work, Arc<Scope>)| -> Result<(), Setback> {
-            // An edit that arrives during the write is held back, and would be lost if the write failed or was cancelled.
-            let revisits = OnDrop(|| self.inbox.revisit(&work));
-            if status::write(&scope).await? {
-                drop(revisits);
-                self.inbox.wake();
-            } else {
-                std::mem::forget(revisits);
+        self.side_by_side(
+            scopes.iter().map(|(work, scope)| Box::pin(self.write_status(work, scope)) as _).collect(),
+        )
+        .await
+    }
+
+    async fn write_status(&self, work: &Work, scope: &Scope) -> Result<()> {
+        // An edit that arrives during the write is held back, and would be lost if the write failed or was cancelled.
+        let revisits = OnDrop(|| self.inbox.revisit(work));
+        if status::write(scope).await? {
+            drop(revisits);
+            self.inbox.wake();
+        } else {
+            std::mem::forget(revisits);
+        }
+        Ok(())
+    }
+
+    /// The objects that have changed, and the owners that changed children name in annotations.
+    fn changed_or_owning(&self, world: &World) -> BTreeSet<Work> {
+        let mut found = BTreeSet::from_iter(world.changes().iter().filter_map(|change| change.work()));
+        for (_, child) in Vec::from_iter(found.iter().filter_map(|work| world.find(work))) {
+            let Some(owner) = child.controller().filter(|owner| owner.link == Link::Annotation) else {
+                continue;
+            };
+            for (handle, view) in world.0.views.values() {
+                let named = view.find(owner.namespace, owner.name).filter(|object| owner.names(object));
+                found.extend(named.map(|object| Work::object(handle, &object)));
             }
-            Ok(())
-        };
-        let writes: Vec<BoxFuture<'_, _>> =
-            scopes.into_iter().map(|scope| Box::pin(write(scope)) as _).collect();
-        let results: Vec<_> =
-            futures::stream::iter(writes).buffer_unordered(STATUS_WRITES_AT_ONCE).collect().await;
-        results.into_iter().filter_map(Result::err).collect()
+        }
+        found
     }
 
     /// Puts the finalizer on owners of annotated children, and sees to those that are being deleted.
     async fn keep_children_finalizers(&self, world: &World) -> Vec<Setback> {
-        let (controller, mut setbacks) = (&self.inbox.controller, Vec::new());
-        let (writer, reported) =
-            (&controller.writer, ErasedSource::ids(controller.settings.with(&[Role::Reported])));
-        for (handle, view) in world.0.views.values().filter(|_| !writer.owned.is_empty()) {
-            let is_reported = reported.contains(&handle.id());
-            let is_due = |owner: &Record| match owner.is_deleting() {
-                true => owner.finalizers().contains(&writer.children_finalizer),
-                false => is_reported && annotated::lacks_finalizer(writer, owner),
-            };
-            for owner in Vec::from_iter(view.readable().filter(is_due)) {
-                let scope = world.scope(Some((handle, &owner)));
-                let kept = match owner.is_deleting() {
-                    true => annotated::release_children(&scope).await,
-                    false => finalizer::set(&scope, &writer.children_finalizer, true).await,
-                };
-                setbacks.extend(kept.err().map(Setback::from));
-            }
+        let (controller, writer) = (&self.inbox.controller, &self.inbox.controller.writer);
+        if writer.owned.is_empty() {
+            return Vec::new();
         }
-        setbacks
+        let (reported, mut due) =
+            (ErasedSource::ids(controller.settings.with(&[Role::Reported])), self.changed_or_owning(world));
+        due.extend(self.backlog.lock().held.clone());
+        let is_due = |(handle, owner): &(&Arc<ErasedHandle>, Record)| match owner.is_deleting() {
+            true => owner.is_deleting_with(&writer.children_finalizer),
+            false => reported.contains(&handle.id()) && annotated::lacks_finalizer(writer, owner),
+        };
+        let owners = Vec::from_iter(due.iter().filter_map(|work| world.find(work)).filter(is_due));
+        let deleting = owners.iter().filter(|(_, owner)| owner.is_deleting());
+        self.backlog.lock().held = deleting.map(|(handle, owner)| Work::object(handle, owner)).collect();
+        let keep = async |handle, owner: &Record| {
+            let scope = world.scope(Some((handle, owner)));
+            match owner.is_deleting() {
+                true => annotated::release_children(&scope).await,
+                false => finalizer::set(&scope, &writer.children_finalizer, true).await,
+            }
+        };
+        self.side_by_side(owners.iter().map(|(handle, owner)| Box::pin(keep(*handle, owner)) as _).collect())
+            .await
     }
 }

@@ -43,6 +43,10 @@ pub(super) struct Snapshot {
     pub changes: Vec<Change>,
     /// Every step is to run, whatever has changed: this is the first pass, a retry, or one that a timer asked for.
     pub is_full: bool,
+    /// `Writer::answers`, from before the snapshot was taken.
+    pub answers: u64,
+    /// Something has changed besides the objects that are reported on.
+    pub is_stirred: bool,
     pub views: BTreeMap<u64, (Arc<ErasedHandle>, View)>,
     pub sets: Vec<(ErasedSource, SetMembers)>,
     pub writes: Mutex<Writes>,
@@ -110,7 +114,7 @@ impl World {
         let (controller, mut writes) = (&self.0.controller, self.0.writes.lock());
         let open = |memory| {
             let subject = subject.map(|(handle, object)| (handle.clone(), object.clone()));
-            Arc::new(Scope::new(controller.writer.clone(), subject, memory))
+            Arc::new(Scope::new(controller.writer.clone(), subject, memory, self.0.answers))
         };
         if writes.ended {
             let scope = open(Arc::default());
@@ -119,9 +123,16 @@ impl World {
         }
         let (scope, _) = writes.scopes.entry(work).or_insert_with_key(|work| {
             let loan = controller.memories.lend(work);
+            loan.memory.lock().is_stirred = self.0.is_stirred;
             (open(loan.memory.clone()), loan)
         });
         scope.clone()
+    }
+
+    /// An object in the snapshot, with its watch.
+    pub(super) fn find(&self, work: &Work) -> Option<(&Arc<ErasedHandle>, Record)> {
+        let (handle, view) = self.0.views.get(&work.handle.as_ref()?.id())?;
+        Some((handle, view.find(work.key.namespace(), work.key.name())?))
     }
 
     /// Refuses further writes, and gives what the pass has asked for.

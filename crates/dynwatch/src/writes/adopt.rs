@@ -9,11 +9,14 @@ use serde_json::{Map, Value, json};
 use super::{
     Requests,
     request::{Place, as_manager},
-    writer::APPLIED_BY,
 };
 use crate::{
-    Error, IntoSelector, Key, Owner, OwnershipError, base::sealed::Token, informer::Namespaces,
-    object::Record, values::error::Result, watch::ErasedHandle,
+    Error, IntoSelector, Key, Owner, OwnershipError,
+    base::sealed::Token,
+    informer::Namespaces,
+    object::{Record, managed::APPLIED_BY},
+    values::error::Result,
+    watch::ErasedHandle,
 };
 
 const CONFLICT_RETRIES: usize = 4;

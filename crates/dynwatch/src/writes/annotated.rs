@@ -8,12 +8,13 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Scope, Writer, finalizer,
-    prune::{controlled_children, delete},
+    prune::{controlled_children, delete, is_no_copy},
     request::{Place, as_manager},
     writer::OWNERSHIP_ANNOTATIONS,
 };
 use crate::{
     State,
+    memory::{FOREGROUND, ORPHAN},
     object::{Link, Record},
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
@@ -35,30 +36,43 @@ pub fn lacks_finalizer(writer: &Writer, owner: &Record) -> bool {
 }
 
 /// For an object being deleted: deletes (or orphans) the children that the garbage collector ignores,
-/// and then lets the object go. Where some may be unseen, it waits for their watch instead.
+/// and then lets the object go. Where some may be unseen, it waits for their watch instead. After a delete in the
+/// foreground, it also waits until they have gone.
 pub async fn release_children(scope: &Scope) -> Result<()> {
     let finalizer = &scope.writer.children_finalizer;
     if !scope.object()?.finalizers().contains(finalizer) {
         return Ok(());
     }
 
-    let (spare, mut saw_all) = (scope.memory.lock().spares_children_of(scope.object()?), true);
+    let (propagation, mut is_done) = (scope.memory.lock().propagation(scope.object()?), true);
     for source in &scope.writer.owned {
         source.check_enumerated()?;
         for handle in source.members() {
             let (children, complete) =
                 controlled_children(scope, &handle, &[State::Ready, State::Terminating])?;
-            saw_all &= complete;
-            for child in children.iter().filter(|child| is_our_annotated(&scope.writer, child)) {
-                if spare {
-                    disown(scope, &handle, child).await?
-                } else {
-                    delete(scope, &handle, child).await?
+            is_done &= complete;
+            let is_ours = |child: &&Record| {
+                is_our_annotated(&scope.writer, child)
+                    && (scope.writer.has_marked(child).is_none() || is_no_copy(scope, child))
+            };
+            for child in children.iter().filter(is_ours) {
+                match propagation {
+                    _ if child.is_deleting() => {}
+                    Some(ORPHAN) => disown(scope, &handle, child).await?,
+                    _ => delete(scope, &handle, child).await?,
                 }
+                // A child that lingers wakes its owner when it goes.
+                let lingers = || {
+                    handle
+                        .view()
+                        .find(child.namespace(), child.name())
+                        .is_some_and(|now| now.uid() == child.uid())
+                };
+                is_done &= !(propagation == Some(FOREGROUND) && lingers());
             }
         }
     }
-    if saw_all { finalizer::set(scope, finalizer, false).await } else { Ok(()) }
+    if is_done { finalizer::set(scope, finalizer, false).await } else { Ok(()) }
 }
 
 async fn disown(scope: &Scope, handle: &ErasedHandle, child: &Record) -> Result<()> {

@@ -3,35 +3,30 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
 use futures::future::BoxFuture;
-use kube::{
-    api::{Patch, PatchParams},
-    core::SelectorExt,
-};
-use serde_json::{Value, json};
+use kube::core::SelectorExt;
+use serde_json::Value;
 
 use super::{
-    Scope, desired, fields, finalizer,
-    request::{Place, as_manager},
-    writer::{APPLIED_BY, marked_as},
+    Scope,
+    claim::{Claim, Relation},
+    desired, finalizer, lookout, loops,
+    request::Place,
+    takeover::Takeover,
 };
 use crate::{
-    Applied, ApplyOutcome, Desired, Entry, Error, Handle, Key, Owner, OwnershipError, Partial,
-    memory::{ChildId, Receipt},
-    object::{Link, Record, group_of},
-    values::{error::Result, served::Served},
+    Applied, ApplyOutcome, Desired, Entry, Error, Handle, Key, OwnershipError,
+    memory::{ChildId, FOREGROUND, Fight, LastApply, Receipt},
+    object::{Digest, Record, managed},
+    values::error::Result,
     watch::ErasedHandle,
 };
 
-const CONFLICT_RETRIES: usize = 2;
-/// The API server's limit, less a UID and a slash.
-const SHARED_MANAGER_PREFIX: usize = 128 - 37;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Relation {
-    Controlled,
-    Shared,
-    Unowned,
-}
+/// So many tries are conditional on the whole state that was checked. An object that changes faster than that, as by a
+/// burst of status writes, is applied on condition of its UID alone, straight after a check.
+const STRICT_TRIES: usize = 3;
+const TRIES: usize = 8;
+/// After so many passes in a row that rewrite an untouched child, each is only answering the last one's write.
+const REWRITES_BEFORE_LOOP: u8 = 8;
 
 /// An apply that runs when it is awaited, and gives the stored object.
 /// It comes from [`Context::apply`](crate::Context::apply).
@@ -82,7 +77,7 @@ impl<K> Apply<K> {
 
     /// Gives the object a reference that does not control it, so that several owners can apply it. It
     /// lives until the last of them is deleted, and is never pruned. They must agree on the fields that
-    /// they set. An object that has a controller is refused.
+    /// they set; those that only a deleted owner set are removed. An object that has a controller is refused.
     pub fn shared(mut self) -> Self {
         self.relation = Relation::Shared;
         self
@@ -102,8 +97,7 @@ impl<K: 'static> IntoFuture for Apply<K> {
     fn into_future(self) -> Self::IntoFuture {
         let Self { scope, handle, body, relation, adopt, .. } = self;
         Box::pin(async move {
-            let (record, outcome) =
-                Application { scope: &scope, handle: &handle, relation, adopt }.run(body?).await?;
+            let (record, outcome) = run(&scope, &handle, Claim::new(&scope, relation, adopt), body?).await?;
             let unfinished = &mut scope.ledger.lock().unfinished;
             *unfinished = unfinished.saturating_sub(1);
             Ok(Applied { entry: Entry::new(record, handle.reading.keep_decoded), outcome })
@@ -117,48 +111,191 @@ impl<K> fmt::Debug for Apply<K> {
     }
 }
 
+async fn run(
+    scope: &Scope,
+    handle: &ErasedHandle,
+    claim: Claim<'_>,
+    mut body: Value,
+) -> Result<(Record, ApplyOutcome)> {
+    scope.requests().check()?;
+    scope.writer.check_owned(handle)?;
+    let place =
+        place_of(scope, handle, body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str())?;
+    desired::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
+    let (body, annotated) = claim.own(body, place.key.namespace())?;
+    let child = ChildId::new(&place.served, place.key.clone());
+    let last = scope.memory.lock().applied.get(&child).copied();
+    Application { scope, handle, claim, place, child, annotated, last }.run(body).await
+}
+
 struct Application<'a> {
     scope: &'a Scope,
     handle: &'a ErasedHandle,
-    relation: Relation,
-    adopt: bool,
+    claim: Claim<'a>,
+    place: Place,
+    child: ChildId,
+    /// The owner is named in annotations.
+    annotated: bool,
+    last: Option<LastApply>,
 }
 
 impl Application<'_> {
     async fn run(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
-        let (scope, requests) = (self.scope, self.scope.requests());
-        requests.check()?;
-        scope.writer.check_owned(self.handle)?;
-        let place = place_of(
-            scope,
-            self.handle,
-            body["metadata"]["namespace"].as_str(),
-            body["metadata"]["name"].as_str(),
-        )?;
-        self.address(&mut body, &place)?;
-        let (body, annotated) = self.own(body, &place)?;
-        self.check_selected(&body, &place)?;
-
-        let child = ChildId::new(&place.served, place.key.clone());
-        scope.ledger.lock().wanted.insert(child.clone());
-        let last = scope.memory.lock().applied.get(&child).copied();
-        let (mut cached, mut retries) = (place.cached(), 0..CONFLICT_RETRIES);
-        if let Some(unchanged) = cached.take_if(|cached| last == Some(Receipt::new(&body, cached))) {
-            return Ok((unchanged, ApplyOutcome::Unchanged));
-        }
-        let (record, before) = loop {
-            let existing = match cached.take() {
-                Some(cached) => Some(cached),
-                // It may lie outside the selector, or the cache may lag.
-                None => requests.get(&place).await?.map(|body| place.record(&body)).transpose()?,
-            };
-            match self.send(body.clone(), existing.as_ref(), annotated, &place).await {
-                Err(error) if error.has_code(409) && retries.next().is_some() => {}
-                sent => break (sent?, existing),
+        let is_selected = self.check_selected(&body)?;
+        self.scope.ledger.lock().wanted.insert(self.child.clone());
+        let (mut existing, mut tries) = (self.place.cached(), 0);
+        // Otherwise an apply is the first request: one that meets an object which the cache lacks gets a 409.
+        let mut looks_first =
+            if existing.is_some() { self.place.metadata_only } else { self.check_creatable().is_err() };
+        loop {
+            self.claim.settle_mark(&mut body, existing.as_ref());
+            let digest = Digest::of(body.clone());
+            if let Some(unchanged) = existing.take_if(|existing| self.is_applied(digest, existing)) {
+                return Ok((unchanged, ApplyOutcome::Unchanged));
             }
+            if !std::mem::take(&mut looks_first) {
+                tries += 1;
+                if let Some(existing) = &existing {
+                    self.claim.check(existing).inspect_err(|_| {
+                        lookout::post(self.scope, self.handle, &self.place, existing.clone())
+                    })?;
+                } else {
+                    self.check_creatable()?;
+                }
+                match Box::pin(self.send(
+                    body.clone(),
+                    digest,
+                    existing.as_ref(),
+                    is_selected,
+                    tries <= STRICT_TRIES,
+                ))
+                .await
+                {
+                    Err(error) if error.has_code(409) && tries < TRIES => {}
+                    sent => return sent,
+                }
+            }
+            existing = self
+                .scope
+                .requests()
+                .get(&self.place)
+                .await?
+                .map(|answer| self.place.whole_record(&answer))
+                .transpose()?;
+        }
+    }
+
+    /// Whether applying a body with this digest would change nothing.
+    fn is_applied(&self, body: Digest, existing: &Record) -> bool {
+        let (appliers, last) = (existing.appliers(), self.last.filter(|last| last.body == body));
+        let ours = appliers
+            .digest(&self.claim.field_manager)
+            .filter(|ours| ours.is_known() && !appliers.is_untidy());
+        ours == Some(body)
+            || last.is_some_and(|last| {
+                (ours.is_some() && last.our_fields == ours) || last.state == Receipt::of(existing)
+            })
+    }
+
+    fn check_creatable(&self) -> Result<()> {
+        let owner = self
+            .scope
+            .object()
+            .ok()
+            .filter(|owner| owner.is_deleting() && self.claim.relation != Relation::Unowned);
+        match owner {
+            // Older servers would create it, and that holds up the CRD's deletion.
+            _ if self.place.terminating => {
+                let view = self.handle.view();
+                Err(view.unavailable(&view.availability).into())
+            }
+            // It would be collected at once. Only a `cleanup` hook has use for one, since its finalizer holds the owner.
+            Some(_) if !self.scope.writer.has_cleanup => {
+                Err(OwnershipError::OwnerDeleting { child: self.place.key.clone() }.into())
+            }
+            Some(owner) if !self.annotated && owner.is_deleting_with(FOREGROUND) => Err(Error::not_now(
+                self.place.doing("create"),
+                "the garbage collector is still deleting its owner's children",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether sending this would be a turn of a loop: it repeats our last apply, or only follows from it.
+    fn is_turn(&self, body: Digest, existing: Option<&Record>) -> bool {
+        let Some(last) = self.last else { return false };
+        let is_rewrite = existing.is_some_and(|existing| last.state == Receipt::of(existing));
+        self.scope.ledger.lock().has_rewritten |= is_rewrite;
+        last.body == body || (is_rewrite && self.scope.memory.lock().rewrites >= REWRITES_BEFORE_LOOP)
+    }
+
+    async fn name_fight(&self, body: &Value, digest: Digest) -> Result<Fight> {
+        let (place, ours) = (&self.place, &self.claim.field_manager);
+        let (field, manager) = match self.scope.requests().get(place).await? {
+            Some(stored) => managed::rival(&place.json(&stored)?, body, ours),
+            None => ("all".into(), "whoever deletes it".into()),
         };
-        scope.memory.lock().applied.insert(child, Receipt::new(&body, &record));
-        let outcome = match before {
+        let manager = if self.last.is_some_and(|last| last.body == digest) {
+            manager
+        } else {
+            format!("{ours} itself")
+        };
+        Ok(Fight { object: format!("{} {}", place.served.kind, place.key), field, manager })
+    }
+
+    /// Applies on condition that the object is still `existing`, so that what was checked of it holds.
+    async fn send(
+        &self,
+        mut body: Value,
+        digest: Digest,
+        existing: Option<&Record>,
+        is_selected: bool,
+        is_strict: bool,
+    ) -> Result<(Record, ApplyOutcome)> {
+        let (scope, place, is_turn) = (self.scope, &self.place, self.is_turn(digest, existing));
+        if is_turn && loops::puts_off_turn(scope) {
+            let as_it_is = existing.map(|existing| (existing.clone(), ApplyOutcome::Unchanged));
+            return as_it_is.ok_or_else(|| Error::not_now(place.doing("create"), "it keeps being deleted"));
+        }
+        let fight = if is_turn && loops::wants_report(scope) {
+            Some(self.name_fight(&body, digest).await?)
+        } else {
+            None
+        };
+
+        let takeover = Takeover { requests: scope.requests(), place, manager: &self.claim.field_manager };
+        if let Some(existing) = existing {
+            body["metadata"]["uid"] = existing.uid().into();
+        }
+        // The server ignores a resourceVersion when it creates. If someone else has made the object, it answers 409.
+        if let Some(version) =
+            existing.map_or(Some("1"), |existing| is_strict.then(|| existing.resource_version()))
+        {
+            body["metadata"]["resourceVersion"] = version.into();
+        }
+        if !is_selected && place.cached().is_none() {
+            self.check_selected_with_defaults(&place.json(&takeover.apply(&body, true).await?)?)?;
+        }
+        if self.annotated {
+            finalizer::set(scope, &scope.writer.children_finalizer, true).await?;
+        }
+        let answer = match (self.take_over_and_apply(&takeover, &mut body, existing).await, existing) {
+            (Err(refusal), Some(_)) if refusal.has_code(422) => {
+                takeover.repair(&mut body, refusal).await?;
+                takeover.apply(&body, false).await?
+            }
+            (answer, _) => answer?,
+        };
+
+        let record = place.wrote(&answer)?;
+        let whole = if place.metadata_only { place.whole_record(&answer)? } else { record.clone() };
+        let last = LastApply {
+            body: digest,
+            our_fields: whole.appliers().digest(takeover.manager),
+            state: Receipt::of(&record),
+        };
+        scope.memory.lock().applied.insert(self.child.clone(), last);
+        let outcome = match existing {
             None => {
                 tracing::info!("created {record:?}");
                 ApplyOutcome::Created
@@ -166,180 +303,64 @@ impl Application<'_> {
             Some(before) if before.resource_version() == record.resource_version() => ApplyOutcome::Unchanged,
             Some(_) => ApplyOutcome::Updated,
         };
+        if is_turn && outcome != ApplyOutcome::Unchanged {
+            loops::count_turn(scope, fight).await;
+        }
         Ok((record, outcome))
     }
 
-    /// Applies on condition that the object is still `existing`, so that what was checked of it holds.
-    async fn send(
+    async fn take_over_and_apply(
         &self,
-        mut body: Value,
+        takeover: &Takeover<'_>,
+        body: &mut Value,
         existing: Option<&Record>,
-        annotated: bool,
-        place: &Place,
-    ) -> Result<Record> {
-        let params = PatchParams::apply(&self.field_manager()).force();
-        match existing {
-            Some(existing) => {
-                self.check_claim(existing)?;
-                body["metadata"]["uid"] = existing.uid().into();
-                body["metadata"]["resourceVersion"] = existing.resource_version().into();
+    ) -> Result<Vec<u8>> {
+        if let Some(existing) = existing {
+            let appliers = existing.appliers();
+            let is_new_to_us =
+                appliers.digest(takeover.manager).is_none() && !self.claim.is_one_of_several(existing);
+            // It has our mark from an apply under another name: the controller's field manager has been renamed.
+            let succeeds =
+                is_new_to_us && !appliers.is_empty() && self.claim.has_marked(existing) == Some(true);
+            if succeeds || appliers.is_untidy() {
+                takeover.inherit(body, succeeds).await?;
             }
-            // Older servers would create it, and that holds up the CRD's deletion.
-            None if place.terminating => {
-                let view = self.handle.view();
-                return Err(view.unavailable(&view.availability).into());
-            }
-            None if self.would_be_deleted_again() => {
-                return Err(OwnershipError::OwnerDeleting { child: place.key.clone() }.into());
-            }
-            // The server ignores this when it creates. If someone else has just made the object, it answers 409.
-            None => body["metadata"]["resourceVersion"] = "1".into(),
-        }
-        if annotated {
-            finalizer::set(self.scope, &self.scope.writer.children_finalizer, true).await?;
-        }
-        if let Some(existing) = existing.filter(|existing| self.has_marked(existing) != Some(true)) {
-            self.take_fields(place, &params, &mut body, existing).await?;
-        }
-        place.wrote(&self.scope.requests().patch(place, &params, Patch::Apply(&body)).await?)
-    }
-
-    /// A new child of an owner that is being deleted would be collected at once. Only a `cleanup` hook has use for
-    /// one, since its finalizer holds the owner.
-    fn would_be_deleted_again(&self) -> bool {
-        self.relation != Relation::Unowned
-            && !self.scope.writer.has_cleanup
-            && self.scope.object().is_ok_and(Record::is_deleting)
-    }
-
-    /// Controllers that share an object must write one mark, or each would undo the other's for ever.
-    fn mark(&self) -> &str {
-        if self.relation == Relation::Shared { "shared" } else { &self.scope.writer.mark }
-    }
-
-    fn has_marked(&self, object: &Record) -> Option<bool> {
-        marked_as(object, self.mark())
-    }
-
-    /// Each owner of a shared child has a field manager of its own, or its apply would remove the others' references.
-    fn field_manager(&self) -> String {
-        let manager = &self.scope.writer.field_manager;
-        match self.scope.object() {
-            Ok(owner) if self.relation == Relation::Shared => {
-                format!("{}/{}", &manager[..manager.floor_char_boundary(SHARED_MANAGER_PREFIX)], owner.uid())
-            }
-            _ => manager.clone(),
-        }
-    }
-
-    /// Fills in the type and namespace.
-    fn address(&self, body: &mut Value, place: &Place) -> Result<()> {
-        let served: &Served = &place.served;
-        let fits = |api_version: &str| {
-            let version = api_version.rsplit('/').next().unwrap_or_default();
-            group_of(api_version) == served.group
-                && (version == served.version
-                    || self.handle.kind().versions().iter().any(|accepted| accepted == version))
-        };
-        let (api_version, kind) = (body["apiVersion"].as_str(), body["kind"].as_str());
-        if !(api_version.is_none_or(fits) && kind.is_none_or(|kind| kind.eq_ignore_ascii_case(&served.kind)))
-        {
-            let given = format!("{} {}", api_version.unwrap_or_default(), kind.unwrap_or_default());
-            return Err(Error::invalid(
-                "object type",
-                given.trim(),
-                format!("the watch is of {} {}", served.api_version(), served.kind),
-            ));
-        }
-        (body["apiVersion"], body["kind"]) = (served.api_version().into(), served.kind.as_str().into());
-        body["metadata"]["namespace"] = served.namespaced.then(|| place.key.namespace()).into();
-        Ok(())
-    }
-
-    /// Adds the owner and the mark, and tells whether the owner went into annotations.
-    fn own(&self, body: Value, place: &Place) -> Result<(Value, bool)> {
-        let (mut child, mut annotated) = (Partial::new(body), false);
-        if self.relation != Relation::Unowned {
-            let owner = Owner::of(self.scope.object()?);
-            annotated =
-                self.relation == Relation::Controlled && !owner.can_be_referred_from(place.key.namespace());
-            match self.relation {
-                Relation::Shared => owner.share(&mut child)?,
-                _ if annotated => owner.annotate(&mut child)?,
-                _ => owner.control(&mut child)?,
+            if is_new_to_us {
+                takeover.take_fields(body).await?;
             }
         }
-        super::ownership::annotate(&mut child, APPLIED_BY, self.mark())?;
-        Ok((child.0, annotated))
+        takeover.apply(body, false).await
     }
 
-    /// The watch would never deliver an object outside its selectors, so it could not be kept right.
-    fn check_selected(&self, body: &Value, place: &Place) -> Result<()> {
+    /// The watch would never deliver an object outside its selectors, so it could not be kept right. False if that hangs
+    /// on the server's defaults.
+    fn check_selected(&self, body: &Value) -> Result<bool> {
         let selection = &self.handle.informer().identity.selection;
         let labels = serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();
-        let reason = if !selection.labels.matches(&labels) {
-            format!("its labels do not match {}", selection.labels)
-        } else if !selection.fields.matches(body) {
-            format!("its fields do not match {}", selection.fields)
-        } else {
-            return Ok(());
-        };
-        Err(self.handle.not_watched(place.key.clone(), reason))
+        if !selection.labels.matches(&labels) {
+            return Err(self.handle.not_watched(
+                self.place.key.clone(),
+                format!("its labels do not match {}", selection.labels),
+            ));
+        }
+        let mut matches = selection.fields.matches(body);
+        // So common that it is not worth a request to learn.
+        if matches.is_none() && desired::is_secret(&self.place.served) && self.place.cached().is_none() {
+            matches = selection
+                .fields
+                .matches(&serde_json::json!({"metadata": body["metadata"], "type": "Opaque"}));
+        }
+        if matches == Some(false) { Err(self.outside_fields()) } else { Ok(matches.is_some()) }
     }
 
-    fn check_claim(&self, existing: &Record) -> Result<(), OwnershipError> {
-        let owner = self.scope.object().ok().filter(|_| self.relation != Relation::Unowned);
-        let marked = self.has_marked(existing);
-        let ours = match (existing.controller(), owner) {
-            (_, Some(owner)) if owner.uid() == existing.uid() => {
-                return Err(OwnershipError::OwnsItself { child: existing.key() });
-            }
-            (Some(controller), Some(owner)) if controller.is(owner) => marked != Some(false),
-            // Left by an earlier owner of the same name, and no garbage collector will come for it.
-            (Some(controller), Some(owner))
-                if controller.link == Link::Annotation && controller.names(owner) =>
-            {
-                false
-            }
-            (Some(controller), _) => {
-                let controller = format!("{} {}", controller.kind, controller.name);
-                return Err(OwnershipError::AlreadyControlled { child: existing.key(), controller });
-            }
-            (None, _) if self.relation == Relation::Controlled => false,
-            (None, owner) => marked
-                .unwrap_or_else(|| owner.is_some_and(|owner| existing.owners().any(|named| named.is(owner)))),
-        };
-        match ours {
-            true => Ok(()),
-            false if !self.adopt => {
-                Err(OwnershipError::NotAdopted { child: existing.key(), kind: existing.kind().into() })
-            }
-            false if existing.is_deleting() => Err(OwnershipError::Deleting { child: existing.key() }),
-            false => Ok(()),
-        }
+    fn check_selected_with_defaults(&self, stored: &Value) -> Result<()> {
+        let fields = &self.handle.informer().identity.selection.fields;
+        fields.matches_stored(stored).then_some(()).ok_or_else(|| self.outside_fields())
     }
 
-    /// Takes the fields that we apply from their earlier managers. One that they still shared would stay for ever
-    /// once we dropped it.
-    ///
-    /// This goes before the real apply, which sets the mark, so that a crash in between loses nothing.
-    async fn take_fields(
-        &self,
-        place: &Place,
-        params: &PatchParams,
-        body: &mut Value,
-        existing: &Record,
-    ) -> Result<()> {
-        let (requests, manager) = (self.scope.requests(), self.field_manager());
-        let trial =
-            place.json(&requests.patch(place, &params.clone().dry_run(), Patch::Apply(body)).await?)?;
-        if let Some(entries) = fields::with_sole_owner(&trial, &manager) {
-            let patch = json!({"metadata": {"resourceVersion": existing.resource_version(), "managedFields": entries}});
-            let patched =
-                place.record(&requests.patch(place, &as_manager(&manager), Patch::Merge(&patch)).await?)?;
-            body["metadata"]["resourceVersion"] = patched.resource_version().into();
-        }
-        Ok(())
+    fn outside_fields(&self) -> Error {
+        let fields = &self.handle.informer().identity.selection.fields;
+        self.handle.not_watched(self.place.key.clone(), format!("its fields do not match {fields}"))
     }
 }
 

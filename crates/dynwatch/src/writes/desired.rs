@@ -1,10 +1,18 @@
 //! What can be applied, and how it becomes an apply body.
 
+use std::collections::BTreeMap;
+
+use k8s_openapi::ByteString;
 use kube::Resource;
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::{Error, base::sealed::Token, values::error::Result};
+use crate::{
+    Error,
+    base::sealed::Token,
+    object::group_of,
+    values::{error::Result, served::Served},
+};
 
 /// serde_json reads no deeper, so a deeper object could be written but never decoded.
 const MAX_DEPTH: usize = 120;
@@ -87,6 +95,45 @@ pub(super) fn body<K>(desired: impl Desired<K>) -> Result<Value> {
     let metadata = metadata.ok_or_else(|| Error::invalid("object", "", "it has no metadata"))?;
     metadata.retain(|field, _| !SERVER_FIELDS.contains(&field.as_str()));
     Ok(body)
+}
+
+/// Fills in the type and the namespace, and writes the body as the server will store it.
+pub(super) fn address(body: &mut Value, served: &Served, accepted: &[String], namespace: &str) -> Result<()> {
+    let fits = |api_version: &str| {
+        let version = api_version.rsplit('/').next().unwrap_or_default();
+        group_of(api_version) == served.group
+            && (version == served.version || accepted.iter().any(|name| name == version))
+    };
+    let (api_version, kind) = (body["apiVersion"].as_str(), body["kind"].as_str());
+    if !(api_version.is_none_or(fits) && kind.is_none_or(|kind| kind.eq_ignore_ascii_case(&served.kind))) {
+        let given = format!("{} {}", api_version.unwrap_or_default(), kind.unwrap_or_default());
+        return Err(Error::invalid(
+            "object type",
+            given.trim(),
+            format!("the watch is of {} {}", served.api_version(), served.kind),
+        ));
+    }
+    (body["apiVersion"], body["kind"]) = (served.api_version().into(), served.kind.as_str().into());
+    body["metadata"]["namespace"] = served.namespaced.then_some(namespace).into();
+    if is_secret(served) { move_string_data(body) } else { Ok(()) }
+}
+
+pub(super) fn is_secret(served: &Served) -> bool {
+    served.group.is_empty() && served.kind == "Secret"
+}
+
+/// The server stores `stringData` as `data` that nobody owns, so a key that was dropped later would stay.
+fn move_string_data(secret: &mut Value) -> Result<()> {
+    let Some(plain) = secret.as_object_mut().and_then(|fields| fields.remove("stringData")) else {
+        return Ok(());
+    };
+    let malformed = || Error::invalid("Secret", "", "its data and stringData must be maps of strings");
+    let plain: BTreeMap<String, String> = serde_json::from_value(plain).map_err(|_| malformed())?;
+    if !(secret["data"].is_object() || secret["data"].is_null()) {
+        return Err(malformed());
+    }
+    plain.into_iter().for_each(|(key, text)| secret["data"][key] = json!(ByteString(text.into())));
+    Ok(())
 }
 
 pub(super) fn json_object(what: &'static str, value: &impl Serialize) -> Result<Map<String, Value>> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Scope, request::Place};
 use crate::{
     Error, State,
+    base::skips::Skipped,
     memory::ChildId,
     object::Record,
     values::error::Result,
@@ -15,18 +16,40 @@ use crate::{
 pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<ErasedHandle>, Record)>> {
     let mut unwanted = Vec::new();
     if scope.ledger.lock().unfinished > 0 {
+        let owner = scope.object()?;
+        let line = || {
+            format!("not pruning the children of {owner}, because an apply has failed or was never awaited")
+        };
+        scope.writer.tasks.skips.note(Skipped::Prune, 1, line);
         return Ok(unwanted);
     }
     for handle in kinds.iter().flat_map(ErasedSource::members) {
         scope.writer.check_owned(&handle)?;
-        for child in controlled_children(scope, &handle, &[State::Ready])?.0 {
+        for child in controlled_children(scope, &handle, &[State::Ready])?
+            .0
+            .into_iter()
+            .filter(|child| !child.is_deleting())
+        {
             let is_wanted = scope.ledger.lock().wanted.contains(&ChildId::of(&child));
-            if !is_wanted && scope.writer.has_marked(&child) == Some(true) {
+            if !is_wanted && scope.writer.has_marked(&child) == Some(true) && is_no_copy(scope, &child) {
                 unwanted.push((handle.clone(), child));
             }
         }
     }
     Ok(unwanted)
+}
+
+/// For an object with our mark.
+pub(super) fn is_no_copy(scope: &Scope, child: &Record) -> bool {
+    let (writer, is_ours) = (&scope.writer, scope.writer.has_applied(child));
+    let line = || {
+        format!(
+            "not deleting {child}: it has the mark of {}, but {} has never applied it",
+            writer.mark, writer.field_manager
+        )
+    };
+    writer.tasks.skips.note(Skipped::Prune, usize::from(!is_ours), line);
+    is_ours
 }
 
 pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
@@ -35,6 +58,13 @@ pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
         return Ok(());
     }
     check_owner_is_current(scope).await?;
+    // After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
+    if scope.writer.answers() != scope.answers {
+        return Err(Error::not_now(
+            format!("prune the children of {}", scope.object()?),
+            "a kind has come, gone or changed meanwhile",
+        ));
+    }
     let mut first_error = None;
     for (handle, child) in unwanted {
         first_error = first_error.or(delete(scope, &handle, &child).await.err());
@@ -49,7 +79,9 @@ async fn check_owner_is_current(scope: &Scope) -> Result<()> {
     let (owner, place) = (subject.latest.lock().await, Place::find(&subject.handle, subject.given.key())?);
     let stored = scope.requests().get(&place).await?.map(|body| place.record(&body)).transpose()?;
     stored
-        .filter(|stored| stored.resource_version() == owner.resource_version())
+        .filter(|stored| {
+            stored.resource_version() == owner.resource_version() && !scope.ledger.lock().is_outdated
+        })
         .map(drop)
         .ok_or_else(|| Error::conflict(place.doing("prune the children of")))
 }
@@ -74,7 +106,7 @@ pub(super) fn controlled_children(
     if !complete {
         scope.wait_for(view.wait);
     }
-    children.retain(|child| !child.is_deleting() && child.controller().is_some_and(|owner| owner.uid == uid));
+    children.retain(|child| child.controller().is_some_and(|owner| owner.uid == uid));
     Ok((children, complete))
 }
 
@@ -93,6 +125,8 @@ pub async fn delete(scope: &Scope, handle: &ErasedHandle, object: &Record) -> Re
         ));
     }
     scope.requests().delete(&place, object).await?;
+    // Making it again would be no turn of a loop.
+    scope.memory.lock().applied.remove(&ChildId::of(object));
     tracing::info!("deleted {object:?}");
     Ok(())
 }

@@ -5,11 +5,13 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
+use futures::future::OptionFuture;
 use kube::{
     api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions},
     core::{Request, request},
 };
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 use super::Gate;
 use crate::{
@@ -57,6 +59,13 @@ impl Place {
         record.map_err(|why| Fault::Malformed(why).during(self.doing("read")))
     }
 
+    /// With its body, even for a watch of metadata. It is not for the cache.
+    pub fn whole_record(&self, body: &[u8]) -> Result<Record> {
+        Scanner::new(&self.served, false)
+            .object(body)
+            .map_err(|why| Fault::Malformed(why).during(self.doing("read")))
+    }
+
     /// The whole object in an answer, with `managedFields`.
     pub fn json(&self, body: &[u8]) -> Result<Value> {
         Transport::json(body).map_err(|fault| fault.during(self.doing("read")))
@@ -83,6 +92,8 @@ pub(crate) struct Requests<'a> {
     pub transport: &'a Transport,
     pub gate: &'a Gate,
     pub ended: &'a AtomicBool,
+    /// On the requests that are under way at once.
+    pub limit: Option<&'a Semaphore>,
 }
 
 impl Requests<'_> {
@@ -100,14 +111,29 @@ impl Requests<'_> {
         request: Result<http::Request<Vec<u8>>, request::Error>,
     ) -> Result<Vec<u8>> {
         let request = request.map_err(|why| Error::invalid("object name", place.key.name(), why))?;
-        let mut retries = 0..THROTTLED_RETRIES;
+        self.send_request(request, || place.doing(verb)).await
+    }
+
+    /// `doing` names the request for an error.
+    pub(super) async fn send_request(
+        &self,
+        mut request: http::Request<Vec<u8>>,
+        doing: impl Fn() -> String,
+    ) -> Result<Vec<u8>> {
+        escape_for_yaml(request.body_mut());
+        let (_place, mut retries) =
+            (OptionFuture::from(self.limit.map(Semaphore::acquire)).await, 0..THROTTLED_RETRIES);
         loop {
             self.check()?;
+            if request.method() != http::Method::GET {
+                self.transport.wait_for_write_rate().await;
+                self.check()?;
+            }
             match self.transport.fetch(request.clone()).await {
                 Err(fault) if !fault.retry_after().is_zero() && retries.next().is_some() => {
                     tokio::time::sleep(fault.retry_after()).await;
                 }
-                answer => return Ok(answer.map_err(|fault| fault.during(place.doing(verb)))?.into_body()),
+                answer => return Ok(answer.map_err(|fault| fault.during(doing()))?.into_body()),
             }
         }
     }
@@ -128,6 +154,23 @@ impl Requests<'_> {
     ) -> Result<Vec<u8>> {
         let verb = if matches!(patch, Patch::Apply(_)) { "apply" } else { "patch" };
         self.send(place, verb, place.request().patch(place.key.name(), params, &patch)).await
+    }
+
+    /// `operations` is a JSON Patch, which kube would need another crate for.
+    pub(super) async fn json_patch(
+        &self,
+        place: &Place,
+        params: &PatchParams,
+        operations: &[Value],
+    ) -> Result<Vec<u8>> {
+        let mut request = place.request().patch(place.key.name(), params, &Patch::Merge(operations));
+        if let Ok(request) = &mut request {
+            request.headers_mut().insert(
+                http::header::CONTENT_TYPE,
+                http::HeaderValue::from_static("application/json-patch+json"),
+            );
+        }
+        self.send(place, "patch", request).await
     }
 
     pub(super) async fn patch_status(
@@ -169,4 +212,15 @@ impl Requests<'_> {
 /// For patches that are not applies.
 pub(super) fn as_manager(field_manager: &str) -> PatchParams {
     PatchParams { field_manager: Some(field_manager.into()), ..PatchParams::default() }
+}
+
+/// The server reads an apply as YAML, which refuses some characters that JSON allows, and takes others for line breaks.
+fn escape_for_yaml(json: &mut Vec<u8>) {
+    let is_unsafe = |c: char| {
+        matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+    };
+    if let Some(text) = str::from_utf8(json).ok().filter(|text| text.contains(is_unsafe)) {
+        let escape = |c: char| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+        *json = String::from_iter(text.chars().map(escape)).into();
+    }
 }

@@ -1,18 +1,21 @@
 //! What one pass has written, and means to write, on behalf of one object.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
 };
 
 use parking_lot::Mutex;
 
-use super::{Requests, Writer, draft::Draft};
+use super::{Requests, Writer};
 use crate::{
     Error,
     base::random::HashSet,
     informer::{LaneView, View},
-    memory::{ChildId, SharedMemory},
+    memory::{ChildId, Draft, SharedMemory, Unsent},
     object::Record,
     values::{error::Result, state::Wait},
     watch::ErasedHandle,
@@ -26,6 +29,14 @@ pub(super) struct Ledger {
     /// Applies that failed, were cancelled or are still running.
     pub unfinished: usize,
     pub status: Draft,
+    /// The first malformed part of the status. The rest is still written.
+    pub malformed_status: Option<Error>,
+    /// A write has found the object changed by someone else, so the pass has judged by an older one.
+    pub is_outdated: bool,
+    pub has_taken_turn: bool,
+    pub has_rewritten: bool,
+    /// In a world: when the writes that were put off, because they are part of a loop, may be made.
+    pub resume_at: Option<Instant>,
     pub waits: Vec<Wait>,
 }
 
@@ -44,6 +55,10 @@ pub(crate) struct Scope {
     subject: Option<Subject>,
     pub(super) memory: SharedMemory,
     pub(super) ledger: Mutex<Ledger>,
+    /// [`Writer::answers`], from before the pass read anything.
+    pub(super) answers: u64,
+    /// Something other than the object itself has changed since the last pass.
+    pub(super) is_stirred: bool,
     ended: AtomicBool,
 }
 
@@ -52,8 +67,16 @@ impl Scope {
         writer: Arc<Writer>,
         subject: Option<(Arc<ErasedHandle>, Record)>,
         memory: SharedMemory,
+        answers: u64,
     ) -> Self {
+        let (is_stirred, lookouts) = {
+            let memory = &mut *memory.lock();
+            (std::mem::take(&mut memory.is_stirred), std::mem::take(&mut memory.lookouts))
+        };
+        drop(lookouts);
         Self {
+            answers,
+            is_stirred,
             writer,
             subject: subject.map(|(handle, given)| Subject { handle, latest: given.clone().into(), given }),
             memory,
@@ -63,7 +86,12 @@ impl Scope {
     }
 
     pub fn requests(&self) -> Requests<'_> {
-        Requests { transport: &self.writer.transport, gate: &self.writer.gate, ended: &self.ended }
+        Requests {
+            transport: &self.writer.transport,
+            gate: &self.writer.gate,
+            ended: &self.ended,
+            limit: self.writer.world_limit.as_ref(),
+        }
     }
 
     pub(super) fn subject(&self) -> Result<&Subject> {
@@ -105,17 +133,35 @@ impl Scope {
         }
     }
 
-    /// Refuses further writes.
+    /// Moves the status that has been set so far into the object's memory, where it outlasts the pass.
+    pub(super) fn keep_status(&self) {
+        let draft = std::mem::take(&mut self.ledger.lock().status);
+        if let Some(subject) = self.subject.as_ref().filter(|_| !draft.is_empty()) {
+            let new = || Unsent::new(subject.given.clone(), self.writer.tasks.skips.clone()).into();
+            self.memory.lock().unsent.get_or_insert_with(new).extend(draft);
+        }
+    }
+
+    /// When writes that were put off may be made.
+    pub fn resume_at(&self) -> Option<Instant> {
+        self.ledger.lock().resume_at
+    }
+
+    /// Refuses further writes. It is also called when a pass is cancelled, whose status must not be lost.
     pub fn end(&self) {
-        self.ended.store(true, Ordering::Release);
+        if !self.ended.swap(true, Ordering::AcqRel) {
+            self.keep_status();
+        }
     }
 
     /// Ends the pass, and gives the watches that it waits for. A `complete` pass has applied all that it wants, so the
-    /// receipts of other children are forgotten.
+    /// last applies of other children are forgotten.
     pub fn conclude(&self, complete: bool) -> Vec<Wait> {
         self.end();
-        let Ledger { wanted, waits, .. } = std::mem::take(&mut *self.ledger.lock());
-        self.memory.lock().applied.retain(|child, _| !complete || wanted.contains(child));
+        let Ledger { wanted, waits, has_rewritten, .. } = std::mem::take(&mut *self.ledger.lock());
+        let mut memory = self.memory.lock();
+        memory.applied.retain(|child, _| !complete || wanted.contains(child));
+        memory.rewrites = if has_rewritten { memory.rewrites.saturating_add(1) } else { 0 };
         waits
     }
 }

@@ -2,23 +2,31 @@
 //!
 //! A manager's apply erases whatever it applied before and leaves out now. So fields and conditions
 //! that the pass did not set are sent again, and `managedFields` tells which those are.
+//!
+//! The draft is in the object's memory from before the request until the server has it. One that is still there at the
+//! next pass is sent first, and if that fails too, the pass is shown the object as if it had been stored.
 
 use kube::api::PatchParams;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{
-    Scope,
-    desired::json_object,
-    draft::{CONDITIONS, Draft, conditions, fields},
-    fields::{applied_by, extract, is_subset},
-    request::Place,
-};
+use super::{Scope, desired::json_object, loops, request::Place};
 use crate::{
     Condition, Error,
-    memory::{Receipt, SharedMemory},
+    memory::{
+        Draft, Fight, Receipt, SharedMemory,
+        draft::{CONDITIONS, conditions, fields},
+        status_of,
+    },
+    object::{
+        Record, hash,
+        managed::{applied_by, extract, is_subset, rival},
+    },
     values::error::Result,
+    watch::ErasedHandle,
 };
+
+const CONFLICT_RETRIES: usize = 5;
 
 /// What this manager has to send again so that nothing is lost.
 fn to_carry(object: &Value, manager: &str) -> Value {
@@ -37,13 +45,50 @@ fn to_carry(object: &Value, manager: &str) -> Value {
 }
 
 pub fn set_condition(scope: &Scope, condition: &Condition) {
-    let condition = scope.object().and_then(|object| condition.to_json(object.generation()));
-    scope.ledger.lock().status.set_condition(condition);
+    edit(
+        scope,
+        scope.object().and_then(|object| condition.to_json(object.generation())),
+        Draft::set_condition,
+    );
 }
 
 pub fn set_fields(scope: &Scope, status: &impl Serialize) {
-    let status = scope.object().and_then(|_| json_object("status", status)).map(Value::Object);
-    scope.ledger.lock().status.set_fields(status);
+    edit(scope, scope.object().and_then(|_| json_object("status", status)), |draft, status| {
+        draft.set_fields(&status.into())
+    });
+}
+
+fn edit<T>(scope: &Scope, part: Result<T>, set: impl FnOnce(&mut Draft, T)) {
+    let mut ledger = scope.ledger.lock();
+    match part {
+        Ok(part) => set(&mut ledger.status, part),
+        Err(error) => _ = ledger.malformed_status.get_or_insert(error),
+    }
+}
+
+/// The object as a pass is to see it: with any status that an earlier pass has set and the server lacks.
+pub fn with_unsent(memory: &SharedMemory, handle: &ErasedHandle, object: Record) -> Record {
+    let draft = {
+        let mut memory = memory.lock();
+        memory.unsent.take_if(|unsent| unsent.base.uid() != object.uid());
+        let Some(unsent) = &mut memory.unsent else { return object };
+        // A write may have read a later state than the cache has.
+        if object.version_number() >= unsent.base.version_number() {
+            unsent.rebase(&object);
+        }
+        unsent.draft.clone()
+    };
+    let show = || {
+        let mut shown: Value = object.parse().ok()?;
+        shown["status"] = draft.shown_over(&shown["status"]);
+        Place::find(handle, object.key()).ok()?.record(shown.to_string().as_bytes()).ok()
+    };
+    show().unwrap_or(object)
+}
+
+/// The object as the scope's writes have left it.
+pub async fn latest(scope: &Scope) -> Result<Record> {
+    Ok(scope.subject()?.latest.lock().await.clone())
 }
 
 /// Ends the holding back of events, also when the write is cancelled.
@@ -56,79 +101,137 @@ impl Drop for Sending<'_> {
 }
 
 /// Writes the status, if that would change it. True if someone else has changed the object meanwhile
-/// and the event was held back.
+/// and the event may have been held back.
 pub async fn write(scope: &Scope) -> Result<bool> {
-    let mut draft = std::mem::take(&mut scope.ledger.lock().status);
-    let malformed = draft.error.take();
-    let is_empty = draft.fields.is_none() && draft.conditions.is_empty();
-    let written = if is_empty { Ok(false) } else { Box::pin(send(scope, draft)).await };
+    scope.keep_status();
+    let (malformed, is_due) =
+        (scope.ledger.lock().malformed_status.take(), scope.memory.lock().unsent.is_some());
+    let written = if is_due { Box::pin(send_until_stored(scope)).await } else { Ok(false) };
     malformed.map_or(written, Err)
 }
 
-async fn send(scope: &Scope, draft: Draft) -> Result<bool> {
-    let (subject, sent) = (scope.subject()?, (&draft.fields, &draft.conditions));
+async fn send_until_stored(scope: &Scope) -> Result<bool> {
+    let subject = scope.subject()?;
     let mut object = subject.latest.lock().await;
-    if scope.memory.lock().status == Some(Receipt::new(&sent, &object)) {
+    let (place, mut retries) = (Place::find(&subject.handle, object.key())?, 0..CONFLICT_RETRIES);
+    if !place.served.has_status {
+        let _given_up = scope.memory.lock().unsent.take();
+        return Err(Error::invalid("status", &format!("{:?}", *object), "its kind has no status subresource"));
+    }
+    // The status of an object that has gone is kept until the cache drops that. Until then passes must still see it.
+    let (_sending, gone) = (Sending(&scope.memory), || Error::conflict(place.doing("write the status of")));
+    loop {
+        match send(scope, &place, &mut object).await {
+            Ok(changed_meanwhile) => return Ok(changed_meanwhile || retries.start > 0),
+            Err(error) if error.is_object_gone() => return Err(gone()),
+            Err(error) if error.has_code(409) && retries.next().is_some() => {}
+            Err(error) => {
+                let is_refused = [400, 413, 422].into_iter().any(|code| error.has_code(code));
+                scope.memory.lock().unsent.iter_mut().for_each(|unsent| unsent.is_refused = is_refused);
+                return Err(error);
+            }
+        }
+        let stored = scope.requests().get(&place).await?.map(|answer| place.record(&answer)).transpose()?;
+        let Some(stored) = stored.filter(|stored| stored.uid() == object.uid()) else {
+            return Err(gone());
+        };
+        (*object, scope.ledger.lock().is_outdated) = (stored, true);
+    }
+}
+
+/// One try, on condition that the object is still as it was.
+async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<bool> {
+    // The base is what is stored; `object` may be the form that the pass was shown.
+    let (draft, stored, last) = {
+        let memory = &mut *scope.memory.lock();
+        let Some(unsent) = &mut memory.unsent else { return Ok(false) };
+        unsent.rebase(object);
+        (unsent.draft.clone(), unsent.base.clone(), memory.status)
+    };
+    let settle = |status: (Receipt, u64)| {
+        let mut memory = scope.memory.lock();
+        memory.status = Some(status);
+        memory.unsent.take().into_iter().for_each(|unsent| unsent.settle());
+    };
+    if let Some(last) = last.filter(|last| last.0 == Receipt::new(&draft, &stored)) {
+        settle(last);
         return Ok(false);
     }
-    let place = Place::find(&subject.handle, object.key())?;
-    if !place.served.has_status {
-        return Err(Error::invalid(
-            "status",
-            &format!("{:?}", *object),
-            "its kind has no status subresource",
-        ));
+    let (before, status) = plan(scope, &draft, place, &stored).await?;
+    let Some(status) = status else {
+        settle((Receipt::new(&draft, &stored), hash(&before)));
+        return Ok(false);
+    };
+
+    // Nothing but someone else's change of the status has led to this one.
+    let is_turn = !scope.is_stirred && last.is_some_and(|last| last.1 != hash(&before));
+    if is_turn && loops::puts_off_turn(scope) {
+        return Ok(false);
     }
-    let mut changed_meanwhile = false;
-    if let Some(status) = plan(scope, &draft, &place, &object).await? {
-        // The server ignores a UID here; without the resourceVersion, a namesake could get this status.
-        let metadata = json!({"name": object.name(), "resourceVersion": object.resource_version()});
-        let body = json!({"apiVersion": place.served.api_version(), "kind": place.served.kind, "metadata": metadata, "status": status});
-        let params = PatchParams::apply(&scope.writer.field_manager).force();
-        scope.memory.lock().own_write.begin(object.version_number());
-        let _sending = Sending(&scope.memory);
-        match scope.requests().patch_status(&place, &params, &body).await {
-            Err(error) if error.is_object_gone() => {
-                return Err(Error::conflict(place.doing("write the status of")));
-            }
-            answer => *object = place.wrote(&answer?)?,
-        }
-        changed_meanwhile = scope.memory.lock().own_write.stored(object.version_number());
+    let fight = if is_turn && loops::wants_report(scope) { name_fight(scope, place).await? } else { None };
+    // The server ignores a UID here; without the resourceVersion, a namesake could get this status.
+    let metadata = json!({"name": stored.name(), "resourceVersion": stored.resource_version()});
+    let body = json!({"apiVersion": place.served.api_version(), "kind": place.served.kind, "metadata": metadata, "status": status});
+    {
+        let mut memory = scope.memory.lock();
+        memory.own_write.begin(stored.version_number());
+        memory.unsent.iter_mut().for_each(|unsent| unsent.attempt());
     }
-    scope.memory.lock().status = Some(Receipt::new(&sent, &object));
+    let answer = scope
+        .requests()
+        .patch_status(place, &PatchParams::apply(&scope.writer.field_manager).force(), &body)
+        .await?;
+    *object = place.wrote(&answer)?;
+    let changed_meanwhile = scope.memory.lock().own_write.stored(object.version_number());
+    settle((Receipt::new(&draft, object), hash(&status_in(&answer))));
+    if is_turn {
+        loops::count_turn(scope, fight).await;
+    }
     Ok(changed_meanwhile)
 }
 
-/// The status to apply, or `None` if it is stored already.
+fn status_in(answer: &[u8]) -> Value {
+    serde_json::from_slice::<Value>(answer)
+        .map_or(Value::Null, |mut object| object.get_mut("status").map_or(Value::Null, Value::take))
+}
+
+/// Names whoever else has written the status last, and a field that we set. Ours may stand, and theirs be others.
+async fn name_fight(scope: &Scope, place: &Place) -> Result<Option<Fight>> {
+    let Some(answer) = scope.requests().get(place).await? else { return Ok(None) };
+    let (mut stored, draft) =
+        (place.json(&answer)?, scope.memory.lock().unsent.as_ref().map(|unsent| unsent.draft.alone()));
+    if let Some(entries) = stored.pointer_mut("/metadata/managedFields").and_then(Value::as_array_mut) {
+        entries.retain(|entry| entry["subresource"] == "status");
+    }
+    let (field, manager) = rival(&stored, &json!({"status": draft}), &scope.writer.field_manager);
+    Ok(Some(Fight { object: format!("{} {}", place.served.kind, place.key), field, manager }))
+}
+
+/// The stored status, and the one to apply unless it is stored already.
 async fn plan(
     scope: &Scope,
     draft: &Draft,
     place: &Place,
-    object: &crate::object::Record,
-) -> Result<Option<Value>> {
-    #[derive(Deserialize)]
-    struct WithStatus {
-        #[serde(default)]
-        status: Value,
-    }
+    object: &Record,
+) -> Result<(Value, Option<Value>)> {
     // The cache has no `managedFields`. It is enough when nothing changes, or when the draft covers the whole status.
     if !place.metadata_only {
-        let cached = object.parse::<WithStatus>()?.status;
+        let cached = status_of(object);
         let (alone, with_all) = (draft.over(&cached, &Value::Null), draft.over(&cached, &cached));
-        if with_all == cached {
-            return Ok(None);
+        if with_all == cached || draft.is_empty() {
+            return Ok((cached, None));
         }
         let nothing_to_carry =
             conditions(&alone).len() == conditions(&with_all).len() && fields(&alone) == fields(&with_all);
         if nothing_to_carry && !is_subset(&alone, &cached) {
-            return Ok(Some(alone));
+            return Ok((cached, Some(alone)));
         }
     }
-    let Some(body) = scope.requests().get(place).await? else { return Ok(None) };
-    let stored = place.json(&body)?;
-    if stored["metadata"]["resourceVersion"] != object.resource_version() {
-        return Err(Error::conflict(place.doing("write the status of")));
-    }
+    let stored = scope.requests().get(place).await?.map(|answer| place.json(&answer)).transpose()?;
+    let is_same = |stored: &Value| stored["metadata"]["resourceVersion"] == object.resource_version();
+    let mut stored =
+        stored.filter(is_same).ok_or_else(|| Error::conflict(place.doing("write the status of")))?;
     let carried = to_carry(&stored, &scope.writer.field_manager);
-    Ok(Some(draft.over(&stored["status"], &carried)).filter(|status| *status != carried))
+    let status = Some(draft.over(&stored["status"], &carried)).filter(|status| *status != carried);
+    Ok((stored["status"].take(), status))
 }

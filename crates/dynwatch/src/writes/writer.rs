@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use super::Gate;
+use tokio::sync::Semaphore;
+
+use super::{Gate, events::Events};
 use crate::{
     Error,
-    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record},
+    base::tasks::Tasks,
+    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, hash, managed::APPLIED_BY},
+    queue::Work,
     server::Transport,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
 };
 
-/// The annotation that names the controller which applied an object, and so may prune it.
-pub(super) const APPLIED_BY: &str = "dynwatch/applied-by";
 /// All that a child loses when it is released.
 pub(super) const OWNERSHIP_ANNOTATIONS: [&str; 4] = [OWNER_KEY, OWNER_KIND, OWNER_UID, APPLIED_BY];
 
@@ -26,7 +28,17 @@ pub(crate) struct Writer {
     /// Holds an owner until its annotated children are deleted.
     pub children_finalizer: String,
     pub owned: Vec<ErasedSource>,
+    /// Every watch that the controller has declared.
+    pub declared: Vec<ErasedSource>,
     pub has_cleanup: bool,
+    /// For a world controller: how many of its requests may be under way at once.
+    pub world_limit: Option<Semaphore>,
+    pub events: Events,
+    pub tasks: Arc<Tasks>,
+    /// Limits the lookouts that need a connection of their own.
+    pub lookouts: Arc<Semaphore>,
+    /// Queues a key.
+    pub wake: Arc<dyn Fn(Work) + Send + Sync>,
 }
 
 impl Writer {
@@ -34,6 +46,18 @@ impl Writer {
         let reason = || format!("the controller {} must declare that watch with `owns`", self.mark);
         let declared = self.owned.iter().any(|source| source.contains(handle));
         declared.then_some(()).ok_or_else(|| Error::invalid("write to", &handle.kind().to_string(), reason()))
+    }
+
+    /// Changes whenever a declared watch gives a new answer, or a set's members change. Only pruning needs it.
+    pub fn answers(&self) -> u64 {
+        let members = self.declared.iter().filter(|_| !self.owned.is_empty()).flat_map(ErasedSource::members);
+        members.fold(0, |sum, handle| hash(&(sum, handle.id(), handle.view().answers)))
+    }
+
+    /// Whether this controller has applied the object itself. A copy has the mark too, but no entry of ours in its
+    /// `managedFields`. The mark is the default field manager, which the controller may have had before.
+    pub(super) fn has_applied(&self, record: &Record) -> bool {
+        [&self.field_manager, &self.mark].iter().any(|manager| record.appliers().digest(manager).is_some())
     }
 
     pub(super) fn has_marked(&self, record: &Record) -> Option<bool> {

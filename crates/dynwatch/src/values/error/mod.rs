@@ -6,7 +6,7 @@ mod ownership;
 use std::fmt::{Display, Write};
 
 pub use api::ApiError;
-pub(crate) use api::Conflict;
+pub(crate) use api::{Routine, summary};
 use kube::core::Status;
 pub use ownership::OwnershipError;
 
@@ -66,6 +66,8 @@ pub enum Error {
         request: String,
         /// What went wrong.
         reason: String,
+        /// kube's error, if there is one.
+        source: Option<Box<dyn std::error::Error + Send + Sync>>,
     },
     /// kube could not build a client from the configuration.
     #[error("cannot build a client")]
@@ -105,8 +107,12 @@ impl Error {
     }
 
     pub(crate) fn conflict(request: String) -> Self {
-        ApiError::new(request, Status::failure("the object has changed", "Conflict").with_code(409).boxed())
-            .into()
+        Self::not_now(request, "the object has changed")
+    }
+
+    /// Like a conflict, it has the pass run again without counting as a failure.
+    pub(crate) fn not_now(request: String, why: &str) -> Self {
+        ApiError::new(request, Status::failure(why, "Conflict").with_code(409).boxed()).into()
     }
 
     pub(crate) fn has_code(&self, code: u16) -> bool {

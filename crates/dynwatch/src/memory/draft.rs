@@ -1,0 +1,132 @@
+//! The status that a pass has set and not yet written.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Map, Value, json};
+
+use crate::base::clock;
+
+pub(crate) const CONDITIONS: &str = "conditions";
+
+#[derive(Clone, Default, PartialEq, Hash)]
+pub(crate) struct Draft {
+    pub fields: Option<Map<String, Value>>,
+    pub conditions: Vec<Value>,
+}
+
+pub(crate) fn conditions(status: &Value) -> &[Value] {
+    status[CONDITIONS].as_array().map_or(&[], Vec::as_slice)
+}
+
+fn of_same_type<'a>(conditions: &'a [Value], like: &Value) -> Option<&'a Value> {
+    conditions.iter().find(|condition| condition["type"] == like["type"])
+}
+
+/// All but the conditions.
+pub(crate) fn fields(status: &Value) -> Map<String, Value> {
+    status
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| *name != CONDITIONS)
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
+}
+
+/// Takes out of `ours` what someone else has changed: what is `now` neither as in one of the `known` states, nor as we
+/// want it. True if there was any.
+fn yield_fields(ours: &mut Map<String, Value>, known: &[&Value], now: &Value) -> bool {
+    let mut has_yielded = false;
+    ours.retain(|name, field| {
+        let (known, now) = (Vec::from_iter(known.iter().map(|state| &state[name])), &now[name]);
+        match field {
+            _ if known.contains(&now) || field == now => {}
+            Value::Object(fields) if now.is_object() => has_yielded |= yield_fields(fields, &known, now),
+            _ => {
+                has_yielded = true;
+                return false;
+            }
+        }
+        true
+    });
+    has_yielded
+}
+
+impl Draft {
+    pub fn is_empty(&self) -> bool {
+        self.fields.is_none() && self.conditions.is_empty()
+    }
+
+    pub fn set_condition(&mut self, condition: Value) {
+        self.conditions.retain(|earlier| earlier["type"] != condition["type"]);
+        self.conditions.push(condition);
+    }
+
+    pub fn set_fields(&mut self, status: &Value) {
+        for condition in conditions(status).iter().filter(|condition| condition.is_object()) {
+            if of_same_type(&self.conditions, condition).is_none() {
+                self.conditions.push(condition.clone());
+            }
+        }
+        self.fields = Some(fields(status));
+    }
+
+    /// Takes in what a later pass has set.
+    pub fn extend(&mut self, later: Self) {
+        self.fields = later.fields.or(self.fields.take());
+        later.conditions.into_iter().for_each(|condition| self.set_condition(condition));
+    }
+
+    /// The draft alone as a status, without times.
+    pub fn alone(&self) -> Value {
+        let mut status = self.fields.clone().unwrap_or_default();
+        status.insert(CONDITIONS.into(), self.conditions.clone().into());
+        status.into()
+    }
+
+    /// Drops the fields and conditions that someone else has changed, so that the status is `now` what none of the
+    /// `known` ones was. True if there were any.
+    pub fn yield_to_others(&mut self, known: &[&Value], now: &Value) -> bool {
+        let count = self.conditions.len();
+        self.conditions.retain(|ours| {
+            let gist =
+                |condition: &Value| ["status", "reason", "message"].map(|field| condition[field].clone());
+            let gist_in = |status: &Value| of_same_type(conditions(status), ours).map(gist);
+            gist_in(now) == Some(gist(ours)) || known.iter().any(|status| gist_in(status) == gist_in(now))
+        });
+        let yields_fields = self.fields.as_mut().is_some_and(|fields| yield_fields(fields, known, now));
+        yields_fields || self.conditions.len() < count
+    }
+
+    /// What a reader would see once the draft is stored. It cannot tell which of the other fields the write will remove.
+    pub fn shown_over(&self, stored: &Value) -> Value {
+        let mut status = fields(stored);
+        status.extend(self.over(stored, stored).as_object().cloned().unwrap_or_default());
+        status.into()
+    }
+
+    /// The status to apply, given the stored one and the part of it to carry on.
+    pub fn over(&self, stored: &Value, carried: &Value) -> Value {
+        let timed = |condition: &Value| {
+            let unchanged = of_same_type(conditions(stored), condition)
+                .filter(|before| before["status"] == condition["status"]);
+            let time = unchanged
+                .and_then(|before| before.get("lastTransitionTime"))
+                .or(condition.get("lastTransitionTime"));
+            let mut condition = condition.clone();
+            condition["lastTransitionTime"] =
+                time.cloned().unwrap_or_else(|| json!(Time(clock::timestamp())));
+            condition
+        };
+        let kept = conditions(stored).iter().filter_map(|before| {
+            of_same_type(&self.conditions, before)
+                .map(timed)
+                .or_else(|| of_same_type(conditions(carried), before).cloned())
+        });
+        let added =
+            self.conditions.iter().filter(|condition| of_same_type(conditions(stored), condition).is_none());
+        let all: Vec<Value> = kept.chain(added.map(timed)).collect();
+        let mut status = self.fields.clone().unwrap_or_else(|| fields(carried));
+        status.extend((!all.is_empty()).then(|| (CONDITIONS.into(), all.into())));
+        status.into()
+    }
+}

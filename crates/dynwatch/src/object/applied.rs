@@ -1,0 +1,106 @@
+//! What each controller has applied to an object, in 24 bytes.
+//!
+//! The server keeps a controller's `managedFields` entry, and moves a field out of it when anyone else changes that field.
+//! So if the object, cut down to that entry's fields, equals the body of an apply, the apply would change nothing. The
+//! cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark.
+
+use std::{
+    fmt::Write,
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use serde_json::Value;
+
+use super::managed::{extract, is_abandoned, is_marking};
+
+/// A hash of the field manager and the digest, in hexadecimal.
+pub(super) const SUMMARY_BYTES: usize = 8 + 16;
+
+/// Stands for the fields of an apply, and their values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Digest(u64);
+
+impl Digest {
+    /// The values are not at hand, as in a watch of metadata, or the entry is of another version.
+    pub const UNKNOWN: Self = Self(0);
+    /// The entry must be mended first; see [`with_inheritance`](super::managed::with_inheritance).
+    pub const UNTIDY: Self = Self(1);
+
+    pub fn of(mut body: Value) -> Self {
+        // No entry holds what names the object, and the server stores no empty labels.
+        if let Some(metadata) = body.get_mut("metadata").and_then(Value::as_object_mut) {
+            metadata.retain(|name, value| {
+                let is_empty = value.as_object().is_some_and(|map| map.is_empty())
+                    || value.as_array().is_some_and(Vec::is_empty);
+                !is_empty && !matches!(name.as_str(), "name" | "namespace")
+            });
+        }
+        if let Some(fields) = body.as_object_mut() {
+            fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
+        }
+        Self(hash(&body).max(2))
+    }
+
+    pub fn is_known(self) -> bool {
+        self.0 >= 2
+    }
+}
+
+pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The summaries of the marking entries in `managed_fields`, one after the other.
+pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -> String {
+    let entries: Vec<Value> = serde_json::from_str(managed_fields).unwrap_or_default();
+    let (object, mut summaries) = (serde_json::from_str::<Value>(json).unwrap_or_default(), String::new());
+    for entry in entries.iter().filter(|entry| is_marking(entry)).take(u8::MAX.into()) {
+        let set = &entry["fieldsV1"];
+        let digest = if is_abandoned(entry, &object)
+            || (object["kind"] == "Secret" && set.get("f:stringData").is_some())
+        {
+            Digest::UNTIDY
+        } else if metadata_only || entry["apiVersion"] != object["apiVersion"] {
+            Digest::UNKNOWN
+        } else {
+            Digest::of(extract(&object, set))
+        };
+        let _ = write!(
+            summaries,
+            "{:08x}{:016x}",
+            hash(entry["manager"].as_str().unwrap_or_default()) as u32,
+            digest.0
+        );
+    }
+    summaries
+}
+
+/// The controllers that have applied an object.
+#[derive(Clone, Copy)]
+pub(crate) struct Appliers<'a>(pub(super) &'a str);
+
+impl Appliers<'_> {
+    fn all(self) -> impl Iterator<Item = (u64, Digest)> {
+        let number =
+            move |start: usize, end: usize| u64::from_str_radix(&self.0[start..end], 16).unwrap_or_default();
+        (0..self.0.len())
+            .step_by(SUMMARY_BYTES)
+            .map(move |at| (number(at, at + 8), Digest(number(at + 8, at + SUMMARY_BYTES))))
+    }
+
+    /// `None` if `field_manager` has not applied the object, as for a copy of a child.
+    pub fn digest(self, field_manager: &str) -> Option<Digest> {
+        let wanted = u64::from(hash(field_manager) as u32);
+        self.all().find(|(manager, _)| *manager == wanted).map(|(_, digest)| digest)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn is_untidy(self) -> bool {
+        self.all().any(|(_, digest)| digest == Digest::UNTIDY)
+    }
+}

@@ -1,0 +1,206 @@
+//! Reading and editing `managedFields`, whose sets are tries: `f:name` is a field, `k:{...}` a list item
+//! by its keys, `v:...` a list item by value, and `.` the node itself.
+
+use serde_json::{Map, Value, json};
+
+/// The annotation that names the controller which applied an object.
+pub(crate) const APPLIED_BY: &str = "dynwatch/applied-by";
+/// The step for that annotation in a set.
+pub(super) const MARK_STEP: &str = "f:dynwatch/applied-by";
+
+/// Whether an entry is an apply that has set the mark, and so is some dynwatch controller's.
+pub(super) fn is_marking(entry: &Value) -> bool {
+    entry["operation"] == "Apply" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
+}
+
+/// Whether an entry is that of an owner of a shared child, whose reference the garbage collector has taken away.
+pub(super) fn is_abandoned(entry: &Value, object: &Value) -> bool {
+    let owner = entry["manager"].as_str().and_then(|manager| manager.rsplit_once('/')).map(|(_, uid)| uid);
+    let mut references = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    object["metadata"]["annotations"][APPLIED_BY] == "shared"
+        && owner.is_some_and(|uid| uid.len() == 36 && !references.any(|reference| reference["uid"] == uid))
+}
+
+/// An object's `managedFields`, with all that was applied on our behalf in `manager`'s own entry, so that its next apply
+/// removes what it no longer sets. `None` if that is so already.
+///
+/// That is what owners of a shared child have left behind, and the keys of a Secret's `stringData`, which the server
+/// stores as `data`. With `succeeds`, it is also the one entry that has set the mark under another name.
+pub(crate) fn with_inheritance(object: &Value, manager: &str, succeeds: bool) -> Option<Vec<Value>> {
+    let before = object["metadata"]["managedFields"].as_array()?;
+    let succeeds = succeeds && before.iter().filter(|entry| is_marking(entry)).count() == 1;
+    let is_ours = |entry: &Value| is_apply(entry, manager, "");
+    let is_inherited = |entry: &Value| is_marking(entry) && (succeeds || is_abandoned(entry, object));
+    let (mut merged, mut entries): (Vec<_>, Vec<_>) =
+        before.iter().cloned().partition(|entry| is_ours(entry) || is_inherited(entry));
+    let mut ours = merged.pop()?;
+    let mut is_changed = !merged.is_empty() || !is_ours(&ours);
+    ours["manager"] = manager.into();
+    merged.iter().for_each(|entry| unite(&mut ours["fieldsV1"], &entry["fieldsV1"]));
+    if let Some(keys) = ours["fieldsV1"].as_object_mut().and_then(|set| set.remove("f:stringData")) {
+        unite(&mut ours["fieldsV1"], &json!({"f:data": keys}));
+        is_changed = true;
+    }
+    entries.push(ours);
+    is_changed.then_some(entries)
+}
+
+fn unite(set: &mut Value, other: &Value) {
+    let (Some(set), Some(other)) = (set.as_object_mut(), other.as_object()) else { return };
+    // An empty set stands for the node itself.
+    if set.is_empty() != other.is_empty() {
+        set.insert(".".into(), json!({}));
+    }
+    for (step, below) in other {
+        set.entry(step).and_modify(|known| unite(known, below)).or_insert_with(|| below.clone());
+    }
+}
+
+/// The first field of `body` that `object` has otherwise, and the manager that holds it. A field that has been removed is
+/// put down to whoever wrote last.
+pub(crate) fn rival(object: &Value, body: &Value, manager: &str) -> (String, String) {
+    let mut path = Vec::new();
+    first_difference(object, body, &mut path);
+    let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
+    let rival = entries.filter(|entry| entry["manager"] != manager).max_by_key(|entry| {
+        (holds(&entry["fieldsV1"], &path), entry["subresource"].is_null(), entry["time"].as_str())
+    });
+    (path.join("."), rival.and_then(|entry| entry["manager"].as_str()).unwrap_or("unknown").into())
+}
+
+/// Items of a list are not told apart in the path, since their keys are values.
+fn first_difference<'a>(stored: &Value, wanted: &'a Value, path: &mut Vec<&'a str>) -> bool {
+    match wanted {
+        Value::Object(fields) => fields.iter().any(|(name, field)| {
+            path.push(name);
+            let differs = first_difference(&stored[name], field, path);
+            path.truncate(path.len() - usize::from(!differs));
+            differs
+        }),
+        Value::Array(items) if items.iter().all(Value::is_object) => {
+            items.iter().enumerate().any(|(position, item)| {
+                first_difference(counterpart(stored, item).unwrap_or(&stored[position]), item, path)
+            })
+        }
+        _ => stored != wanted,
+    }
+}
+
+/// The item of `list` with the same name or UID.
+pub(crate) fn counterpart<'a>(list: &'a Value, item: &Value) -> Option<&'a Value> {
+    let key = ["uid", "name", "type"].into_iter().find(|key| !item[key].is_null())?;
+    list.as_array()?.iter().find(|other| other[key] == item[key])
+}
+
+/// Whether a set covers the field at `path`, in any item of the lists on the way.
+pub(crate) fn holds(set: &Value, path: &[&str]) -> bool {
+    let (Some(steps), Some((name, rest))) = (set.as_object(), path.split_first()) else {
+        return set.is_object();
+    };
+    steps.is_empty()
+        || steps.iter().any(|(step, below)| match step.split_at_checked(2) {
+            Some(("f:", field)) => field == *name && holds(below, rest),
+            Some(("k:", _)) => holds(below, path),
+            _ => false,
+        })
+}
+
+/// The set that `manager` has applied to an object, or to its `subresource`.
+pub(crate) fn applied_by<'a>(object: &'a Value, manager: &str, subresource: &str) -> Option<&'a Value> {
+    let entries = object["metadata"]["managedFields"].as_array()?;
+    entries.iter().find(|entry| is_apply(entry, manager, subresource)).map(|entry| &entry["fieldsV1"])
+}
+
+fn is_apply(entry: &Value, manager: &str, subresource: &str) -> bool {
+    entry["manager"] == manager
+        && entry["operation"] == "Apply"
+        && entry["subresource"].as_str().unwrap_or_default() == subresource
+}
+
+/// An object's `managedFields`, with `manager` as the only owner of what it has applied. Other fields
+/// keep their owners, so nothing that the manager never set can be lost. `None` if that is so already.
+pub(crate) fn with_sole_owner(object: &Value, manager: &str) -> Option<Vec<Value>> {
+    let (ours, before) = (applied_by(object, manager, "")?, object["metadata"]["managedFields"].as_array()?);
+    let mut entries = before.clone();
+    entries.retain_mut(|entry| {
+        is_apply(entry, manager, "") || entry.get_mut("fieldsV1").is_some_and(|theirs| subtract(theirs, ours))
+    });
+    (entries != *before).then_some(entries)
+}
+
+/// False if nothing is left of `theirs`.
+fn subtract(theirs: &mut Value, ours: &Value) -> bool {
+    let (Some(theirs), Some(ours)) = (theirs.as_object_mut(), ours.as_object()) else { return true };
+    let we_own_the_node = ours.is_empty() || ours.contains_key(".");
+    if theirs.is_empty() {
+        return !we_own_the_node;
+    }
+    theirs.retain(|step, below| match ours.get(step) {
+        _ if step == "." => !we_own_the_node,
+        Some(ours) => subtract(below, ours),
+        None => true,
+    });
+    !theirs.is_empty()
+}
+
+/// The part of `value` that `set` covers.
+pub(crate) fn extract(value: &Value, set: &Value) -> Value {
+    let steps = || set.as_object().into_iter().flatten().filter(|(step, _)| *step != ".");
+    match value {
+        _ if set.as_object().is_some_and(Map::is_empty) => value.clone(),
+        Value::Object(fields) => {
+            let owned = |(step, below): (&String, _)| {
+                let (name, field) = fields.get_key_value(step.strip_prefix("f:")?)?;
+                Some((name.clone(), extract(field, below)))
+            };
+            steps().filter_map(owned).collect::<Map<_, _>>().into()
+        }
+        Value::Array(items) => {
+            let selectors: Vec<(Value, &Value)> = steps()
+                .filter_map(|(step, below)| Some((serde_json::from_str(step.get(2..)?).ok()?, below)))
+                .collect();
+            let owned = |item| {
+                Some(extract(item, selectors.iter().find(|(selector, _)| is_subset(selector, item))?.1))
+            };
+            items.iter().filter_map(owned).collect()
+        }
+        _ => value.clone(),
+    }
+}
+
+/// Whether every field of `part` is the same in `whole`.
+pub(crate) fn is_subset(part: &Value, whole: &Value) -> bool {
+    match (part, whole) {
+        (Value::Object(fields), Value::Object(_)) => {
+            fields.iter().all(|(name, field)| is_subset(field, &whole[name]))
+        }
+        _ => part == whole,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+
+    use super::*;
+
+    #[test]
+    fn others_keep_only_what_we_do_not_apply() {
+        let entry = |manager, operation, fields| json!({"manager": manager, "operation": operation, "fieldsV1": fields});
+        let ours = entry("us", "Apply", json!({"f:data": {"f:a": {}}}));
+        let object = json!({"metadata": {"managedFields": [
+            entry("kubectl", "Update", json!({"f:data": {".": {}, "f:a": {}, "f:b": {}}})),
+            entry("helm", "Apply", json!({"f:data": {"f:a": {}}})),
+            ours,
+        ]}});
+        let kubectl = entry("kubectl", "Update", json!({"f:data": {".": {}, "f:b": {}}}));
+        assert_eq!(with_sole_owner(&object, "us"), Some(vec![kubectl, ours]));
+    }
+
+    #[test]
+    fn extraction_follows_fields_and_list_keys() {
+        let status =
+            json!({"a": {"x": 1, "y": 2}, "list": [{"type": "A", "n": 1}, {"type": "B", "n": 2}], "z": [3]});
+        let set = json!({"f:a": {"f:y": {}}, "f:z": {}, "f:list": {r#"k:{"type":"B"}"#: {".": {}, "f:type": {}, "f:n": {}}}});
+        assert_eq!(extract(&status, &set), json!({"a": {"y": 2}, "list": [{"type": "B", "n": 2}], "z": [3]}));
+    }
+}

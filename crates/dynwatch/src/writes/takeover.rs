@@ -1,0 +1,91 @@
+//! Makes fields ours alone before an apply. One that another manager still shared would stay for ever once we dropped it.
+//!
+//! Each step edits `managedFields` on condition of the body's resourceVersion, and moves that on. They go before the real
+//! apply, which sets the mark, so that a crash in between loses nothing.
+
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::{
+    Requests, repair,
+    request::{Place, as_manager},
+};
+use crate::{Error, object::managed, values::error::Result};
+
+pub(super) struct Takeover<'a> {
+    pub requests: Requests<'a>,
+    pub place: &'a Place,
+    pub manager: &'a str,
+}
+
+impl Takeover<'_> {
+    pub async fn apply(&self, body: &Value, dry_run: bool) -> Result<Vec<u8>> {
+        let params = PatchParams { dry_run, ..PatchParams::apply(self.manager).force() };
+        self.requests.patch(self.place, &params, Patch::Apply(body)).await
+    }
+
+    /// The whole object, if it is still the one that `body` is conditional on.
+    async fn read(&self, body: &Value) -> Result<Value> {
+        let stored =
+            self.requests.get(self.place).await?.map(|answer| self.place.json(&answer)).transpose()?;
+        let is_expected = |stored: &Value| {
+            ["uid", "resourceVersion"].iter().all(|field| {
+                body["metadata"].get(field).is_none_or(|expected| *expected == stored["metadata"][field])
+            })
+        };
+        stored.filter(is_expected).ok_or_else(|| Error::conflict(self.place.doing("apply")))
+    }
+
+    fn move_on(&self, body: &mut Value, answer: &[u8]) -> Result<()> {
+        body["metadata"]["resourceVersion"] = self.place.record(answer)?.resource_version().into();
+        Ok(())
+    }
+
+    async fn set_entries(&self, body: &mut Value, object: &Value, entries: Vec<Value>) -> Result<()> {
+        let patch = json!({"metadata": {"resourceVersion": object["metadata"]["resourceVersion"], "managedFields": entries}});
+        self.move_on(
+            body,
+            &self.requests.patch(self.place, &as_manager(self.manager), Patch::Merge(&patch)).await?,
+        )
+    }
+
+    /// Takes over what was applied on our behalf; see [`managed::with_inheritance`].
+    pub async fn inherit(&self, body: &mut Value, succeeds: bool) -> Result<()> {
+        let stored = self.read(body).await?;
+        match managed::with_inheritance(&stored, self.manager, succeeds) {
+            Some(entries) => self.set_entries(body, &stored, entries).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the fields that `body` sets from their other managers.
+    pub async fn take_fields(&self, body: &mut Value) -> Result<()> {
+        let trial = self.place.json(&self.apply(body, true).await?)?;
+        match managed::with_sole_owner(&trial, self.manager) {
+            Some(entries) => self.set_entries(body, &trial, entries).await,
+            None => Ok(()),
+        }
+    }
+
+    /// After a 422: clears what the body clashes with, or gives the `refusal` back.
+    pub async fn repair(&self, body: &mut Value, refusal: Error) -> Result<()> {
+        let Error::Api(refused) = &refusal else { return Err(refusal) };
+        let stored = self.read(body).await?;
+        let mut operations = repair::operations(refused.status(), &stored, body, self.manager);
+        if operations.is_empty() {
+            return Err(refusal);
+        }
+        operations.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": stored["metadata"]["resourceVersion"]}));
+        match self.requests.json_patch(self.place, &as_manager(self.manager), &operations).await {
+            Err(error) if error.has_code(422) => return Err(refusal),
+            answer => self.move_on(body, &answer?)?,
+        }
+        tracing::info!(
+            "removed from {} {} what stood against the apply: {refusal}",
+            self.place.served.kind,
+            self.place.key
+        );
+        // The patch has made a second entry, which shares the fields that it set.
+        self.take_fields(body).await
+    }
+}

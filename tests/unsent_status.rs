@@ -1,0 +1,162 @@
+//! A status that a pass has set is never lost.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::SeqCst},
+};
+
+use crate::{apply::Rig, support::*, world::QUICK};
+
+/// Makes a remote resource unless `status.id` names one, and counts those that it has made. The rest of the status is
+/// `spec.more`.
+fn provision(rig: &Rig, in_a_world: bool) -> Result<Arc<AtomicU32>> {
+    let made = Arc::new(AtomicU32::new(0));
+    let (count, apps) = (made.clone(), rig.apps.clone());
+    let pass = move |app: &DynamicObject, cx: Cx| {
+        if app.data["status"]["id"].is_null() {
+            cx.set_status(merged(
+                json!({"id": count.fetch_add(1, SeqCst) + 1}),
+                app.data["spec"].get("more").cloned().unwrap_or(json!({})),
+            ));
+            cx.set_condition(Condition::new("Made", true, "Made", ""));
+        }
+    };
+    if in_a_world {
+        let controller = WorldController::new("apps").reports_on(&apps).debounce(QUICK, QUICK);
+        rig.manager.add_world(controller, move |world: World| {
+            let run = |app: &Entry<_>| {
+                pass(&*app.object()?, world.context(app)?);
+                Ok(())
+            };
+            std::future::ready(world.entries(&apps).unwrap().iter().try_for_each(run))
+        })?;
+    } else {
+        rig.add(move |app, cx, _| {
+            pass(&app, cx);
+            async { Ok(Action::done()) }
+        });
+    }
+    Ok(made)
+}
+
+fn passes(rig: &Rig) -> f64 {
+    metric(&rig.manager.metrics(), "controller_runtime_reconcile_time_seconds_count", &[]).unwrap()
+}
+
+#[tokio::test]
+async fn an_edit_during_the_pass_loses_no_status_and_fails_nothing() -> Result<()> {
+    for in_a_world in [false, true] {
+        let rig = Rig::new().await?;
+        let (made, held) =
+            (provision(&rig, in_a_world)?, rig.proxy.inject(Fault::stall(), Request::is_write));
+        let _running = run(&rig.manager);
+        until("the write", || rig.writes() == 1).await?;
+        rig.set_spec(json!({"edited": true})).await?;
+        drop(held);
+        let app = rig.scene.until("App", "a", |app| exists(&app["status"])).await?;
+        until("a pass for the edit", || passes(&rig) >= 2.0).await?;
+        assert_eq!((&app["status"]["id"], made.load(SeqCst)), (&json!(1), 1));
+        assert_eq!(
+            (&condition(&app, "Made")["observedGeneration"], &app["metadata"]["generation"]),
+            (&json!(1), &json!(2))
+        );
+        assert_eq!(metric(&rig.manager.metrics(), "workqueue_retries_total", &[]), Some(0.0));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_status_that_cannot_be_written_is_shown_to_each_pass_and_sent_in_the_end() -> Result<()> {
+    for in_a_world in [false, true] {
+        let rig = Rig::new().await?;
+        let (made, down) =
+            (provision(&rig, in_a_world)?, rig.proxy.inject(Fault::status(503, "down"), Request::is_write));
+        let _running = run(&rig.manager);
+        until("retries", || passes(&rig) >= 3.0).await?;
+        rig.scene.patch("App", "a", json!({"metadata": {"labels": {"x": "y"}}})).await?;
+        until("more retries", || passes(&rig) >= 5.0).await?;
+        drop(down);
+        let app = rig.scene.until("App", "a", |app| exists(&app["status"])).await?;
+        assert_eq!((&app["status"]["id"], made.load(SeqCst), rig.skipped("status")), (&json!(1), 1, 0.0));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn only_what_someone_else_has_changed_is_given_up_and_that_is_said() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.set_spec(json!({"more": {"note": {"ours": 1, "contested": "ours"}}})).await?;
+    let (_made, held) = (provision(&rig, false)?, rig.proxy.inject(Fault::stall(), Request::is_write));
+    let _running = run(&rig.manager);
+    until("the write", || rig.writes() == 1).await?;
+    rig.scene.cluster.patch_status(&rig.app, json!({"note": {"contested": "theirs"}})).await?;
+    drop(held);
+    let app = rig.scene.until("App", "a", |app| exists(&app["status"]["id"])).await?;
+    assert_eq!(
+        (&app["status"]["id"], &app["status"]["note"]),
+        (&json!(1), &json!({"ours": 1, "contested": "theirs"}))
+    );
+    assert_eq!(
+        (rig.skipped("status"), logged(&["giving up", &format!("{}/a", rig.scene.ns)]).len()),
+        (1.0, 1)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_status_outlasts_a_lost_lease_and_goes_with_its_object() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let [lease, renew, retry] = [3000, 2000, 200].map(std::time::Duration::from_millis);
+    let election = LeaderElection::new().namespace(&rig.scene.ns).timing(lease, renew, retry);
+    rig.manager = builder(rig.proxy.config()).leader_election(election).build()?;
+    rig.apps = rig.scene.watch(&rig.manager, "App");
+    rig.scene.create("App", "doomed").await?;
+    let made = Arc::new(AtomicU32::new(0));
+    let count = made.clone();
+    add(&rig.manager, Controller::new("apps", &rig.apps), move |app, cx| {
+        let is_first = app.data["status"]["id"].is_null();
+        if is_first {
+            cx.set_status(json!({"id": count.fetch_add(1, SeqCst) + 1}));
+        }
+        // It is still at work when the Lease is lost.
+        async move { if is_first { std::future::pending().await } else { Ok(Action::done()) } }
+    });
+    let _running = run(&rig.manager);
+    until("both passes", || made.load(SeqCst) == 2).await?;
+    let cut_off = rig.proxy.inject(Fault::status(503, "down"), about("leases"));
+    until("the passes to be cancelled", || {
+        metric(&rig.manager.metrics(), "controller_runtime_active_workers", &[]) == Some(0.0)
+    })
+    .await?;
+    rig.scene.delete("App", "doomed").await?;
+    until("the loss to be counted", || rig.skipped("status") == 1.0).await?;
+    drop(cut_off);
+    rig.scene.until("App", "a", |app| exists(&app["status"]["id"])).await?;
+    assert_eq!(made.load(SeqCst), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn events_with_one_reason_and_about_any_name_are_all_stored() -> Result<()> {
+    let rig = Rig::new().await?;
+    let role = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": {"namespace": rig.scene.ns, "name": "team:reader"}});
+    rig.scene.cluster.apply(&role).await?;
+    let roles = rig.manager.watch(rig.built_in("rbac.authorization.k8s.io/v1/Role"))?;
+    let journal = add(&rig.manager, Controller::new("roles", &roles), async |_, cx| {
+        for note in ["first", "second", "second"] {
+            cx.publish_event("Checked", note).await;
+        }
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    journal.reconciled("team:reader").await?;
+    let mut stored = Vec::from_iter(
+        events(&rig.scene)
+            .await?
+            .into_iter()
+            .map(|event| (event.note.unwrap(), event.series.map(|series| series.count))),
+    );
+    stored.sort();
+    assert_eq!(stored, [("first".into(), None), ("second".into(), Some(2))]);
+    Ok(())
+}
