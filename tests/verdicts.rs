@@ -173,3 +173,61 @@ async fn a_starting_servers_503_for_a_version_leaves_an_absent_kind_absent() -> 
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_crd_also_speaks_for_a_kind_that_was_never_found() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("Widget").await?;
+    let (proxy, group) = (Proxy::start(scene.config()).await?, format!("/apis/{}", scene.group));
+    let _lie = proxy.inject(not_found(), move |request| request.path().starts_with(&group));
+    let manager = builder(proxy.config()).verdict_delay(Duration::ZERO).build()?;
+    let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
+    let gadgets = scene.watch(&manager, "Gadget");
+    reach(&gadgets, State::Absent).await?;
+    says(&widgets, State::Probing, "its CRD still serves it").await
+}
+
+#[tokio::test]
+async fn a_watch_that_was_silent_through_an_outage_is_not_resumed() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (manager, proxy) = scene.proxied().await?;
+    let (maps, _running) = (scene.config_maps(&manager), run(&manager));
+    reach(&maps, State::Ready).await?;
+    let lists = proxy.count(lists_of("configmaps"));
+    // Only the poll finds that no server is there. The watch's connection breaks once one is back.
+    let silent = proxy.inject(Fault::stall(), watches_of("configmaps"));
+    let outage = proxy.inject(Fault::status(502, "no backend"), is_poll);
+    polls(&proxy, 2).await?;
+    drop(outage);
+    polls(&proxy, 2).await?;
+    proxy.cut();
+    until("the next watch", || proxy.count(watches_of("configmaps")) > 1).await?;
+    drop(silent);
+    assert!(proxy.count(lists_of("configmaps")) > lists);
+    Ok(())
+}
+
+/// On a runtime of its own, so that a task which never yields cannot hold up the test.
+#[tokio::test]
+async fn a_set_by_crd_labels_survives_losing_its_rights() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene
+        .cluster
+        .install(&merged(
+            serde_json::to_value(scene.crd("Widget"))?,
+            json!({"metadata": {"labels": {"set": scene.ns}}}),
+        ))
+        .await?;
+    let (runtime, proxy) = (Isolated::new(), Proxy::start(scene.config()).await?);
+    let manager = runtime.enter(|| manager(proxy.config()));
+    let set = manager.watch_set(KindSelector::crd_labels(format!("set={}", scene.ns))?, Watch::dynamic)?;
+    let running = runtime.enter(|| run(&manager));
+    until("the member", || set.members().is_ok_and(|members| members.len() == 1)).await?;
+    let _revoked = proxy.inject(Fault::status(403, "no"), about("customresourcedefinitions"));
+    proxy.cut();
+    until("the 403", || manager.watch_statuses().iter().any(|status| status.state() == State::Forbidden))
+        .await?;
+    scene.install("Gadget").await?;
+    reach(&scene.watch(&manager, "Gadget"), State::Ready).await?;
+    tokio::time::timeout(Duration::from_secs(60), running.stop()).await?
+}

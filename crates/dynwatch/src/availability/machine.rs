@@ -237,10 +237,11 @@ impl Machine {
         let saw_deletion =
             had_crd && lookup.crds.as_ref().is_some_and(|crds| !crds.contains_key(&served.plural));
         if !saw_deletion || self.holds_objects {
-            if let Err(order) = self.prove(Claim::Absent, lookup, |evidence| suspect.weigh(evidence)) {
+            let evidence = lookup.evidence.as_ref().filter(|evidence| suspect.is_covered_by(evidence));
+            if let Err(order) = self.prove(Claim::Absent, evidence, |evidence| suspect.weigh(evidence)) {
                 return order;
             }
-            let evidence = lookup.evidence.as_ref()?;
+            let evidence = evidence?;
             lives_on = match suspect.crd(evidence) {
                 Some(answer) => !matches!(answer, CrdAnswer::Gone),
                 None => lives_on || evidence.in_other_versions,
@@ -254,11 +255,11 @@ impl Machine {
     fn prove(
         &mut self,
         claim: Claim,
-        lookup: &Lookup,
+        evidence: Option<&Evidence>,
         weigh: impl FnOnce(&Evidence) -> Weight,
     ) -> Result<(), Option<Order>> {
         let doubt = self.doubt.get_or_insert_with(|| Doubt::new(claim, self.now));
-        match doubt.consider(lookup.evidence.as_ref(), weigh, self.now, self.verdict_delay) {
+        match doubt.consider(evidence, weigh, self.now, self.verdict_delay) {
             Finding::Proven => self.doubt = None,
             Finding::Inquire => return Err(Some(Order::Inquire)),
             Finding::Wait => return Err(None),
@@ -278,7 +279,9 @@ impl Machine {
             (None, None) if matches!(self.phase, Phase::Absent(_)) => self.become_absent(lookup),
             (None, None) if seems_absent => {
                 let suspect = Suspect { ruled_out: lookup.ruled_out, ..Suspect::default() };
-                if let Err(order) = self.prove(Claim::Absent, lookup, |evidence| suspect.weigh(evidence)) {
+                if let Err(order) =
+                    self.prove(Claim::Absent, lookup.evidence.as_ref(), |evidence| suspect.weigh(evidence))
+                {
                     return order;
                 }
                 self.become_absent(lookup);
@@ -292,17 +295,28 @@ impl Machine {
     fn follow_gap(&mut self, lookup: &Lookup, gap: &Gap) -> Option<Order> {
         let was = self.status().0;
         let needs_proof = match was {
-            State::Absent if gap.listed => true,
-            State::Absent | State::Forbidden => return None,
+            State::Absent => gap.listed,
+            State::Forbidden => false,
             _ => gap.trouble.forbidden,
         };
+        if !needs_proof {
+            // Evidence must last without a break.
+            self.doubt = None;
+            if matches!(was, State::Absent | State::Forbidden) {
+                return None;
+            }
+        }
         let is_alike =
             |other: &Gap| (other.listed, other.trouble.forbidden) == (gap.listed, gap.trouble.forbidden);
         let weigh = |evidence: &Evidence| match evidence.gap.as_ref().is_some_and(is_alike) {
             true => weigh_standing(&evidence.standing),
             false => Weight::Against("no server that is well says the same".into()),
         };
-        let proof = if needs_proof { self.prove(Claim::Undiscoverable, lookup, weigh) } else { Ok(()) };
+        let proof = if needs_proof {
+            self.prove(Claim::Undiscoverable, lookup.evidence.as_ref(), weigh)
+        } else {
+            Ok(())
+        };
         let is_objected = self.doubt.as_ref().is_some_and(|doubt| doubt.scales.objection.is_some());
         if proof.is_ok() || (was != State::Absent && is_objected) {
             let forbidden = gap.trouble.forbidden && proof.is_ok();

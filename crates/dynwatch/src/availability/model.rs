@@ -163,7 +163,7 @@ impl World {
             is_served: !self.is_unwell() && self.best().is_some(),
             gap: None,
             in_other_versions: !self.is_unwell() && self.versions.contains(&"v0"),
-            crds: self.sees_crds.then(|| ("widgets".into(), crd)).into_iter().collect(),
+            crds: [("widgets".into(), if self.sees_crds { crd } else { CrdAnswer::Unknowable })].into(),
         });
         lookup.evidence = self.evidence.clone();
         self.input(Input::Lookup(lookup));

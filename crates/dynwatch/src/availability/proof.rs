@@ -40,8 +40,21 @@ pub(super) struct Suspect<'a> {
 }
 
 impl Suspect<'_> {
+    /// What the CRDs say, if that settles it.
     pub fn crd<'a>(&self, evidence: &'a Evidence) -> Option<&'a CrdAnswer> {
-        evidence.crds.get(self.plural?).filter(|answer| self.had_crd || !matches!(answer, CrdAnswer::Gone))
+        let may_be_ours = |(plural, _): &(&String, _)| self.plural.is_none_or(|ours| ours == *plural);
+        evidence.crds.iter().filter(may_be_ours).map(|(_, answer)| answer).find(|answer| match answer {
+            CrdAnswer::Gone => self.had_crd,
+            CrdAnswer::Unknowable => false,
+            CrdAnswer::ServesAccepted | CrdAnswer::Unanswered(_) => true,
+            // Another CRD may serve the same kind under another plural.
+            CrdAnswer::ServesNoneAccepted => self.plural.is_some(),
+        })
+    }
+
+    /// False for an inquiry that another lane has asked for, and that began before our CRD was named.
+    pub fn is_covered_by(&self, evidence: &Evidence) -> bool {
+        self.plural.is_none_or(|plural| evidence.crds.contains_key(plural))
     }
 
     pub fn weigh(&self, evidence: &Evidence) -> Weight {
@@ -58,7 +71,7 @@ impl Suspect<'_> {
                 Weight::Weak("its objects were not deleted".into())
             }
             (None, Standing::Unknowable) if self.ruled_out && self.plural.is_none() => Weight::Proof,
-            (None, standing) => weigh_standing(standing),
+            (_, standing) => weigh_standing(standing),
         }
     }
 }

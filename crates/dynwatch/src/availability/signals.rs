@@ -56,7 +56,7 @@ pub(crate) struct Evidence {
     pub is_served: bool,
     pub gap: Option<Gap>,
     pub in_other_versions: bool,
-    /// By plural, for those that were asked about. Empty without rights on CRDs.
+    /// By plural, for those that were asked about.
     pub crds: BTreeMap<String, CrdAnswer>,
 }
 
@@ -67,6 +67,8 @@ pub(crate) enum CrdAnswer {
     ServesAccepted,
     ServesNoneAccepted,
     Unanswered(String),
+    /// There are no rights on CRDs, or the CRD is not established.
+    Unknowable,
 }
 
 #[derive(Debug)]

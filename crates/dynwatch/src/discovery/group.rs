@@ -58,6 +58,13 @@ impl GroupView {
         (!confirmed).then_some(asked)
     }
 
+    /// The CRDs that the listing lacks. A watch that has never found its kind cannot tell whether one is its own.
+    fn unlisted_crds(&self) -> Vec<String> {
+        let (Some(listing), Some((_, crds))) = (&self.listing, &self.crds) else { return Vec::new() };
+        let listed = listing.plurals();
+        crds.keys().filter(|plural| !listed.contains(plural.as_str())).cloned().collect()
+    }
+
     fn lags_crds(&self) -> bool {
         let (Some(listing), Some((_, crds))) = (&self.listing, &self.crds) else { return false };
         !listing.plurals().into_iter().eq(crds.keys())
@@ -163,8 +170,9 @@ async fn inquire(shared: &Shared, inquirer: &Inquirer) {
         shared.inquiry_due.notified().await;
         sleep_until(Some(throttle.free_at(clock::now()))).await;
         throttle.count_call(clock::now());
-        let (versions, plurals) =
+        let (versions, mut plurals) =
             (shared.wanted_versions.lock().clone(), std::mem::take(&mut *shared.questioned.lock()));
+        plurals.extend(shared.view.read().unlisted_crds());
         let inquiry = Box::pin(inquirer.inquire(&shared.name, versions, plurals)).await;
         shared.view.edit(|view| view.inquiry = Some(inquiry.into()));
     }

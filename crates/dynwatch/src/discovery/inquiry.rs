@@ -30,6 +30,7 @@ enum Crd {
     Gone,
     Established { kind: String, served: Vec<String> },
     Unanswered(String),
+    Unknowable,
 }
 
 #[derive(Debug)]
@@ -74,9 +75,14 @@ impl Inquirer {
         plurals: BTreeSet<String>,
     ) -> Inquiry {
         let (asked, mut crds) = (clock::now(), BTreeMap::new());
-        // A group without a dot cannot hold CRDs.
-        for plural in plurals.into_iter().filter(|_| self.reads_crds && group.contains('.')) {
-            crds.extend(self.read_crd(&format!("{plural}.{group}")).await.map(|crd| (plural, crd)));
+        for plural in plurals {
+            // A group without a dot cannot hold CRDs.
+            let crd = if self.reads_crds && group.contains('.') {
+                self.read_crd(&format!("{plural}.{group}")).await
+            } else {
+                None
+            };
+            crds.insert(plural, crd.unwrap_or(Crd::Unknowable));
         }
         let hearing = Hearing(&self.witness, Standing::Well.into());
         let listing = Listing::fetch(&hearing, &self.transport.skips, group, versions).await;
@@ -131,15 +137,17 @@ impl Inquirer {
 }
 
 impl Inquiry {
-    pub fn finds_nothing_served(&self) -> bool {
-        let is_empty = self.listing.fault().is_none() && self.listing.resources().next().is_none();
-        is_empty && !matches!(self.standing, Standing::Unwell(_))
+    /// If the group serves nothing, the standing of the server that says so.
+    pub fn standing_of_miss(&self) -> Option<&Standing> {
+        (self.listing.fault().is_none() && self.listing.resources().next().is_none())
+            .then_some(&self.standing)
     }
 
     pub(super) fn evidence(&self, kind: &Kind) -> Evidence {
         let is_accepted = |version: &String| kind.versions().is_empty() || kind.versions().contains(version);
         let answer = |plural: &String, crd: &Crd| match crd {
             Crd::Gone => CrdAnswer::Gone,
+            Crd::Unknowable => CrdAnswer::Unknowable,
             // The plural has been given to another kind.
             Crd::Established { kind: name, .. }
                 if ![name, plural].iter().any(|name| name.eq_ignore_ascii_case(kind.name())) =>

@@ -16,7 +16,7 @@ use super::{
     resource::{Resource, items, text},
 };
 use crate::{
-    base::{names::check_subdomain, text::without_values},
+    base::{clock, names::check_subdomain, text::without_values},
     server::{Fault, Transport},
 };
 
@@ -105,7 +105,12 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
     let mut last = None;
     loop {
         ticks.tick().await;
+        discovery.transport.reach.asking(clock::now());
         let polled = poll(&discovery.transport, last.take()).await;
+        let is_outage = polled.as_ref().is_err_and(|fault| {
+            matches!(fault, Fault::Broken(..)) || fault.code() >= Some(500) || fault.is_not_found()
+        });
+        discovery.transport.reach.answered(!is_outage, clock::now());
         let catalog = polled.as_ref().map(|polled| polled.catalog.clone()).map_err(Clone::clone);
         // After a failed poll each group is asked by itself, unless that would only add to an outage or an overload.
         if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(..)) || fault.code() == Some(429))

@@ -49,7 +49,7 @@ pub(crate) struct Registry {
     pub tasks: Arc<Tasks>,
     pub discovery: Arc<Discovery>,
     /// How long evidence that is no proof must last.
-    pub(super) verdict_delay: Duration,
+    pub verdict_delay: Duration,
     pub(super) state_log: Arc<StateLog>,
     informers: DashMap<Identity, Shared>,
     observer: Observer,

@@ -101,7 +101,7 @@ impl Scanner {
     }
 
     pub fn page(&mut self, bytes: &[u8]) -> Result<Page, String> {
-        run(bytes, List(self))?
+        run(bytes, List(self))
     }
 
     fn begin(&mut self) {
@@ -349,7 +349,7 @@ impl<'de> Visitor<'de> for Event<'_> {
 struct List<'a>(&'a mut Scanner);
 
 impl<'de> Visitor<'de> for List<'_> {
-    type Value = Result<Page, String>;
+    type Value = Page;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a list")
@@ -366,12 +366,9 @@ impl<'de> Visitor<'de> for List<'_> {
         }
         // Any JSON object would otherwise pass for an empty list.
         let (records, skipped) = items.ok_or_else(|| A::Error::missing_field("items"))?;
-        if records.is_empty() && skipped > 0 {
-            return Ok(Err("no item of the list has a name".into()));
-        }
         let (resource_version, next) =
             (metadata.resource_version.unwrap_or_default(), metadata.continue_.unwrap_or_default());
-        Ok(Ok(Page { records, skipped, resource_version, next }))
+        Ok(Page { records, skipped, resource_version, next })
     }
 }
 
@@ -447,8 +444,7 @@ mod tests {
     #[test]
     fn only_a_real_list_reads_as_empty() {
         let mut scanner = Scanner::new(&widgets("v1"), false);
-        for text in ["{}", "[]", "null", "<html>", r#"{"items":[{}]}"#, r#"{"kind":"Status","metadata":{}}"#]
-        {
+        for text in ["{}", "[]", "null", "<html>", r#"{"kind":"Status","metadata":{}}"#] {
             assert!(scanner.page(text.as_bytes()).is_err(), "{text}");
         }
         assert!(

@@ -25,7 +25,7 @@ const HEALTHY_SPELL: Duration = Duration::from_secs(2);
 const TIMEOUT_SLACK: Duration = Duration::from_millis(100);
 
 /// Out of touch for longer than this, we go on with neither a watch nor a list. No server restarts so fast.
-const LONGEST_GAP: Duration = Duration::from_secs(5);
+pub(super) const LONGEST_GAP: Duration = Duration::from_secs(5);
 
 /// What came of one step of a feed.
 #[derive(Debug)]
@@ -211,6 +211,9 @@ impl Cursor {
         let delay = if repeats_page { self.page_backoff.next() } else { self.backoff.next() };
         (self.retry_at, self.throttled_until) = (now + delay, now + fault.retry_after());
         if fault.is_throttling() || (repeats_page && !fault.retry_after().is_zero()) {
+            if self.is_resuming && !self.is_listing() && now > self.in_touch + LONGEST_GAP {
+                self.relist();
+            }
             self.in_touch = self.retry_at.max(self.throttled_until);
         } else if matches!((&self.ask, &fault), (Ask::Read { .. }, Fault::Broken(..))) {
             self.ask = Ask::Check;
@@ -251,6 +254,19 @@ mod tests {
             1 => Just(Fault::Malformed(String::new())),
             1 => Just(Fault::TooLarge(0)),
         ]
+    }
+
+    #[test]
+    fn a_429_after_a_long_gap_does_not_let_the_watch_resume() {
+        for (gap, is_listing) in [(LONGEST_GAP / 2, false), (LONGEST_GAP * 2, true)] {
+            let now = clock::now();
+            let mut cursor = Cursor::new(now);
+            cursor.listed(String::new(), "1".into(), now);
+            cursor.opened(now, Duration::from_secs(60), now);
+            cursor.watch_ended(Ok(()), now);
+            cursor.failed(Fault::refused(Status::failure("", "").with_code(429).boxed(), None), now + gap);
+            assert_eq!(cursor.is_listing(), is_listing);
+        }
     }
 
     proptest! {

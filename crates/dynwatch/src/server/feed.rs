@@ -1,6 +1,9 @@
 //! Lists a collection and then watches it. It makes the requests that its [`Cursor`] asks for.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http_body_util::BodyExt;
 use kube::client::Body;
@@ -69,8 +72,15 @@ impl Feed {
             Ask::Open => self.open().await,
             Ask::Read { .. } => {
                 let ended = self.read(deliver).await;
-                self.stream = None;
-                Ok(self.cursor.watch_ended(ended, clock::now()))
+                let (stream, now) = (self.stream.take(), clock::now());
+                let report = self.cursor.watch_ended(ended, now);
+                // The server may have gone long before its connection did.
+                let was_lost =
+                    stream.is_some_and(|stream| self.transport.reach.was_lost_since(stream.heard, now));
+                if was_lost && !matches!(report, Report::Nothing) {
+                    self.cursor.relist();
+                }
+                Ok(report)
             }
         };
         result.unwrap_or_else(|fault| self.cursor.failed(fault, clock::now()))
@@ -98,7 +108,8 @@ impl Feed {
         let body = self.query.watch(&self.transport, self.cursor.resource_version(), seconds).await?;
         let report = self.cursor.opened(asked, Duration::from_secs(seconds), clock::now());
         let lines = Lines::new(self.transport.limits.message_bytes);
-        self.stream = matches!(report, Report::Watching).then(|| Box::new(Stream { body, lines }));
+        self.stream =
+            matches!(report, Report::Watching).then(|| Box::new(Stream { body, lines, heard: clock::now() }));
         Ok(report)
     }
 
@@ -130,6 +141,7 @@ impl Feed {
 struct Stream {
     body: Body,
     lines: Lines,
+    heard: Instant,
 }
 
 impl Stream {
@@ -139,7 +151,6 @@ impl Stream {
         limit: Duration,
         on_line: &mut impl FnMut(&[u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let mut heard = clock::now();
         // The timer is reset only when it fires, which is cheaper than on every chunk.
         let mut silence = std::pin::pin!(tokio::time::sleep(limit));
         loop {
@@ -147,18 +158,18 @@ impl Stream {
                 biased;
                 frame = self.body.frame() => match frame {
                     Some(frame) => {
-                        heard = clock::now();
                         let chunk = frame.map_err(broken)?.into_data().unwrap_or_default();
+                        self.heard = clock::now();
                         self.lines.push(&chunk, &mut *on_line)?;
                     }
                     None if self.lines.is_mid_line() => return Err(Fault::Malformed("a watch event is cut short".into())),
                     None => return Ok(()),
                 },
                 () = &mut silence => {
-                    if clock::since(heard) >= limit {
+                    if clock::since(self.heard) >= limit {
                         return Err(Fault::Silent(limit));
                     }
-                    silence.as_mut().reset(after(heard, limit).into());
+                    silence.as_mut().reset(after(self.heard, limit).into());
                 }
             }
         }

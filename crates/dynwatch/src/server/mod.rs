@@ -8,6 +8,7 @@ mod fault;
 mod feed;
 mod lines;
 mod query;
+mod reach;
 mod transport;
 mod witness;
 

@@ -59,6 +59,9 @@ impl Query {
         let response =
             when_warm(|| async { transport.fetch(self.request(&parameters, METADATA_LIST)?).await }).await?;
         let page = self.scanner().page(response.body()).map_err(Fault::Malformed)?;
+        if page.skipped > 0 && page.records.is_empty() && token.is_empty() && page.next.is_empty() {
+            return Err(Fault::Malformed("no item of the list has a name".into()));
+        }
         let line = || format!("leaving out items of {} that have no name", self.served.resource());
         transport.skips.note(Skipped::ListItem, page.skipped, line);
         Ok(page)

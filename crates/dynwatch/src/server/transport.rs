@@ -12,7 +12,7 @@ use kube::{Client, client::Body, core::Status};
 use parking_lot::{Mutex, RwLock};
 use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
-use super::Fault;
+use super::{Fault, reach::Reach};
 use crate::{
     base::{backoff::Throttle, clock, skips::Skips},
     values::error::with_causes,
@@ -34,6 +34,7 @@ pub(crate) struct Transport {
     client: RwLock<Option<Client>>,
     pub limits: Limits,
     pub skips: Arc<Skips>,
+    pub reach: Reach,
     writes: Option<Mutex<Throttle>>,
 }
 
@@ -42,7 +43,13 @@ impl Transport {
         let throttle = |(rate, burst): (u32, u32)| {
             Throttle::new(burst - 1, Duration::from_secs(1) / rate, clock::now()).into()
         };
-        Self { client: RwLock::new(Some(client)), limits, skips, writes: limits.write_rate.map(throttle) }
+        Self {
+            client: RwLock::new(Some(client)),
+            limits,
+            skips,
+            reach: Reach::default(),
+            writes: limits.write_rate.map(throttle),
+        }
     }
 
     /// Callers go in the order in which they came.

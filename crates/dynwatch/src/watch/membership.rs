@@ -18,7 +18,7 @@ use crate::{
     base::{clock, clock::sleep_until, latest::Follower, random::HashMap},
     discovery::{self, GroupView},
     informer::{Event, Informer, Origin, Registry, Subscription},
-    values::{error::Result, served::Served, state::Wait},
+    values::{error::Result, served::Served, standing::Standing, state::Wait},
 };
 
 pub(super) const TASK: &str = "a set of kinds";
@@ -93,6 +93,8 @@ impl SetMembership {
         let mut polls = self.registry.discovery.catalog();
         let _listening = self.crds.clone().map(|crds| ErasedSource::One(crds).notify(&self.wake));
         loop {
+            // Also when the candidates are not known and no view is read, or a change would end each wait at once.
+            self.groups.values_mut().for_each(|(_, view)| drop(view.take()));
             let groups = self.candidate_groups(&polls.take());
             self.update(groups);
             let mut views: FuturesUnordered<_> =
@@ -214,8 +216,13 @@ impl SetMembership {
             followed.inquire(None);
             *self.second_look.insert(now + BETWEEN_MISSES)
         });
-        let is_vouched_for = view.inquiry.as_ref().is_some_and(|inquiry| {
-            inquiry.asked + BETWEEN_MISSES >= settles && inquiry.finds_nothing_served()
+        let has_lasted =
+            |asked| view.unconfirmed_miss().is_none() || asked >= settles + self.registry.verdict_delay;
+        let is_vouched_for = view.inquiry.as_ref().is_some_and(|inquiry| match inquiry.standing_of_miss() {
+            _ if inquiry.asked + BETWEEN_MISSES < settles => false,
+            Some(Standing::Well) => true,
+            Some(Standing::Unknowable) => has_lasted(inquiry.asked),
+            Some(Standing::Unwell(_)) | None => false,
         });
         if is_vouched_for && view.unconfirmed_miss().is_none_or(|asked| asked >= settles) {
             return None;

@@ -116,7 +116,11 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
     let (place, mut retries) = (Place::find(&subject.handle, object.key())?, 0..CONFLICT_RETRIES);
     if !place.served.has_status {
         let _given_up = scope.memory.lock().unsent.take();
-        return Err(Error::invalid("status", &format!("{:?}", *object), "its kind has no status subresource"));
+        return Err(Error::invalid(
+            "status",
+            &format!("{:?}", *object),
+            "its kind has no status subresource",
+        ));
     }
     // The status of an object that has gone is kept until the cache drops that. Until then passes must still see it.
     let (_sending, gone) = (Sending(&scope.memory), || Error::conflict(place.doing("write the status of")));
