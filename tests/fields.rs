@@ -153,7 +153,17 @@ async fn what_clashes_with_a_valid_body_is_cleared_and_nothing_else() -> Result<
     want(&rig, &deployment(&rig, json!({})), |now| now["spec"]["strategy"]["type"] == "RollingUpdate")
         .await?;
     assert!(journal.calls().iter().all(|call| call.error.is_none()));
-    Ok(())
+
+    // A port that another manager applies is not ours to replace.
+    let with_port = |number: u16| {
+        let mut body = deployment(&rig, json!({}));
+        let ports = &mut body["spec"]["template"]["spec"]["containers"][0]["ports"];
+        ports.as_array_mut().unwrap().push(json!({"name": "contested", "containerPort": number}));
+        body
+    };
+    cluster.apply(&with_port(8000)).await?;
+    rig.set_spec(json!({"children": [with_port(8001)]})).await?;
+    journal.failed("a", "Duplicate value").await
 }
 
 #[tokio::test]

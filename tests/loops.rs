@@ -2,7 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{apply::Rig, support::*, world::QUICK};
+use crate::{
+    apply::Rig,
+    support::*,
+    world::{Passes, QUICK},
+};
 
 fn with_data(data: Value) -> Partial {
     Partial::new(json!({"metadata": {"name": "child"}, "data": data}))
@@ -182,5 +186,46 @@ async fn many_new_children_and_a_roll_out_are_no_loop() -> Result<()> {
         rig.scene.until("App", "a", |app| app["status"]["rolled"] == number + 1).await?;
     }
     assert_eq!((warnings(&rig).len(), applies(&rig)), (0, 500));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_child_that_differs_on_every_pass_and_is_answered_each_time_is_slowed_too() -> Result<()> {
+    let rig = Rig::new().await?;
+    let scene = rig.scene.clone();
+    rig.add(move |_, cx, maps| {
+        let (scene, now) = (scene.clone(), format!("{:?}", Instant::now()));
+        async move {
+            cx.apply(&maps, with_data(json!({"now": now}))).await?;
+            // As the child's own controller would, before the next pass.
+            scene.patch("ConfigMap", "child", json!({"data": {"answer": now}})).await?;
+            until("the answer", || {
+                maps.get(&scene.ns, "child").unwrap().unwrap().data.as_ref().unwrap().get("answer")
+                    == Some(&now)
+            })
+            .await?;
+            Ok(Action::done())
+        }
+    });
+    let _running = run(&rig.manager);
+    assert!(writes_once_slowed(&rig).await? <= 10 && applies(&rig) > 64);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_world_that_follows_steady_input_is_no_loop() -> Result<()> {
+    let rig = Rig::new().await?;
+    let controller = WorldController::new("world").watches(&rig.apps).owns(&rig.maps).debounce(QUICK, QUICK);
+    let (mut passes, _running) = (Passes::of(&rig.manager, controller), run(&rig.manager));
+    for number in 0..25 {
+        let pass = passes.next().await?;
+        let sum = merged(config_map(&rig.scene.ns, "sum"), json!({"data": {"n": number.to_string()}}));
+        pass.0.apply(&rig.maps, Partial::new(sum)).await?;
+        // The next input comes during the pass, so no pass is idle.
+        rig.set_spec(json!(number)).await?;
+        until("the input", || rig.apps.get(&rig.scene.ns, "a").unwrap().unwrap().data["spec"] == number)
+            .await?;
+    }
+    assert_eq!((warnings(&rig).len(), applies(&rig)), (0, 25));
     Ok(())
 }

@@ -161,12 +161,16 @@ async fn a_released_child_is_not_owned_again_though_it_had_lost_its_reference() 
     let rig = Rig::new().await?;
     let marked = json!({"metadata": {"annotations": {"dynwatch/applied-by": "test/apps"}}});
     rig.scene.create_with("ConfigMap", "child", marked).await?;
+    let anothers = json!({"metadata": {"annotations": {"dynwatch/applied-by": "test/other"}}});
+    let anothers = rig.scene.create_with("ConfigMap", "anothers", anothers).await?;
     let journal = rig.add(async |_, cx, maps| {
-        cx.release(&maps, Adoption::named(["child"])).await?;
+        cx.release(&maps, Adoption::named(["child", "anothers"])).await?;
         Ok(cx.apply(&maps, named("child")).await.map(|_| Action::done())?)
     });
     let _running = run(&rig.manager);
-    journal.failed("a", "adopt it").await
+    journal.failed("a", "adopt it").await?;
+    assert_eq!(rig.scene.get("ConfigMap", "anothers").await?, anothers);
+    Ok(())
 }
 
 #[tokio::test]

@@ -5,7 +5,11 @@ use std::sync::{
     atomic::{AtomicU32, Ordering::SeqCst},
 };
 
-use crate::{apply::Rig, support::*, world::QUICK};
+use crate::{
+    apply::Rig,
+    support::*,
+    world::{Passes, QUICK},
+};
 
 /// Makes a remote resource unless `status.id` names one, and counts those that it has made. The rest of the status is
 /// `spec.more`.
@@ -158,5 +162,93 @@ async fn events_with_one_reason_and_about_any_name_are_all_stored() -> Result<()
     );
     stored.sort();
     assert_eq!(stored, [("first".into(), None), ("second".into(), Some(2))]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_invalid_status_blocks_neither_later_ones_nor_a_deletion() -> Result<()> {
+    let rig = Rig::new().await?;
+    let mut crd = serde_json::to_value(rig.scene.crd("App"))?;
+    let status = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": {"size": {"type": "integer", "maximum": 1}}});
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] = json!({"status": status});
+    rig.scene.cluster.install(&crd).await?;
+    let probe = rig.scene.create("App", "probe").await?;
+    eventually("the schema", || async {
+        rig.scene.cluster.patch_status(&probe, json!({"size": fastrand::u8(2..)})).await.is_err()
+    })
+    .await?;
+    rig.scene.delete("App", "probe").await?;
+    add(&rig.manager, Controller::new("apps", &rig.apps).finalizer("example.com/f"), async |app, cx| {
+        match app.data["spec"].as_str() {
+            Some("invalid") => cx.set_status(json!({"id": 1, "size": 2})),
+            Some("valid") => cx.set_condition(Condition::new("Later", true, "Later", "")),
+            _ => {}
+        }
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    let errors = || metric(&rig.manager.metrics(), "controller_runtime_reconcile_errors_total", &[]);
+    let is_refused = async || {
+        let before = errors();
+        rig.set_spec(json!("invalid")).await?;
+        until("a refusal", || errors() > before).await
+    };
+    is_refused().await?;
+    rig.set_spec(json!("valid")).await?;
+    assert_eq!(rig.scene.until("App", "a", |app| exists(condition(app, "Later"))).await?["status"]["id"], 1);
+    is_refused().await?;
+    rig.scene.delete("App", "a").await?;
+    rig.scene.until("App", "a", Value::is_null).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_status_set_for_an_object_in_a_worlds_snapshot_never_reaches_its_namesake() -> Result<()> {
+    let rig = Rig::new().await?;
+    let mut passes =
+        Passes::of(&rig.manager, WorldController::new("world").reports_on(&rig.apps).debounce(QUICK, QUICK));
+    let _running = run(&rig.manager);
+    let pass = passes.next().await?;
+    rig.scene.delete("App", "a").await?;
+    let uid = rig.scene.create("App", "a").await?["metadata"]["uid"].take();
+    until("the namesake", || {
+        rig.apps.get(&rig.scene.ns, "a").unwrap().is_some_and(|app| uid == app.uid().unwrap())
+    })
+    .await?;
+    pass.0.context(&pass.0.entries(&rig.apps)?[0])?.set_status(json!({"of": "the first"}));
+    drop(pass);
+    let _next = passes.next().await?;
+    assert_eq!(
+        (rig.scene.get("App", "a").await?["status"].take(), rig.skipped("status")),
+        (Value::Null, 1.0)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_edit_during_a_resend_that_fails_is_seen_by_that_pass() -> Result<()> {
+    let rig = Rig::new().await?;
+    let hour = std::time::Duration::from_secs(3600);
+    let (triggers, keys) = futures::channel::mpsc::unbounded();
+    let journal = add(
+        &rig.manager,
+        Controller::new("apps", &rig.apps).backoff(hour, hour).triggered_by(keys),
+        async |_, cx| {
+            cx.set_status(json!({"seen": true}));
+            Ok(Action::done())
+        },
+    );
+    let (_down, _running) =
+        (rig.proxy.inject(Fault::status(503, "down"), Request::is_write), run(&rig.manager));
+    until("the failure", || passes(&rig) == 1.0).await?;
+    let held = rig.proxy.inject(Fault::stall(), Request::is_write);
+    triggers.unbounded_send(Key::new(&rig.scene.ns, "a"))?;
+    until("the resend", || rig.writes() == 2).await?;
+    rig.set_spec(json!("edited")).await?;
+    until("its event", || rig.apps.get(&rig.scene.ns, "a").unwrap().unwrap().data["spec"] == "edited")
+        .await?;
+    rig.proxy.cut();
+    until("the pass", || journal.passes("a") == 2).await?;
+    drop(held);
+    assert_eq!(journal.calls()[1].object.as_ref().unwrap().data["spec"], "edited");
     Ok(())
 }

@@ -136,8 +136,17 @@ impl<K> Context<K> {
         let scope = &self.pass.scope;
         scope.writer.check_owned(handle)?;
         let owner = Owner::of(scope.object()?);
-        change_ownership(scope.requests(), &scope.writer.field_manager, &owner, handle, adoption, direction)
-            .await
+        let is_our_mark = |mark: &str| mark == scope.writer.mark;
+        change_ownership(
+            scope.requests(),
+            &scope.writer.field_manager,
+            &is_our_mark,
+            &owner,
+            handle,
+            adoption,
+            direction,
+        )
+        .await
     }
 
     /// All that the object owns, from the caches, this pass's applies included.

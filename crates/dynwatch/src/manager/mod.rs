@@ -276,7 +276,9 @@ impl Manager {
             ended: &AtomicBool::new(false),
             limit: None,
         };
-        change_ownership(requests, &runtime.name, owner, handle, adoption, direction).await
+        let is_our_mark =
+            |mark: &str| mark.split_once('/').is_some_and(|(manager, _)| manager == runtime.name);
+        change_ownership(requests, &runtime.name, &is_our_mark, owner, handle, adoption, direction).await
     }
 
     /// Runs until `shutdown` completes, whatever its output. An outage or a missing kind never ends it.

@@ -27,7 +27,7 @@ pub(crate) struct Memory {
     pub unsent: Option<Box<Unsent>>,
     pub own_write: OwnWrite,
     pace: Option<Box<Pace>>,
-    /// How many passes in a row have rewritten a child that nobody else had touched.
+    /// How many passes in a row have rewritten a child in which nobody else had changed our fields.
     pub rewrites: u8,
     /// Something other than the object itself has changed since the last pass began. It alone keeps no memory alive.
     pub is_stirred: bool,

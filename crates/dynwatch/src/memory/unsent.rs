@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use kube::core::Status;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Draft;
+use super::{Draft, draft::CONDITIONS};
 use crate::{
     base::skips::{Skipped, Skips},
     object::Record,
@@ -20,8 +21,8 @@ pub(crate) struct Unsent {
     pub base: Record,
     /// What was sent without a clear answer, and so may have been stored.
     attempts: Vec<Value>,
-    /// The server has called the draft invalid.
-    pub is_refused: bool,
+    /// The fields of the status that the server has called invalid.
+    invalid: Vec<String>,
     skips: Arc<Skips>,
 }
 
@@ -37,17 +38,36 @@ pub(crate) fn status_of(object: &Record) -> Value {
 
 impl Unsent {
     pub fn new(base: Record, skips: Arc<Skips>) -> Self {
-        Self { draft: Draft::default(), base, attempts: Vec::new(), is_refused: false, skips }
+        Self { draft: Draft::default(), base, attempts: Vec::new(), invalid: Vec::new(), skips }
     }
 
-    /// Takes in what a pass has set.
+    pub fn refused(&mut self, refusal: &Status) {
+        if !matches!(refusal.code, 400 | 413 | 422) {
+            return;
+        }
+        let causes = refusal.details.iter().flat_map(|details| &details.causes);
+        let field = |path: &str| {
+            Some(path.strip_prefix("status.").unwrap_or(path).split(['.', '[']).next()?.to_owned())
+        };
+        self.invalid = causes.filter_map(|cause| field(&cause.field)).collect();
+        // Conditions are worked out again by each pass, so they are the ones to go if the server names nothing.
+        if self.invalid.is_empty() {
+            self.invalid.push(CONDITIONS.into());
+        }
+    }
+
+    /// Takes in what a pass has set. What is invalid and is not set again goes, or it would block the status for good.
     pub fn extend(&mut self, later: Draft) {
-        // An invalid condition that is never set again would block the status for good.
-        if std::mem::take(&mut self.is_refused) {
+        let (invalid, mut is_lost) = (std::mem::take(&mut self.invalid), false);
+        if invalid.iter().any(|field| field == CONDITIONS) {
             let is_set_again = |old: &Value| later.conditions.iter().any(|new| new["type"] == old["type"]);
-            if !std::mem::take(&mut self.draft.conditions).iter().all(is_set_again) {
-                self.note_loss("the server has refused it");
-            }
+            is_lost = !std::mem::take(&mut self.draft.conditions).iter().all(is_set_again);
+        }
+        if let Some(fields) = self.draft.fields.as_mut().filter(|_| later.fields.is_none()) {
+            invalid.iter().for_each(|field| is_lost |= fields.remove(field).is_some());
+        }
+        if is_lost {
+            self.note_loss("the server has refused it");
         }
         self.draft.extend(later);
     }

@@ -93,7 +93,7 @@ pub(crate) fn counterpart<'a>(list: &'a Value, item: &Value) -> Option<&'a Value
 }
 
 /// Whether a set covers the field at `path`, in any item of the lists on the way.
-pub(crate) fn holds(set: &Value, path: &[&str]) -> bool {
+fn holds(set: &Value, path: &[&str]) -> bool {
     let (Some(steps), Some((name, rest))) = (set.as_object(), path.split_first()) else {
         return set.is_object();
     };

@@ -126,6 +126,12 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         );
         let is_due = status::write(&scope).await.unwrap_or(false);
         let latest = status::latest(&scope).await.unwrap_or(object.clone());
+        // A write that fails has held back the events that came meanwhile, so this pass must see them.
+        let cached = handle.view().find(object.namespace(), object.name());
+        let newer = cached.filter(|cached| {
+            cached.uid() == latest.uid() && cached.version_number() > latest.version_number()
+        });
+        let latest = newer.unwrap_or(latest);
         *object = status::with_unsent(&loan.memory, handle, latest);
         is_due
     }
@@ -201,7 +207,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
                 return Ok(action);
             }
             // Written now, because the object may go with the finalizer.
-            status::write(scope).await?;
+            status::write_last(scope).await?;
             annotated::release_children(scope).await?;
             finalizer::set(scope, finalizer, false).await?;
         } else {

@@ -64,12 +64,16 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let was_due = self.inbox.take_full_pass();
         let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due;
 
-        let (answers, reported) =
-            (controller.writer.answers(), ErasedSource::ids(controller.settings.with(&[Role::Reported])));
-        let is_stirred = changes
-            .iter()
-            .filter_map(|change| change.work()?.handle)
-            .any(|handle| !reported.contains(&handle.id()));
+        let has_changed_besides = |role| {
+            let ids = ErasedSource::ids(controller.settings.with(&[role]));
+            changes
+                .iter()
+                .filter_map(|change| change.work()?.handle)
+                .any(|handle| !ids.contains(&handle.id()))
+        };
+        let (is_stirred, has_new_input) =
+            (has_changed_besides(Role::Reported), has_changed_besides(Role::Owned));
+        let answers = controller.writer.answers();
         let (mut views, mut sets) = (BTreeMap::new(), Vec::new());
         for source in controller.settings.sources() {
             let known =
@@ -85,6 +89,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
             is_full,
             answers,
             is_stirred,
+            has_new_input,
             views,
             sets,
             writes: Mutex::default(),

@@ -47,6 +47,8 @@ pub(super) struct Snapshot {
     pub answers: u64,
     /// Something has changed besides the objects that are reported on.
     pub is_stirred: bool,
+    /// Something has changed besides the objects that are owned, so a new body does not follow from the last write.
+    pub has_new_input: bool,
     pub views: BTreeMap<u64, (Arc<ErasedHandle>, View)>,
     pub sets: Vec<(ErasedSource, SetMembers)>,
     pub writes: Mutex<Writes>,
@@ -123,7 +125,12 @@ impl World {
         }
         let (scope, _) = writes.scopes.entry(work).or_insert_with_key(|work| {
             let loan = controller.memories.lend(work);
-            loan.memory.lock().is_stirred = self.0.is_stirred;
+            let mut memory = loan.memory.lock();
+            memory.is_stirred = self.0.is_stirred;
+            if self.0.has_new_input {
+                memory.rewrites = 0;
+            }
+            drop(memory);
             (open(loan.memory.clone()), loan)
         });
         scope.clone()

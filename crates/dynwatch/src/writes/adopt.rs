@@ -125,9 +125,11 @@ pub(crate) enum Direction {
     Release,
 }
 
+/// `is_our_mark` tells the marks of the caller's controllers.
 pub(crate) async fn change_ownership(
     requests: Requests<'_>,
     field_manager: &str,
+    is_our_mark: &(dyn Fn(&str) -> bool + Sync),
     owner: &Owner,
     handle: &ErasedHandle,
     adoption: Adoption,
@@ -138,7 +140,8 @@ pub(crate) async fn change_ownership(
     let choice = adoption.choice?;
     let keys = choose(handle, &choice, namespace.as_deref().unwrap_or(owner.namespace()))?;
     let params = PatchParams { dry_run: adoption.dry_run, ..as_manager(field_manager) };
-    let transfer = Transfer { requests, params, owner, direction, shared: adoption.shared, choice };
+    let transfer =
+        Transfer { requests, params, is_our_mark, owner, direction, shared: adoption.shared, choice };
     let mut reports = Vec::new();
     for key in keys {
         let outcome = transfer.make(handle, key.clone()).await.unwrap_or_else(|error| match error {
@@ -179,6 +182,7 @@ fn choose(handle: &ErasedHandle, choice: &Choice, namespace: &str) -> Result<Vec
 struct Transfer<'a> {
     requests: Requests<'a>,
     params: PatchParams,
+    is_our_mark: &'a (dyn Fn(&str) -> bool + Sync),
     owner: &'a Owner,
     direction: Direction,
     shared: bool,
@@ -217,7 +221,15 @@ impl Transfer<'_> {
         let before: PartialObjectMeta = object.parse()?;
         let mut after = before.clone();
         match self.direction {
-            Direction::Release => self.owner.release(&mut after)?,
+            Direction::Release => {
+                self.owner.release(&mut after)?;
+                // One that has lost its reference would be owned again by the next apply.
+                if let Some(annotations) =
+                    after.metadata.annotations.as_mut().filter(|_| object.controller().is_none())
+                {
+                    annotations.retain(|name, mark| name != APPLIED_BY || !(self.is_our_mark)(mark));
+                }
+            }
             Direction::Adopt if self.shared => self.owner.share(&mut after)?,
             Direction::Adopt if self.owner.can_be_referred_from(object.namespace()) => {
                 self.owner.control(&mut after)?

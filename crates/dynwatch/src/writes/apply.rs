@@ -27,6 +27,8 @@ const STRICT_TRIES: usize = 3;
 const TRIES: usize = 8;
 /// After so many passes in a row that rewrite an untouched child, each is only answering the last one's write.
 const REWRITES_BEFORE_LOOP: u8 = 8;
+/// Likewise for a child whose own controller answers each write. A roll-out looks like that for a while.
+const ANSWERED_REWRITES_BEFORE_LOOP: u8 = 64;
 
 /// An apply that runs when it is awaited, and gives the stored object.
 /// It comes from [`Context::apply`](crate::Context::apply).
@@ -224,9 +226,15 @@ impl Application<'_> {
     /// Whether sending this would be a turn of a loop: it repeats our last apply, or only follows from it.
     fn is_turn(&self, body: Digest, existing: Option<&Record>) -> bool {
         let Some(last) = self.last else { return false };
-        let is_rewrite = existing.is_some_and(|existing| last.state == Receipt::of(existing));
-        self.scope.ledger.lock().has_rewritten |= is_rewrite;
-        last.body == body || (is_rewrite && self.scope.memory.lock().rewrites >= REWRITES_BEFORE_LOOP)
+        let limit = match existing {
+            Some(existing) if last.state == Receipt::of(existing) => Some(REWRITES_BEFORE_LOOP),
+            Some(existing) if last.our_fields == existing.appliers().digest(&self.claim.field_manager) => {
+                Some(ANSWERED_REWRITES_BEFORE_LOOP)
+            }
+            _ => None,
+        };
+        self.scope.ledger.lock().has_rewritten |= limit.is_some();
+        last.body == body || limit.is_some_and(|limit| self.scope.memory.lock().rewrites >= limit)
     }
 
     async fn name_fight(&self, body: &Value, digest: Digest) -> Result<Fight> {

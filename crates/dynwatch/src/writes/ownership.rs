@@ -8,7 +8,7 @@ use super::writer::OWNERSHIP_ANNOTATIONS;
 use crate::{
     Entry, Key, OwnershipError, Partial,
     base::sealed::Token,
-    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of, managed::APPLIED_BY},
+    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of},
 };
 
 /// An object that can be given an owner: any kube `Resource`, or a [`Partial`]. The trait is sealed.
@@ -145,13 +145,8 @@ impl Owner {
     /// [`OwnershipError::MalformedChild`].
     pub fn release(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
         child.edit(Token, |child| {
-            // A marked object without a controller would be owned again by the next apply. Others share a shared one.
-            let is_shared = child
-                .annotations
-                .as_ref()
-                .is_some_and(|all| all.get(APPLIED_BY).is_some_and(|mark| mark == "shared"));
-            let unmarks = self.controller_of(child).map_or(!is_shared, |controller| controller.is_ok());
-            if let Some(annotations) = child.annotations.as_mut().filter(|_| unmarks) {
+            let controlled = self.controller_of(child) == Some(Ok(()));
+            if let Some(annotations) = child.annotations.as_mut().filter(|_| controlled) {
                 annotations.retain(|name, _| !OWNERSHIP_ANNOTATIONS.contains(&name.as_str()));
             }
             child

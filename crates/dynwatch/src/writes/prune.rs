@@ -23,6 +23,10 @@ pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<Erased
         scope.writer.tasks.skips.note(Skipped::Prune, 1, line);
         return Ok(unwanted);
     }
+    // The stored form of a child whose apply was put off may still need what the new form does not.
+    if scope.resume_at().is_some() {
+        return Ok(unwanted);
+    }
     for handle in kinds.iter().flat_map(ErasedSource::members) {
         scope.writer.check_owned(&handle)?;
         for child in controlled_children(scope, &handle, &[State::Ready])?

@@ -7,7 +7,7 @@
 use kube::core::Status;
 use serde_json::{Value, json};
 
-use crate::object::managed::{counterpart, holds, is_subset};
+use crate::object::managed::{counterpart, extract, is_subset};
 
 /// One place in the stored object, and the same in the body.
 struct Spot<'a> {
@@ -24,8 +24,10 @@ impl Spot<'_> {
     fn step(self, step: &str) -> Option<Self> {
         let (stored, wanted) = match self.stored {
             Value::Array(items) => {
-                let item = items.get(step.parse::<usize>().ok()?)?;
-                (item, counterpart(self.wanted, item)?)
+                // The refusal counts in the merged list. That is surely the same item only if both lists agree on it.
+                let position = step.parse::<usize>().ok()?;
+                let (item, ours) = (items.get(position)?, self.wanted.get(position)?);
+                (item, counterpart(self.wanted, item).filter(|found| *found == ours)?)
             }
             fields => (fields.get(step)?, self.wanted.get(step)?),
         };
@@ -35,7 +37,11 @@ impl Spot<'_> {
 
 /// The operations of a JSON Patch; none if the refusal is not of that sort.
 pub(super) fn operations(refusal: &Status, stored: &Value, body: &Value, manager: &str) -> Vec<Value> {
-    let mut operations = Vec::new();
+    // What another manager applies is left alone, since it would only be put back.
+    let entries = stored["metadata"]["managedFields"].as_array().into_iter().flatten();
+    let others = entries.filter(|entry| entry["operation"] == "Apply" && entry["manager"] != manager);
+    let (others, mut operations) =
+        (Vec::from_iter(others.map(|entry| extract(stored, &entry["fieldsV1"]))), Vec::new());
     for cause in refusal.details.iter().flat_map(|details| &details.causes) {
         // As in `spec.containers[0].ports[1].name`.
         let path = Vec::from_iter(cause.field.split(['.', '[', ']']).filter(|step| !step.is_empty()));
@@ -43,13 +49,16 @@ pub(super) fn operations(refusal: &Status, stored: &Value, body: &Value, manager
             path.iter()
                 .try_fold(Spot { pointer: String::new(), stored, wanted: body }, |spot, step| spot.step(step))
         };
+        let fields = Vec::from_iter(path.iter().copied().filter(|step| step.parse::<usize>().is_err()));
+        let is_anothers =
+            |value: Option<&Value>| others.iter().any(|applied| has_at(applied, &fields, value));
         let found = match (cause.reason.as_str(), &path[..]) {
             ("FieldValueDuplicate", [list @ .., _, key]) => {
-                find(list).map(|list| replace_twins(&list, key, &cause.message))
+                let is_named =
+                    |value: &Value| cause.message.contains(&value.to_string()) && !is_anothers(Some(value));
+                find(list).map(|list| replace_twins(&list, key, is_named))
             }
-            ("FieldValueForbidden" | "FieldValueInvalid", [parent @ .., field])
-                if !is_applied_by_another(stored, &path, manager) =>
-            {
+            ("FieldValueForbidden" | "FieldValueInvalid", [parent @ .., field]) if !is_anothers(None) => {
                 find(parent).map(|parent| drop_field(&parent, field))
             }
             _ => None,
@@ -61,23 +70,23 @@ pub(super) fn operations(refusal: &Status, stored: &Value, body: &Value, manager
     operations
 }
 
-/// Another manager that applies the field would only put it back.
-fn is_applied_by_another(stored: &Value, path: &[&str], manager: &str) -> bool {
-    let fields = Vec::from_iter(path.iter().copied().filter(|step| step.parse::<usize>().is_err()));
-    let mut entries = stored["metadata"]["managedFields"].as_array().into_iter().flatten();
-    entries.any(|entry| {
-        entry["operation"] == "Apply" && entry["manager"] != manager && holds(&entry["fieldsV1"], &fields)
-    })
+/// Whether there is a field at `path`, in any item of the lists on the way, and with `value` if that is given.
+fn has_at(object: &Value, path: &[&str], value: Option<&Value>) -> bool {
+    match (object, path) {
+        (_, []) => value.is_none_or(|value| object == value),
+        (Value::Array(items), _) => items.iter().any(|item| has_at(item, path, value)),
+        (_, [name, rest @ ..]) => object.get(name).is_some_and(|field| has_at(field, rest, value)),
+    }
 }
 
-fn replace_twins(list: &Spot<'_>, key: &str, message: &str) -> Vec<Value> {
+fn replace_twins(list: &Spot<'_>, key: &str, is_named: impl Fn(&Value) -> bool) -> Vec<Value> {
     let replace = |(position, item): (usize, &Value)| {
         let ours = list
             .wanted
             .as_array()?
             .iter()
             .find(|ours| ours.get(key).is_some_and(|value| *value == item[key]))?;
-        let is_twin = message.contains(&item[key].to_string()) && !is_subset(ours, item);
+        let is_twin = is_named(&item[key]) && !is_subset(ours, item);
         is_twin.then(|| json!({"op": "replace", "path": list.below(&position.to_string()), "value": ours}))
     };
     list.stored.as_array().into_iter().flatten().enumerate().filter_map(replace).collect()

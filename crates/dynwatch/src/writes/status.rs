@@ -110,6 +110,22 @@ pub async fn write(scope: &Scope) -> Result<bool> {
     malformed.map_or(written, Err)
 }
 
+/// Like [`write()`], before the object is let go. A status from an earlier pass that the server will not take is given up,
+/// or it would hold the object for ever.
+pub async fn write_last(scope: &Scope) -> Result<()> {
+    let is_inherited = {
+        let ledger = scope.ledger.lock();
+        ledger.status.is_empty() && ledger.malformed_status.is_none()
+    };
+    match write(scope).await {
+        Err(error) if is_inherited && [400, 403, 413, 422].into_iter().any(|code| error.has_code(code)) => {
+            let _given_up = scope.memory.lock().unsent.take();
+            Ok(())
+        }
+        written => written.map(drop),
+    }
+}
+
 async fn send_until_stored(scope: &Scope) -> Result<bool> {
     let subject = scope.subject()?;
     let mut object = subject.latest.lock().await;
@@ -130,8 +146,9 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
             Err(error) if error.is_object_gone() => return Err(gone()),
             Err(error) if error.has_code(409) && retries.next().is_some() => {}
             Err(error) => {
-                let is_refused = [400, 413, 422].into_iter().any(|code| error.has_code(code));
-                scope.memory.lock().unsent.iter_mut().for_each(|unsent| unsent.is_refused = is_refused);
+                if let (Error::Api(refusal), Some(unsent)) = (&error, &mut scope.memory.lock().unsent) {
+                    unsent.refused(refusal.status());
+                }
                 return Err(error);
             }
         }
@@ -148,6 +165,7 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<bool>
     // The base is what is stored; `object` may be the form that the pass was shown.
     let (draft, stored, last) = {
         let memory = &mut *scope.memory.lock();
+        memory.unsent.take_if(|unsent| unsent.base.uid() != object.uid());
         let Some(unsent) = &mut memory.unsent else { return Ok(false) };
         unsent.rebase(object);
         (unsent.draft.clone(), unsent.base.clone(), memory.status)
