@@ -2,6 +2,9 @@
 //!
 //! `CHAOS_SEED` repeats a run's choices (not its timing), and `CHAOS_SECONDS` makes it longer.
 
+mod compare;
+mod operator;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -11,6 +14,7 @@ use std::{
 use dynwatch_testkit::{ApiServer, EtcdHold, FaultGuard};
 use fastrand::Rng;
 
+use self::operator::{Observed, Operator};
 use crate::support::*;
 
 const GROUP: &str = "chaos.test";
@@ -20,77 +24,6 @@ const ALL: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
 const STEPS_PER_ROUND: usize = 70;
 
 type Id = (String, String);
-
-/// What the operator has seen and done.
-#[derive(Default)]
-struct Observed {
-    running: BTreeSet<Id>,
-    /// The UID and spec of the last pass over each object, or `None` after its deletion.
-    last: BTreeMap<Id, Option<(String, Value)>>,
-    reported_deleted: BTreeSet<String>,
-    /// By UID, the one `status.id` that each object was given.
-    ids: BTreeMap<String, u64>,
-    violations: Vec<String>,
-    passes: u64,
-}
-
-struct Operator {
-    observed: Arc<Mutex<Observed>>,
-    maps: Handle<ConfigMap>,
-}
-
-struct InPass<'a>(&'a Mutex<Observed>, Id);
-
-impl Drop for InPass<'_> {
-    fn drop(&mut self) {
-        self.0.lock().running.remove(&self.1);
-    }
-}
-
-impl Operator {
-    async fn enter(&self, cx: &Cx) -> InPass<'_> {
-        let id = (cx.kind().name().to_owned(), cx.key().name().to_owned());
-        {
-            let mut observed = self.observed.lock();
-            observed.passes += 1;
-            if !observed.running.insert(id.clone()) {
-                observed.violations.push(format!("{id:?} ran twice at once"));
-            }
-        }
-        let in_pass = InPass(&self.observed, id);
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(0..30))).await;
-        in_pass
-    }
-}
-
-/// An object with spec `n` wants the child `<uid>-always`, and `<uid>-<n>`, which is never wanted again. It gets a
-/// `status.id` once.
-impl Reconciler<DynamicObject> for Operator {
-    async fn reconcile(&self, object: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
-        let (in_pass, uid) = (self.enter(&cx).await, object.uid().unwrap());
-        self.observed.lock().last.insert(in_pass.1.clone(), Some((uid.clone(), object.data["spec"].clone())));
-        if object.data["status"]["id"].is_null() {
-            let mut observed = self.observed.lock();
-            let id = observed.passes;
-            if observed.ids.insert(uid.clone(), id).is_some() {
-                observed.violations.push(format!("the status of {:?} was lost", in_pass.1));
-            }
-            cx.set_status(json!({"id": id}));
-        }
-        for suffix in ["always".into(), object.data["spec"].to_string()] {
-            cx.apply(&self.maps, named(&format!("{uid}-{suffix}"))).await?;
-        }
-        Ok(Action::done().prune())
-    }
-
-    async fn deleted(&self, cx: Cx) -> Result<Action, Failure> {
-        let in_pass = self.enter(&cx).await;
-        let mut observed = self.observed.lock();
-        let uid = observed.last.insert(in_pass.1.clone(), None).flatten().map(|(uid, _)| uid);
-        observed.reported_deleted.extend(uid);
-        Ok(Action::done())
-    }
-}
 
 struct Chaos<'a> {
     rng: Rng,
@@ -299,109 +232,6 @@ impl Chaos<'_> {
         while revision().await? <= reached {}
         Ok(self.balancer.route([cluster.config(), self.second.config()])?)
     }
-
-    async fn list(&self, path: &str) -> Result<BTreeMap<String, Value>> {
-        let mut list: Value = self.cluster.client()?.request(http::Request::get(path).body(vec![])?).await?;
-        Ok(list["items"].as_array_mut().unwrap().drain(..).map(|item| comparable(&item)).collect())
-    }
-
-    async fn settle(
-        &self,
-        watches: &[Dynamic],
-        maps: &Handle<ConfigMap>,
-        observed: &Mutex<Observed>,
-    ) -> Result<()> {
-        let last = Mutex::new(None);
-        let settled = within(Duration::from_secs(120), "it to settle", || async {
-            let difference = self
-                .difference(watches, maps, observed)
-                .await
-                .unwrap_or_else(|error| Some(error.to_string()));
-            *last.lock() = difference;
-            last.lock().is_none()
-        });
-        settled.await.map_err(|error| anyhow::anyhow!("{error}: {:?}", last.lock()))
-    }
-
-    /// What is not yet as the server has it.
-    async fn difference(
-        &self,
-        watches: &[Dynamic],
-        maps: &Handle<ConfigMap>,
-        observed: &Mutex<Observed>,
-    ) -> Result<Option<String>> {
-        let children = self.list("/api/v1/namespaces/default/configmaps").await?;
-        if cached(maps) != Some(children.clone()) {
-            return Ok(Some(format!("the cache of {maps:?}")));
-        }
-        for (kind, watch) in KINDS.into_iter().zip(watches) {
-            let (state, mut objects) = (watch.availability(), BTreeMap::new());
-            if let Some(crd) = self.installed.get(kind) {
-                let manifest = serde_json::to_value(crd)?;
-                let has_v2 = manifest["spec"]["versions"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .any(|version| version["name"] == "v2" && version["served"] == true);
-                objects = self
-                    .list(&format!(
-                        "/apis/{GROUP}/{}/{}s",
-                        if has_v2 { "v2" } else { "v1" },
-                        kind.to_lowercase()
-                    ))
-                    .await?;
-                if state.state() != State::Ready
-                    || state.version() != Some(if has_v2 { "v2" } else { "v1" })
-                    || cached(watch) != Some(objects.clone())
-                {
-                    return Ok(Some(format!(
-                        "{state} holds {:?}, and the server {objects:?}",
-                        cached(watch)
-                    )));
-                }
-            } else if state.state() != State::Absent {
-                return Ok(Some(format!("{state}, though it is not installed")));
-            }
-            for name in NAMES {
-                let wanted = objects.get(name).map(|object| {
-                    (object["metadata"]["uid"].as_str().unwrap().to_owned(), object["spec"].clone())
-                });
-                let last = observed.lock().last.get(&(kind.into(), name.into())).cloned().flatten();
-                let expected =
-                    wanted.iter().flat_map(|(uid, spec)| [format!("{uid}-{spec}"), format!("{uid}-always")]);
-                let actual = children
-                    .keys()
-                    .filter(|child| wanted.as_ref().is_some_and(|(uid, _)| child.starts_with(uid)))
-                    .cloned();
-                if let Some(object) = objects.get(name)
-                    && observed.lock().ids.get(object["metadata"]["uid"].as_str().unwrap())
-                        != object["status"]["id"].as_u64().as_ref()
-                {
-                    return Ok(Some(format!("{kind} {name} lacks the status that it was given")));
-                }
-                if last != wanted || !expected.eq(actual) {
-                    return Ok(Some(format!(
-                        "{kind} {name} is {wanted:?}, was last reconciled as {last:?}, or has the wrong children"
-                    )));
-                }
-            }
-        }
-        let open = self.proxy.count(|request| {
-            request.is_watch() && request.is_open() && !about("customresourcedefinitions")(request)
-        });
-        Ok((open != self.installed.len() + 1)
-            .then(|| format!("{open} watches are open for {} kinds", self.installed.len() + 1)))
-    }
-}
-
-fn comparable(object: &Value) -> (String, Value) {
-    let mut object = merged(object.clone(), json!({"apiVersion": null, "kind": null}));
-    object["metadata"]["managedFields"] = Value::Null;
-    (object["metadata"]["name"].as_str().unwrap().into(), object)
-}
-
-fn cached<K>(watch: &Handle<K>) -> Option<BTreeMap<String, Value>> {
-    Some(watch.installed().ok()??.entries().iter().map(|entry| comparable(&entry.parse().unwrap())).collect())
 }
 
 async fn run_chaos(seed: u64, length: Duration) -> Result<()> {

@@ -61,8 +61,8 @@ pub enum Stop {
 /// A running etcd and kube-apiserver.
 ///
 /// It is cheap to clone. The servers end, and their folder goes, when the last clone, [`User`](crate::User),
-/// [`ApiServer`](crate::ApiServer) or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any way. A cluster is tied to
-/// no tokio runtime, so tests can share one in a `static`.
+/// [`ApiServer`](crate::ApiServer) or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any
+/// way. A cluster is tied to no tokio runtime, so tests can share one in a `static`.
 #[derive(Clone)]
 pub struct Cluster(Arc<Servers>);
 

@@ -186,7 +186,8 @@ impl<K> Context<K> {
     ///
     /// The status is written once, when the pass ends, also if it fails, and not at all if nothing has
     /// changed. Conditions that a pass does not set stay as they are. That write does not cause another
-    /// reconcile. If it fails, the status is kept: it is sent before the next pass, and that pass sees it. The kind needs a status subresource.
+    /// reconcile. If it fails, the status is kept: it is sent before the next pass, and that pass sees it. The kind
+    /// needs a status subresource.
     pub fn set_condition(&self, condition: Condition) {
         status::set_condition(&self.pass.scope, &condition);
     }

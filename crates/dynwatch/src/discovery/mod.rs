@@ -1,7 +1,8 @@
 //! What the API server serves.
 //!
 //! Each watched group is described by asking the server for that group alone. The poll of all groups
-//! and the CRD watch only tell when to ask again. Before a verdict, an `inquiry` asks a server that is known to be well.
+//! and the CRD watch only tell when to ask again. Before a verdict, an `inquiry` asks a server that is known to be
+//! well.
 
 mod crds;
 mod group;

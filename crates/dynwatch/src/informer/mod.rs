@@ -1,9 +1,9 @@
 //! Keeps the cache of one watch in step with the server, as its kind comes and goes.
 //!
 //! The `registry` gives equal watches one informer. An informer has a `lane` per namespace, or one for all, each
-//! with its own state and backoff. The `driver` is the task that runs those lanes. A lane's feed fills its store through a `sink`, and a
-//! `switch` moves it to another version. Lanes publish a `View` for
-//! readers, and tell listeners of each `event`.
+//! with its own state and backoff. The `driver` is the task that runs those lanes. A lane's feed fills its store
+//! through a `sink`, and a `switch` moves it to another version. Lanes publish a `View` for readers, and tell listeners
+//! of each `event`.
 
 mod driver;
 mod event;

@@ -88,7 +88,7 @@ impl ManagerBuilder {
     }
 
     /// Whether to watch the metadata of CRDs, which makes changes show at once. On by default; without the
-    /// right to, the manager says so once and relies on polling.
+    /// right to, the manager says so once and relies on polling. Off, it also reads no CRD to prove a verdict.
     pub fn watch_crds(mut self, enabled: bool) -> Self {
         self.watch_crds = enabled;
         self
@@ -97,8 +97,8 @@ impl ManagerBuilder {
     /// How long a kind must seem absent or forbidden before that is believed without proof: up to a day, and 60 s by
     /// default. Its watch is `Stale` meanwhile.
     ///
-    /// There is no proof if `/readyz` is closed to the operator, or if a kind goes without its objects being deleted, as an
-    /// aggregated API does. Rights on CRDs give proof for custom resources in both cases.
+    /// There is no proof if `/readyz` is closed to the operator, or if a kind goes without its objects being deleted,
+    /// as an aggregated API does. Rights on CRDs give proof for custom resources in both cases.
     pub fn verdict_delay(mut self, delay: Duration) -> Self {
         self.verdict_delay = delay;
         self
@@ -131,8 +131,8 @@ impl ManagerBuilder {
         self
     }
 
-    /// Limits the writes of all controllers together to `per_second`, after a `burst` at once. Both must be more than zero.
-    /// Off by default. The Lease, reads and what you send through the client never wait for it.
+    /// Limits the writes of all controllers together to `per_second`, after a `burst` at once. Both must be more than
+    /// zero. Off by default. The Lease, reads and what you send through the client never wait for it.
     pub fn write_rate(mut self, per_second: u32, burst: u32) -> Self {
         self.limits.write_rate = Some((per_second, burst));
         self

@@ -28,9 +28,9 @@ impl Manager {
     /// What `/readyz` answers.
     ///
     /// # Errors
-    /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is forbidden,
-    /// the Lease is forbidden or its namespace is missing, or a primary or required kind is `Stale` or `Failing`.
-    /// An absent kind, a failing optional one, and being a standby are no reasons.
+    /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is
+    /// forbidden, the Lease is forbidden or its namespace is missing, or a primary or required kind is `Stale` or
+    /// `Failing`. An absent kind, a failing optional one, and being a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
         self.core().check_ready()
     }

@@ -97,7 +97,8 @@ impl Draft {
         yields_fields || self.conditions.len() < count
     }
 
-    /// What a reader would see once the draft is stored. It cannot tell which of the other fields the write will remove.
+    /// What a reader would see once the draft is stored. It cannot tell which of the other fields the write will
+    /// remove.
     pub fn shown_over(&self, stored: &Value) -> Value {
         let mut status = fields(stored);
         status.extend(self.over(stored, stored).as_object().cloned().unwrap_or_default());

@@ -41,7 +41,8 @@ impl OwnWrite {
         newest_held > own
     }
 
-    /// Stops holding events back for a write that has failed or was cancelled. In both cases another pass follows, and sees them.
+    /// Stops holding events back for a write that has failed or was cancelled. In both cases another pass follows, and
+    /// sees them.
     pub fn abandon(&mut self) {
         if matches!(self, Self::Sent { .. }) {
             *self = Self::None;

@@ -1,8 +1,8 @@
 //! What each controller has applied to an object, in 24 bytes.
 //!
-//! The server keeps a controller's `managedFields` entry, and moves a field out of it when anyone else changes that field.
-//! So if the object, cut down to that entry's fields, equals the body of an apply, the apply would change nothing. The
-//! cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark.
+//! The server keeps a controller's `managedFields` entry, and moves a field out of it when anyone else changes that
+//! field. So if the object, cut down to that entry's fields, equals the body of an apply, the apply would change
+//! nothing. The cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark.
 
 use std::{
     fmt::Write,

@@ -21,8 +21,8 @@ pub(super) fn is_abandoned(entry: &Value, object: &Value) -> bool {
         && owner.is_some_and(|uid| uid.len() == 36 && !references.any(|reference| reference["uid"] == uid))
 }
 
-/// An object's `managedFields`, with all that was applied on our behalf in `manager`'s own entry, so that its next apply
-/// removes what it no longer sets. `None` if that is so already.
+/// An object's `managedFields`, with all that was applied on our behalf in `manager`'s own entry, so that its next
+/// apply removes what it no longer sets. `None` if that is so already.
 ///
 /// That is what owners of a shared child have left behind, and the keys of a Secret's `stringData`, which the server
 /// stores as `data`. With `succeeds`, it is also the one entry that has set the mark under another name.
@@ -56,8 +56,8 @@ fn unite(set: &mut Value, other: &Value) {
     }
 }
 
-/// The first field of `body` that `object` has otherwise, and the manager that holds it. A field that has been removed is
-/// put down to whoever wrote last.
+/// The first field of `body` that `object` has otherwise, and the manager that holds it. A field that has been removed
+/// is put down to whoever wrote last.
 pub(crate) fn rival(object: &Value, body: &Value, manager: &str) -> (String, String) {
     let mut path = Vec::new();
     first_difference(object, body, &mut path);

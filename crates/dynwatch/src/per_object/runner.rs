@@ -115,8 +115,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         attempt
     }
 
-    /// Sends the status that an earlier pass has left, and makes `object` what this pass is to see. True if another pass
-    /// is due. A failure shows at the end of the pass, which tries again.
+    /// Sends the status that an earlier pass has left, and makes `object` what this pass is to see. True if another
+    /// pass is due. A failure shows at the end of the pass, which tries again.
     async fn resend_status(&self, handle: &Arc<ErasedHandle>, object: &mut Record, loan: &Loan) -> bool {
         let scope = Scope::new(
             self.controller.writer.clone(),

@@ -245,7 +245,8 @@ impl Triggers {
 
     fn wake_owners(&self, child: &Record, above: &mut Vec<Record>) {
         for owner in child.owners() {
-            // By name, not UID: a deleted owner's child can block a new owner of that name, which must run when it goes.
+            // By name, not UID: a deleted owner's child can block a new owner of that name, which must run when it
+            // goes.
             self.primary.each_of_group(owner.group, |handle| {
                 if let Some(root) = find(&handle.view(), &owner) {
                     self.stir(handle, &root);

@@ -1,7 +1,8 @@
 //! Talking to the API server: requests with deadlines, and the list-then-watch loop.
 //!
 //! `transport` sends one request, and `query` forms those about one collection. A `Feed` lists and then watches
-//! such a collection. Its `cursor` decides what it asks next, and when. The `witness` tells whether a refusal can be believed.
+//! such a collection. Its `cursor` decides what it asks next, and when. The `witness` tells whether a refusal can be
+//! believed.
 
 mod cursor;
 mod fault;

@@ -1,4 +1,5 @@
-//! When no server could be reached, as the poll of discovery finds. An idle watch cannot tell: it hears nothing either way.
+//! When no server could be reached, as the poll of discovery finds. An idle watch cannot tell: it hears nothing either
+//! way.
 
 use std::time::Instant;
 

@@ -148,7 +148,8 @@ impl<K: Decodable> Watch<K> {
     ///
     /// `values` runs on every change while the cache is locked, so it must be quick and must not read a
     /// cache. Each change is decoded for it, and an object that does not decode, or on which it panics, is in no
-    /// index.
+    /// index. If an equal watch is running already, its objects are indexed in the background, and a read of the index
+    /// that comes sooner finishes that work.
     pub fn index<V: IntoIterator<Item = String>>(
         self,
         name: &str,

@@ -103,8 +103,8 @@ impl WorldController {
         self
     }
 
-    /// How many writes of a pass may be under way at once. The default is 8. Statuses, pruning and finalizers are written
-    /// side by side, and so are the applies that you await together.
+    /// How many writes of a pass may be under way at once. The default is 8. Statuses, pruning and finalizers are
+    /// written side by side, and so are the applies that you await together.
     pub fn concurrency(mut self, limit: usize) -> Self {
         self.settings.world_writes = Some(limit);
         self

@@ -211,7 +211,8 @@ impl Application<'_> {
                 let view = self.handle.view();
                 Err(view.unavailable(&view.availability).into())
             }
-            // It would be collected at once. Only a `cleanup` hook has use for one, since its finalizer holds the owner.
+            // It would be collected at once. Only a `cleanup` hook has use for one, since its finalizer holds the
+            // owner.
             Some(_) if !self.scope.writer.has_cleanup => {
                 Err(OwnershipError::OwnerDeleting { child: self.place.key.clone() }.into())
             }
@@ -340,8 +341,8 @@ impl Application<'_> {
         takeover.apply(body, false).await
     }
 
-    /// The watch would never deliver an object outside its selectors, so it could not be kept right. False if that hangs
-    /// on the server's defaults.
+    /// The watch would never deliver an object outside its selectors, so it could not be kept right. False if that
+    /// hangs on the server's defaults.
     fn check_selected(&self, body: &Value) -> Result<bool> {
         let selection = &self.handle.informer().identity.selection;
         let labels = serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();

@@ -35,7 +35,8 @@ pub async fn set(scope: &Scope, name: &str, present: bool) -> Result<()> {
             .await
         {
             Err(error) if error.is_object_gone() && !present => return Ok(()),
-            // Adding one is right whatever else has changed. Removing one is not: the change may call for more clean-up.
+            // Adding one is right whatever else has changed. Removing one is not: the change may call for more
+            // clean-up.
             Err(error) if error.has_code(409) && present && retries.next().is_some() => {
                 let stored =
                     scope.requests().get(&place).await?.map(|answer| place.record(&answer)).transpose()?;

@@ -1,8 +1,8 @@
 //! Clears what makes the server refuse an apply, though the body is valid.
 //!
 //! An apply is merged with the stored object, and the result can be invalid: a port that was renumbered by hand now
-//! shares its name with ours, or a default no longer fits what we set. Only what the refusal names, and the body does not
-//! hold, is removed. It is replaced in the same step, since the server would refuse the gap or fill it again.
+//! shares its name with ours, or a default no longer fits what we set. Only what the refusal names, and the body does
+//! not hold, is removed. It is replaced in the same step, since the server would refuse the gap or fill it again.
 
 use kube::core::Status;
 use serde_json::{Value, json};

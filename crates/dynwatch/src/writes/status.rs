@@ -110,8 +110,8 @@ pub async fn write(scope: &Scope) -> Result<bool> {
     malformed.map_or(written, Err)
 }
 
-/// Like [`write()`], before the object is let go. A status from an earlier pass that the server will not take is given up,
-/// or it would hold the object for ever.
+/// Like [`write()`], before the object is let go. A status from an earlier pass that the server will not take is given
+/// up, or it would hold the object for ever.
 pub async fn write_last(scope: &Scope) -> Result<()> {
     let is_inherited = {
         let ledger = scope.ledger.lock();

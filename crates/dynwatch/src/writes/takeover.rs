@@ -1,7 +1,8 @@
-//! Makes fields ours alone before an apply. One that another manager still shared would stay for ever once we dropped it.
+//! Makes fields ours alone before an apply. One that another manager still shared would stay for ever once we dropped
+//! it.
 //!
-//! Each step edits `managedFields` on condition of the body's resourceVersion, and moves that on. They go before the real
-//! apply, which sets the mark, so that a crash in between loses nothing.
+//! Each step edits `managedFields` on condition of the body's resourceVersion, and moves that on. They go before the
+//! real apply, which sets the mark, so that a crash in between loses nothing.
 
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
