@@ -18,21 +18,24 @@ use std::{
 use futures::FutureExt;
 use parking_lot::Mutex;
 
-use super::{backoff::Backoff, clock, scrape::Scrape, text::one_line};
+use super::{
+    backoff::Backoff,
+    clock,
+    scrape::Scrape,
+    text::{LoggedLines, one_line},
+};
 
 const RESTART_BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 /// A task that has run this long without a panic has recovered.
 const RECOVERY: Duration = Duration::from_secs(60);
 /// After this many panics without a recovery, restarts are not helping, and the manager is unhealthy.
 const FUTILE_RESTARTS: u32 = 5;
-/// Past this many remembered log lines, all are forgotten and so may be logged again.
-const REMEMBERED_LINES: usize = 1024;
 
 #[derive(Default)]
 struct Tally {
     in_user_code: u64,
     in_our_code: u64,
-    logged: BTreeSet<String>,
+    logged: LoggedLines,
     given_up: BTreeSet<&'static str>,
     /// The tasks that keep panicking, and when each will count as recovered.
     looping: BTreeMap<&'static str, Instant>,
@@ -51,9 +54,6 @@ impl Panics {
     pub fn in_user_code(&self, callback: &str, object: impl Display) {
         let (line, mut tally) = (one_line(&format!("{callback} panicked on {object}")), self.0.lock());
         tally.in_user_code += 1;
-        if tally.logged.len() >= REMEMBERED_LINES {
-            tally.logged.clear();
-        }
         let is_new = tally.logged.insert(line.clone());
         drop(tally);
         if is_new {

@@ -1,13 +1,11 @@
 //! What a manager has left out. Each is counted, and logged the first time.
 
-use std::collections::BTreeSet;
-
 use parking_lot::Mutex;
 
-use super::{scrape::Scrape, text::one_line};
-
-/// Past this many remembered log lines, all are forgotten and so may be logged again.
-const REMEMBERED_LINES: usize = 1024;
+use super::{
+    scrape::Scrape,
+    text::{LoggedLines, one_line},
+};
 
 #[derive(Clone, Copy)]
 pub enum Skipped {
@@ -36,7 +34,7 @@ const LABELS: [&str; 9] = [
 ];
 
 #[derive(Default)]
-pub struct Skips(Mutex<([u64; LABELS.len()], BTreeSet<String>)>);
+pub struct Skips(Mutex<([u64; LABELS.len()], LoggedLines)>);
 
 impl Skips {
     /// `line` is called only if `count` is not zero.
@@ -47,9 +45,6 @@ impl Skips {
         let (line, mut tally) = (one_line(&line()), self.0.lock());
         let (counts, logged) = &mut *tally;
         counts[what as usize] += count as u64;
-        if logged.len() >= REMEMBERED_LINES {
-            logged.clear();
-        }
         let is_new = logged.insert(line.clone());
         drop(tally);
         if is_new {

@@ -22,6 +22,23 @@ pub(crate) fn one_line(text: &str) -> String {
     format!("{} ... {}", visible(&text[..head]), visible(&text[tail..]))
 }
 
+/// The log lines that have been written, so that each is written once.
+#[derive(Default)]
+pub(crate) struct LoggedLines(std::collections::BTreeSet<String>);
+
+impl LoggedLines {
+    /// Past this many, all are forgotten and so may be logged again.
+    const REMEMBERED: usize = 1024;
+
+    /// False if the line is known.
+    pub fn insert(&mut self, line: String) -> bool {
+        if self.0.len() >= Self::REMEMBERED {
+            self.0.clear();
+        }
+        self.0.insert(line)
+    }
+}
+
 /// `a, b, c and 4 more`.
 pub(crate) fn some_of(items: &[String], limit: usize, separator: &str) -> String {
     let shown = items[..items.len().min(limit)].join(separator);

@@ -1,10 +1,6 @@
 //! What every pass goes through: it is guarded, judged and counted.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    panic::AssertUnwindSafe,
-    time::Duration,
-};
+use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures::FutureExt;
 
@@ -12,6 +8,7 @@ use super::{ControllerState, Failure, metrics::Ending};
 use crate::{
     base::{backoff::Backoff, clock, text::one_line},
     memory::Loan,
+    object::hash,
     queue::Outcome,
     values::{error::Routine, state::Wait},
 };
@@ -122,9 +119,9 @@ fn log_ending(attempt: &Attempt, loan: &Loan) -> Ending {
     if let Some(Setback { failure, ending }) =
         attempt.setbacks.iter().find(|setback| setback.ending != Ending::Requeue)
     {
-        let (text, mut hasher) = (one_line(&failure.to_string()), DefaultHasher::new());
-        text.hash(&mut hasher);
-        if loan.memory.lock().logged_failure.replace(hasher.finish()) != Some(hasher.finish()) {
+        let text = one_line(&failure.to_string());
+        let digest = hash(&text);
+        if loan.memory.lock().logged_failure.replace(digest) != Some(digest) {
             tracing::warn!("reconcile failed: {text}");
         }
         return *ending;

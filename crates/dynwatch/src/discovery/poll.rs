@@ -113,8 +113,7 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
         discovery.transport.reach.answered(!is_outage, clock::now());
         let catalog = polled.as_ref().map(|polled| polled.catalog.clone()).map_err(Clone::clone);
         // After a failed poll each group is asked by itself, unless that would only add to an outage or an overload.
-        if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(..)) || fault.code() == Some(429))
-        {
+        if !matches!(&catalog, Err(fault) if matches!(fault, Fault::Broken(..)) || fault.is_throttling()) {
             // Compared on every poll, changed or not: behind a load balancer, the last answer about a
             // group may have come from a server that lagged.
             let groups = discovery.known.lock().groups();

@@ -3,11 +3,9 @@
 //! Aggregated servers write these documents by hand, so any field may be missing or `null`. Reading them from a
 //! [`Value`] cannot fail, and an entry that makes no sense is left out alone.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use serde_json::Value;
 
-use crate::base::names::check_label;
+use crate::{base::names::check_label, object::hash};
 
 const TERMINATING_VERBS: [&str; 5] = ["delete", "deletecollection", "get", "list", "watch"];
 
@@ -67,8 +65,6 @@ impl<'a> Resource<'a> {
 
     /// Its share of a group's fingerprint. Shares are added, so their order does not matter.
     pub fn fingerprint(&self, version: &str) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (version, self).hash(&mut hasher);
-        hasher.finish()
+        hash(&(version, self))
     }
 }

@@ -5,6 +5,8 @@ use serde_json::{Map, Value, json};
 
 /// The annotation that names the controller which applied an object.
 pub(crate) const APPLIED_BY: &str = "dynwatch/applied-by";
+/// Its value on a child that several owners share.
+pub(crate) const SHARED_MARK: &str = "shared";
 /// The step for that annotation in a set.
 pub(super) const MARK_STEP: &str = "f:dynwatch/applied-by";
 
@@ -17,7 +19,7 @@ pub(super) fn is_marking(entry: &Value) -> bool {
 pub(super) fn is_abandoned(entry: &Value, object: &Value) -> bool {
     let owner = entry["manager"].as_str().and_then(|manager| manager.rsplit_once('/')).map(|(_, uid)| uid);
     let mut references = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
-    object["metadata"]["annotations"][APPLIED_BY] == "shared"
+    object["metadata"]["annotations"][APPLIED_BY] == SHARED_MARK
         && owner.is_some_and(|uid| uid.len() == 36 && !references.any(|reference| reference["uid"] == uid))
 }
 

@@ -196,8 +196,8 @@ impl Transfer<'_> {
         loop {
             let object = match cached.take() {
                 Some(cached) => cached,
-                None => match self.requests.get(&place).await? {
-                    Some(body) => place.record(&body)?,
+                None => match self.requests.get_record(&place).await? {
+                    Some(stored) => stored,
                     None => return Ok(AdoptionOutcome::NotFound),
                 },
             };

@@ -240,8 +240,8 @@ impl Application<'_> {
 
     async fn name_fight(&self, body: &Value, digest: Digest) -> Result<Fight> {
         let (place, ours) = (&self.place, &self.claim.field_manager);
-        let (field, manager) = match self.scope.requests().get(place).await? {
-            Some(stored) => managed::rival(&place.json(&stored)?, body, ours),
+        let (field, manager) = match self.scope.requests().get_json(place).await? {
+            Some(stored) => managed::rival(&stored, body, ours),
             None => ("all".into(), "whoever deletes it".into()),
         };
         let manager = if self.last.is_some_and(|last| last.body == digest) {

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     Owner, OwnershipError, Partial,
-    object::{Link, OWNER_KEY, OWNER_KIND, Record, managed::APPLIED_BY},
+    object::{
+        Link, OWNER_KEY, OWNER_KIND, Record,
+        managed::{APPLIED_BY, SHARED_MARK},
+    },
     values::error::Result,
 };
 
@@ -44,7 +47,7 @@ impl<'a> Claim<'a> {
 
     /// Controllers that share an object must write one mark, or each would undo the other's for ever.
     fn mark(&self) -> &str {
-        if self.relation == Relation::Shared { "shared" } else { &self.scope.writer.mark }
+        if self.relation == Relation::Shared { SHARED_MARK } else { &self.scope.writer.mark }
     }
 
     /// `None` if the object has no mark.

@@ -38,8 +38,7 @@ pub async fn set(scope: &Scope, name: &str, present: bool) -> Result<()> {
             // Adding one is right whatever else has changed. Removing one is not: the change may call for more
             // clean-up.
             Err(error) if error.has_code(409) && present && retries.next().is_some() => {
-                let stored =
-                    scope.requests().get(&place).await?.map(|answer| place.record(&answer)).transpose()?;
+                let stored = scope.requests().get_record(&place).await?;
                 *object = stored
                     .filter(|stored| stored.uid() == object.uid() && !stored.is_deleting())
                     .ok_or(error)?;

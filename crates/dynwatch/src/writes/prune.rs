@@ -81,7 +81,7 @@ pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
 async fn check_owner_is_current(scope: &Scope) -> Result<()> {
     let subject = scope.subject()?;
     let (owner, place) = (subject.latest.lock().await, Place::find(&subject.handle, subject.given.key())?);
-    let stored = scope.requests().get(&place).await?.map(|body| place.record(&body)).transpose()?;
+    let stored = scope.requests().get_record(&place).await?;
     stored
         .filter(|stored| {
             stored.resource_version() == owner.resource_version() && !scope.ledger.lock().is_outdated

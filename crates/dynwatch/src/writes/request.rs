@@ -146,6 +146,16 @@ impl Requests<'_> {
         }
     }
 
+    /// As the cache would hold it.
+    pub(super) async fn get_record(&self, place: &Place) -> Result<Option<Record>> {
+        self.get(place).await?.map(|body| place.record(&body)).transpose()
+    }
+
+    /// With `managedFields`.
+    pub(super) async fn get_json(&self, place: &Place) -> Result<Option<Value>> {
+        self.get(place).await?.map(|body| place.json(&body)).transpose()
+    }
+
     pub(super) async fn patch(
         &self,
         place: &Place,

@@ -152,7 +152,7 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
                 return Err(error);
             }
         }
-        let stored = scope.requests().get(&place).await?.map(|answer| place.record(&answer)).transpose()?;
+        let stored = scope.requests().get_record(&place).await?;
         let Some(stored) = stored.filter(|stored| stored.uid() == object.uid()) else {
             return Err(gone());
         };
@@ -249,7 +249,7 @@ async fn plan(
             return Ok((cached, Some(alone)));
         }
     }
-    let stored = scope.requests().get(place).await?.map(|answer| place.json(&answer)).transpose()?;
+    let stored = scope.requests().get_json(place).await?;
     let is_same = |stored: &Value| stored["metadata"]["resourceVersion"] == object.resource_version();
     let mut stored =
         stored.filter(is_same).ok_or_else(|| Error::conflict(place.doing("write the status of")))?;

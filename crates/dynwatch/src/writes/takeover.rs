@@ -27,8 +27,7 @@ impl Takeover<'_> {
 
     /// The whole object, if it is still the one that `body` is conditional on.
     async fn read(&self, body: &Value) -> Result<Value> {
-        let stored =
-            self.requests.get(self.place).await?.map(|answer| self.place.json(&answer)).transpose()?;
+        let stored = self.requests.get_json(self.place).await?;
         let is_expected = |stored: &Value| {
             ["uid", "resourceVersion"].iter().all(|field| {
                 body["metadata"].get(field).is_none_or(|expected| *expected == stored["metadata"][field])
