@@ -344,7 +344,7 @@ async fn a_failed_write_is_retried_and_leaves_availability_alone() -> Result<()>
     }
     drop(faults);
     rig.scene.until("ConfigMap", "child", exists).await?;
-    assert_eq!(*seen.lock(), [State::Ready]);
+    assert_eq!(seen.so_far(), [State::Ready]);
     Ok(())
 }
 

@@ -114,11 +114,11 @@ async fn a_lagging_server_makes_watches_stale_and_gets_nothing_deleted() -> Resu
             }
         } else {
             for _ in 0..4 {
-                let before = Vec::from_iter(seen.iter().map(|seen| seen.lock().len()));
+                let before = Vec::from_iter(seen.iter().map(|seen| seen.so_far().len()));
                 send_to(&[second.config(), cluster.config()])?;
                 let is_over = |(number, watch): (usize, &Dynamic)| {
                     is_doubted(watch)
-                        || seen[number].lock()[before[number]..].iter().any(|state| *state != State::Stale)
+                        || seen[number].so_far()[before[number]..].iter().any(|state| *state != State::Stale)
                 };
                 until("each watch to meet a server", || all_watches().enumerate().all(is_over)).await?;
             }
@@ -126,7 +126,10 @@ async fn a_lagging_server_makes_watches_stale_and_gets_nothing_deleted() -> Resu
         drop(lag);
         all_reach(State::Ready).await?;
         for seen in &seen {
-            assert!(seen.lock().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
+            assert!(
+                seen.so_far().iter().all(|state| matches!(state, State::Ready | State::Stale)),
+                "{seen:?}"
+            );
         }
         for (rig, child) in rigs.iter().zip(children) {
             assert_eq!((rig.3.deletions().len(), cluster.get(&child).await?), (round, Some(child)));
@@ -203,7 +206,7 @@ async fn a_restart_causes_no_pass_no_write_and_few_log_lines() -> Result<()> {
     let (outage, none) = (vec![State::Ready, State::Stale, State::Ready], vec![State::Absent]);
     for (seen, expected) in seen.iter().zip([&outage, &outage, &none].repeat(2)) {
         assert!(
-            seen.lock().starts_with(expected) && seen.lock().iter().all(|state| expected.contains(state)),
+            seen.so_far().starts_with(expected) && seen.so_far().iter().all(|state| expected.contains(state)),
             "{seen:?}"
         );
     }

@@ -77,7 +77,7 @@ async fn a_kind_in_discovery_whose_list_is_404_is_never_available() -> Result<()
     let _running = run(&rig.manager);
     rig.says(State::Failing, "404").await?;
     assert!(
-        seen.lock().iter().all(|state| matches!(state, State::Probing | State::Syncing | State::Failing))
+        seen.so_far().iter().all(|state| matches!(state, State::Probing | State::Syncing | State::Failing))
     );
     drop(fault);
     rig.recovers().await
@@ -92,7 +92,7 @@ async fn a_watch_that_cannot_start_is_not_reported_as_watching() -> Result<()> {
     rig.says(State::Failing, "cannot watch").await?;
     until("retries", || rig.proxy.count(watches_of("widgets")) >= 3).await?;
     assert!(
-        !seen.lock().contains(&State::Ready)
+        !seen.so_far().contains(&State::Ready)
             && rig.widgets.installed().is_err()
             && rig.journal.calls().is_empty()
     );
@@ -116,7 +116,7 @@ async fn discovery_that_omits_a_running_kind_stops_nothing() -> Result<()> {
     })
     .await?;
     rig.recovers().await?;
-    assert_eq!(*seen.lock(), [State::Ready]);
+    assert_eq!(seen.so_far(), [State::Ready]);
     Ok(())
 }
 
@@ -132,7 +132,7 @@ async fn a_miss_in_discovery_at_the_start_is_no_verdict() -> Result<()> {
         until("a miss", || rig.proxy.count(|request| request.path().ends_with(".test/v1")) >= 2).await?;
         drop(fault);
         rig.recovers().await?;
-        assert!(!seen.lock().contains(&State::Absent));
+        assert!(!seen.so_far().contains(&State::Absent));
     }
     Ok(())
 }
@@ -253,7 +253,7 @@ async fn a_silently_dead_connection_and_a_stalled_request_hit_their_deadlines() 
         (states(&rig.widgets), rig.proxy.count(lists_of("widgets")), rig.proxy.count(watches_of("widgets")));
     until("a renewal", || rig.proxy.count(watches_of("widgets")) > watches).await?;
     rig.recovers().await?;
-    assert_eq!((seen.lock().clone(), rig.proxy.count(lists_of("widgets"))), (vec![State::Ready], lists));
+    assert_eq!((seen.so_far(), rig.proxy.count(lists_of("widgets"))), (vec![State::Ready], lists));
 
     rig.proxy.black_hole();
     reach(&rig.widgets, State::Stale).await?;

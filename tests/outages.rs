@@ -57,11 +57,11 @@ async fn restarts_give_no_false_verdict_to_running_or_starting_managers() -> Res
         };
         tokio::try_join!(holds(watch, expected), reach(watch, State::Ready))?;
         assert!(
-            !seen.lock().contains(&State::Absent) && journal.deletions().is_empty(),
+            !seen.so_far().contains(&State::Absent) && journal.deletions().is_empty(),
             "{watch:?}: {seen:?}"
         );
     }
-    assert!(followed.iter().any(|(seen, ..)| seen.lock().contains(&State::Stale)));
+    assert!(followed.iter().any(|(seen, ..)| seen.so_far().contains(&State::Stale)));
     Ok(())
 }
 
@@ -91,7 +91,7 @@ async fn an_aggregated_api_comes_fails_recovers_and_goes() -> Result<()> {
     backend.start().await?;
     journal.again("b", cluster.apply(&route("b"))).await?;
     holds(&late_watch, &["a", "b"]).await?;
-    assert!(!seen.lock().contains(&State::Absent) && journal.deletions().is_empty());
+    assert!(!seen.so_far().contains(&State::Absent) && journal.deletions().is_empty());
 
     // The server leaves the watch open, so it has to be ended from our side.
     let began = std::time::Instant::now();

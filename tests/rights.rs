@@ -91,7 +91,7 @@ async fn a_revoked_role_is_forbidden_not_absent_and_comes_back() -> Result<()> {
     scene.delete("Widget", "goes").await?;
     user.grant(None, &resource, READ).await?;
     journal.saw(Hook::Deleted, "goes").await?;
-    assert_eq!((journal.deletions().len(), seen.lock().contains(&State::Absent)), (1, false));
+    assert_eq!((journal.deletions().len(), seen.so_far().contains(&State::Absent)), (1, false));
     Ok(())
 }
 

@@ -49,7 +49,7 @@ async fn editing_a_crd_with_thousands_of_objects_costs_one_paged_list() -> Resul
     assert!(lists == 1 || (lists == 2 && proxy.count(watches_of("widgets")) > 2), "{lists} lists");
     assert!(proxy.count(|request| request.parameter("continue").is_some()) >= 8);
     assert_eq!(widgets.installed()?.unwrap().len(), 2100);
-    assert!(seen.lock().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
+    assert!(seen.so_far().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
     scene.cluster.uninstall(&crd).await.map_err(Into::into)
 }
 
@@ -83,7 +83,7 @@ async fn a_version_list_switches_both_ways_without_a_false_delete() -> Result<()
             .await?;
         }
         assert!(journal.deletions().is_empty());
-        assert!(seen.lock().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
+        assert!(seen.so_far().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
     }
     Ok(())
 }

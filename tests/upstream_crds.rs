@@ -39,7 +39,7 @@ async fn an_optional_kind_may_share_its_group_and_version_with_the_primary() -> 
         scene.cluster.uninstall(&optional).await?;
     }
     until("both deletions", || journal.deletions().len() == 2).await?;
-    assert_eq!(*seen.lock(), [State::Ready]);
+    assert_eq!(seen.so_far(), [State::Ready]);
     Ok(())
 }
 

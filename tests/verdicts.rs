@@ -52,7 +52,7 @@ async fn a_gateway_without_a_backend_makes_nothing_absent() -> Result<()> {
         drop(gateway);
         tokio::try_join!(reach(&maps, State::Ready), reach(&widgets, State::Ready))?;
         until("the set", || set.members().is_ok_and(|members| members.len() == 1)).await?;
-        assert_eq!(seen.map(|seen| seen.lock().clone()), [[State::Ready, State::Stale, State::Ready]; 2]);
+        assert_eq!(seen.map(|seen| seen.so_far()), [[State::Ready, State::Stale, State::Ready]; 2]);
         assert_eq!(journal.calls().len(), 1);
         anyhow::Ok(())
     };
@@ -83,7 +83,7 @@ async fn a_crd_that_exists_refutes_any_404_and_cached_objects_delay_one() -> Res
     assert!(began.elapsed() >= DELAY);
     says(&with.2, State::Stale, "its CRD still serves it").await?;
     polls(&with.0, 40).await?;
-    assert_eq!(*seen.lock(), [State::Ready, State::Stale]);
+    assert_eq!(seen.so_far(), [State::Ready, State::Stale]);
     Ok(())
 }
 
@@ -142,7 +142,7 @@ async fn a_403_counts_only_from_a_well_server_and_an_outage_does_not_lift_it() -
         until("another try", || proxy.count(about("widgets")) > tries).await?;
         polls(&proxy, 2).await?;
         assert_eq!(
-            seen.map(|seen| seen.lock().clone()),
+            seen.map(|seen| seen.so_far()),
             [vec![State::Ready, State::Stale, State::Forbidden], vec![State::Absent]]
         );
         drop((forbidden, outage));
@@ -166,8 +166,8 @@ async fn a_starting_servers_503_for_a_version_leaves_an_absent_kind_absent() -> 
         let _failing = proxy.inject(Fault::status(503, "not yet"), |request| {
             is_poll(request) || request.path().ends_with(".test/v1")
         });
-        until("checks", || proxy.count(is_readyz) >= checks + 2 || seen.lock().len() > 1).await?;
-        assert_eq!(*seen.lock(), [State::Absent]);
+        until("checks", || proxy.count(is_readyz) >= checks + 2 || seen.so_far().len() > 1).await?;
+        assert_eq!(seen.so_far(), [State::Absent]);
         drop(starting);
         says(&absent, State::Failing, "503").await?;
     }

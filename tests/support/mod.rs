@@ -3,6 +3,7 @@
 mod journal;
 mod logs;
 mod process;
+mod states;
 
 use std::{
     path::PathBuf,
@@ -18,7 +19,6 @@ pub use dynwatch::*;
 pub use dynwatch_testkit::{
     Balancer, Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, read_manifests, within,
 };
-use futures::StreamExt;
 pub use journal::{Call, Hook, Journal};
 pub use k8s_openapi::api::core::v1::ConfigMap;
 pub use kube::{Config, ResourceExt, core::DynamicObject};
@@ -26,6 +26,7 @@ pub use logs::logged;
 pub use parking_lot::Mutex;
 pub use process::Process;
 pub use serde_json::{Value, json};
+pub use states::states;
 use tokio::{
     sync::{OnceCell, oneshot},
     task::JoinHandle,
@@ -306,18 +307,6 @@ pub fn names<K>(watch: &Handle<K>) -> Option<Vec<String>> {
 pub async fn holds<K>(watch: &Handle<K>, expected: &[&str]) -> Result<()> {
     let waited = until("the cache", || names(watch).is_some_and(|names| names == expected)).await;
     waited.map_err(|_| anyhow::anyhow!("{watch:?} holds {:?}, not {expected:?}", names(watch)))
-}
-
-/// Records every state that a watch goes through from now on.
-pub fn states<K>(watch: &Handle<K>) -> Arc<Mutex<Vec<State>>> {
-    let (seen, mut changes) = (Arc::new(Mutex::new(Vec::new())), watch.availability_changes());
-    let record = seen.clone();
-    tokio::spawn(async move {
-        while let Some(now) = changes.next().await {
-            record.lock().push(now.state());
-        }
-    });
-    seen
 }
 
 /// Waits for a state whose message holds `part`.
