@@ -325,6 +325,8 @@ async fn a_context_that_outlives_its_pass_refuses_writes() -> Result<()> {
     rig.poke(&journal).await?;
     let cx = kept.lock().take().unwrap();
     assert!(matches!(cx.apply(&rig.maps, named("late")).await, Err(Error::PassEnded { .. })));
+    cx.set_status(json!({"late": true}));
+    assert_eq!(rig.skipped("status"), 1.0);
     assert_eq!(rig.writes(), 0);
     Ok(())
 }

@@ -13,6 +13,7 @@ mod faults;
 mod lifecycle;
 mod namespaces;
 mod outages;
+mod outdated_caches;
 mod pruning;
 mod reads;
 

@@ -9,7 +9,7 @@ use crate::{apply::Rig, support::*};
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// A rig whose App `a` wants a child beside it and one in another namespace. Gives those two as stored.
-async fn near_and_far(rig: &Rig) -> Result<([Value; 2], Journal, Running)> {
+pub async fn near_and_far(rig: &Rig) -> Result<([Value; 2], Journal, Running)> {
     let elsewhere = rig.scene.other_namespace("elsewhere").await?;
     let children = [config_map(&rig.scene.ns, "near"), config_map(&elsewhere, "far")];
     rig.set_spec(json!({"children": children})).await?;
@@ -285,5 +285,22 @@ async fn what_cleanup_applies_is_made_only_once_the_garbage_collector_has_let_go
     .await?;
     rig.scene.until("ConfigMap", "job", exists).await?;
     assert_eq!(metric(&rig.manager.metrics(), "controller_runtime_reconcile_errors_total", &[]), Some(0.0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lookout_that_fails_is_logged_once_and_counted() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.scene.create("ConfigMap", "child").await?;
+    rig.set_spec(json!({"children": [{"metadata": {"name": "child", "labels": {"ours": "yes"}}}]})).await?;
+    rig.add_mirror(rig.built_in("v1/ConfigMap").labels("ours=yes"), |controller| {
+        controller.backoff(HOUR, HOUR)
+    })?;
+    let _down = rig.proxy.inject(Fault::status(500, "down"), |request| {
+        about("configmaps")(request) && request.parameter("fieldSelector").is_some()
+    });
+    let _running = run(&rig.manager);
+    until("two failures", || rig.skipped("lookout") >= 2.0).await?;
+    assert_eq!(logged(&["cannot look out for", &format!("{}/child", rig.scene.ns)]).len(), 1);
     Ok(())
 }

@@ -22,7 +22,7 @@ fn pruner(rig: &Rig) -> Journal {
     })
 }
 
-async fn started(children: &[&str]) -> Result<(Rig, Journal, Running)> {
+pub async fn started(children: &[&str]) -> Result<(Rig, Journal, Running)> {
     let rig = Rig::new().await?;
     rig.set_spec(json!({"apply": children})).await?;
     let (journal, running) = (pruner(&rig), run(&rig.manager));
@@ -30,7 +30,7 @@ async fn started(children: &[&str]) -> Result<(Rig, Journal, Running)> {
     Ok((rig, journal, running))
 }
 
-fn deletes(rig: &Rig) -> usize {
+pub fn deletes(rig: &Rig) -> usize {
     rig.proxy.count(|request| request.method() == "DELETE")
 }
 

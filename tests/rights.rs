@@ -145,3 +145,26 @@ async fn a_schema_change_is_noticed_without_the_crd_watch_though_the_end_of_the_
     assert!(proxy.count(lists_of("widgets")) > lists);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_kind_that_was_terminating_when_the_crd_watch_was_lost_is_ready_once_it_is_back() -> Result<()> {
+    let scene = Scene::new().await?;
+    let crd = scene.install("Widget").await?;
+    scene.create_with("Widget", "a", json!({"metadata": {"finalizers": ["a.test/hold"]}})).await?;
+    let (manager, proxy) = scene.proxied().await?;
+    let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
+    until("the CRD watch", || open_watches(&proxy, "customresourcedefinitions") == 1).await?;
+    reach(&widgets, State::Ready).await?;
+    scene.cluster.delete(&crd).await?;
+    reach(&widgets, State::Terminating).await?;
+    polls(&proxy, 2).await?;
+
+    let _revoked = proxy.inject(Fault::status(403, "revoked"), about("customresourcedefinitions"));
+    let outage = proxy.inject(Fault::status(503, "down"), |_| true);
+    proxy.cut();
+    scene.patch("Widget", "a", json!({"metadata": {"finalizers": null}})).await?;
+    scene.cluster.wait_for(&crd, Value::is_null).await?;
+    scene.install("Widget").await?;
+    drop(outage);
+    reach(&widgets, State::Ready).await.map(drop)
+}

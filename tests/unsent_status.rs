@@ -13,7 +13,7 @@ use crate::{
 
 /// Makes a remote resource unless `status.id` names one, and counts those that it has made. The rest of the status is
 /// `spec.more`.
-fn provision(rig: &Rig, in_a_world: bool) -> Result<Arc<AtomicU32>> {
+pub fn provision(rig: &Rig, in_a_world: bool) -> Result<Arc<AtomicU32>> {
     let made = Arc::new(AtomicU32::new(0));
     let (count, apps) = (made.clone(), rig.apps.clone());
     let pass = move |app: &DynamicObject, cx: Cx| {
@@ -43,7 +43,7 @@ fn provision(rig: &Rig, in_a_world: bool) -> Result<Arc<AtomicU32>> {
     Ok(made)
 }
 
-fn passes(rig: &Rig) -> f64 {
+pub fn passes(rig: &Rig) -> f64 {
     metric(&rig.manager.metrics(), "controller_runtime_reconcile_time_seconds_count", &[]).unwrap()
 }
 

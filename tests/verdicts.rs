@@ -231,3 +231,26 @@ async fn a_set_by_crd_labels_survives_losing_its_rights() -> Result<()> {
     reach(&scene.watch(&manager, "Gadget"), State::Ready).await?;
     tokio::time::timeout(Duration::from_secs(60), running.stop()).await?
 }
+
+#[tokio::test]
+async fn a_gateway_that_finds_its_backend_during_an_inquiry_makes_nothing_absent() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("Widget").await?;
+    let [_, without] = scene.with_and_without_crd_rights().await?;
+    let (proxy, _manager, widgets, _running) = follow(&scene, without, Duration::ZERO).await?;
+    // The backend is back from the request that ends an inquiry's reading of discovery.
+    let (seen, is_back) = (states(&widgets), std::sync::Arc::new(Mutex::new((false, false))));
+    let progress = is_back.clone();
+    let _gateway = proxy.inject(not_found(), move |request| {
+        let (is_inquiring, is_back) = &mut *progress.lock();
+        *is_inquiring |= is_readyz(request);
+        *is_back |= *is_inquiring && request.path() == "/version";
+        !*is_back && !is_readyz(request)
+    });
+    proxy.cut();
+    until("an inquiry", || is_back.lock().1).await?;
+    reach(&widgets, State::Ready).await?;
+    polls(&proxy, 5).await?;
+    assert!(!seen.so_far().contains(&State::Absent), "{seen:?}");
+    Ok(())
+}

@@ -105,7 +105,7 @@ impl Life {
         }
         // Not for a list, which would then start over at each throttled page.
         if matches!(input, Input::WatchFailed(_)) {
-            self.schema.watch_broke();
+            self.schema.watch_broke(now);
         }
         match input {
             Input::Listed => self.not_found = None,

@@ -167,6 +167,9 @@ impl Machine {
 
     fn follow_crd(&mut self, lookup: &Lookup) -> Option<Order> {
         let Phase::Running(life) = &mut self.phase else { return None };
+        if lookup.crds.is_none() {
+            life.schema.lose_crd_watch();
+        }
         let (served, crd) = (life.served.clone(), lookup.crds.as_ref()?.get(&life.served.plural)?);
         life.schema.is_replaced_by(crd, self.now).then(|| self.start(&served, lookup))
     }
@@ -238,6 +241,9 @@ impl Machine {
             had_crd && lookup.crds.as_ref().is_some_and(|crds| !crds.contains_key(&served.plural));
         if !saw_deletion || self.holds_objects {
             let evidence = lookup.evidence.as_ref().filter(|evidence| suspect.is_covered_by(evidence));
+            if let (Some(doubt), Some(anothers), None) = (&mut self.doubt, &lookup.evidence, evidence) {
+                doubt.miss_answer(anothers.asked, self.now);
+            }
             if let Err(order) = self.prove(Claim::Absent, evidence, |evidence| suspect.weigh(evidence)) {
                 return order;
             }

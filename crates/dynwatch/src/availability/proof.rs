@@ -137,6 +137,13 @@ impl Doubt {
         if let Progress::InquiryDue(at) = self.progress { Some(at) } else { None }
     }
 
+    /// An inquiry that began `at` has not asked our question. If ours came before it, its answer is gone for good.
+    pub fn miss_answer(&mut self, at: Instant, now: Instant) {
+        if matches!(self.progress, Progress::Inquired(ours) if ours <= at) {
+            self.progress = Progress::InquiryDue(now);
+        }
+    }
+
     /// Only evidence that was asked for after our own last inquiry counts.
     pub fn consider(
         &mut self,

@@ -12,11 +12,15 @@ pub(super) const CRD_SETTLES: Duration = Duration::from_secs(5);
 const RELIST_AFTER_EDIT: Duration = Duration::from_secs(2);
 /// A watch that ends sooner after an edit than this was ended for an earlier one.
 const EARLIEST_END_AFTER_EDIT: Duration = Duration::from_millis(500);
+/// A server that lags takes an edit in late, and delivers objects under the old schema for a second before it ends the
+/// watch. So for this long after an edit, each interruption of the watch is followed by a list.
+const LAG_AFTER_EDIT: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub(super) struct Schema {
     crd: Option<CrdStamp>,
     crd_changed: Instant,
+    edited: Option<Instant>,
     relist_at: Option<Instant>,
     /// The watch has ended early or broken, which is all that shows of an edit without the CRD watch.
     interrupted: bool,
@@ -26,7 +30,14 @@ pub(super) struct Schema {
 
 impl Schema {
     pub fn new(crd: Option<CrdStamp>, now: Instant) -> Self {
-        Self { listed_blind: crd.is_none(), crd, crd_changed: now, relist_at: None, interrupted: false }
+        Self {
+            listed_blind: crd.is_none(),
+            crd,
+            crd_changed: now,
+            edited: None,
+            relist_at: None,
+            interrupted: false,
+        }
     }
 
     pub fn has_seen_crd(&self) -> bool {
@@ -37,19 +48,29 @@ impl Schema {
         self.crd.as_ref().is_some_and(|crd| crd.terminating)
     }
 
+    /// Without the CRD watch, nothing would tell that the CRD is back. Discovery still shows that it is terminating.
+    pub fn lose_crd_watch(&mut self) {
+        self.crd.iter_mut().for_each(|crd| crd.terminating = false);
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.relist_at
     }
 
-    pub fn watch_broke(&mut self) {
+    pub fn watch_broke(&mut self, now: Instant) {
         self.interrupted = true;
+        if self.edited.is_some_and(|edited| now < edited + LAG_AFTER_EDIT) {
+            self.relist_at.get_or_insert(now);
+        }
     }
 
     /// True if a list is due now.
     pub fn watch_ended_early(&mut self, now: Instant) -> bool {
         let follows_change = self.crd.is_some() && now < self.crd_changed + CRD_SETTLES;
         self.relist_at.take_if(|_| follows_change && now >= self.crd_changed + EARLIEST_END_AFTER_EDIT);
-        self.interrupted |= !follows_change;
+        if !follows_change {
+            self.watch_broke(now);
+        }
         follows_change
     }
 
@@ -61,7 +82,7 @@ impl Schema {
         self.crd_changed = now;
         let Some(before) = self.crd.replace(crd.clone()) else { return false };
         if before.generation != crd.generation && !crd.terminating {
-            self.relist_at = Some(now + RELIST_AFTER_EDIT);
+            (self.edited, self.relist_at) = (Some(now), Some(now + RELIST_AFTER_EDIT));
         }
         before.uid != crd.uid
     }
@@ -103,11 +124,13 @@ mod tests {
                 if what == 0 {
                     (generation, unlisted_edit) = (generation + 1, Some(now));
                 } else if what == 2 {
-                    schema.watch_broke();
+                    schema.watch_broke(now);
                 }
                 prop_assert!(!schema.is_replaced_by(&stamp(generation), now));
                 let (after_end, by_itself) = (what == 1 && schema.watch_ended_early(now), schema.take_relist(false, now));
-                prop_assert!(!by_itself || unlisted_edit.is_some(), "a list for no reason");
+                let is_interrupted_after_edit = matches!(what, 1 | 2) && generation > 1;
+                prop_assert!(!by_itself || unlisted_edit.is_some() || is_interrupted_after_edit, "a list for no reason");
+                prop_assert!(!is_interrupted_after_edit || after_end || by_itself || schema.deadline().is_some());
                 unlisted_edit.take_if(|edit| (after_end || by_itself) && now >= *edit + EARLIEST_END_AFTER_EDIT);
                 prop_assert_eq!(schema.deadline(), unlisted_edit.map(|edit| edit + RELIST_AFTER_EDIT));
                 prop_assert!(schema.deadline().is_none_or(|deadline| deadline > now));

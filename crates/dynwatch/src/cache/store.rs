@@ -9,7 +9,9 @@
 //! - An answer that the watch has already passed is ignored, so the cache never goes back in time.
 //! - The overlay ends when an event or a bookmark reaches the write's resourceVersion, or when a list that began
 //!   after the write has ended. For a delete, the object must also be gone from what was delivered.
-//! - If a list ends an overlay whose object was never delivered, that is told as a deletion.
+//! - An answer that shows the object outside the watch's selectors hides it. No event at that resourceVersion will come.
+//! - If a list finds a later state than the write's, the write is told first. If it finds no trace of the write,
+//!   the way from the write to what was listed is told.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -31,6 +33,20 @@ pub(crate) struct Difference {
     pub new: Option<Record>,
 }
 
+fn differ(old: Option<Record>, new: Option<Record>, changes: &mut Vec<Difference>) {
+    match (old, new) {
+        (Some(old), Some(new)) if old.uid() != new.uid() => {
+            changes
+                .extend([Difference { old: Some(old), new: None }, Difference { old: None, new: Some(new) }]);
+        }
+        (None, None) => {}
+        // A watch from resourceVersion 0 begins with every object.
+        (Some(old), Some(new))
+            if old.resource_version() == new.resource_version() && old.json() == new.json() => {}
+        (old, new) => changes.push(Difference { old, new }),
+    }
+}
+
 /// An own write that the watch has not delivered yet. The tables show the write.
 struct Overlay {
     delivered: Option<Record>,
@@ -40,6 +56,8 @@ struct Overlay {
     deleted_uid: Option<String>,
     /// The latest list that had begun when the write returned.
     list: u32,
+    /// Its number among the store's writes.
+    write: u64,
 }
 
 impl Overlay {
@@ -48,6 +66,13 @@ impl Overlay {
             self.delivered.as_ref().is_some_and(|record| Some(record.uid()) == self.deleted_uid.as_deref());
         reached >= self.version && !undeleted
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Stored,
+    Unselected,
+    Deleted,
 }
 
 #[derive(Default)]
@@ -59,6 +84,7 @@ struct Inner {
     reached: u64,
     /// Counts the lists begun.
     list: u32,
+    writes: u64,
 }
 
 #[derive(Default)]
@@ -97,18 +123,18 @@ impl Inner {
                 old
             }
         };
-        match (old, new) {
-            (Some(old), Some(new)) if old.uid() != new.uid() => {
-                changes.extend([
-                    Difference { old: Some(old), new: None },
-                    Difference { old: None, new: Some(new) },
-                ]);
-            }
-            (None, None) => {}
-            // A watch from resourceVersion 0 begins with every object.
-            (Some(old), Some(new))
-                if old.resource_version() == new.resource_version() && old.json() == new.json() => {}
-            (old, new) => changes.push(Difference { old, new }),
+        differ(old, new, changes);
+    }
+
+    /// A list has skipped the event of an own write to this object. It is told now, or an owner that the write has added
+    /// would never hear that someone has taken it off again.
+    fn deliver_skipped_write(&mut self, subject: &Record, before: u64, changes: &mut Vec<Difference>) {
+        let overlay = (!self.overlays.is_empty()).then(|| self.overlays.get(&subject.key())).flatten();
+        let Some(overlay) = overlay.filter(|overlay| overlay.version < before) else { return };
+        let delivered = overlay.delivered.as_ref().map(Record::version_number);
+        let written = self.tables.get(subject.namespace(), subject.name());
+        if let Some(written) = written.filter(|written| Some(written.version_number()) > delivered) {
+            self.deliver(written.clone(), true, 0, changes);
         }
     }
 
@@ -123,6 +149,7 @@ impl Inner {
                 None => {
                     record.mark_listed(self.list);
                     let reached = record.version_number();
+                    self.deliver_skipped_write(&record, reached, changes);
                     self.deliver(record, true, reached, changes);
                 }
             }
@@ -132,12 +159,12 @@ impl Inner {
     fn end_list(&mut self, resource_version: &str, changes: &mut Vec<Difference>) {
         let (list, reached) = (self.list, version_number(resource_version));
         for record in self.all_delivered(|record| record.listed_in() != list) {
+            self.deliver_skipped_write(&record, reached, changes);
             self.deliver(record, false, reached, changes);
         }
         self.reached = reached;
-        // Written and then deleted while the watch was down, so no event has told of it or will.
-        let unlisted = self.drop_overlays(|overlay| overlay.list != list || overlay.is_overtaken(reached));
-        changes.extend(unlisted.into_iter().map(|written| Difference { old: Some(written), new: None }));
+        // Deleted while the watch was down, or taken back by a restore of etcd, so no event has told of it or will.
+        self.drop_overlays(|overlay| overlay.list != list || overlay.is_overtaken(reached), changes);
     }
 
     fn all_delivered(&self, wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
@@ -149,25 +176,25 @@ impl Inner {
         shown.chain(covered).filter(|record| wanted(record)).cloned().collect()
     }
 
-    /// Gives the objects that vanish with their overlays.
-    fn drop_overlays(&mut self, done: impl Fn(&Overlay) -> bool) -> Vec<Record> {
-        let dropped: Vec<_> = self.overlays.extract_if(.., |_, overlay| done(overlay)).collect();
-        let vanishes = |(key, overlay): (Key, Overlay)| {
-            let is_gone = overlay.delivered.is_none();
-            self.show(key.namespace(), key.name(), overlay.delivered).filter(|_| is_gone)
-        };
-        dropped.into_iter().filter_map(vanishes).collect()
+    /// Adds to `changes` how what readers see changes by that.
+    fn drop_overlays(&mut self, done: impl Fn(&Overlay) -> bool, changes: &mut Vec<Difference>) {
+        for (key, overlay) in Vec::from_iter(self.overlays.extract_if(.., |_, overlay| done(overlay))) {
+            let written = self.show(key.namespace(), key.name(), overlay.delivered.clone());
+            differ(written, overlay.delivered, changes);
+        }
     }
 
-    fn overlay(&mut self, subject: &Record, exists: bool) {
+    fn overlay(&mut self, subject: &Record, fate: Fate) {
         let (key, version) = (subject.key(), subject.version_number());
-        let shown = self.show(key.namespace(), key.name(), exists.then(|| subject.clone()));
+        let shown = self.show(key.namespace(), key.name(), (fate == Fate::Stored).then(|| subject.clone()));
         let (delivered, version) = match self.overlays.remove(&key) {
             Some(earlier) => (earlier.delivered, version.max(earlier.version)),
             None => (shown, version),
         };
-        let deleted_uid = (!exists).then(|| subject.uid().into());
-        self.overlays.insert(key, Overlay { delivered, version, deleted_uid, list: self.list });
+        let deleted_uid = (fate == Fate::Deleted).then(|| subject.uid().into());
+        self.writes += 1;
+        self.overlays
+            .insert(key, Overlay { delivered, version, deleted_uid, list: self.list, write: self.writes });
     }
 }
 
@@ -189,12 +216,20 @@ impl Store {
     }
 
     /// Replaces all objects at once, so that readers never see a mix. They are those as of `resource_version`, so own
-    /// writes after that stay.
-    pub fn swap(&self, records: Vec<Record>, resource_version: &str, changes: &mut Vec<Difference>) {
+    /// writes after that stay. `listed_after` is [`Self::writes`] from when their list began. Earlier writes go whatever
+    /// their resourceVersion, since a restore of etcd may have taken them back.
+    pub fn swap(
+        &self,
+        records: Vec<Record>,
+        resource_version: &str,
+        listed_after: u64,
+        changes: &mut Vec<Difference>,
+    ) {
         let mut inner = self.0.write();
         let list = inner.list.wrapping_add(1);
         inner.list = list;
-        inner.overlays.values_mut().for_each(|overlay| overlay.list = list);
+        let later = inner.overlays.values_mut().filter(|overlay| overlay.write > listed_after);
+        later.for_each(|overlay| overlay.list = list);
         Arc::make_mut(&mut inner.tables).defers_indexing = true;
         inner.page(records, changes);
         inner.end_list(resource_version, changes);
@@ -210,7 +245,7 @@ impl Store {
     pub fn bookmark(&self, resource_version: &str) {
         let (mut inner, reached) = (self.0.write(), version_number(resource_version));
         inner.reached = inner.reached.max(reached);
-        inner.drop_overlays(|overlay| overlay.is_overtaken(reached));
+        inner.drop_overlays(|overlay| overlay.is_overtaken(reached), &mut Vec::new());
     }
 }
 
@@ -218,11 +253,40 @@ impl Store {
 impl Store {
     /// Shows the server's answer to a write, unless the watch is already past it.
     pub fn wrote(&self, record: &Record) {
+        self.overlay_if_newer(record, Fate::Stored);
+    }
+
+    /// Like [`Self::wrote`], for an answer that the watch's selectors do not match.
+    pub fn wrote_unselected(&self, record: &Record) {
+        self.overlay_if_newer(record, Fate::Unselected);
+    }
+
+    /// A consistent read that began while `before` was shown has found another state that is no later. So etcd has been
+    /// restored, or the schema has changed, and the list that will tell has yet to come.
+    pub fn contradicted(&self, before: &Record, stored: &Record) {
+        let (mut inner, version) = (self.0.write(), stored.version_number());
+        if inner.tables.get(before.namespace(), before.name()).map(Record::address) != Some(before.address())
+        {
+            return;
+        }
+        inner.overlay(stored, Fate::Stored);
+        inner.overlays.entry(stored.key()).and_modify(|overlay| overlay.version = version);
+    }
+
+    /// How many answers have been shown so far.
+    pub fn writes(&self) -> u64 {
+        self.0.read().writes
+    }
+
+    fn overlay_if_newer(&self, record: &Record, fate: Fate) {
         let mut inner = self.0.write();
-        let shown = inner.tables.get(record.namespace(), record.name()).map(|shown| shown.version_number());
+        let shown = inner.tables.get(record.namespace(), record.name());
+        // An earlier state of the same object proves that it is not, even if a restore of etcd has made `reached` wrong.
+        let reached = shown.is_none_or(|shown| shown.uid() != record.uid()).then_some(inner.reached);
+        let shown = shown.map(Record::version_number);
         let pending = inner.overlays.get(&record.key()).map(|overlay| overlay.version);
-        if Some(record.version_number()) > Some(inner.reached).max(shown).max(pending) {
-            inner.overlay(record, true);
+        if Some(record.version_number()) > reached.max(shown).max(pending) {
+            inner.overlay(record, fate);
         }
     }
 
@@ -236,7 +300,7 @@ impl Store {
         let mut inner = self.0.write();
         let shown = inner.tables.get(record.namespace(), record.name());
         if shown.map_or(record.version_number() > inner.reached, |shown| shown.uid() == record.uid()) {
-            inner.overlay(record, false);
+            inner.overlay(record, Fate::Deleted);
         }
     }
 }
@@ -352,124 +416,4 @@ impl Store {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::{BTreeMap, VecDeque};
-
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::testing::{seeded, widget};
-
-    #[derive(Clone, Debug)]
-    enum Action {
-        /// `own` writes have their answer handed to the store after `lag` more events.
-        Write {
-            name: u8,
-            exists: bool,
-            own: bool,
-            lag: usize,
-        },
-        Deliver,
-        Relist,
-    }
-
-    fn action() -> impl Strategy<Value = Action> {
-        prop_oneof![
-            6 => (0..3u8, prop::bool::weighted(0.7), any::<bool>(), 0..3usize)
-                .prop_map(|(name, exists, own, lag)| Action::Write { name, exists, own, lag }),
-            4 => Just(Action::Deliver),
-            1 => Just(Action::Relist),
-        ]
-    }
-
-    fn summary(records: impl IntoIterator<Item = Record>) -> BTreeMap<String, String> {
-        records.into_iter().map(|record| (record.name().into(), record.json().into())).collect()
-    }
-
-    proptest! {
-        #![proptest_config(seeded(2000))]
-
-        #[test]
-        fn reads_see_own_writes_and_end_at_the_truth(actions in prop::collection::vec(action(), 0..40)) {
-            let store = Store::default();
-            let index = Arc::new(Index::new("all".into(), Box::new(|_| vec!["x".into()]), Arc::default()));
-            store.add_index(&index);
-            let (mut server, mut events, mut changes) = (BTreeMap::<String, Record>::new(), VecDeque::new(), vec![]);
-            for (version, action) in (1..).zip(actions) {
-                match action {
-                    Action::Write { name, exists, own, lag } => {
-                        let name = name.to_string();
-                        let before = server.remove(&name);
-                        let uid = before.as_ref().map_or(format!("uid{version}"), |record| record.uid().into());
-                        if exists {
-                            server.insert(name.clone(), widget(&name, &uid, version));
-                        } else if before.is_none() {
-                            continue;
-                        }
-                        events.push_back((widget(&name, &uid, version), exists));
-                        for (record, exists) in events.drain(..lag.min(events.len())) {
-                            store.event(record, exists, &mut changes);
-                        }
-                        if own {
-                            if exists { store.wrote(&widget(&name, &uid, version)) } else { store.deleted(&before.unwrap()) }
-                            let shown = store.get("ns", &name);
-                            // A namesake that the watch has yet to remove may still show after a delete.
-                            prop_assert_eq!(shown.as_ref().is_some_and(|shown| shown.uid() == uid), exists);
-                            prop_assert!(!exists || shown.unwrap().resource_version() == version.to_string());
-                        }
-                    }
-                    Action::Deliver => {
-                        if let Some((record, exists)) = events.pop_front() {
-                            store.event(record, exists, &mut changes);
-                        }
-                    }
-                    Action::Relist => {
-                        events.clear();
-                        let listed = server.values().map(|record| crate::testing::record(&record.parse().unwrap()));
-                        store.swap(listed.collect(), &version.to_string(), &mut changes);
-                    }
-                }
-            }
-            for (record, exists) in events {
-                store.event(record, exists, &mut changes);
-            }
-            let truth = summary(server.into_values());
-            prop_assert_eq!(&summary(store.list(None)), &truth);
-            prop_assert_eq!(&summary(store.indexed(&index, "x")), &truth);
-            prop_assert_eq!(store.bytes(), truth.values().map(String::len).sum::<usize>());
-            prop_assert!(store.0.read().overlays.is_empty());
-
-            let mut replayed = BTreeMap::new();
-            for Difference { old, new } in changes {
-                let name = old.as_ref().or(new.as_ref()).unwrap().name().to_owned();
-                let known = replayed.remove(&name);
-                // An own write that was never delivered can be told of as deleted.
-                prop_assert!(known == old.map(|old| old.json().to_owned()) || (known.is_none() && new.is_none()));
-                replayed.extend(new.map(|new| (name, new.json().to_owned())));
-            }
-            prop_assert_eq!(replayed, truth);
-        }
-    }
-
-    #[test]
-    fn a_list_begun_before_a_write_keeps_it_and_a_later_one_does_not() {
-        let (store, mut changes) = (Store::default(), vec![]);
-        store.begin_list();
-        store.wrote(&widget("a", "uid", 9));
-        store.end_list("5", &mut changes);
-        assert!(store.get("ns", "a").is_some());
-        store.begin_list();
-        store.end_list("6", &mut changes);
-        assert!(store.get("ns", "a").is_none());
-        assert!(matches!(changes[..], [Difference { old: Some(_), new: None }]));
-    }
-
-    #[test]
-    fn a_snapshot_stays_as_it_was_and_shares_the_bodies() {
-        let (store, record) = (Store::default(), widget("a", "uid", 1));
-        store.event(record.clone(), true, &mut vec![]);
-        let snapshot = store.frozen();
-        store.event(widget("a", "uid", 2), false, &mut vec![]);
-        assert_eq!((store.len(None), snapshot.get("ns", "a").unwrap().address()), (0, record.address()));
-    }
-}
+mod tests;

@@ -28,7 +28,7 @@ struct Shared {
 ///
 /// It is cheap to clone. Each write but an Event can fail with *the request's errors*: [`Error::Api`],
 /// [`Error::Connection`], [`Error::NotLeader`] once the Lease is lost, and [`Error::PassEnded`]. A status set
-/// after the pass has ended is dropped.
+/// after the pass has ended is dropped, logged and counted.
 ///
 /// ```
 /// # use dynwatch::{Action, Context, Failure, Handle, Partial, kube::core::DynamicObject};

@@ -57,6 +57,15 @@ impl Hearing<'_> {
         let mut worst = self.1.lock();
         *worst = standing.max(worst.clone());
     }
+
+    async fn rule_out_gateway(&self, paths: &[&str]) {
+        for path in paths {
+            if self.get(path).await.is_err_and(|fault| fault.is_not_found()) {
+                *self.1.lock() = Standing::Unwell(format!("{path} answers 404, so this is no API server"));
+                return;
+            }
+        }
+    }
 }
 
 impl Ask for Hearing<'_> {
@@ -85,14 +94,10 @@ impl Inquirer {
             crds.insert(plural, crd.unwrap_or(Crd::Unknowable));
         }
         let hearing = Hearing(&self.witness, Standing::Well.into());
+        // Before and after, because a gateway keeps its connections when it finds a backend or loses one.
+        hearing.rule_out_gateway(&ALWAYS_SERVED[1..]).await;
         let listing = Listing::fetch(&hearing, &self.transport.skips, group, versions).await;
-        // Afterwards, because a gateway keeps its connections when it loses its backend.
-        for path in ALWAYS_SERVED {
-            if hearing.get(path).await.is_err_and(|fault| fault.is_not_found()) {
-                *hearing.1.lock() = Standing::Unwell(format!("{path} answers 404, so this is no API server"));
-                break;
-            }
-        }
+        hearing.rule_out_gateway(&ALWAYS_SERVED).await;
         Inquiry { asked, standing: hearing.1.into_inner(), listing, crds }
     }
 

@@ -182,7 +182,7 @@ impl Lane {
         (self.switching, self.lead, self.confirming) = (Fuse::terminated(), None, Fuse::terminated());
         if let Some(served) = target {
             let feed = Feed::new(self.registry.transport.clone(), self.query(&served));
-            let switch = Switch::new(feed, self.lead.insert(Arc::default()).clone());
+            let switch = Switch::new(feed, self.lead.insert(Arc::default()).clone(), self.store.clone());
             self.go_on_with(switch);
         }
     }
@@ -217,7 +217,7 @@ impl Lane {
     fn complete(&mut self, switch: Switch) -> Vec<Order> {
         self.switch_to(None);
         let (served, mut changes) = (switch.feed().query.served.clone(), Vec::new());
-        self.feed = Some(switch.swap_into(&self.store, &mut changes));
+        self.feed = Some(switch.swap_into(&mut changes));
         self.informer.indexing_due.notify_one();
         self.sink().tell(&mut changes);
         self.step(Input::Switched(served))

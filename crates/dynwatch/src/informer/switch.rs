@@ -39,11 +39,14 @@ pub(super) struct Switch {
     store: Store,
     lead: Arc<Lead>,
     reached: u64,
+    /// The lane's store, and how many writes it had taken when the list began.
+    target: Arc<Store>,
+    listed_after: u64,
 }
 
 impl Switch {
-    pub fn new(feed: Feed, lead: Arc<Lead>) -> Box<Self> {
-        Box::new(Self { feed, store: Store::default(), lead, reached: 0 })
+    pub fn new(feed: Feed, lead: Arc<Lead>, target: Arc<Store>) -> Box<Self> {
+        Box::new(Self { feed, store: Store::default(), lead, reached: 0, target, listed_after: 0 })
     }
 
     pub fn feed(&self) -> &Feed {
@@ -59,12 +62,15 @@ impl Switch {
                 lead if self.reached >= lead => return Ok(()),
                 _ => {}
             }
-            let (Self { feed, store, lead, reached }, mut changes, moved_on) =
+            let (Self { feed, store, lead, reached, target, listed_after }, mut changes, moved_on) =
                 (&mut *self, Vec::new(), Notify::new());
             let mut take = |delivery: Delivery<'_>| {
                 match &delivery {
                     // A list is consistent, so it holds all that was delivered before it began.
-                    Delivery::ListStarted => lead.0.store(0, Relaxed),
+                    Delivery::ListStarted => {
+                        lead.0.store(0, Relaxed);
+                        *listed_after = target.writes();
+                    }
                     Delivery::Page(_) => {}
                     Delivery::ListEnded(version) => *reached = version_number(version),
                     Delivery::Bookmark(version) => {
@@ -90,8 +96,8 @@ impl Switch {
     }
 
     /// Gives the feed, which goes on with its open watch.
-    pub fn swap_into(self, store: &Store, changes: &mut Vec<Difference>) -> Feed {
-        store.swap(self.store.delivered(), &self.reached.to_string(), changes);
+    pub fn swap_into(self, changes: &mut Vec<Difference>) -> Feed {
+        self.target.swap(self.store.delivered(), &self.reached.to_string(), self.listed_after, changes);
         self.feed
     }
 }

@@ -1,5 +1,7 @@
 //! The status that a pass has set and not yet written.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
@@ -11,6 +13,9 @@ pub(crate) const CONDITIONS: &str = "conditions";
 pub(crate) struct Draft {
     pub fields: Option<Map<String, Value>>,
     pub conditions: Vec<Value>,
+    /// The paths of the fields that someone else has changed since the pass. That may be another replica, which has our
+    /// field manager, so an apply that only left them out would erase them.
+    yielded: BTreeSet<Vec<String>>,
 }
 
 pub(crate) fn conditions(status: &Value) -> &[Value] {
@@ -32,23 +37,42 @@ pub(crate) fn fields(status: &Value) -> Map<String, Value> {
         .collect()
 }
 
-/// Takes out of `ours` what someone else has changed: what is `now` neither as in one of the `known` states, nor as we
-/// want it. True if there was any.
-fn yield_fields(ours: &mut Map<String, Value>, known: &[&Value], now: &Value) -> bool {
-    let mut has_yielded = false;
-    ours.retain(|name, field| {
-        let (known, now) = (Vec::from_iter(known.iter().map(|state| &state[name])), &now[name]);
-        match field {
-            _ if known.contains(&now) || field == now => {}
-            Value::Object(fields) if now.is_object() => has_yielded |= yield_fields(fields, &known, now),
+/// Finds the fields that someone else has changed: those that are `now` neither as in one of the `known` states, nor as
+/// we want them. They leave `ours`, and their paths go to `yielded`. True if `ours` had any.
+fn yield_fields(
+    ours: &mut Map<String, Value>,
+    (known, now): (&[&Value], &Value),
+    path: &[String],
+    yielded: &mut BTreeSet<Vec<String>>,
+) -> bool {
+    let stored = now.as_object().into_iter().flat_map(Map::keys);
+    let names = BTreeSet::from_iter(ours.keys().chain(stored).cloned());
+    let mut had_any = false;
+    for name in names.into_iter().filter(|name| !path.is_empty() || name != CONDITIONS) {
+        let (known, now) = (Vec::from_iter(known.iter().map(|state| &state[&name])), &now[&name]);
+        let path = [path, std::slice::from_ref(&name)].concat();
+        match ours.get_mut(&name) {
+            field if known.contains(&now) || field.as_deref() == Some(now) => {}
+            Some(Value::Object(fields)) if now.is_object() => {
+                had_any |= yield_fields(fields, (&known, now), &path, yielded);
+            }
             _ => {
-                has_yielded = true;
-                return false;
+                had_any |= ours.remove(&name).is_some();
+                yielded.insert(path);
             }
         }
-        true
-    });
-    has_yielded
+    }
+    had_any
+}
+
+/// Copies the field at `path`, if `from` has it and `to` has the map that holds it.
+fn copy_field(from: &Value, to: &mut Map<String, Value>, path: &[String]) {
+    let Some((name, rest)) = path.split_first() else { return };
+    match (from.get(name), to.get_mut(name)) {
+        (Some(field), _) if rest.is_empty() => drop(to.insert(name.clone(), field.clone())),
+        (Some(from), Some(Value::Object(to))) => copy_field(from, to, rest),
+        _ => {}
+    }
 }
 
 impl Draft {
@@ -72,7 +96,9 @@ impl Draft {
 
     /// Takes in what a later pass has set.
     pub fn extend(&mut self, later: Self) {
-        self.fields = later.fields.or(self.fields.take());
+        if later.fields.is_some() {
+            (self.fields, self.yielded) = (later.fields, later.yielded);
+        }
         later.conditions.into_iter().for_each(|condition| self.set_condition(condition));
     }
 
@@ -93,7 +119,8 @@ impl Draft {
             let gist_in = |status: &Value| of_same_type(conditions(status), ours).map(gist);
             gist_in(now) == Some(gist(ours)) || known.iter().any(|status| gist_in(status) == gist_in(now))
         });
-        let yields_fields = self.fields.as_mut().is_some_and(|fields| yield_fields(fields, known, now));
+        let yields_fields = (self.fields.as_mut())
+            .is_some_and(|fields| yield_fields(fields, (known, now), &[], &mut self.yielded));
         yields_fields || self.conditions.len() < count
     }
 
@@ -127,6 +154,7 @@ impl Draft {
             self.conditions.iter().filter(|condition| of_same_type(conditions(stored), condition).is_none());
         let all: Vec<Value> = kept.chain(added.map(timed)).collect();
         let mut status = self.fields.clone().unwrap_or_else(|| fields(carried));
+        self.yielded.iter().for_each(|path| copy_field(carried, &mut status, path));
         status.extend((!all.is_empty()).then(|| (CONDITIONS.into(), all.into())));
         status.into()
     }

@@ -13,7 +13,7 @@ use super::{
     writer::OWNERSHIP_ANNOTATIONS,
 };
 use crate::{
-    State,
+    Error, State,
     memory::{FOREGROUND, ORPHAN},
     object::{Link, Record},
     values::error::Result,
@@ -45,6 +45,7 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
     }
 
     let (propagation, mut is_done) = (scope.memory.lock().propagation(scope.object()?), true);
+    let mut is_confirmed = false;
     for source in &scope.writer.owned {
         source.check_enumerated()?;
         for handle in source.members() {
@@ -56,6 +57,9 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
                     && (scope.writer.has_marked(child).is_none() || is_no_copy(scope, child))
             };
             for child in children.iter().filter(is_ours) {
+                if !child.is_deleting() && !std::mem::replace(&mut is_confirmed, true) {
+                    confirm_deletion(scope).await?;
+                }
                 match propagation {
                     _ if child.is_deleting() => {}
                     Some(ORPHAN) => disown(scope, &handle, child).await?,
@@ -73,6 +77,18 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
         }
     }
     if is_done { finalizer::set(scope, finalizer, false).await } else { Ok(()) }
+}
+
+/// A restore of etcd can take a deletion back, and the children's cache may have caught up before the owner's.
+async fn confirm_deletion(scope: &Scope) -> Result<()> {
+    let subject = scope.subject()?;
+    let place = Place::find(&subject.handle, subject.given.key())?;
+    match scope.requests().get_record(&place).await? {
+        Some(stored) if stored.uid() == subject.given.uid() && !stored.is_deleting() => {
+            Err(Error::conflict(place.doing("delete the children of")))
+        }
+        _ => Ok(()),
+    }
 }
 
 async fn disown(scope: &Scope, handle: &ErasedHandle, child: &Record) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::{
     informer::Event,
     object::Record,
     queue::Work,
-    server::{Delivery, Feed, Query, Selection},
+    server::{Delivery, Feed, Query, Report, Selection},
     values::selector::Fields,
     watch::ErasedHandle,
 };
@@ -49,6 +49,7 @@ pub(super) fn post(scope: &Scope, handle: &ErasedHandle, place: &Place, obstacle
             Selection { fields: Fields::named(obstacle.name()), metadata_only: true, ..Selection::default() };
         let query = Query { served: place.served.clone(), namespace: obstacle.namespace().into(), selection };
         let mut feed = Feed::new(writer.transport.clone(), query);
+        let skips = writer.tasks.skips.clone();
         let watching = async move {
             let _permit = permit;
             let mut take = |delivery: Delivery<'_>| match delivery {
@@ -57,9 +58,13 @@ pub(super) fn post(scope: &Scope, handle: &ErasedHandle, place: &Place, obstacle
                 Delivery::Deleted(_) => wake(),
                 _ => {}
             };
-            // A failure only leaves the owner to its backoff.
             loop {
-                feed.step(&mut take).await;
+                if let Report::Failed { fault, .. } = feed.step(&mut take).await {
+                    let line = || {
+                        format!("cannot look out for {obstacle}, so an owner waits out its backoff: {fault}")
+                    };
+                    skips.note(Skipped::Lookout, 1, line);
+                }
             }
         };
         Box::new(writer.tasks.spawn("a lookout", watching).drop_guard())

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
+
 use super::{Scope, request::Place};
 use crate::{
     Error, State,
@@ -82,10 +84,14 @@ async fn check_owner_is_current(scope: &Scope) -> Result<()> {
     let subject = scope.subject()?;
     let (owner, place) = (subject.latest.lock().await, Place::find(&subject.handle, subject.given.key())?);
     let stored = scope.requests().get_record(&place).await?;
+    // By content, since resourceVersions repeat after a restore of etcd. The pass may have been shown an unsent status.
+    let without_status = |object: &Record| {
+        let mut fields: Map<String, Value> = object.parse().unwrap_or_default();
+        fields.remove("status");
+        (object.resource_version().to_owned(), fields)
+    };
     stored
-        .filter(|stored| {
-            stored.resource_version() == owner.resource_version() && !scope.ledger.lock().is_outdated
-        })
+        .filter(|stored| without_status(stored) == without_status(&owner) && !scope.ledger.lock().is_outdated)
         .map(drop)
         .ok_or_else(|| Error::conflict(place.doing("prune the children of")))
 }

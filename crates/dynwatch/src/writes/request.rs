@@ -8,7 +8,7 @@ use std::sync::{
 use futures::future::OptionFuture;
 use kube::{
     api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions},
-    core::{Request, request},
+    core::{Request, SelectorExt, request},
 };
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -17,8 +17,9 @@ use super::Gate;
 use crate::{
     Error, Key, State,
     cache::Store,
+    informer::Informer,
     object::{Record, Scanner},
-    server::{Fault, Transport},
+    server::{Fault, Selection, Transport},
     values::{error::Result, served::Served},
     watch::ErasedHandle,
 };
@@ -32,6 +33,7 @@ pub(super) struct Place {
     pub store: Arc<Store>,
     pub terminating: bool,
     pub metadata_only: bool,
+    informer: Arc<Informer>,
 }
 
 impl Place {
@@ -47,6 +49,7 @@ impl Place {
             store: lane.store.clone(),
             terminating: lane.state() == State::Terminating,
             metadata_only: handle.informer().identity.selection.metadata_only,
+            informer: handle.informer().clone(),
         })
     }
 
@@ -78,7 +81,14 @@ impl Place {
 
     /// Takes in the answer to a write.
     pub fn wrote(&self, body: &[u8]) -> Result<Record> {
-        self.record(body).inspect(|record| self.store.wrote(record))
+        self.record(body).inspect(|record| self.show(record, body))
+    }
+
+    fn show(&self, record: &Record, body: &[u8]) {
+        let Selection { labels, fields, .. } = &self.informer.identity.selection;
+        let is_selected = (labels.selects_all() || labels.matches(&record.labels()))
+            && (fields.is_empty() || !self.json(body).is_ok_and(|json| fields.matches(&json) == Some(false)));
+        if is_selected { self.store.wrote(record) } else { self.store.wrote_unselected(record) }
     }
 
     fn request(&self) -> Request {
@@ -146,9 +156,20 @@ impl Requests<'_> {
         }
     }
 
-    /// As the cache would hold it.
+    /// As the cache would hold it. Another state of a cached object goes into the cache, or the next pass could be given
+    /// one that lacks what this read has found stored.
     pub(super) async fn get_record(&self, place: &Place) -> Result<Option<Record>> {
-        self.get(place).await?.map(|body| place.record(&body)).transpose()
+        let before = place.cached();
+        let Some(body) = self.get(place).await? else { return Ok(None) };
+        let record = place.record(&body)?;
+        match before.filter(|before| before.uid() == record.uid() && before.json() != record.json()) {
+            Some(before) if (1..=before.version_number()).contains(&record.version_number()) => {
+                place.store.contradicted(&before, &record);
+            }
+            Some(_) => place.show(&record, &body),
+            None => {}
+        }
+        Ok(Some(record))
     }
 
     /// With `managedFields`.

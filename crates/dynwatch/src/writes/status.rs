@@ -13,13 +13,14 @@ use serde_json::{Value, json};
 use super::{Scope, desired::json_object, loops, request::Place};
 use crate::{
     Condition, Error,
+    base::skips::Skipped,
     memory::{
         Draft, Fight, Receipt, SharedMemory,
         draft::{CONDITIONS, conditions, fields},
         status_of,
     },
     object::{
-        Record, hash,
+        Record, Scanner, hash,
         managed::{applied_by, extract, is_subset, rival},
     },
     values::error::Result,
@@ -59,6 +60,11 @@ pub fn set_fields(scope: &Scope, status: &impl Serialize) {
 }
 
 fn edit<T>(scope: &Scope, part: Result<T>, set: impl FnOnce(&mut Draft, T)) {
+    if matches!(scope.requests().check(), Err(Error::PassEnded)) {
+        let line =
+            || format!("dropping a status that {} has set after its pass had ended", scope.writer.mark);
+        return scope.writer.tasks.skips.note(Skipped::Status, 1, line);
+    }
     let mut ledger = scope.ledger.lock();
     match part {
         Ok(part) => set(&mut ledger.status, part),
@@ -81,7 +87,9 @@ pub fn with_unsent(memory: &SharedMemory, handle: &ErasedHandle, object: Record)
     let show = || {
         let mut shown: Value = object.parse().ok()?;
         shown["status"] = draft.shown_over(&shown["status"]);
-        Place::find(handle, object.key()).ok()?.record(shown.to_string().as_bytes()).ok()
+        // Not through a `Place`, which a watch that has just become forbidden would not give.
+        let metadata_only = handle.informer().identity.selection.metadata_only;
+        Scanner::new(handle.view().served()?, metadata_only).object(shown.to_string().as_bytes()).ok()
     };
     show().unwrap_or(object)
 }
