@@ -3,7 +3,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin webapp-operator
+RUN cargo build --release --locked -p dynwatch-examples --bin webapp-operator
 
 FROM debian:bookworm-slim
 COPY --from=build /src/target/release/webapp-operator /usr/local/bin/

@@ -1,0 +1,76 @@
+//! The kinds of the simulated cluster, and which children an App wants.
+
+use serde_json::{Value, json};
+
+use crate::model::{Key, text};
+
+pub const GROUP: &str = "sim.test";
+pub const APPS: &str = "apps";
+/// Most children are Parts.
+pub const PARTS: &str = "parts";
+/// One Spare stands in for an App's Parts while those are not installed, as an Ingress does for a Route.
+pub const SPARES: &str = "spares";
+/// Each plural with its kind.
+pub const KINDS: [(&str, &str); 3] = [(APPS, "App"), (PARTS, "Part"), (SPARES, "Spare")];
+/// The operator does not accept `v3`.
+pub const ACCEPTED: [&str; 2] = ["v2", "v1"];
+
+/// The Apps' namespace.
+pub const HOME: &str = "home";
+/// A child here cannot have a reference, so it names its owner in annotations.
+pub const AWAY: &str = "away";
+/// An operator with a selector watches the Apps that have this label, with the value `yes`.
+pub const MANAGED: &str = "managed";
+/// A label that changes without the generation.
+pub const POKE: &str = "poke";
+pub const OWNER_UID: &str = "dynwatch/owner-uid";
+
+pub struct Child {
+    pub key: Key,
+    pub spec: Value,
+    pub is_shared: bool,
+    /// Wanted only while Parts are not installed.
+    pub stands_in: bool,
+}
+
+pub fn crd(plural: &str, served: &[&str], default: Option<u64>) -> Value {
+    let kind = KINDS.iter().find(|kind| kind.0 == plural).map(|kind| kind.1);
+    let schema = json!({"openAPIV3Schema": {"properties": {"defaulted": {"default": default}}}});
+    let versions = ["v1", "v2", "v3"]
+        .map(|name| json!({"name": name, "served": served.contains(&name), "schema": schema}));
+    json!({
+        "metadata": {"name": format!("{plural}.{GROUP}")},
+        "spec": {"group": GROUP, "names": {"kind": kind, "plural": plural}, "versions": versions},
+    })
+}
+
+/// An App's spec has a number `n` that each edit raises, and a bit in `wants` for each child that it may have.
+pub fn children(app: &Value) -> Vec<Child> {
+    let (name, n) = (text(&app["metadata"]["name"]), app["spec"]["n"].as_u64().unwrap_or_default());
+    let wants = |bit: u8| app["spec"]["wants"].as_u64().unwrap_or_default() & (1 << bit) != 0;
+    let child = |plural, namespace, suffix: &str, spec| Child {
+        key: Key::new(plural, namespace, &format!("{name}-{suffix}")),
+        spec,
+        is_shared: false,
+        stands_in: false,
+    };
+    let (fixed, following) = (json!({"size": 1}), json!({"size": n}));
+    let sometimes_more = if n % 2 == 0 { json!({"size": 1, "extra": n}) } else { fixed.clone() };
+    let shared = Key::new(SPARES, HOME, "shared");
+    let all = [
+        (wants(0), child(PARTS, HOME, "fixed", fixed.clone())),
+        (wants(1), child(PARTS, HOME, "following", following.clone())),
+        (wants(2), child(PARTS, AWAY, "far", following)),
+        (wants(3), child(SPARES, HOME, "spare", sometimes_more)),
+        (wants(4), Child { key: shared, spec: fixed.clone(), is_shared: true, stands_in: false }),
+        (true, Child { stands_in: true, ..child(SPARES, HOME, "stand-in", fixed) }),
+    ];
+    all.into_iter().filter_map(|(is_wanted, child)| is_wanted.then_some(child)).collect()
+}
+
+/// The UID of the object that controls `child`, by reference or by annotation.
+pub fn controller_of(child: &Value) -> Option<&str> {
+    let references = crate::model::items(&child["metadata"]["ownerReferences"]);
+    let reference = references.iter().find(|reference| reference["controller"] == true);
+    reference.map_or(&child["metadata"]["annotations"][OWNER_UID], |reference| &reference["uid"]).as_str()
+}

@@ -1,0 +1,19 @@
+//! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
+//! `settled` judges the state that things come to once every fault is healed.
+
+mod history;
+mod running;
+mod settled;
+
+pub use history::History;
+pub use running::Seen;
+
+/// The documented limits of the promises. A case that one covers is counted under its text, and is no failure.
+mod limits {
+    pub const READYZ_IS_LATE: &str = "limit (availability.md): without rights on CRDs, a server that seems well but is behind makes a kind without objects absent";
+    pub const SERVES_NO_VERSION: &str =
+        "limit (availability.md): without rights on CRDs, a CRD that serves no version looks removed";
+    pub const SCHEMA_SLIPS_BY: &str =
+        "limit (availability.md): a change of schema can slip between a list and the next watch";
+    pub const LEASE_IS_RESTORED: &str = "limit (operations.md): a restore of etcd takes the Lease back too";
+}

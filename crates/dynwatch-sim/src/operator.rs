@@ -1,0 +1,141 @@
+//! The operator under test, as an object controller or as a world. It tells the checks what it sees.
+//!
+//! It gives each App an ID once, as if it made something in a cloud, applies the App's children, and prunes the rest.
+
+use std::{sync::Arc, time::Duration};
+
+use dynwatch::{
+    Action, ChangeType, Context, Controller, Failure, Manager, Partial, Reconciler, World, WorldController,
+    WorldReconciler,
+};
+use kube::core::DynamicObject;
+use serde_json::{Value, json};
+
+use crate::{
+    apps::{APPS, PARTS, SPARES, children},
+    replica::Watches,
+    setup::Setup,
+    state::Shared,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(45);
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(30));
+/// The one key of a world controller.
+pub const WORLD: &str = "the world";
+
+type Cx = Context<DynamicObject>;
+
+pub struct Operator {
+    pub shared: Shared,
+    pub replica: usize,
+    pub watches: Watches,
+}
+
+/// A hook is running for this key.
+struct Running<'a>(&'a Operator, String);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.shared.lock().hook_ends(self.0.replica, &self.1);
+    }
+}
+
+impl Operator {
+    pub fn add_to(self, manager: &Manager, setup: Setup) -> Result<(), dynwatch::Error> {
+        let [apps, parts, spares] = [APPS, PARTS, SPARES].map(|plural| &self.watches[plural]);
+        if setup.is_world {
+            let controller = WorldController::new("apps").reports_on(apps).owns(parts).owns(spares);
+            return manager
+                .add_world(controller.timeout(TIMEOUT).backoff(BACKOFF.0, BACKOFF.1), self)
+                .map(drop);
+        }
+        let mut controller = Controller::new("apps", apps).owns(parts).owns(spares);
+        if setup.has_cleanup {
+            controller = controller.finalizer("sim.test/cleanup");
+        }
+        manager.add(controller.timeout(TIMEOUT).backoff(BACKOFF.0, BACKOFF.1), self).map(drop)
+    }
+
+    fn enter(&self, hook: &'static str, key: &str) -> Running<'_> {
+        self.shared.lock().hook_begins(self.replica, hook, key);
+        Running(self, key.into())
+    }
+
+    /// Takes any time from none to more than the time-out, and now and then fails.
+    async fn work(&self) -> Result<(), Failure> {
+        let (longest, fails) = {
+            let state = &mut *self.shared.lock();
+            let (is_rough, roll) = (!state.is_healed, state.rng.u8(..100));
+            let longest = match roll {
+                _ if is_rough && roll < state.setup.slow_passes => {
+                    [2000, 2000, 8000, 60_000][state.rng.usize(..4)]
+                }
+                ..70 => 0,
+                _ => 40,
+            };
+            (longest, is_rough && state.rng.u8(..100) == 0)
+        };
+        if longest > 0 {
+            self.shared.pause(1..longest).await;
+        }
+        if fails { Err("the cloud is down".into()) } else { Ok(()) }
+    }
+
+    async fn converge(&self, app: &Value, cx: &Cx) -> Result<(), Failure> {
+        let id = self.shared.lock().reconciles(self.replica, app);
+        cx.set_status(json!({"id": id, "seen": app["spec"]["n"]}));
+        self.work().await?;
+        let has_parts = cx.needs(&self.watches[PARTS])?.is_some();
+        let has_spares = cx.needs(&self.watches[SPARES])?.is_some();
+        cx.set_condition(cx.dependencies_condition());
+        for child in children(app) {
+            let is_installed = if child.key.plural == PARTS { has_parts } else { has_spares };
+            if is_installed && !(child.stands_in && has_parts) {
+                let metadata = json!({"namespace": child.key.namespace, "name": child.key.name});
+                let body = Partial::new(json!({"metadata": metadata, "spec": child.spec}));
+                let apply = cx.apply(&self.watches[child.key.plural.as_str()], body);
+                if child.is_shared { apply.shared() } else { apply }.await?;
+            }
+        }
+        self.work().await
+    }
+}
+
+impl Reconciler<DynamicObject> for Operator {
+    async fn reconcile(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
+        let _running = self.enter("reconcile", cx.key().name());
+        self.converge(&json!(*app), &cx).await?;
+        Ok(Action::done().prune())
+    }
+
+    async fn cleanup(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
+        let _running = self.enter("cleanup", cx.key().name());
+        self.shared.lock().check_cleanup(self.replica, &json!(*app));
+        self.work().await?;
+        Ok(Action::done())
+    }
+
+    async fn deleted(&self, cx: Cx) -> Result<Action, Failure> {
+        let _running = self.enter("deleted", cx.key().name());
+        self.shared.lock().check_deleted(self.replica, cx.key().name());
+        self.work().await?;
+        Ok(Action::done())
+    }
+}
+
+impl WorldReconciler for Operator {
+    async fn reconcile(&self, world: World) -> Result<(), Failure> {
+        let (_running, apps) = (self.enter("reconcile", WORLD), &self.watches[APPS]);
+        let deletions = world.changes().iter().filter(|change| change.type_() == ChangeType::Deleted);
+        for key in deletions.filter(|change| change.is_of(apps)).filter_map(|change| change.key()) {
+            self.shared.lock().check_deleted(self.replica, key.name());
+        }
+        let converge = async |app: dynwatch::Entry<DynamicObject>| {
+            self.converge(&app.parse()?, &world.context(&app)?).await?;
+            world.prune(&self.watches[PARTS], &app)?;
+            Ok(world.prune(&self.watches[SPARES], &app)?)
+        };
+        let apps = world.entries(apps)?.into_iter().filter(|app| !app.is_deleting());
+        futures::future::join_all(apps.map(converge)).await.into_iter().collect()
+    }
+}

@@ -1,0 +1,36 @@
+//! What stays the same through an episode. It is drawn anew for each, so that rare mixes get their turn.
+
+use fastrand::Rng;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// Two share a Lease. One runs without.
+    pub replicas: usize,
+    pub is_world: bool,
+    pub has_selector: bool,
+    pub has_cleanup: bool,
+    pub watches_crds: bool,
+    pub apps: u8,
+    pub longest_page: Option<usize>,
+    /// Of a hundred waits inside a pass, how many take seconds.
+    pub slow_passes: u8,
+    /// Of a hundred pauses between steps, how many take seconds.
+    pub long_pauses: u8,
+}
+
+impl Setup {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let is_world = rng.u8(..4) == 0;
+        Self {
+            replicas: if rng.u8(..3) == 0 { 2 } else { 1 },
+            is_world,
+            has_selector: rng.u8(..3) == 0,
+            has_cleanup: !is_world && rng.bool(),
+            watches_crds: rng.u8(..5) > 0,
+            apps: rng.u8(1..=4),
+            longest_page: rng.bool().then(|| rng.usize(1..5)),
+            slow_passes: [0, 3, 20][rng.usize(..3)],
+            long_pauses: [2, 10, 30][rng.usize(..3)],
+        }
+    }
+}
