@@ -18,6 +18,7 @@ mod pruning;
 mod reads;
 
 mod control_plane;
+mod explore;
 mod fields;
 mod limits;
 mod long_lists;

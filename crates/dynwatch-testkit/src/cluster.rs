@@ -64,7 +64,7 @@ pub enum Stop {
 /// [`ApiServer`](crate::ApiServer) or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any
 /// way. A cluster is tied to no tokio runtime, so tests can share one in a `static`.
 #[derive(Clone)]
-pub struct Cluster(Arc<Servers>);
+pub struct Cluster(Arc<Servers>, Option<Arc<Config>>);
 
 struct Servers {
     janitor: Mutex<Janitor>,
@@ -153,17 +153,20 @@ impl Cluster {
         admin.auth_info.token = Some(token.into());
         let certificate = janitor.folder().join("tls.crt");
         let janitor = Mutex::new(janitor);
-        Ok(Self(Arc::new(Servers {
-            janitor,
-            assets,
-            etcd_port: etcd,
-            etcd_args: words(&etcd_args),
-            api_server_args,
-            first: Instance::new(admin, port, etcd)?,
-            further: Mutex::default(),
-            certificate,
-            kubeconfigs: AtomicU32::new(0),
-        })))
+        Ok(Self(
+            Arc::new(Servers {
+                janitor,
+                assets,
+                etcd_port: etcd,
+                etcd_args: words(&etcd_args),
+                api_server_args,
+                first: Instance::new(admin, port, etcd)?,
+                further: Mutex::default(),
+                certificate,
+                kubeconfigs: AtomicU32::new(0),
+            }),
+            None,
+        ))
     }
 
     pub(crate) fn janitor(&self) -> MutexGuard<'_, Janitor> {
@@ -193,7 +196,12 @@ impl Cluster {
 
     /// Connection settings with every right.
     pub fn config(&self) -> Config {
-        self.0.first.config.clone()
+        self.1.as_deref().unwrap_or(&self.0.first.config).clone()
+    }
+
+    /// The same cluster, reached through a proxy.
+    pub(crate) fn through(&self, proxy: Config) -> Self {
+        Self(self.0.clone(), Some(proxy.into()))
     }
 
     /// A new client with every right.

@@ -88,10 +88,13 @@ impl Cluster {
     /// # Errors
     /// As [`Self::apply`], and [`Error::TimedOut`] if the CRD is not served.
     pub async fn install(&self, crd: &impl Serialize) -> Result<()> {
-        let crd = self.apply(crd).await?;
+        self.until_served(&self.apply(crd).await?).await
+    }
+
+    pub(crate) async fn until_served(&self, crd: &Value) -> Result<()> {
         let client = self.impatient_client()?;
         let plural = &crd["spec"]["names"]["plural"];
-        for path in served_paths(&crd) {
+        for path in served_paths(crd) {
             eventually(&format!("{plural} to be served at {path}"), || async {
                 let Ok(body) = get_text(&client, &path).await else { return false };
                 let list: Value = serde_json::from_str(&body).unwrap_or_default();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt, future::BoxFuture};
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
 use kube::{Client, Config};
@@ -132,6 +132,9 @@ struct Shared {
 }
 
 type State = Arc<Mutex<Shared>>;
+/// Takes a request that no fault has answered to the server.
+type Forward =
+    Arc<dyn Fn(Client, http::Request<Bytes>) -> BoxFuture<'static, io::Result<Response<Body>>> + Send + Sync>;
 
 /// A plain-HTTP proxy on loopback. It passes on each caller's own credentials, and stops when dropped.
 ///
@@ -163,7 +166,11 @@ impl Proxy {
     /// # Errors
     /// [`Error::Setup`](crate::Error::Setup) if it cannot listen; [`Error::Api`](crate::Error::Api) if kube
     /// cannot use `config`.
-    pub async fn start(mut config: Config) -> Result<Self> {
+    pub async fn start(config: Config) -> Result<Self> {
+        Self::start_with(config, Arc::new(|client, request| relay::pass_on(client, request).boxed())).await
+    }
+
+    pub(crate) async fn start_with(mut config: Config, forward: Forward) -> Result<Self> {
         let mut anonymous = config.clone();
         anonymous.auth_info = Default::default();
         relay::upstream(anonymous.clone())?;
@@ -178,7 +185,7 @@ impl Proxy {
             while let Ok((stream, _)) = listener.accept().await
                 && let Ok(client) = relay::upstream(anonymous.clone())
             {
-                let serving = connection(stream, client, shared.clone());
+                let serving = connection(stream, client, forward.clone(), shared.clone());
                 tokio::spawn(stopped.clone().run_until_cancelled_owned(serving));
             }
         }));
@@ -226,14 +233,14 @@ impl Proxy {
     }
 }
 
-async fn connection(mut stream: TcpStream, client: Client, state: State) {
+async fn connection(mut stream: TcpStream, client: Client, forward: Forward, state: State) {
     let (cut, silence, _alive) = {
         let state = state.lock();
         (state.cut.clone(), state.silence.clone(), state.alive.clone())
     };
     let _ = stream.set_nodelay(true);
     let serving = async {
-        let relaying = relay::serve(&mut stream, |request| handle(request, &client, &state));
+        let relaying = relay::serve(&mut stream, |request| handle(request, &client, &forward, &state));
         if silence.run_until_cancelled(relaying).await.is_none() {
             let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
         }
@@ -248,7 +255,12 @@ fn effect_on(request: &Request, state: &State) -> Option<(Effect, CancellationTo
     Some((rule.effect.clone(), rule.lifted.clone()))
 }
 
-async fn handle(request: http::Request<Bytes>, client: &Client, state: &State) -> io::Result<Response<Body>> {
+async fn handle(
+    request: http::Request<Bytes>,
+    client: &Client,
+    forward: &Forward,
+    state: &State,
+) -> io::Result<Response<Body>> {
     let open = Arc::new(());
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let seen = Request { method, uri, received: Instant::now(), open: Arc::downgrade(&open) };
@@ -263,7 +275,7 @@ async fn handle(request: http::Request<Bytes>, client: &Client, state: &State) -
         Some((Effect::Delay(_), _)) | None => {}
     }
     let state = state.clone();
-    Ok(relay::forward(client, request).await?.map(|body| {
+    Ok(forward(client.clone(), request).await?.map(|body| {
         relay::streamed(body.into_data_stream().then(move |chunk| {
             let (effect, _open) = (effect_on(&seen, &state), &open);
             async move {
@@ -274,7 +286,7 @@ async fn handle(request: http::Request<Bytes>, client: &Client, state: &State) -
                     }
                     Some((Effect::Answer { .. }, _)) | None => {}
                 }
-                chunk.map_err(io::Error::other)
+                chunk
             }
         }))
     }))

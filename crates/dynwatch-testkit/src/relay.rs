@@ -52,6 +52,11 @@ pub(crate) async fn forward(
     Ok(response)
 }
 
+/// [`forward`], with a body that can be served.
+pub(crate) async fn pass_on(client: Client, request: Request<Bytes>) -> io::Result<Response<Body>> {
+    Ok(forward(&client, request).await?.map(|body| body.map_err(io::Error::other).boxed_unsync()))
+}
+
 /// Serves one connection. A handler's error drops the connection, as a dead server would.
 pub(crate) async fn serve<F: Future<Output = io::Result<Response<Body>>>>(
     connection: impl AsyncRead + AsyncWrite + Unpin,

@@ -1,0 +1,209 @@
+//! What a run has done and left, and how that differs from the clean runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::Value;
+
+use super::{plan::Write, target::Id};
+
+/// The label that an unrelated edit adds.
+pub(super) const EDIT_LABEL: &str = "testkit.dynwatch/edited";
+/// These follow how many writes it took, not where they led. Operators copy them, so they go at any depth.
+const BOOKKEEPING: [&str; 5] =
+    ["resourceVersion", "managedFields", "generation", "observedGeneration", EDIT_LABEL];
+/// Stands for a name that is new in each run.
+const ANY_NAME: &str = "*";
+const LONGEST_VALUE: usize = 200;
+
+/// An object's values as JSON, by paths such as `spec.ports[http].port`.
+pub(super) type Fields = BTreeMap<String, String>;
+pub(super) type Objects = BTreeMap<Id, Fields>;
+
+pub(super) fn fields(object: &Value) -> Fields {
+    fn add(path: String, value: &Value, all: &mut Fields) {
+        match value {
+            Value::Object(fields) => {
+                for (name, field) in fields.iter().filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str())) {
+                    add(if path.is_empty() { name.clone() } else { format!("{path}.{name}") }, field, all);
+                }
+            }
+            Value::Array(items) => {
+                // Conditions and the like come in any order.
+                let keys =
+                    |key: &str| items.iter().map(|item| item[key].as_str()).collect::<Option<BTreeSet<_>>>();
+                let key = ["type", "name"]
+                    .into_iter()
+                    .find(|key| keys(key).is_some_and(|keys| keys.len() == items.len()));
+                for (position, item) in items.iter().enumerate() {
+                    let step =
+                        key.and_then(|key| item[key].as_str()).map_or(position.to_string(), String::from);
+                    add(format!("{path}[{step}]"), item, all);
+                }
+            }
+            Value::String(text) if text.parse::<Timestamp>().is_ok() => _ = all.insert(path, "a time".into()),
+            _ => _ = all.insert(path, value.to_string()),
+        }
+    }
+    let mut all = Fields::new();
+    add(String::new(), object, &mut all);
+    all
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Recording {
+    pub writes: Vec<Write>,
+    pub deletions: Vec<Id>,
+    /// By object, UID and field, each value that a write has left.
+    pub values: BTreeMap<(Id, String, String), BTreeSet<String>>,
+    /// By step, the resources whose watches had events.
+    pub events: BTreeSet<(usize, String)>,
+    /// By step, the optional CRDs that were there at its end.
+    pub installed: BTreeSet<(usize, String)>,
+    /// The objects at the end of each step.
+    pub states: Vec<Objects>,
+}
+
+impl Recording {
+    fn named(&self) -> BTreeSet<&Id> {
+        let written = self.writes.iter().map(|write| &write.id);
+        written
+            .chain(self.values.keys().map(|(id, ..)| id))
+            .chain(self.states.iter().flat_map(Objects::keys))
+            .collect()
+    }
+
+    /// The most values that a field has had in one life of its object.
+    fn value_counts(&self) -> BTreeMap<(&Id, &String), usize> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for ((id, _, path), values) in &self.values {
+            let count = counts.entry((id, path)).or_default();
+            *count = values.len().max(*count);
+        }
+        counts
+    }
+}
+
+/// Tells the names that the clean runs share from generated ones.
+#[derive(Clone, Default)]
+pub(super) struct Names {
+    stable: BTreeSet<Id>,
+    /// The resources that have objects with other names.
+    generated: BTreeSet<String>,
+}
+
+impl Names {
+    fn of(&self, id: &Id) -> Id {
+        let is_generated = self.generated.contains(&id.resource) && !self.stable.contains(id);
+        if is_generated { Id { name: ANY_NAME.into(), ..id.clone() } } else { id.clone() }
+    }
+
+    pub fn of_write(&self, write: &Write) -> Write {
+        Write { id: self.of(&write.id), ..write.clone() }
+    }
+
+    fn count<'a>(&self, ids: impl IntoIterator<Item = &'a Id>) -> BTreeMap<Id, usize> {
+        let mut counts = BTreeMap::new();
+        ids.into_iter().for_each(|id| *counts.entry(self.of(id)).or_default() += 1);
+        counts
+    }
+}
+
+/// What the two clean runs agree on.
+pub(super) struct Reference {
+    pub names: Names,
+    clean: [Recording; 2],
+    ignored: Vec<String>,
+}
+
+fn shown(id: &Id, path: &str, value: Option<&String>) -> String {
+    match value {
+        None => "missing".into(),
+        Some(_) if id.resource == "secrets" && !path.starts_with("metadata.") => "a secret value".into(),
+        Some(value) if value.len() > LONGEST_VALUE => {
+            format!("{}…", &value[..value.floor_char_boundary(LONGEST_VALUE)])
+        }
+        Some(value) => value.clone(),
+    }
+}
+
+impl Reference {
+    pub fn new(clean: &[Recording; 2], ignored: Vec<String>) -> Self {
+        let [first, second] = clean.each_ref().map(Recording::named);
+        let names = Names {
+            stable: first.intersection(&second).copied().cloned().collect(),
+            generated: first.symmetric_difference(&second).map(|id| id.resource.clone()).collect(),
+        };
+        Self { names, clean: clean.clone(), ignored }
+    }
+
+    fn is_ignored(&self, path: &str) -> bool {
+        let is_below = |rest: &str| rest.is_empty() || rest.starts_with(['.', '[']);
+        self.ignored.iter().any(|field| path.strip_prefix(field.as_str()).is_some_and(is_below))
+    }
+
+    /// How the objects differ from those at the end of a step, which is counted from 1.
+    pub fn compare_objects(&self, step: usize, objects: &Objects) -> Vec<String> {
+        let [first, second] = self.clean.each_ref().map(|run| &run.states[step - 1]);
+        let [found, counts, again] = [objects, first, second].map(|objects| self.names.count(objects.keys()));
+        let mut lines = Vec::new();
+        for id in BTreeSet::from_iter(found.keys().chain(counts.keys())) {
+            let [found, count, again] =
+                [&found, &counts, &again].map(|counts| counts.get(id).copied().unwrap_or(0));
+            match found {
+                _ if (count.min(again)..=count.max(again)).contains(&found) => {}
+                _ if id.name == ANY_NAME => {
+                    lines.push(format!("{id}: there are {found}, and {count} in a clean run"))
+                }
+                0 => lines.push(format!("{id}: is missing")),
+                _ => lines.push(format!("{id}: exists, but not in a clean run")),
+            }
+        }
+        for (id, found) in objects {
+            let Some((first, second)) = first.get(id).zip(second.get(id)) else { continue };
+            for path in BTreeSet::from_iter(found.keys().chain(first.keys())) {
+                let [found, clean, again] = [found, first, second].map(|fields| fields.get(path));
+                // Of a field that differs between the clean runs, only its presence can be compared.
+                let is_masked =
+                    clean != again && [clean, again].iter().any(|clean| clean.is_some() == found.is_some());
+                if found != clean && !is_masked && !self.is_ignored(path) {
+                    let [found, clean] = [found, clean].map(|value| shown(id, path, value));
+                    lines.push(format!("{id}: {path} is {found}, and {clean} in a clean run"));
+                }
+            }
+        }
+        lines
+    }
+
+    /// What a run has done on its way that no later write can make good.
+    pub fn compare_histories(&self, run: &Recording) -> Vec<String> {
+        let ([first, second], mut lines) = (&self.clean, Vec::new());
+        let deletions = [first, second].map(|clean| self.names.count(&clean.deletions));
+        for (id, count) in self.names.count(&run.deletions) {
+            match deletions.iter().filter_map(|counts| counts.get(&id)).max() {
+                None => lines.push(format!("{id}: was deleted, but not in a clean run")),
+                Some(clean) if count > *clean => {
+                    lines.push(format!("{id}: was deleted {count} times, and {clean} in a clean run"));
+                }
+                Some(_) => {}
+            }
+        }
+
+        let is_generated = |id: &Id, path: &String| {
+            let mut states = first.states.iter().zip(&second.states);
+            states.any(|(first, second)| {
+                let [first, second] = [first, second].map(|objects| objects.get(id)?.get(path));
+                first.zip(second).is_some_and(|(first, second)| first != second)
+            })
+        };
+        let clean_counts = [first, second].map(Recording::value_counts);
+        for ((id, path), count) in run.value_counts() {
+            let clean =
+                clean_counts.iter().filter_map(|counts| counts.get(&(id, path))).max().copied().unwrap_or(1);
+            if count > clean && is_generated(id, path) && !self.is_ignored(path) {
+                lines.push(format!("{id}: {path} was given {count} values, and {clean} in a clean run"));
+            }
+        }
+        lines
+    }
+}

@@ -1,0 +1,96 @@
+//! The faults to try, which follow from what the clean runs did.
+
+use std::{collections::BTreeMap, fmt};
+
+use http::Method;
+use serde_json::Value;
+
+use super::{
+    outcome::{Recording, Reference},
+    target::Id,
+};
+use crate::{Error, Result, manifest::text};
+
+/// What a write of the operator is known by in every run. Its position is not enough, as passes run side by side.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Write {
+    pub method: Method,
+    pub id: Id,
+    pub subresource: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mishap {
+    Crash,
+    LostAnswer,
+    Edit,
+}
+
+/// Steps and writes are counted from 1.
+#[derive(Clone, Debug)]
+pub(super) enum Plan {
+    AtWrite { mishap: Mishap, write: Write, occurrence: usize },
+    HoldWatch { resource: String, step: usize },
+    Reinstall { crd: String, step: usize },
+}
+
+impl Plan {
+    /// Only what has happened in both clean runs can be counted on to happen again.
+    pub fn all(
+        [first, second]: &[Recording; 2],
+        reference: &Reference,
+        optional: &[Value],
+    ) -> Result<Vec<Self>> {
+        let [writes, again] = [first, second]
+            .map(|run| Vec::from_iter(run.writes.iter().map(|write| reference.names.of_write(write))));
+        if writes.is_empty() {
+            let hint = "check its rights, and that `quiet` is longer than its pauses";
+            return Err(Error::Setup(format!(
+                "cannot explore: the operator wrote nothing in a clean run; {hint}"
+            )));
+        }
+        let (mut plans, mut counts) = (Vec::new(), BTreeMap::new());
+        for write in &writes {
+            let occurrence = *counts.entry(write).and_modify(|count| *count += 1).or_insert(1);
+            if again.iter().filter(|other| *other == write).count() >= occurrence {
+                let mishaps = [Mishap::Crash, Mishap::LostAnswer, Mishap::Edit];
+                plans.extend(mishaps.map(|mishap| Self::AtWrite {
+                    mishap,
+                    write: write.clone(),
+                    occurrence,
+                }));
+            }
+        }
+        for (step, resource) in first.events.intersection(&second.events).cloned() {
+            plans.push(Self::HoldWatch { resource, step });
+        }
+        for crd in optional.iter().map(|crd| text(&crd["metadata"]["name"])) {
+            let (before, steps) = (plans.len(), first.installed.iter().filter(|(_, name)| name == crd));
+            plans.extend(steps.map(|(step, _)| Self::Reinstall { crd: crd.into(), step: *step }));
+            if plans.len() == before {
+                return Err(Error::Setup(format!(
+                    "cannot explore: the optional CRD {crd:?} is never installed"
+                )));
+            }
+        }
+        Ok(plans)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AtWrite { mishap, write: Write { method, id, subresource }, occurrence } => {
+                let mishap = match mishap {
+                    Mishap::Crash => "crash after",
+                    Mishap::LostAnswer => "lose the answer to",
+                    Mishap::Edit => "edit before",
+                };
+                let slash = if subresource.is_empty() { "" } else { "/" };
+                write!(f, "{mishap} {method} {id}{slash}{subresource} (#{occurrence})")
+            }
+            Self::HoldWatch { resource, step } => write!(f, "hold the watch of {resource} (step {step})"),
+            Self::Reinstall { crd, step } => write!(f, "remove and install {crd} (step {step})"),
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! Plays the scenario once, with one fault or with none.
+
+use std::{sync::Arc, time::Duration};
+
+use http::Method;
+use kube::Client;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Exploration,
+    outcome::{Objects, Recording, Reference, fields},
+    plan::Plan,
+    tap::{Caller, Tap, Trap},
+    target::{LEASES, Target},
+    undo::{Touched, call, remove, undo},
+};
+use crate::{Cluster, Error, Fault, Proxy, Result, manifest::text, relay, within};
+
+const CRD_PATH: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
+const BETWEEN_RESTARTS: Duration = Duration::from_millis(100);
+/// How long the operator may stay busy, beyond the silence that is waited for.
+const LONGEST_ACTIVITY: Duration = Duration::from_secs(60);
+
+/// The runs share their connections to the server, since TLS handshakes are slow in a debug build.
+pub(super) struct Clients {
+    admin: Client,
+    /// It has no credentials, since each request of the operator brings its own.
+    operators: Client,
+}
+
+impl Clients {
+    pub fn new(options: &Exploration<'_>) -> Result<Self> {
+        let mut anonymous = options.config.clone();
+        anonymous.auth_info = Default::default();
+        Ok(Self { admin: options.cluster.client()?, operators: relay::upstream(anonymous)? })
+    }
+}
+
+pub(super) struct Run<'a, 'b> {
+    options: &'a Exploration<'b>,
+    tap: Arc<Tap>,
+    operators_proxy: Proxy,
+    /// The cluster as the steps get it.
+    scenarios_view: Cluster,
+    _scenarios_proxy: Proxy,
+}
+
+impl<'a, 'b> Run<'a, 'b> {
+    async fn new(options: &'a Exploration<'b>, clients: &Clients, trap: Option<Trap>) -> Result<Self> {
+        let tap = Tap::new(clients.admin.clone(), trap);
+        let operators_proxy =
+            tap.proxy(options.config.clone(), clients.operators.clone(), Caller::Operator).await?;
+        let scenarios_proxy =
+            tap.proxy(options.cluster.config(), clients.admin.clone(), Caller::Scenario).await?;
+        let scenarios_view = options.cluster.through(scenarios_proxy.config());
+        Ok(Self { options, tap, operators_proxy, scenarios_view, _scenarios_proxy: scenarios_proxy })
+    }
+
+    pub async fn clean(
+        options: &'a Exploration<'b>,
+        clients: &Clients,
+        optional: &[Value],
+    ) -> Result<Recording> {
+        let run = Self::new(options, clients, None).await?;
+        run.with_operator(false, run.record(optional)).await?;
+        Ok(std::mem::take(&mut run.tap.log.lock().recording))
+    }
+
+    /// Gives whether the fault has struck, and the differences.
+    pub async fn with_fault(
+        options: &'a Exploration<'b>,
+        clients: &Clients,
+        plan: &Plan,
+        reference: &Reference,
+    ) -> Result<(bool, Vec<String>)> {
+        let trap = match plan.clone() {
+            Plan::AtWrite { mishap, write, occurrence } => {
+                Some(Trap { mishap, write, left: occurrence, names: reference.names.clone() })
+            }
+            Plan::HoldWatch { .. } | Plan::Reinstall { .. } => None,
+        };
+        let run = Self::new(options, clients, trap).await?;
+        let compare =
+            async { Ok(run.compare(plan, reference).await.unwrap_or_else(|error| vec![error.to_string()])) };
+        let differences = run.with_operator(true, compare).await?;
+        Ok((run.tap.log.lock().has_struck, differences))
+    }
+
+    /// Keeps the operator running during `play`, and then undoes all writes.
+    async fn with_operator<T>(&self, may_exit: bool, play: impl Future<Output = Result<T>>) -> Result<T> {
+        let is_over = CancellationToken::new();
+        let playing = async { (is_over.run_until_cancelled(play).await, is_over.cancel()).0 };
+        let supervising = async { (self.supervise(may_exit, &is_over).await, is_over.cancel()).0 };
+        let (played, supervised) = tokio::join!(playing, supervising);
+        let touched = {
+            let log = &mut *self.tap.log.lock();
+            let bystanders =
+                log.bystanders.drain(..).filter(|other| !log.touched.contains_key(&other.target.id));
+            bystanders.chain(log.touched.values().cloned()).collect()
+        };
+        let undone = undo(&self.options.cluster, &self.tap.admin, touched).await;
+        let played =
+            supervised.and(played.unwrap_or_else(|| Err(Error::Setup("the operator has ended".into()))))?;
+        undone.map(|()| played)
+    }
+
+    async fn supervise(&self, may_exit: bool, is_over: &CancellationToken) -> Result<()> {
+        loop {
+            {
+                let mut log = self.tap.log.lock();
+                (log.is_dead, log.last_activity) = (false, None);
+            }
+            let mut process = self.options.operator.start(self.operators_proxy.config());
+            let exit = tokio::select! {
+                how = process.ended() => Some(how),
+                _ = is_over.run_until_cancelled(self.tap.crashed.notified()) => None,
+            };
+            self.tap.log.lock().is_dead = true;
+            match exit {
+                None => process.kill().await,
+                Some(_) => tokio::time::sleep(BETWEEN_RESTARTS).await,
+            }
+            self.operators_proxy.cut();
+            self.tap.writes.close();
+            self.tap.writes.wait().await;
+            if let Some(how) = exit.filter(|_| !may_exit) {
+                return Err(Error::Setup(format!("the operator has ended in a clean run, with {how}")));
+            }
+            if is_over.is_cancelled() {
+                return Ok(());
+            }
+            // Or the next start would wait until its own Lease has expired.
+            for Touched { target, .. } in self.touched(|touched| touched.target.id.resource == LEASES) {
+                remove(&self.options.cluster, &self.tap.admin, &target).await?;
+            }
+        }
+    }
+
+    fn touched(&self, is_meant: impl Fn(&Touched) -> bool) -> Vec<Touched> {
+        self.tap.log.lock().touched.values().filter(|touched| is_meant(touched)).cloned().collect()
+    }
+
+    async fn objects(&self) -> Result<Objects> {
+        let read = async |Touched { target, .. }: Touched| {
+            let object = call(&self.tap.admin, Method::GET, &target.object_path(), Value::Null).await?;
+            Result::<_>::Ok(object.map(|object| (target.id, fields(&object))))
+        };
+        let all = self.touched(|touched| touched.target.id.is_compared());
+        Ok(futures::future::try_join_all(all.into_iter().map(read)).await?.into_iter().flatten().collect())
+    }
+
+    async fn silence(&self, time: Duration) -> Result<()> {
+        let waiting = async {
+            while !self.tap.log.lock().is_silent_for(time) {
+                tokio::time::sleep(BETWEEN_LOOKS).await;
+            }
+        };
+        let waited = tokio::time::timeout(LONGEST_ACTIVITY + time, waiting).await;
+        waited.map_err(|_| Error::TimedOut("the operator to start, and then to fall silent".into()))
+    }
+
+    async fn take_step(&self, step: usize) -> Result<()> {
+        {
+            let mut log = self.tap.log.lock();
+            (log.step, log.is_kind_away) = (step, false);
+        }
+        self.options.steps[step - 1](self.scenarios_view.clone()).await?;
+        self.tap.log.lock().stir();
+        Ok(())
+    }
+
+    async fn failed_checks(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for check in &self.options.checks {
+            lines.extend(
+                check(self.scenarios_view.clone()).await.err().map(|why| format!("a check fails: {why}")),
+            );
+        }
+        lines
+    }
+
+    /// Looks whenever the operator has been silent for `quiet`, until it finds nothing or the patience is over.
+    async fn until_nothing_in(
+        &self,
+        quiet: Duration,
+        look: impl AsyncFn() -> Result<Vec<String>>,
+    ) -> Result<Vec<String>> {
+        let last = Mutex::new(Ok(Vec::new()));
+        let is_done = || async {
+            let found = async {
+                loop {
+                    self.silence(quiet).await?;
+                    let found = look().await?;
+                    if self.tap.log.lock().is_silent_for(quiet) {
+                        return Ok(found);
+                    }
+                }
+            };
+            let found: Result<Vec<String>> = found.await;
+            let is_done = !found.as_ref().is_ok_and(|lines| !lines.is_empty());
+            *last.lock() = found;
+            is_done
+        };
+        if !is_done().await {
+            let _ = within(self.options.patience, "", is_done).await;
+        }
+        last.into_inner()
+    }
+
+    async fn record(&self, optional: &[Value]) -> Result<()> {
+        let quiet = self.options.quiet * 4;
+        self.silence(quiet).await?;
+        for step in 1..=self.options.steps.len() {
+            self.take_step(step).await?;
+            self.silence(quiet).await?;
+            let objects = self.objects().await?;
+            self.tap.log.lock().recording.states.push(objects);
+            for name in optional.iter().map(|crd| text(&crd["metadata"]["name"])) {
+                if self.crd(name).await?.is_some() {
+                    self.tap.log.lock().recording.installed.insert((step, name.into()));
+                }
+            }
+        }
+        match self.until_nothing_in(quiet, async || Ok(self.failed_checks().await)).await?.first() {
+            Some(line) => Err(Error::Setup(format!("in a clean run, {line}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until the objects are as after this step of a clean run. False if they do not get there.
+    async fn catch_up(&self, step: usize, quiet: Duration, reference: &Reference) -> Result<bool> {
+        let look = async || Ok(reference.compare_objects(step, &self.objects().await?));
+        Ok(self.until_nothing_in(quiet, look).await?.is_empty())
+    }
+
+    async fn compare(&self, plan: &Plan, reference: &Reference) -> Result<Vec<String>> {
+        // Where the clean runs tell what to wait for and no fault is fresh, a brief silence is enough.
+        let (quiet, brief, last) = (self.options.quiet, self.options.quiet / 10, self.options.steps.len());
+        let (mut is_on_course, mut has_recovered) = (true, false);
+        self.silence(brief).await?;
+        for step in 1..=last {
+            let hold = match plan {
+                Plan::HoldWatch { resource, step: held } if *held == step => {
+                    Some(self.hold_watch(resource.clone()))
+                }
+                _ => None,
+            };
+            self.take_step(step).await?;
+            if let Some(hold) = hold {
+                self.silence(quiet).await?;
+                drop(hold);
+                self.tap.log.lock().stir();
+            }
+            is_on_course = is_on_course && self.catch_up(step, brief, reference).await?;
+            if let Plan::Reinstall { crd, step: after } = plan
+                && *after == step
+            {
+                self.reinstall(crd).await?;
+            }
+            let has_struck = self.tap.log.lock().has_struck;
+            if !is_on_course {
+                self.silence(quiet).await?;
+            } else if has_struck && !std::mem::replace(&mut has_recovered, true) {
+                is_on_course = self.catch_up(step, quiet, reference).await?;
+            }
+        }
+        let look = async || {
+            Ok([reference.compare_objects(last, &self.objects().await?), self.failed_checks().await].concat())
+        };
+        let mut differences = self.until_nothing_in(brief, look).await?;
+        differences.extend(reference.compare_histories(&self.tap.log.lock().recording));
+        Ok(differences)
+    }
+
+    fn hold_watch(&self, resource: String) -> crate::FaultGuard {
+        self.tap.log.lock().has_struck = true;
+        self.operators_proxy.inject(Fault::stall(), move |request| {
+            request.is_watch()
+                && Target::of(request.path()).is_some_and(|target| target.id.resource == resource)
+        })
+    }
+
+    async fn crd(&self, name: &str) -> Result<Option<Value>> {
+        call(&self.tap.admin, Method::GET, &format!("{CRD_PATH}/{name}"), Value::Null).await
+    }
+
+    async fn reinstall(&self, name: &str) -> Result<()> {
+        let Some(stored) = self.crd(name).await? else { return Ok(()) };
+        let mut crd =
+            json!({"apiVersion": stored["apiVersion"], "kind": stored["kind"], "spec": stored["spec"]});
+        crd["metadata"] = json!({"name": name, "labels": stored["metadata"]["labels"], "annotations": stored["metadata"]["annotations"]});
+        self.keep_for_undo(&stored).await?;
+        {
+            let mut log = self.tap.log.lock();
+            (log.has_struck, log.is_kind_away) = (true, true);
+        }
+        self.options.cluster.uninstall(&crd).await?;
+        self.tap.log.lock().stir();
+        self.silence(self.options.quiet).await?;
+        self.options.cluster.install(&crd).await?;
+
+        let writes = self.tap.log.lock().scenario_writes.clone();
+        for (id, request) in writes.into_iter().filter(|(id, _)| id.resource == name) {
+            // It may be to an object that the operator has yet to make again, or no longer makes.
+            let is_done = || async {
+                let answer = relay::forward(&self.tap.admin, request.clone()).await;
+                answer.is_ok_and(|answer| answer.status() != http::StatusCode::NOT_FOUND)
+            };
+            let _ = within(self.options.patience, &id.to_string(), is_done).await;
+        }
+        self.tap.log.lock().stir();
+        Ok(())
+    }
+
+    /// Removing a CRD also removes objects that were there before the run.
+    async fn keep_for_undo(&self, crd: &Value) -> Result<()> {
+        let (spec, mut all) =
+            (&crd["spec"], vec![(format!("{CRD_PATH}/{}", text(&crd["metadata"]["name"])), crd.clone())]);
+        let served =
+            spec["versions"].as_array().into_iter().flatten().find(|version| version["served"] == true);
+        if let Some(version) = served {
+            let (root, plural) = (
+                format!("/apis/{}/{}", text(&spec["group"]), text(&version["name"])),
+                text(&spec["names"]["plural"]),
+            );
+            let list = call(&self.tap.admin, Method::GET, &format!("{root}/{plural}"), Value::Null)
+                .await?
+                .unwrap_or_default();
+            for object in list["items"].as_array().into_iter().flatten() {
+                let namespace = object["metadata"]["namespace"]
+                    .as_str()
+                    .map_or(String::new(), |name| format!("/namespaces/{name}"));
+                all.push((
+                    format!("{root}{namespace}/{plural}/{}", text(&object["metadata"]["name"])),
+                    object.clone(),
+                ));
+            }
+        }
+        let mut log = self.tap.log.lock();
+        for (target, original) in
+            all.into_iter().filter_map(|(path, object)| Some((Target::of(&path)?, object)))
+        {
+            log.bystanders.push(Touched { target, original: Some(original) });
+        }
+        Ok(())
+    }
+}
