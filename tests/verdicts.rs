@@ -236,8 +236,10 @@ async fn a_set_by_crd_labels_survives_losing_its_rights() -> Result<()> {
 async fn a_gateway_that_finds_its_backend_during_an_inquiry_makes_nothing_absent() -> Result<()> {
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
-    let [_, without] = scene.with_and_without_crd_rights().await?;
-    let (proxy, _manager, widgets, _running) = follow(&scene, without, Duration::ZERO).await?;
+    let proxy = Proxy::start(scene.config()).await?;
+    let manager = builder(proxy.config()).watch_crds(false).build()?;
+    let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
+    reach(&widgets, State::Ready).await?;
     // The backend is back from the request that ends an inquiry's reading of discovery.
     let (seen, is_back) = (states(&widgets), std::sync::Arc::new(Mutex::new((false, false))));
     let progress = is_back.clone();

@@ -29,8 +29,8 @@ impl Pair {
 
     pub fn random_request(&self, rng: &mut Rng) -> Ask {
         let (name, roll) = (rng.choice(NAMES).unwrap(), rng.u8(..20));
-        // From a status, a real server may drop fields that a manager of another version holds. The model does not.
-        let version = if rng.u8(..4) == 0 && !(8..12).contains(&roll) { "v2" } else { "v1" };
+        // An apply to a real server may drop fields that a manager of another version holds. The model's does not.
+        let version = if roll == 0 { "v2" } else { "v1" };
         let (collection, manager) = (self.widgets(version), rng.choice(["x", "y"]).unwrap());
         let uri = |subresource: &str| format!("{collection}/{name}{subresource}?fieldManager={manager}");
         let head = json!({"apiVersion": format!("{}/{version}", self.group), "kind": "Widget", "metadata": {"name": name}});
