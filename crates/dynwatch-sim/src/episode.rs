@@ -79,7 +79,10 @@ async fn wind_down(shared: &Shared) -> Result<(), String> {
         // An orphaned far child is nobody's, so a later App of the same name must leave it alone.
         shared.lock().delete_all(|key, child| key.namespace == AWAY && controller_of(child).is_none());
     };
-    wait_for(shared, settled, tidy).await?;
+    // If writes do not stop, what they are about says more.
+    wait_for(shared, settled, tidy)
+        .await
+        .map_err(|what| shared.lock().check_converged().err().unwrap_or(what))?;
     shared.lock().count_slipped_schemas();
 
     shared.lock().delete_all(|key, _| key.plural == APPS);

@@ -27,6 +27,10 @@ impl State {
     pub fn check_settled(&self) -> Check {
         let is_quiet = self.history.last_active.is_none_or(|active| active.elapsed() >= QUIET);
         ensure(is_quiet, || "writes or passes do not stop".into())?;
+        self.check_converged()
+    }
+
+    pub fn check_converged(&self) -> Check {
         for (replica, process) in self.processes() {
             process.manager.check_health().map_err(|why| format!("r{replica} is unhealthy: {why}"))?;
             for (plural, _) in KINDS {

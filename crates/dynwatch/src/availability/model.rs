@@ -29,6 +29,8 @@ enum Happening {
     Lag(bool),
     Fill(bool),
     Inquiry,
+    /// Before the machine sees its answer, that is replaced by one to another lane, which has not read its CRD.
+    OverwrittenInquiry,
     Lookup,
     Request,
     Wait(u64),
@@ -36,17 +38,18 @@ enum Happening {
 
 fn happening() -> impl Strategy<Value = Happening> {
     prop_oneof![
-            2 => prop::sample::subsequence(vec!["v2", "v1", "v0"], 1..=3).prop_map(Happening::Serve),
-            1 => Just(Happening::Remove),
-            1 => Just(Happening::Restart),
-            1 => any::<bool>().prop_map(Happening::Forbid),
-            2 => any::<bool>().prop_map(Happening::Lag),
-    1 => any::<bool>().prop_map(Happening::Fill),
-    4 => Just(Happening::Inquiry),
-            5 => Just(Happening::Lookup),
-            5 => Just(Happening::Request),
-            3 => (1..4000u64).prop_map(Happening::Wait),
-        ]
+        2 => prop::sample::subsequence(vec!["v2", "v1", "v0"], 1..=3).prop_map(Happening::Serve),
+        1 => Just(Happening::Remove),
+        1 => Just(Happening::Restart),
+        1 => any::<bool>().prop_map(Happening::Forbid),
+        2 => any::<bool>().prop_map(Happening::Lag),
+        1 => any::<bool>().prop_map(Happening::Fill),
+        4 => Just(Happening::Inquiry),
+        2 => Just(Happening::OverwrittenInquiry),
+        5 => Just(Happening::Lookup),
+        5 => Just(Happening::Request),
+        3 => (1..4000u64).prop_map(Happening::Wait),
+    ]
 }
 
 struct World {
@@ -146,7 +149,7 @@ impl World {
         if self.is_unwell() { Standing::Unwell(String::new()) } else { Standing::Well }
     }
 
-    fn inquiry(&mut self) {
+    fn inquiry(&mut self, plural: &str) {
         let Some(mut lookup) = self.last_lookup.clone().filter(|_| std::mem::take(&mut self.inquire)) else {
             return;
         };
@@ -163,7 +166,11 @@ impl World {
             is_served: !self.is_unwell() && self.best().is_some(),
             gap: None,
             in_other_versions: !self.is_unwell() && self.versions.contains(&"v0"),
-            crds: [("widgets".into(), if self.sees_crds { crd } else { CrdAnswer::Unknowable })].into(),
+            crds: [(
+                plural.into(),
+                if self.sees_crds && plural == "widgets" { crd } else { CrdAnswer::Unknowable },
+            )]
+            .into(),
         });
         lookup.evidence = self.evidence.clone();
         self.input(Input::Lookup(lookup));
@@ -226,7 +233,8 @@ impl World {
             Happening::Forbid(forbidden) => self.forbidden = forbidden,
             Happening::Lag(lags) => self.lags = lags,
             Happening::Fill(holds_objects) => self.holds_objects = holds_objects,
-            Happening::Inquiry => self.inquiry(),
+            Happening::Inquiry => self.inquiry("widgets"),
+            Happening::OverwrittenInquiry => self.inquiry("gadgets"),
             Happening::Lookup => self.lookup(),
             Happening::Request => self.request(),
             Happening::Wait(millis) => self.wait(Duration::from_millis(millis)),
@@ -261,7 +269,7 @@ proptest! {
             if world.probe {
                 world.lookup();
             }
-            world.inquiry();
+            world.inquiry("widgets");
             world.wait(Duration::from_secs(1));
         }
         let expected = if world.best().is_some() { State::Ready } else { State::Absent };
