@@ -203,6 +203,9 @@ async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<
     let old = merged(config_map("default", "old"), json!({"data": {"a": "1"}}));
     let (doomed, bystander) = (config_map("default", "doomed"), gadgets.object("default", "bystander"));
     tokio::try_join!(cluster.apply(&old), cluster.apply(&doomed), cluster.apply(&bystander))?;
+    let frozen = merged(config_map("default", "frozen"), json!({"immutable": true, "data": {"a": "1"}}));
+    let patched = gadgets.object("default", "patched");
+    tokio::try_join!(cluster.apply(&frozen), cluster.apply(&patched))?;
     // After a failure it gives up for good, and it leaves a Secret with a generated name for each pass.
     let pass = |widget: Arc<DynamicObject>, cx: Cx, secrets: Handle<Secret>| async move {
         if widget.data["status"].is_null() {
@@ -225,9 +228,19 @@ async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<
             .step(async |cluster| {
                 cluster.create_namespace("scratch").await?;
                 cluster.patch(&old, json!({"data": {"a": "2"}})).await?;
-                cluster.delete(&doomed).await?;
+                let maps = kube::Api::<ConfigMap>::namespaced(cluster.client()?, "default");
+                maps.delete_collection(
+                    &Default::default(),
+                    &kube::api::ListParams::default().fields("metadata.name=doomed"),
+                )
+                .await?;
+                cluster.delete(&frozen).await?;
+                cluster.apply(&merged(frozen.clone(), json!({"data": {"a": "2"}}))).await?;
+                cluster.patch(&patched, json!({"spec": 2})).await?;
                 cluster.apply(&widget(json!({"metadata": {"finalizers": ["a.test/hold"]}}))).await
             })
+            // It would hide what has gone wrong with the Widget.
+            .step(async |cluster| cluster.patch_status(&widget(json!({})), json!({"made": true})).await)
             .optional(&gadgets)
             .ignore("status.noise")
             .only(only)
@@ -237,17 +250,23 @@ async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<
         "1 of 1 plans differ from the clean runs",
         "",
         plan,
-        "  secrets default/*: there are 2, and 1 in a clean run",
-        "  secrets default/token: data.token is a secret value, and a secret value in a clean run",
-        "  widgets.explore.test default/a: status.made is false, and true in a clean run",
+        "  after step 1, secrets default/*: there are 2, and 1 in a clean run",
+        "  after step 1, secrets default/token: data.token is a secret value, and a secret value in a clean run",
+        "  after step 1, widgets.explore.test default/a: status.made is false, and true in a clean run",
         "",
         &format!("To run one again, add .only({plan:?})"),
     ];
     assert_eq!(format!("{:?}", findings(explore(plan)).await?), expected.join("\n"));
-    assert_eq!(explore("remove and install").quiet(QUIET).run().await?.plans(), 1);
+    assert_eq!(
+        explore("remove and install gadgets.explore.test (step 1)").quiet(QUIET).run().await?.plans(),
+        1
+    );
 
     let scratch = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "scratch"}});
-    assert_eq!(cluster.get(&old).await?.unwrap()["data"]["a"], "1");
+    for map in [&old, &frozen] {
+        assert_eq!(cluster.get(map).await?.unwrap()["data"]["a"], "1");
+    }
+    assert_eq!(cluster.get(&patched).await?.unwrap()["spec"], Value::Null);
     assert!(cluster.get(&doomed).await?.is_some() && cluster.get(&bystander).await?.is_some());
     assert_eq!((cluster.get(&widget(json!({}))).await?, cluster.get(&scratch).await?), (None, None));
     let secrets =

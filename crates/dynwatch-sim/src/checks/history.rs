@@ -58,7 +58,8 @@ impl State {
                 CRDS => self.take_in_crds(tick),
                 APPS => {
                     if let Some((old, new)) = old.as_ref().zip(new.as_ref())
-                        && self.selects(old) > self.selects(new)
+                        && self.selects(old)
+                        && !self.selects(new)
                     {
                         self.history.left_in.insert(key.name.clone(), revision);
                     }

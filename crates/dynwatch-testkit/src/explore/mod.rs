@@ -6,6 +6,7 @@
 mod operator;
 mod outcome;
 mod plan;
+mod reinstall;
 mod report;
 mod run;
 mod tap;
@@ -45,7 +46,7 @@ type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> 
 /// - one of its watches is held back during one step;
 /// - an [optional](Self::optional) kind is removed after one step, and installed again.
 ///
-/// A plan *differs* if it ends with other objects than the clean runs, if the operator deletes more, or if a
+/// A plan *differs* if a step ends with other objects than in the clean runs, if the operator deletes more, or if a
 /// [check](Self::check) fails. A field that differs between the two clean runs, such as a generated password, is not
 /// compared by value, but may not change more often than it did there.
 ///
@@ -135,7 +136,7 @@ impl<'a> Exploration<'a> {
 
     /// Names a CRD that the operator can do without. You or a step must install it.
     ///
-    /// When it is back, the steps' writes to its objects are repeated. The operator may delete what it has created in
+    /// When it is back, so are the objects that were there before the run, and the steps' writes to its objects are repeated. The operator may delete what it has created in
     /// the meantime.
     pub fn optional(mut self, crd: &impl Serialize) -> Self {
         self.optional.push(to_value(crd));
@@ -173,7 +174,7 @@ impl<'a> Exploration<'a> {
     /// Runs the plans, and shows the progress on standard error.
     ///
     /// # Errors
-    /// [`Error::Differs`] if any plan differs. [`Error::Setup`] if there is no plan to run, an option is out of range,
+    /// [`Error::Differs`] if any plan differs. [`Error::Setup`] if no fault strikes, an option is out of range,
     /// or a clean run fails; and the errors of the steps in a clean run.
     pub async fn run(mut self) -> Result<Report> {
         let optional: Vec<Value> = std::mem::take(&mut self.optional).into_iter().collect::<Result<_>>()?;
@@ -196,6 +197,9 @@ impl<'a> Exploration<'a> {
                 plans.len(),
                 began.elapsed()
             ));
+        }
+        if report.unreached().count() == report.plans() {
+            return Err(Error::Setup(format!("no fault has struck, so nothing was tested: {report}")));
         }
         if report.differences().next().is_some() { Err(Error::Differs(report)) } else { Ok(report) }
     }

@@ -10,10 +10,11 @@ use super::{plan::Write, target::Id};
 /// The label that an unrelated edit adds.
 pub(super) const EDIT_LABEL: &str = "testkit.dynwatch/edited";
 /// These follow how many writes it took, not where they led. Operators copy them, so they go at any depth.
-const BOOKKEEPING: [&str; 5] =
-    ["resourceVersion", "managedFields", "generation", "observedGeneration", EDIT_LABEL];
+const BOOKKEEPING: [&str; 4] = ["resourceVersion", "managedFields", "generation", EDIT_LABEL];
 /// Stands for a name that is new in each run.
 const ANY_NAME: &str = "*";
+/// Stands among the fields of an object that was there before the run.
+const OLD_OBJECT: &str = "the object";
 const LONGEST_VALUE: usize = 200;
 
 /// An object's values as JSON, by paths such as `spec.ports[http].port`.
@@ -21,11 +22,16 @@ pub(super) type Fields = BTreeMap<String, String>;
 pub(super) type Objects = BTreeMap<Id, Fields>;
 
 pub(super) fn fields(object: &Value) -> Fields {
-    fn add(path: String, value: &Value, all: &mut Fields) {
+    fn add(path: String, value: &Value, generation: &Value, all: &mut Fields) {
         match value {
             Value::Object(fields) => {
                 for (name, field) in fields.iter().filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str())) {
-                    add(if path.is_empty() { name.clone() } else { format!("{path}.{name}") }, field, all);
+                    add(
+                        if path.is_empty() { name.clone() } else { format!("{path}.{name}") },
+                        field,
+                        generation,
+                        all,
+                    );
                 }
             }
             Value::Array(items) => {
@@ -38,16 +44,37 @@ pub(super) fn fields(object: &Value) -> Fields {
                 for (position, item) in items.iter().enumerate() {
                     let step =
                         key.and_then(|key| item[key].as_str()).map_or(position.to_string(), String::from);
-                    add(format!("{path}[{step}]"), item, all);
+                    add(format!("{path}[{step}]"), item, generation, all);
                 }
+            }
+            _ if path.ends_with(".observedGeneration") => {
+                all.insert(path, if value == generation { "the latest" } else { "an earlier one" }.into());
             }
             Value::String(text) if text.parse::<Timestamp>().is_ok() => _ = all.insert(path, "a time".into()),
             _ => _ = all.insert(path, value.to_string()),
         }
     }
     let mut all = Fields::new();
-    add(String::new(), object, &mut all);
+    add(String::new(), object, &object["metadata"]["generation"], &mut all);
     all
+}
+
+/// What a run has made of an object. `None` if that is nothing, or what was there before.
+pub(super) fn changes(original: Option<&Value>, object: Option<&Value>) -> Option<Fields> {
+    let Some(original) = original else { return object.map(fields) };
+    // An object that has been put back has a new UID.
+    let [before, mut now] = [Some(original), object].map(|object| {
+        object
+            .map(fields)
+            .into_iter()
+            .flatten()
+            .filter(|(path, _)| path != "metadata.uid")
+            .collect::<Fields>()
+    });
+    (before != now).then(|| {
+        now.insert(OLD_OBJECT.into(), if object.is_some() { "changed" } else { "deleted" }.into());
+        now
+    })
 }
 
 #[derive(Clone, Default)]
@@ -90,12 +117,41 @@ pub(super) struct Names {
     stable: BTreeSet<Id>,
     /// The resources that have objects with other names.
     generated: BTreeSet<String>,
+    /// Set if the clean runs have namespaces besides these, which they share.
+    stable_namespaces: Option<BTreeSet<String>>,
 }
 
 impl Names {
+    fn new(clean: &[Recording; 2]) -> Self {
+        let [first, second] = clean
+            .each_ref()
+            .map(|run| BTreeSet::from_iter(run.named().iter().map(|id| id.namespace.clone())));
+        let mut names =
+            Self { stable_namespaces: (first != second).then(|| &first & &second), ..Self::default() };
+        let [first, second] =
+            clean.each_ref().map(|run| BTreeSet::from_iter(run.named().into_iter().map(|id| names.of(id))));
+        names.generated = first.symmetric_difference(&second).map(|id| id.resource.clone()).collect();
+        names.stable = &first & &second;
+        names
+    }
+
+    /// The objects that can be told apart by their names, or are the only one of their sort with a generated name.
+    fn identify<'a>(&self, objects: &'a Objects) -> BTreeMap<Id, &'a Fields> {
+        let counts = self.count(objects.keys());
+        objects.iter().map(|(id, fields)| (self.of(id), fields)).filter(|(id, _)| counts[id] == 1).collect()
+    }
+
     fn of(&self, id: &Id) -> Id {
-        let is_generated = self.generated.contains(&id.resource) && !self.stable.contains(id);
-        if is_generated { Id { name: ANY_NAME.into(), ..id.clone() } } else { id.clone() }
+        let mut id = id.clone();
+        if self
+            .stable_namespaces
+            .as_ref()
+            .is_some_and(|stable| !id.namespace.is_empty() && !stable.contains(&id.namespace))
+        {
+            id.namespace = ANY_NAME.into();
+        }
+        let is_generated = self.generated.contains(&id.resource) && !self.stable.contains(&id);
+        if is_generated { Id { name: ANY_NAME.into(), ..id } } else { id }
     }
 
     pub fn of_write(&self, write: &Write) -> Write {
@@ -129,11 +185,7 @@ fn shown(id: &Id, path: &str, value: Option<&String>) -> String {
 
 impl Reference {
     pub fn new(clean: &[Recording; 2], ignored: Vec<String>) -> Self {
-        let [first, second] = clean.each_ref().map(Recording::named);
-        let names = Names {
-            stable: first.intersection(&second).copied().cloned().collect(),
-            generated: first.symmetric_difference(&second).map(|id| id.resource.clone()).collect(),
-        };
+        let names = Names::new(clean);
         Self { names, clean: clean.clone(), ignored }
     }
 
@@ -146,6 +198,10 @@ impl Reference {
     pub fn compare_objects(&self, step: usize, objects: &Objects) -> Vec<String> {
         let [first, second] = self.clean.each_ref().map(|run| &run.states[step - 1]);
         let [found, counts, again] = [objects, first, second].map(|objects| self.names.count(objects.keys()));
+        let [objects, first, second] = [objects, first, second].map(|objects| self.names.identify(objects));
+        let fate = |objects: &BTreeMap<Id, &Fields>, id| {
+            objects.get(id).and_then(|fields| fields.get(OLD_OBJECT)).cloned()
+        };
         let mut lines = Vec::new();
         for id in BTreeSet::from_iter(found.keys().chain(counts.keys())) {
             let [found, count, again] =
@@ -155,11 +211,17 @@ impl Reference {
                 _ if id.name == ANY_NAME => {
                     lines.push(format!("{id}: there are {found}, and {count} in a clean run"))
                 }
-                0 => lines.push(format!("{id}: is missing")),
-                _ => lines.push(format!("{id}: exists, but not in a clean run")),
+                0 => lines.push(match fate(&first, id) {
+                    Some(fate) => format!("{id}: is as it was, but {fate} in a clean run"),
+                    None => format!("{id}: is missing"),
+                }),
+                _ => lines.push(match fate(&objects, id) {
+                    Some(fate) => format!("{id}: is {fate}, but not in a clean run"),
+                    None => format!("{id}: exists, but not in a clean run"),
+                }),
             }
         }
-        for (id, found) in objects {
+        for (id, found) in &objects {
             let Some((first, second)) = first.get(id).zip(second.get(id)) else { continue };
             for path in BTreeSet::from_iter(found.keys().chain(first.keys())) {
                 let [found, clean, again] = [found, first, second].map(|fields| fields.get(path));

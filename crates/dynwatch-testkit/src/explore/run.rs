@@ -1,24 +1,27 @@
 //! Plays the scenario once, with one fault or with none.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http::Method;
 use kube::Client;
-use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Exploration,
-    outcome::{Objects, Recording, Reference, fields},
+    outcome::{Objects, Recording, Reference, changes},
     plan::Plan,
+    reinstall::{read_crd, reinstall},
     tap::{Caller, Tap, Trap},
     target::{LEASES, Target},
     undo::{Touched, call, remove, undo},
 };
-use crate::{Cluster, Error, Fault, Proxy, Result, manifest::text, relay, within};
+use crate::{Cluster, Error, Fault, Proxy, Result, manifest::text, relay};
 
-const CRD_PATH: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
 const BETWEEN_RESTARTS: Duration = Duration::from_millis(100);
 /// How long the operator may stay busy, beyond the silence that is waited for.
@@ -27,15 +30,13 @@ const LONGEST_ACTIVITY: Duration = Duration::from_secs(60);
 /// The runs share their connections to the server, since TLS handshakes are slow in a debug build.
 pub(super) struct Clients {
     admin: Client,
-    /// It has no credentials, since each request of the operator brings its own.
+    /// It has the operator's credentials, which client-go would not send to a proxy without TLS.
     operators: Client,
 }
 
 impl Clients {
     pub fn new(options: &Exploration<'_>) -> Result<Self> {
-        let mut anonymous = options.config.clone();
-        anonymous.auth_info = Default::default();
-        Ok(Self { admin: options.cluster.client()?, operators: relay::upstream(anonymous)? })
+        Ok(Self { admin: options.cluster.client()?, operators: relay::upstream(options.config.clone())? })
     }
 }
 
@@ -96,10 +97,14 @@ impl<'a, 'b> Run<'a, 'b> {
         let supervising = async { (self.supervise(may_exit, &is_over).await, is_over.cancel()).0 };
         let (played, supervised) = tokio::join!(playing, supervising);
         let touched = {
-            let log = &mut *self.tap.log.lock();
-            let bystanders =
-                log.bystanders.drain(..).filter(|other| !log.touched.contains_key(&other.target.id));
-            bystanders.chain(log.touched.values().cloned()).collect()
+            let log = self.tap.log.lock();
+            log.touched
+                .clone()
+                .into_iter()
+                .chain(log.bystanders.clone())
+                .collect::<BTreeMap<_, _>>()
+                .into_values()
+                .collect()
         };
         let undone = undo(&self.options.cluster, &self.tap.admin, touched).await;
         let played =
@@ -143,10 +148,11 @@ impl<'a, 'b> Run<'a, 'b> {
         self.tap.log.lock().touched.values().filter(|touched| is_meant(touched)).cloned().collect()
     }
 
+    /// Those that were there before the run count only if they have changed.
     async fn objects(&self) -> Result<Objects> {
-        let read = async |Touched { target, .. }: Touched| {
+        let read = async |Touched { target, original }: Touched| {
             let object = call(&self.tap.admin, Method::GET, &target.object_path(), Value::Null).await?;
-            Result::<_>::Ok(object.map(|object| (target.id, fields(&object))))
+            Result::<_>::Ok(changes(original.as_ref(), object.as_ref()).map(|fields| (target.id, fields)))
         };
         let all = self.touched(|touched| touched.target.id.is_compared());
         Ok(futures::future::try_join_all(all.into_iter().map(read)).await?.into_iter().flatten().collect())
@@ -188,26 +194,15 @@ impl<'a, 'b> Run<'a, 'b> {
         quiet: Duration,
         look: impl AsyncFn() -> Result<Vec<String>>,
     ) -> Result<Vec<String>> {
-        let last = Mutex::new(Ok(Vec::new()));
-        let is_done = || async {
-            let found = async {
-                loop {
-                    self.silence(quiet).await?;
-                    let found = look().await?;
-                    if self.tap.log.lock().is_silent_for(quiet) {
-                        return Ok(found);
-                    }
-                }
-            };
-            let found: Result<Vec<String>> = found.await;
-            let is_done = !found.as_ref().is_ok_and(|lines| !lines.is_empty());
-            *last.lock() = found;
-            is_done
-        };
-        if !is_done().await {
-            let _ = within(self.options.patience, "", is_done).await;
+        let deadline = Instant::now() + self.options.patience;
+        loop {
+            self.silence(quiet).await?;
+            let found = look().await?;
+            if (found.is_empty() && self.tap.log.lock().is_silent_for(quiet)) || Instant::now() >= deadline {
+                return Ok(found);
+            }
+            tokio::time::sleep(BETWEEN_LOOKS * 4).await;
         }
-        last.into_inner()
     }
 
     async fn record(&self, optional: &[Value]) -> Result<()> {
@@ -219,7 +214,7 @@ impl<'a, 'b> Run<'a, 'b> {
             let objects = self.objects().await?;
             self.tap.log.lock().recording.states.push(objects);
             for name in optional.iter().map(|crd| text(&crd["metadata"]["name"])) {
-                if self.crd(name).await?.is_some() {
+                if read_crd(&self.tap, name).await?.is_some() {
                     self.tap.log.lock().recording.installed.insert((step, name.into()));
                 }
             }
@@ -230,18 +225,25 @@ impl<'a, 'b> Run<'a, 'b> {
         }
     }
 
-    /// Waits until the objects are as after this step of a clean run. False if they do not get there.
-    async fn catch_up(&self, step: usize, quiet: Duration, reference: &Reference) -> Result<bool> {
-        let look = async || Ok(reference.compare_objects(step, &self.objects().await?));
-        Ok(self.until_nothing_in(quiet, look).await?.is_empty())
+    /// Waits until things are as after this step of a clean run, and gives the differences that stay.
+    async fn catch_up(&self, step: usize, quiet: Duration, reference: &Reference) -> Result<Vec<String>> {
+        let look = async || {
+            let lines = reference.compare_objects(step, &self.objects().await?);
+            Ok(match step == self.options.steps.len() {
+                true => [lines, self.failed_checks().await].concat(),
+                false => lines.iter().map(|line| format!("after step {step}, {line}")).collect(),
+            })
+        };
+        self.until_nothing_in(quiet, look).await
     }
 
+    /// It ends with the first step that leaves a difference, since the next might hide that.
     async fn compare(&self, plan: &Plan, reference: &Reference) -> Result<Vec<String>> {
         // Where the clean runs tell what to wait for and no fault is fresh, a brief silence is enough.
-        let (quiet, brief, last) = (self.options.quiet, self.options.quiet / 10, self.options.steps.len());
-        let (mut is_on_course, mut has_recovered) = (true, false);
+        let (quiet, brief, mut differences) = (self.options.quiet, self.options.quiet / 10, Vec::new());
         self.silence(brief).await?;
-        for step in 1..=last {
+        for step in 1..=self.options.steps.len() {
+            let had_struck = self.tap.log.lock().has_struck;
             let hold = match plan {
                 Plan::HoldWatch { resource, step: held } if *held == step => {
                     Some(self.hold_watch(resource.clone()))
@@ -254,23 +256,21 @@ impl<'a, 'b> Run<'a, 'b> {
                 drop(hold);
                 self.tap.log.lock().stir();
             }
-            is_on_course = is_on_course && self.catch_up(step, brief, reference).await?;
+            differences = self.catch_up(step, brief, reference).await?;
             if let Plan::Reinstall { crd, step: after } = plan
                 && *after == step
+                && differences.is_empty()
             {
-                self.reinstall(crd).await?;
+                let away = async || self.silence(quiet).await;
+                reinstall(&self.options.cluster, &self.tap, crd, away, self.options.patience).await?;
             }
-            let has_struck = self.tap.log.lock().has_struck;
-            if !is_on_course {
-                self.silence(quiet).await?;
-            } else if has_struck && !std::mem::replace(&mut has_recovered, true) {
-                is_on_course = self.catch_up(step, quiet, reference).await?;
+            if differences.is_empty() && self.tap.log.lock().has_struck != had_struck {
+                differences = self.catch_up(step, quiet, reference).await?;
+            }
+            if !differences.is_empty() {
+                break;
             }
         }
-        let look = async || {
-            Ok([reference.compare_objects(last, &self.objects().await?), self.failed_checks().await].concat())
-        };
-        let mut differences = self.until_nothing_in(brief, look).await?;
         differences.extend(reference.compare_histories(&self.tap.log.lock().recording));
         Ok(differences)
     }
@@ -281,70 +281,5 @@ impl<'a, 'b> Run<'a, 'b> {
             request.is_watch()
                 && Target::of(request.path()).is_some_and(|target| target.id.resource == resource)
         })
-    }
-
-    async fn crd(&self, name: &str) -> Result<Option<Value>> {
-        call(&self.tap.admin, Method::GET, &format!("{CRD_PATH}/{name}"), Value::Null).await
-    }
-
-    async fn reinstall(&self, name: &str) -> Result<()> {
-        let Some(stored) = self.crd(name).await? else { return Ok(()) };
-        let mut crd =
-            json!({"apiVersion": stored["apiVersion"], "kind": stored["kind"], "spec": stored["spec"]});
-        crd["metadata"] = json!({"name": name, "labels": stored["metadata"]["labels"], "annotations": stored["metadata"]["annotations"]});
-        self.keep_for_undo(&stored).await?;
-        {
-            let mut log = self.tap.log.lock();
-            (log.has_struck, log.is_kind_away) = (true, true);
-        }
-        self.options.cluster.uninstall(&crd).await?;
-        self.tap.log.lock().stir();
-        self.silence(self.options.quiet).await?;
-        self.options.cluster.install(&crd).await?;
-
-        let writes = self.tap.log.lock().scenario_writes.clone();
-        for (id, request) in writes.into_iter().filter(|(id, _)| id.resource == name) {
-            // It may be to an object that the operator has yet to make again, or no longer makes.
-            let is_done = || async {
-                let answer = relay::forward(&self.tap.admin, request.clone()).await;
-                answer.is_ok_and(|answer| answer.status() != http::StatusCode::NOT_FOUND)
-            };
-            let _ = within(self.options.patience, &id.to_string(), is_done).await;
-        }
-        self.tap.log.lock().stir();
-        Ok(())
-    }
-
-    /// Removing a CRD also removes objects that were there before the run.
-    async fn keep_for_undo(&self, crd: &Value) -> Result<()> {
-        let (spec, mut all) =
-            (&crd["spec"], vec![(format!("{CRD_PATH}/{}", text(&crd["metadata"]["name"])), crd.clone())]);
-        let served =
-            spec["versions"].as_array().into_iter().flatten().find(|version| version["served"] == true);
-        if let Some(version) = served {
-            let (root, plural) = (
-                format!("/apis/{}/{}", text(&spec["group"]), text(&version["name"])),
-                text(&spec["names"]["plural"]),
-            );
-            let list = call(&self.tap.admin, Method::GET, &format!("{root}/{plural}"), Value::Null)
-                .await?
-                .unwrap_or_default();
-            for object in list["items"].as_array().into_iter().flatten() {
-                let namespace = object["metadata"]["namespace"]
-                    .as_str()
-                    .map_or(String::new(), |name| format!("/namespaces/{name}"));
-                all.push((
-                    format!("{root}{namespace}/{plural}/{}", text(&object["metadata"]["name"])),
-                    object.clone(),
-                ));
-            }
-        }
-        let mut log = self.tap.log.lock();
-        for (target, original) in
-            all.into_iter().filter_map(|(path, object)| Some((Target::of(&path)?, object)))
-        {
-            log.bystanders.push(Touched { target, original: Some(original) });
-        }
-        Ok(())
     }
 }

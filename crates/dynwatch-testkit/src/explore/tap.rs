@@ -21,7 +21,7 @@ use super::{
     outcome::{EDIT_LABEL, Names, Recording, fields},
     plan::{Mishap, Write},
     target::{CRDS, Id, Target},
-    undo::{Touched, call},
+    undo::{Touched, call, list},
 };
 use crate::{
     Proxy, Result,
@@ -49,7 +49,7 @@ pub(super) struct Log {
     pub recording: Recording,
     pub touched: BTreeMap<Id, Touched>,
     /// What has gone with a CRD. It is put back too, but not compared.
-    pub bystanders: Vec<Touched>,
+    pub bystanders: BTreeMap<Id, Touched>,
     pub scenario_writes: Vec<(Id, Request<Bytes>)>,
     pub step: usize,
     pub trap: Option<Trap>,
@@ -190,6 +190,11 @@ impl Tap {
         let is_work = caller == Caller::Operator && target.id.is_compared();
         let mishap = is_work.then(|| self.log.lock().begin_write(write)).flatten();
         let before = self.read_first(&target).await.map_err(io::Error::other)?;
+        if method == Method::DELETE && target.id.name.is_empty() {
+            for doomed in list(&self.admin, &request.uri().to_string()).await.map_err(io::Error::other)? {
+                self.log.lock().touched.entry(doomed.target.id.clone()).or_insert(doomed);
+            }
+        }
         if mishap == Some(Mishap::Edit) {
             self.edit(before.is_some().then_some(&target)).await.map_err(io::Error::other)?;
         }

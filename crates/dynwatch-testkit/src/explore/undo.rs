@@ -5,7 +5,7 @@ use kube::Client;
 use serde_json::{Value, json};
 
 use super::target::{CRDS, NAMESPACES, Target};
-use crate::{Cluster, Error, Result, error::Doing, eventually, quiet::quietly};
+use crate::{Cluster, Error, Result, error::Doing, eventually, manifest::text, quiet::quietly};
 
 /// An object that a run has written.
 #[derive(Clone)]
@@ -27,6 +27,24 @@ pub(super) async fn call(client: &Client, method: Method, path: &str, body: Valu
     }
 }
 
+/// The objects at `uri`, as they are to be put back.
+pub(super) async fn list(admin: &Client, uri: &str) -> Result<Vec<Touched>> {
+    let list = call(admin, Method::GET, uri, Value::Null).await?.unwrap_or_default();
+    let Some(all) = uri.split('?').next().and_then(Target::of) else { return Ok(Vec::new()) };
+    let touched = |object: &Value| {
+        let [namespace, name] = ["namespace", "name"].map(|field| text(&object["metadata"][field]));
+        let collection = match all.collection.rsplit_once('/') {
+            Some((root, plural)) if namespace != all.id.namespace => {
+                format!("{root}/{NAMESPACES}/{namespace}/{plural}")
+            }
+            _ => all.collection.clone(),
+        };
+        Some(Touched { target: Target::of(&format!("{collection}/{name}"))?, original: Some(object.clone()) })
+    };
+    Ok(list["items"].as_array().into_iter().flatten().filter_map(touched).collect())
+}
+
+/// It goes on after an error, and gives the first.
 pub(super) async fn undo(cluster: &Cluster, admin: &Client, all: Vec<Touched>) -> Result<()> {
     // What holds other objects goes after them, and comes back before them.
     let (holders, others): (Vec<_>, Vec<_>) =
@@ -34,17 +52,18 @@ pub(super) async fn undo(cluster: &Cluster, admin: &Client, all: Vec<Touched>) -
     let of = |all: &Vec<&Touched>, is_new| {
         Vec::from_iter(all.iter().copied().filter(|touched| touched.original.is_none() == is_new).cloned())
     };
+    let mut results = Vec::new();
     for batch in [of(&others, true), of(&holders, true), of(&holders, false), of(&others, false)] {
         let undo = async |Touched { target, original }: &Touched| {
             let undone = match original {
-                Some(original) => put_back(cluster, admin, target, original.clone()).await,
+                Some(original) => put_back_despite_conflicts(cluster, admin, target, original).await,
                 None => remove(cluster, admin, target).await,
             };
             undone.doing(format_args!("undo the writes to {}", target.id))
         };
-        futures::future::try_join_all(batch.iter().map(undo)).await?;
+        results.extend(futures::future::join_all(batch.iter().map(undo)).await);
     }
-    Ok(())
+    results.into_iter().collect()
 }
 
 /// Without waiting for finalizers, whose controllers may not run.
@@ -68,10 +87,33 @@ pub(super) async fn remove(cluster: &Cluster, admin: &Client, target: &Target) -
     eventually("it to go", is_gone).await
 }
 
+/// Other controllers may be writing to the object.
+async fn put_back_despite_conflicts(
+    cluster: &Cluster,
+    admin: &Client,
+    target: &Target,
+    original: &Value,
+) -> Result<()> {
+    let mut retries = 0..5;
+    loop {
+        match put_back(cluster, admin, target, original.clone()).await {
+            Err(Error::Api(kube::Error::Api(status))) if status.code == 409 && retries.next().is_some() => {}
+            result => return result,
+        }
+    }
+}
+
 async fn put_back(cluster: &Cluster, admin: &Client, target: &Target, mut original: Value) -> Result<()> {
     let path = target.object_path();
     let mut stored = call(admin, Method::GET, &path, Value::Null).await?;
-    if stored.take_if(|stored| !stored["metadata"]["deletionTimestamp"].is_null()).is_some() {
+    // A namesake may differ in fields that cannot be changed.
+    let is_replaced = |stored: &mut Value| {
+        let metadata = &stored["metadata"];
+        let holds_others = matches!(target.id.resource.as_str(), CRDS | NAMESPACES);
+        !metadata["deletionTimestamp"].is_null()
+            || (metadata["uid"] != original["metadata"]["uid"] && !holds_others)
+    };
+    if stored.take_if(is_replaced).is_some() {
         remove(cluster, admin, target).await?;
     }
     let based_on = |object: &mut Value, stored: Option<&Value>| {

@@ -58,6 +58,8 @@ struct Overlay {
     list: u32,
     /// Its number among the store's writes.
     write: u64,
+    /// It corrects what was delivered, so a bookmark does not end it.
+    is_correction: bool,
 }
 
 impl Overlay {
@@ -193,8 +195,17 @@ impl Inner {
         };
         let deleted_uid = (fate == Fate::Deleted).then(|| subject.uid().into());
         self.writes += 1;
-        self.overlays
-            .insert(key, Overlay { delivered, version, deleted_uid, list: self.list, write: self.writes });
+        self.overlays.insert(
+            key,
+            Overlay {
+                delivered,
+                version,
+                deleted_uid,
+                list: self.list,
+                write: self.writes,
+                is_correction: false,
+            },
+        );
     }
 }
 
@@ -245,7 +256,10 @@ impl Store {
     pub fn bookmark(&self, resource_version: &str) {
         let (mut inner, reached) = (self.0.write(), version_number(resource_version));
         inner.reached = inner.reached.max(reached);
-        inner.drop_overlays(|overlay| overlay.is_overtaken(reached), &mut Vec::new());
+        inner.drop_overlays(
+            |overlay| !overlay.is_correction && overlay.is_overtaken(reached),
+            &mut Vec::new(),
+        );
     }
 }
 
@@ -270,7 +284,10 @@ impl Store {
             return;
         }
         inner.overlay(stored, Fate::Stored);
-        inner.overlays.entry(stored.key()).and_modify(|overlay| overlay.version = version);
+        inner
+            .overlays
+            .entry(stored.key())
+            .and_modify(|overlay| (overlay.version, overlay.is_correction) = (version, true));
     }
 
     /// How many answers have been shown so far.

@@ -162,12 +162,16 @@ impl Requests<'_> {
         let before = place.cached();
         let Some(body) = self.get(place).await? else { return Ok(None) };
         let record = place.record(&body)?;
-        match before.filter(|before| before.uid() == record.uid() && before.json() != record.json()) {
-            Some(before) if (1..=before.version_number()).contains(&record.version_number()) => {
-                place.store.contradicted(&before, &record);
-            }
-            Some(_) => place.show(&record, &body),
-            None => {}
+        let Some(before) = before.filter(|before| before.uid() == record.uid()) else {
+            return Ok(Some(record));
+        };
+        // Parsed, because a list and a read can order the same fields differently.
+        let differs =
+            || before.json() != record.json() && before.parse::<Value>().ok() != record.parse().ok();
+        if record.version_number() > before.version_number() {
+            place.show(&record, &body);
+        } else if record.version_number() > 0 && before.api_version() == record.api_version() && differs() {
+            place.store.contradicted(&before, &record);
         }
         Ok(Some(record))
     }

@@ -13,8 +13,10 @@ struct Aliases(Vec<String>);
 
 impl Aliases {
     fn hide(&mut self, value: &mut Value) {
-        // An apply that changes no value has no time.
-        value.as_object_mut().and_then(|entry| entry.remove("time"));
+        // An apply that changes no value has no time, and one that empties a map can leave a null.
+        if let Some(fields) = value.as_object_mut() {
+            fields.retain(|name, field| name != "time" && !field.is_null());
+        }
         for (name, field) in value.as_object_mut().into_iter().flatten() {
             match (name.as_str(), &mut *field) {
                 ("uid" | "resourceVersion", Value::String(text)) if !text.starts_with("owner") => {

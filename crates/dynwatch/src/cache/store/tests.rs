@@ -164,3 +164,14 @@ fn a_snapshot_stays_as_it_was_and_shares_the_bodies() {
     store.event(widget("a", "uid", 2), false, &mut vec![]);
     assert_eq!((store.len(None), snapshot.get("ns", "a").unwrap().address()), (0, record.address()));
 }
+
+#[test]
+fn what_a_read_has_corrected_outlasts_a_bookmark_but_not_an_event() {
+    let (store, before) = (Store::default(), widget("a", "uid", 9));
+    list(&store, vec![before.clone()], "9");
+    store.contradicted(&before, &widget("a", "uid", 5));
+    store.bookmark("10");
+    assert_eq!(store.get("ns", "a").unwrap().version_number(), 5);
+    store.event(widget("a", "uid", 11), true, &mut Vec::new());
+    assert_eq!(store.get("ns", "a").unwrap().version_number(), 11);
+}
