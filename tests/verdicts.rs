@@ -188,6 +188,38 @@ async fn a_crd_also_speaks_for_a_kind_that_was_never_found() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_crd_that_shows_only_during_an_inquiry_is_read_before_any_verdict() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("Widget").await?;
+    let (proxy, group) = (Proxy::start(scene.config()).await?, format!("/apis/{}", scene.group));
+    let _lie = proxy.inject(not_found(), move |request| request.path().starts_with(&group));
+    let ends_inquiry = |request: &Request| request.path() == "/version";
+    let (crds, inquiry) = (
+        proxy.inject(Fault::stall(), about("customresourcedefinitions")),
+        proxy.inject(Fault::stall(), ends_inquiry),
+    );
+    let manager = manager(proxy.config());
+    let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
+    until("an inquiry", || proxy.count(ends_inquiry) > 0).await?;
+    drop(crds);
+    until("the CRD watch", || open_watches(&proxy, "customresourcedefinitions") == 1).await?;
+    polls(&proxy, 5).await?;
+    drop(inquiry);
+    says(&widgets, State::Probing, "its CRD still serves it").await
+}
+
+#[tokio::test]
+async fn a_crd_also_speaks_for_a_version_that_was_never_found() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.cluster.install(&scene.crd("Widget").versions(&["v1", "v2"])).await?;
+    let (proxy, version) = (Proxy::start(scene.config()).await?, format!("/apis/{}/v1", scene.group));
+    let _lie = proxy.inject(not_found(), move |request| request.path().starts_with(&version));
+    let manager = manager(proxy.config());
+    let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
+    says(&widgets, State::Probing, "its CRD still serves it").await
+}
+
+#[tokio::test]
 async fn a_watch_that_was_silent_through_an_outage_is_not_resumed() -> Result<()> {
     let scene = Scene::new().await?;
     let (manager, proxy) = scene.proxied().await?;

@@ -10,7 +10,7 @@ pub use running::Seen;
 
 /// The documented limits of the promises. A case that one covers is counted under its text, and is no failure.
 mod limits {
-    pub const READYZ_IS_LATE: &str = "limit (availability.md): without rights on CRDs, a server that seems well but is behind makes a kind without objects absent";
+    pub const READYZ_IS_LATE: &str = "limit (availability.md): without the word of its CRD, a server that seems well but is behind makes a kind without objects absent";
     pub const SERVES_NO_VERSION: &str =
         "limit (availability.md): without rights on CRDs, a CRD that serves no version looks removed";
     pub const SCHEMA_SLIPS_BY: &str =

@@ -49,6 +49,8 @@ pub struct Seen {
     pub shown_default: BTreeMap<String, Value>,
     /// The plurals whose schema has changed with no sign in their own watch, and whether the CRD watch could tell.
     pub slipped_by: BTreeMap<String, bool>,
+    /// When a read of CRDs was last forbidden.
+    pub refused_crds: Tick,
     /// By plural, when a server that seemed well has last given it outdated discovery, and no CRD could be read.
     pub misled: BTreeMap<&'static str, Tick>,
     /// By plural, when the watch last began anew or became absent, and so let go of its objects.
@@ -212,7 +214,8 @@ impl State {
         let deleted = history.deleted_at.get(name).filter(|deleted| **deleted > seen.started);
         let is_taken_back = history.is_restored_since(deleted.map_or(since, |deleted| since.min(*deleted)));
         if was_there && !has_left && !is_taken_back {
-            let limit = history.versionless_until.get(APPS).filter(|until| **until > since);
+            let lacked_rights = !self.setup.watches_crds || seen.refused_crds > since;
+            let limit = history.versionless_until.get(APPS).filter(|until| lacked_rights && **until > since);
             let what = format!("r{replica} is told that {name} was deleted, though it was there all along");
             self.trace.broken(what, limit.map(|_| limits::SERVES_NO_VERSION));
         }

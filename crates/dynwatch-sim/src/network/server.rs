@@ -140,6 +140,9 @@ impl State {
                 request.plural == CRDS || (request.group == GROUP && !request.plural.is_empty())
             }
         };
+        if is_refused && request.plural == CRDS {
+            self.replicas[sent.replica].seen.refused_crds = self.trace.tick;
+        }
         if is_refused || !server.has_run_for(WITHOUT_ROLES) {
             return Answer::refusal(403, "Forbidden", "").into();
         }
@@ -166,8 +169,14 @@ impl State {
                 let versions = |catalog: &Catalog| catalog.kind(plural).map(|kind| kind.versions.clone());
                 versions(&catalog) != versions(&self.catalog)
             };
-            let lacks_proof = !self.shows_crds();
-            for (plural, _) in KINDS.into_iter().filter(|kind| lacks_proof && is_behind(kind.0)) {
+            // A kind that has never been found is known to have a CRD only through the CRD watch.
+            let listed = &self.replicas[sent.replica].seen.listed;
+            let is_unknown = |plural| {
+                !listed.contains_key(plural) && listed.get(CRDS) < self.history.served_since.get(plural)
+            };
+            let lacks_proof = |plural| !self.shows_crds() || is_unknown(plural);
+            let misled = KINDS.into_iter().filter(|kind| lacks_proof(kind.0) && is_behind(kind.0));
+            for (plural, _) in Vec::from_iter(misled) {
                 self.replicas[sent.replica].seen.misled.insert(plural, self.trace.tick);
             }
         }

@@ -10,6 +10,7 @@
 //! - The overlay ends when an event or a bookmark reaches the write's resourceVersion, or when a list that began
 //!   after the write has ended. For a delete, the object must also be gone from what was delivered.
 //! - An answer that shows the object outside the watch's selectors hides it. No event at that resourceVersion will come.
+//! - A read that finds another state than the cache's is shown in the same way, even an earlier one after a restore.
 //! - If a list finds a later state than the write's, the write is told first. If it finds no trace of the write,
 //!   the way from the write to what was listed is told.
 

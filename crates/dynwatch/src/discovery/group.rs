@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Kind,
-    availability::{Crds, Lookup},
+    availability::{CrdAnswer, Crds, Lookup},
     base::{
         backoff::{Backoff, Throttle},
         clock,
@@ -48,7 +48,16 @@ impl GroupView {
     pub fn lookup(&self, kind: &Kind) -> Option<Lookup> {
         let lookup = self.listing.as_ref()?.lookup(kind, self.crds.as_ref());
         let inquiry = self.inquiry.as_ref().filter(|_| lookup.served.is_empty());
-        Some(Lookup { evidence: inquiry.map(|inquiry| inquiry.evidence(kind)), ..lookup })
+        let evidence = inquiry.map(|inquiry| {
+            let mut evidence = inquiry.evidence(kind);
+            // The CRD watch has shown these since the inquiry began.
+            for plural in self.unlisted_crds() {
+                let unread = || CrdAnswer::Unanswered(format!("the CRD of {plural} has not been read yet"));
+                evidence.crds.entry(plural.clone()).or_insert_with(unread);
+            }
+            evidence
+        });
+        Some(Lookup { evidence, ..lookup })
     }
 
     /// If the listing is empty and the CRD watch does not confirm that, when the listing was asked for.
@@ -116,6 +125,11 @@ impl FollowedGroup {
     /// Asks for a listing that begins after this call.
     pub fn refresh(&self) {
         self.shared.wake.notify_one();
+    }
+
+    /// The plural of a kind that is served in any version.
+    pub fn plural_of(&self, kind: &Kind) -> Option<String> {
+        self.shared.view.read().listing.as_ref()?.plural_of(kind)
     }
 
     /// Asks for an inquiry that begins after this call, and that reads the CRD of `plural`.

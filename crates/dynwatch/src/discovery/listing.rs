@@ -92,6 +92,11 @@ impl Listing {
         self.resources().map(|served| served.plural.as_str()).collect()
     }
 
+    /// In whatever version.
+    pub(super) fn plural_of(&self, kind: &Kind) -> Option<String> {
+        self.versions.iter().flatten().find_map(|version| Some(version.find(kind)?.plural.clone()))
+    }
+
     pub(super) fn lookup(&self, kind: &Kind, crds: Option<&(Instant, Arc<Crds>)>) -> Lookup {
         let versions = self.versions.as_deref().unwrap_or_default();
         let accepted: Vec<&Version> = match kind.versions() {

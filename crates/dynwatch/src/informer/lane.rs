@@ -247,7 +247,12 @@ impl Lane {
     fn obey(&mut self, order: Order) -> Option<(Arc<Store>, Origin)> {
         match order {
             Order::Probe => self.group.refresh(),
-            Order::Inquire => self.group.inquire(self.machine.served().map(|served| served.plural.as_str())),
+            Order::Inquire => {
+                let watched = self.machine.served().map(|served| served.plural.clone());
+                self.group.inquire(
+                    watched.or_else(|| self.group.plural_of(&self.informer.identity.kind)).as_deref(),
+                );
+            }
             Order::Confirm => {
                 let (query, transport) =
                     (self.query(self.machine.served()?), self.registry.transport.clone());
