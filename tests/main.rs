@@ -15,6 +15,7 @@ mod namespaces;
 mod outages;
 mod outdated_caches;
 mod pruning;
+mod readiness;
 mod reads;
 
 mod control_plane;

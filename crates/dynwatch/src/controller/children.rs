@@ -30,6 +30,8 @@ pub struct Child {
     readiness: Readiness,
     /// It has finished or is being deleted, under a parent that is ready, so it does not hold the root back.
     excused: bool,
+    /// It lies below a CronJob, whose runs come and go.
+    is_scheduled_run: bool,
     is_last: bool,
 }
 
@@ -103,7 +105,7 @@ impl Children {
         }
 
         let mut seen = HashSet::from_iter([root.uid().to_owned()]);
-        let mut below = |parent: &Record, depth: usize, parent_is_fine: bool| {
+        let mut below = |parent: &Record, depth: usize, parent_is_fine: bool, is_scheduled_run: bool| {
             let found = stores.iter().flat_map(|(handle, store)| {
                 store.owned_by(parent).into_iter().map(move |child| (child, *handle))
             });
@@ -114,17 +116,27 @@ impl Children {
             });
             let judge = |(position, (record, handle)): (usize, (Record, &ErasedHandle))| {
                 let (readiness, is_history) = judge(&record, handle);
-                let excused = parent_is_fine && (is_history || readiness == Readiness::Terminating);
-                Child { entry: Entry::new(record, false), depth, readiness, excused, is_last: position == 0 }
+                let is_over = is_history || readiness == Readiness::Terminating;
+                let excused = is_scheduled_run || (parent_is_fine && is_over);
+                Child {
+                    entry: Entry::new(record, false),
+                    depth,
+                    readiness,
+                    excused,
+                    is_scheduled_run,
+                    is_last: position == 0,
+                }
             };
             found.into_iter().enumerate().map(judge).collect::<Vec<_>>()
         };
-        let (mut stack, mut tree) = (below(root, 1, false), Vec::new());
+        let (mut stack, mut tree) = (below(root, 1, false, false), Vec::new());
         while let Some(child) = stack.pop() {
             stack.extend(below(
                 &child.entry.record,
                 child.depth + 1,
                 child.excused || child.readiness == Readiness::Ready,
+                child.is_scheduled_run
+                    || (child.entry.record.group(), child.entry.kind()) == ("batch", "CronJob"),
             ));
             tree.push(child);
         }
@@ -140,8 +152,8 @@ impl Children {
     /// that are not. It is Unknown while a watch is neither `Ready` nor `Absent`.
     ///
     /// Below a ready parent, a failed Pod or Job and anything being deleted do not count: a Job that
-    /// succeeded on its second try is done. The reason is `ChildrenReady`, `ChildrenNotReady`,
-    /// `ChildrenFailed` or `ChildrenUnknown`.
+    /// succeeded on its second try is done. Nor does anything below a CronJob. The reason is
+    /// `ChildrenReady`, `ChildrenNotReady`, `ChildrenFailed` or `ChildrenUnknown`.
     pub fn ready_condition(&self) -> Condition {
         let unready: Vec<&Child> =
             self.iter().filter(|child| !child.excused && child.readiness != Readiness::Ready).collect();

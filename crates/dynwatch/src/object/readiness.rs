@@ -14,6 +14,21 @@ use crate::{
 /// The scheduler gets this long before an unschedulable Pod counts as failed.
 const SCHEDULING_GRACE: SignedDuration = SignedDuration::from_secs(15);
 
+/// What kinds without a `Ready` condition sum their state up in.
+const SUMMARIES: [&str; 9] = [
+    "Accepted",
+    "Admitted",
+    "Available",
+    "Established",
+    "Healthy",
+    "Programmed",
+    "Reconciled",
+    "Succeeded",
+    "Synced",
+];
+const GATEWAY_API: [&str; 2] = ["gateway.networking.k8s.io", "gateway.networking.x-k8s.io"];
+const UNSEEN_CHANGE: &str = "its controller has not seen the latest change";
+
 /// Whether one object is doing its job. The text says why not.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -35,9 +50,10 @@ use Readiness::{Failed, Progressing, Ready};
 impl Readiness {
     /// Judges a typed object, a `DynamicObject` or JSON by the built-in rules.
     ///
-    /// These are kstatus's, except that none of these is ready: a failed Pod, a running Job, a Route
-    /// that no router has admitted, a cert-manager object or Gateway without its condition, and an
-    /// object whose `Ready` condition is about an earlier generation.
+    /// These are kstatus's, made stricter. None of these is ready: a failed Pod, a running Job, a
+    /// StatefulSet whose Pods are not, a load balancer without an address, a route that has not been
+    /// admitted or accepted, a cert-manager object or Gateway without its condition, and an object whose
+    /// summary condition, such as `Ready` or `Available`, says no or is about an earlier generation.
     pub fn of(object: &impl Serialize) -> Self {
         serde_json::to_value(object)
             .map_or_else(|_| Self::Unknown("it is not JSON".into()), |object| judge(&object))
@@ -82,7 +98,7 @@ pub(crate) fn judge(object: &Value) -> Readiness {
         return Readiness::Terminating;
     }
     if is_outdated(status, metadata) {
-        return Progressing("its controller has not seen the latest change".into());
+        return Progressing(UNSEEN_CHANGE.into());
     }
     for condition in items(&status["conditions"]).filter(|condition| condition["status"] == "True") {
         match text(&condition["type"]) {
@@ -101,7 +117,8 @@ pub(crate) fn judge(object: &Value) -> Readiness {
         ("batch", "Job") => job(spec, status),
         ("", "PersistentVolumeClaim") => expect(status["phase"] == "Bound", "not bound"),
         ("", "Service") => {
-            expect(spec["type"] != "LoadBalancer" || !text(&spec["clusterIP"]).is_empty(), "no cluster IP")
+            let has_address = items(&status["loadBalancer"]["ingress"]).next().is_some();
+            expect(spec["type"] != "LoadBalancer" || has_address, "its load balancer has no address")
         }
         ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(status),
         ("route.openshift.io", "Route") => route(status),
@@ -109,7 +126,15 @@ pub(crate) fn judge(object: &Value) -> Readiness {
         ("gateway.networking.k8s.io", "Gateway") => {
             by_condition(object, "Programmed").unwrap_or(expect(false, "not programmed yet"))
         }
-        _ => by_condition(object, "Ready").unwrap_or(Ok(())),
+        ("gateway.networking.k8s.io", "GatewayClass") => {
+            by_condition(object, "Accepted").unwrap_or(expect(false, "not accepted yet"))
+        }
+        (group, _) if GATEWAY_API.contains(&group) && items(&spec["parentRefs"]).next().is_some() => {
+            expect(items(&status["parents"]).next().is_some(), "not accepted yet")
+                .and_then(|()| by_parents(object))
+        }
+        _ => by_condition(object, "Ready")
+            .unwrap_or_else(|| by_summaries(object).and_then(|()| by_parents(object))),
     };
     judged.err().unwrap_or(Ready)
 }
@@ -152,9 +177,25 @@ fn is_outdated(observer: &Value, metadata: &Value) -> bool {
 
 fn by_condition(object: &Value, type_: &str) -> Option<Judged> {
     let condition = items(&object["status"]["conditions"]).find(|condition| condition["type"] == type_)?;
-    let current =
-        expect(!is_outdated(condition, &object["metadata"]), "its controller has not seen the latest change");
+    let current = expect(!is_outdated(condition, &object["metadata"]), UNSEEN_CHANGE);
     Some(current.and(expect(condition["status"] == "True", &why(condition))))
+}
+
+fn by_summaries(object: &Value) -> Judged {
+    SUMMARIES.into_iter().filter_map(|type_| by_condition(object, type_)).collect()
+}
+
+/// Gateway API's routes have conditions for each parent, and policies for each ancestor.
+fn by_parents(object: &Value) -> Judged {
+    let entries = ["parents", "ancestors"].into_iter().flat_map(|field| items(&object["status"][field]));
+    let verdicts = entries
+        .flat_map(|entry| items(&entry["conditions"]))
+        .filter(|condition| matches!(text(&condition["type"]), "Accepted" | "ResolvedRefs" | "Programmed"));
+    // The entry of a former parent stays for as long as its controller leaves it, so outdated ones count only alone.
+    let (outdated, current): (Vec<_>, Vec<_>) =
+        verdicts.partition(|condition| is_outdated(condition, &object["metadata"]));
+    expect(outdated.is_empty() || !current.is_empty(), UNSEEN_CHANGE)?;
+    current.into_iter().try_for_each(|condition| expect(condition["status"] == "True", &why(condition)))
 }
 
 fn at_least(wanted: i64, status: &Value, counters: &[&str]) -> Judged {
@@ -189,10 +230,11 @@ fn deployment(spec: &Value, status: &Value) -> Judged {
 }
 
 fn stateful_set(spec: &Value, status: &Value) -> Judged {
+    let wanted = replicas(spec, status, &["replicas", "readyReplicas"])?;
+    // No roll-out will come by itself.
     if spec["updateStrategy"]["type"] == "OnDelete" {
         return Ok(());
     }
-    let wanted = replicas(spec, status, &["replicas", "readyReplicas"])?;
     if let Some(partition) = spec["updateStrategy"]["rollingUpdate"]["partition"].as_i64() {
         return at_least(wanted.saturating_sub(partition), status, &["updatedReplicas"]);
     }
@@ -272,156 +314,4 @@ fn route(status: &Value) -> Judged {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn condition(type_: &str, status: &str, reason: &str) -> Value {
-        json!({"type": type_, "status": status, "reason": reason})
-    }
-
-    #[test]
-    fn each_kind_follows_its_rule() {
-        let only = |type_, status, reason| json!({"conditions": [condition(type_, status, reason)]});
-        let with = |mut status: Value, field: &str, value: Value| {
-            status[field] = value;
-            status
-        };
-        let up = json!({
-            "observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "availableReplicas": 1, "readyReplicas": 1,
-            "currentReplicas": 1, "fullyLabeledReplicas": 1, "conditions": [condition("Available", "True", "")],
-        });
-        let nodes = json!({
-            "observedGeneration": 2, "desiredNumberScheduled": 2, "currentNumberScheduled": 2,
-            "updatedNumberScheduled": 2, "numberAvailable": 2, "numberReady": 2,
-        });
-        let partition = json!({"updateStrategy": {"rollingUpdate": {"partition": 0}}});
-        let crashing = json!({"phase": "Running", "containerStatuses": [{"name": "a", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}]});
-        let none = Value::Null;
-        for (kind, spec, status, expected) in [
-            ("apps/v1/Deployment", &none, up.clone(), "ready"),
-            ("apps/v1/Deployment", &none, none.clone(), "progressing: replicas is 0 of 1"),
-            (
-                "apps/v1/Deployment",
-                &none,
-                with(up.clone(), "observedGeneration", json!(1)),
-                "progressing: its controller",
-            ),
-            (
-                "apps/v1/Deployment",
-                &none,
-                with(up.clone(), "replicas", json!(2)),
-                "progressing: old replicas",
-            ),
-            (
-                "apps/v1/Deployment",
-                &none,
-                with(up.clone(), "readyReplicas", json!(0)),
-                "progressing: readyReplicas",
-            ),
-            (
-                "apps/v1/Deployment",
-                &json!({"progressDeadlineSeconds": 600}),
-                up.clone(),
-                "progressing: the rollout",
-            ),
-            ("apps/v1/Deployment", &none, only("Progressing", "False", "ProgressDeadlineExceeded"), "failed"),
-            ("apps/v1/StatefulSet", &none, up.clone(), "ready"),
-            (
-                "apps/v1/StatefulSet",
-                &none,
-                with(up.clone(), "updateRevision", json!("b")),
-                "progressing: the rollout",
-            ),
-            ("apps/v1/StatefulSet", &partition, with(up.clone(), "updateRevision", json!("b")), "ready"),
-            ("apps/v1/StatefulSet", &partition, with(up.clone(), "updatedReplicas", json!(0)), "progressing"),
-            ("apps/v1/StatefulSet", &json!({"updateStrategy": {"type": "OnDelete"}}), none.clone(), "ready"),
-            ("apps/v1/DaemonSet", &none, nodes.clone(), "ready"),
-            (
-                "apps/v1/DaemonSet",
-                &none,
-                with(nodes, "numberReady", json!(1)),
-                "progressing: numberReady is 1 of 2",
-            ),
-            ("apps/v1/DaemonSet", &none, none.clone(), "progressing"),
-            ("apps/v1/ReplicaSet", &none, up, "ready"),
-            (
-                "apps/v1/ReplicaSet",
-                &json!({"replicas": 0}),
-                only("ReplicaFailure", "True", "Quota"),
-                "progressing: Quota",
-            ),
-            ("v1/Pod", &none, json!({"phase": "Succeeded"}), "ready"),
-            ("v1/Pod", &none, json!({"phase": "Failed"}), "failed"),
-            ("v1/Pod", &none, with(only("Ready", "True", ""), "phase", json!("Running")), "ready"),
-            ("v1/Pod", &none, crashing, "failed: container a"),
-            (
-                "v1/Pod",
-                &none,
-                with(only("PodScheduled", "False", "Unschedulable"), "phase", json!("Pending")),
-                "failed",
-            ),
-            ("v1/Pod", &none, json!({"phase": "Pending"}), "progressing"),
-            ("v1/Pod", &none, json!({"phase": "Lost"}), "unknown"),
-            (
-                "batch/v1/Job",
-                &none,
-                json!({"startTime": "2020-01-01T00:00:00Z"}),
-                "progressing: still running",
-            ),
-            ("batch/v1/Job", &none, only("Complete", "True", ""), "ready"),
-            ("batch/v1/Job", &none, only("Failed", "True", "Limit"), "failed: Limit"),
-            ("batch/v1/Job", &json!({"suspend": true}), only("Suspended", "True", ""), "ready"),
-            ("v1/PersistentVolumeClaim", &none, json!({"phase": "Pending"}), "progressing"),
-            ("v1/Service", &json!({"type": "LoadBalancer"}), none.clone(), "progressing"),
-            ("v1/Service", &none, none.clone(), "ready"),
-            (
-                "apiextensions.k8s.io/v1/CustomResourceDefinition",
-                &none,
-                only("Established", "False", "Installing"),
-                "progressing",
-            ),
-            (
-                "apiextensions.k8s.io/v1/CustomResourceDefinition",
-                &none,
-                only("NamesAccepted", "False", ""),
-                "failed",
-            ),
-            ("route.openshift.io/v1/Route", &none, none.clone(), "progressing: not admitted"),
-            (
-                "route.openshift.io/v1/Route",
-                &none,
-                json!({"ingress": [only("Admitted", "False", "Taken")]}),
-                "failed: Taken",
-            ),
-            (
-                "route.openshift.io/v1/Route",
-                &none,
-                json!({"ingress": [only("Admitted", "True", "")]}),
-                "ready",
-            ),
-            ("cert-manager.io/v1/Certificate", &none, none.clone(), "progressing"),
-            ("cert-manager.io/v1/Certificate", &none, only("Ready", "True", ""), "ready"),
-            ("example.com/v1/Widget", &none, none.clone(), "ready"),
-            ("example.com/v1/Widget", &none, json!("nonsense"), "ready"),
-            ("example.com/v1/Widget", &none, only("Ready", "Unknown", ""), "progressing: Ready is Unknown"),
-            ("example.com/v1/Widget", &none, only("Stalled", "True", ""), "failed"),
-            ("example.com/v1/Widget", &none, only("Reconciling", "True", ""), "progressing"),
-            (
-                "example.com/v1/Widget",
-                &none,
-                json!({"conditions": [with(condition("Ready", "True", ""), "observedGeneration", json!(1))]}),
-                "progressing",
-            ),
-        ] {
-            let (api_version, kind) = kind.rsplit_once('/').unwrap();
-            let metadata = json!({"generation": 2, "creationTimestamp": "2020-01-01T00:00:00Z"});
-            let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec, "status": status});
-            let judged = Readiness::of(&object).to_string();
-            assert!(judged.starts_with(expected), "{object}: {judged}");
-            object["metadata"]["deletionTimestamp"] = metadata["creationTimestamp"].clone();
-            assert_eq!(Readiness::of(&object), Readiness::Terminating);
-        }
-    }
-}
+mod tests;
