@@ -49,6 +49,8 @@ pub struct Seen {
     pub shown_default: BTreeMap<String, Value>,
     /// The plurals whose schema has changed with no sign in their own watch, and whether the CRD watch could tell.
     pub slipped_by: BTreeMap<String, bool>,
+    /// Whether its CRD watch is open.
+    pub watches_crds: bool,
     /// When a read of CRDs was last forbidden.
     pub refused_crds: Tick,
     /// By plural, when a server that seemed well has last given it outdated discovery, and no CRD could be read.

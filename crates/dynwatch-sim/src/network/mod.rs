@@ -149,7 +149,10 @@ async fn exchange(shared: Shared, replica: usize, request: Request) -> io::Resul
     }
     let mut response = Response::builder();
     let chunks = match reply {
-        Reply::Watch(watch) => watch.chunks(shared.clone()),
+        Reply::Watch(watch) => {
+            watch.note_open(&mut state, true);
+            watch.chunks(shared.clone())
+        }
         Reply::Whole { answer: Answer { code, body }, etag } => {
             response = response.status(code);
             if let Some(etag) = etag {

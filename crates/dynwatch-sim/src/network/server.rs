@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{OpenWatch, Reply, Sent};
 use crate::{
     apps::{GROUP, KINDS},
+    checks::Seen,
     model::{Answer, CRDS, Catalog, Cursor, Etcd, Kind, Request},
     state::{Shared, State},
 };
@@ -170,10 +171,10 @@ impl State {
                 versions(&catalog) != versions(&self.catalog)
             };
             // A kind that has never been found is known to have a CRD only through the CRD watch.
-            let listed = &self.replicas[sent.replica].seen.listed;
-            let is_unknown = |plural| {
-                !listed.contains_key(plural) && listed.get(CRDS) < self.history.served_since.get(plural)
-            };
+            let Seen { listed, watches_crds, .. } = &self.replicas[sent.replica].seen;
+            let has_seen_crd =
+                |plural| *watches_crds && listed.get(CRDS) > self.history.served_since.get(plural);
+            let is_unknown = |plural| !listed.contains_key(plural) && !has_seen_crd(plural);
             let lacks_proof = |plural| !self.shows_crds() || is_unknown(plural);
             let misled = KINDS.into_iter().filter(|kind| lacks_proof(kind.0) && is_behind(kind.0));
             for (plural, _) in Vec::from_iter(misled) {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Effect, Sent, broken};
 use crate::{
-    model::{Cursor, Request},
+    model::{CRDS, Cursor, Request},
     state::{Shared, State},
 };
 
@@ -59,6 +59,12 @@ impl OpenWatch {
         }
     }
 
+    pub fn note_open(&self, state: &mut State, is_open: bool) {
+        if self.request.plural == CRDS {
+            state.replicas[self.replica].seen.watches_crds = is_open;
+        }
+    }
+
     pub fn chunks(self: Box<Self>, shared: Shared) -> BoxStream<'static, io::Result<Bytes>> {
         let next = async |(mut watch, shared): (Box<Self>, Shared)| {
             Some((watch.next(&shared).await?, (watch, shared)))
@@ -81,6 +87,9 @@ impl OpenWatch {
         }
         // What is still on its way is lost with the connection.
         let next = self.loss(&shared.lock()).unwrap_or(next);
+        if !matches!(next, Next::Chunk(_)) || self.cursor.has_expired {
+            self.note_open(&mut shared.lock(), false);
+        }
         let (replica, plural) = (self.replica, &self.request.plural);
         let note =
             |what: &str| shared.lock().trace.note(format_args!("r{replica} < {plural} {}", what.trim_end()));

@@ -136,8 +136,8 @@ impl<'a> Exploration<'a> {
 
     /// Names a CRD that the operator can do without. You or a step must install it.
     ///
-    /// When it is back, so are the objects that were there before the run, and the steps' writes to its objects are repeated. The operator may delete what it has created in
-    /// the meantime.
+    /// When it is back, so are the objects that were there before the run, and the steps' writes to its objects are
+    /// repeated. The operator may delete what it has created in the meantime.
     pub fn optional(mut self, crd: &impl Serialize) -> Self {
         self.optional.push(to_value(crd));
         self

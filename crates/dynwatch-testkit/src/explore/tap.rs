@@ -56,7 +56,7 @@ pub(super) struct Log {
     pub has_struck: bool,
     /// Between a crash and the next start.
     pub is_dead: bool,
-    /// From the removal of an optional kind until the next step, the UIDs of what the operator creates are added to `stand_ins`.
+    /// From the removal of an optional kind until the next step. The UIDs of new objects then go to `stand_ins`.
     pub is_kind_away: bool,
     stand_ins: BTreeSet<String>,
     /// `None` from a start of the operator until its first request for objects.
