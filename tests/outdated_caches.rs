@@ -132,3 +132,23 @@ async fn a_child_elsewhere_stays_if_the_server_does_not_have_its_owner_as_delete
     assert_eq!((deletes(&rig), rig.scene.cluster.get(&far).await?.is_some()), (0, true));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_namesake_that_comes_and_goes_unseen_does_not_hide_a_deletion() -> Result<()> {
+    let rig = Rig::new().await?;
+    let apps = rig.manager.watch(rig.scene.describe("App").labels("!left"))?;
+    let (journal, _running) = (Journal::of(&rig.manager, Controller::new("apps", &apps)), run(&rig.manager));
+    journal.reconciled("a").await?;
+    let looks_for_it =
+        |request: &Request| about("apps")(request) && request.parameter("fieldSelector").is_some();
+    let held = rig.proxy.inject(Fault::stall(), looks_for_it);
+    rig.scene.delete("App", "a").await?;
+    until("the look for it", || rig.proxy.count(looks_for_it) == 1).await?;
+
+    let (_lag, before) = (rig.proxy.inject(Fault::stall(), watches_of("apps")), passes(&rig));
+    rig.scene.create("App", "a").await?;
+    drop(held);
+    until("the end of that pass", || passes(&rig) > before).await?;
+    rig.scene.delete("App", "a").await?;
+    journal.saw(Hook::Deleted, "a").await
+}

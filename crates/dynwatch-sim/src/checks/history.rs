@@ -18,6 +18,8 @@ pub struct History {
     pub crd_changes: u64,
     /// How often anything but the Lease has.
     pub changes_to_collect: u64,
+    /// By name.
+    pub crd_changed_at: BTreeMap<String, Tick>,
     /// By plural, for the kinds that are served in an accepted version.
     pub served_since: BTreeMap<&'static str, Tick>,
     /// By plural, the end of the last spell in which its CRD served no version at all; `Tick::MAX` during one.
@@ -55,7 +57,10 @@ impl State {
             let tick = self.trace.note(format_args!("etcd {change} {key} at {revision}"));
             self.history.changes_to_collect += u64::from(key.plural != LEASES);
             match key.plural.as_str() {
-                CRDS => self.take_in_crds(tick),
+                CRDS => {
+                    self.history.crd_changed_at.insert(key.name, tick);
+                    self.take_in_crds(tick);
+                }
                 APPS => {
                     if let Some((old, new)) = old.as_ref().zip(new.as_ref())
                         && self.selects(old)

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::limits;
 use crate::{
     apps::{APPS, HOME, POKE, controller_of},
-    model::{CRDS, Event, Key, Kind, LEASES, is_deleting, text, uid},
+    model::{Event, Key, Kind, LEASES, is_deleting, text, uid},
     network::{Rights, Sent},
     operator::WORLD,
     replica::{NAME, identity},
@@ -49,6 +49,7 @@ pub struct Seen {
     pub shown_default: BTreeMap<String, Value>,
     /// The plurals whose schema has changed with no sign in their own watch, and whether the CRD watch could tell.
     pub slipped_by: BTreeMap<String, bool>,
+    pub first_crd_list: Option<Tick>,
     /// Whether its CRD watch is open.
     pub watches_crds: bool,
     /// When a read of CRDs was last forbidden.
@@ -127,7 +128,9 @@ impl State {
     pub fn watch_opens(&mut self, replica: usize, kind: &Kind) {
         let seen = &mut self.replicas[replica].seen;
         if seen.shown_default.remove(&kind.plural).is_some_and(|default| default != kind.default) {
-            seen.slipped_by.insert(kind.plural.clone(), seen.listed.contains_key(CRDS));
+            let changed = self.history.crd_changed_at.get(&format!("{}.{}", kind.plural, kind.group));
+            let knew_crd = seen.first_crd_list.is_some_and(|first| Some(&first) < changed);
+            seen.slipped_by.insert(kind.plural.clone(), knew_crd);
         }
     }
 

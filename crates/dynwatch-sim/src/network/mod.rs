@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use self::watch::OpenWatch;
 use crate::{
-    model::{Answer, Request},
+    model::{Answer, CRDS, Request},
     state::{Shared, State},
     trace::Tick,
 };
@@ -162,7 +162,11 @@ async fn exchange(shared: Shared, replica: usize, request: Request) -> io::Resul
             if effect == Some(Effect::CutShort) {
                 text.truncate(text.len() / 2);
             } else if let Some(plural) = listed.filter(|_| code == 200) {
-                state.replicas[replica].seen.listed.insert(plural, asked);
+                let (now, seen) = (state.trace.tick, &mut state.replicas[replica].seen);
+                if plural == CRDS {
+                    seen.first_crd_list.get_or_insert(now);
+                }
+                seen.listed.insert(plural, asked);
             }
             state.trace.note(format_args!("r{replica} < {code} {}", text.trim_end()));
             futures::stream::iter([Ok(text.into())]).boxed()

@@ -243,7 +243,8 @@ impl<'a, 'b> Run<'a, 'b> {
         let (quiet, brief, mut differences) = (self.options.quiet, self.options.quiet / 10, Vec::new());
         self.silence(brief).await?;
         for step in 1..=self.options.steps.len() {
-            let had_struck = self.tap.log.lock().has_struck;
+            // A fault at a write that the operator makes as it starts counts with the first step.
+            let had_struck = step > 1 && self.tap.log.lock().has_struck;
             let hold = match plan {
                 Plan::HoldWatch { resource, step: held } if *held == step => {
                     Some(self.hold_watch(resource.clone()))

@@ -3,6 +3,7 @@
 use std::{marker::PhantomData, pin::pin, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
+use kube::core::SelectorExt;
 use tracing::Instrument;
 
 use crate::{
@@ -234,10 +235,17 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         }
         let selection = Selection { fields: Fields::named(cx.key().name()), ..Selection::default() };
         let query = Query { served: served.clone(), namespace: cx.key().namespace().into(), selection };
+        let Selection { labels, fields, .. } = &identity.selection;
+        let is_selected = |found: &Record| fields.is_empty() && labels.matches(&found.labels());
         match query.sample(&self.controller.writer.transport).await {
             // The kind has gone, or this version of it; its watch will soon tell which.
             Err(fault) if fault.is_not_found() => Err(view.unavailable(&view.availability).into()),
             Err(fault) => Err(fault.during(format!("look for {} {}", served.kind, cx.key()))),
+            // It may be a namesake that is deleted again before the watch tells of it, so this deletion must not be dropped.
+            Ok(page) if page.records.iter().any(is_selected) => Err(Error::not_now(
+                format!("tell of the deletion of {}", cx.key()),
+                "the watch has yet to show it again",
+            )),
             Ok(page) => Ok(!page.records.is_empty()),
         }
     }
