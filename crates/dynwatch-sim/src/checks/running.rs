@@ -124,12 +124,16 @@ impl State {
         seen.shown_default.insert(kind.plural.clone(), kind.default.clone());
     }
 
+    /// Whether the process had listed the CRDs before this kind's last changed, so that the CRD watch can tell of that.
+    pub fn knew_crd(&self, replica: usize, kind: &Kind) -> bool {
+        let changed = self.history.crd_changed_at.get(&format!("{}.{}", kind.plural, kind.group));
+        self.replicas[replica].seen.first_crd_list.is_some_and(|first| Some(&first) < changed)
+    }
+
     /// Notes a watch that has another schema than the list before it, with no early end or break in between.
     pub fn watch_opens(&mut self, replica: usize, kind: &Kind) {
-        let seen = &mut self.replicas[replica].seen;
+        let (knew_crd, seen) = (self.knew_crd(replica, kind), &mut self.replicas[replica].seen);
         if seen.shown_default.remove(&kind.plural).is_some_and(|default| default != kind.default) {
-            let changed = self.history.crd_changed_at.get(&format!("{}.{}", kind.plural, kind.group));
-            let knew_crd = seen.first_crd_list.is_some_and(|first| Some(&first) < changed);
             seen.slipped_by.insert(kind.plural.clone(), knew_crd);
         }
     }

@@ -186,7 +186,7 @@ impl State {
         match catalog.find(request) {
             Ok(kind)
                 if request.is_whole_list()
-                    && self.servers[sent.server].is_catching_up
+                    && (self.servers[sent.server].is_catching_up || !self.knew_crd(sent.replica, kind))
                     && !is_current(kind) =>
             {
                 self.replicas[sent.replica].seen.slipped_by.insert(kind.plural.clone(), false);
