@@ -15,5 +15,7 @@ mod limits {
         "limit (availability.md): without rights on CRDs, a CRD that serves no version looks removed";
     pub const SCHEMA_SLIPS_BY: &str =
         "limit (availability.md): a change of schema can slip between a list and the next watch";
+    pub const VERSION_REPEATS: &str =
+        "limit (availability.md): after a restore of etcd, a status can reach a namesake";
     pub const LEASE_IS_RESTORED: &str = "limit (operations.md): a restore of etcd takes the Lease back too";
 }

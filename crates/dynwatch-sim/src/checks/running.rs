@@ -255,6 +255,9 @@ impl State {
                 .trace
                 .broken(format!("r{replica} changes or deletes {key}, which is not its own"), None);
         }
+        if sent.request.subresource == "status" {
+            return self.check_addressee(sent, uid(old).into());
+        }
         if !is_delete {
             return;
         }
@@ -270,6 +273,21 @@ impl State {
             self.trace
                 .broken(format!("r{replica} deletes {key}, which its owner has wanted all along"), None);
         }
+    }
+
+    /// No status reaches a namesake of the App that it was set for.
+    fn check_addressee(&mut self, sent: &Sent, uid: String) {
+        let Some(id) = sent.request.body["status"]["id"].as_u64() else { return };
+        let (replica, given) = (sent.replica, self.history.ids.entry(uid).or_default());
+        if given.contains(&id) {
+            return;
+        }
+        // The later checks are not to report the same again.
+        given.push(id);
+        let seen = &mut self.replicas[replica].seen;
+        seen.gave_id.retain(|_, pass| pass.tick != id);
+        let limit = self.history.is_restored_since(seen.started).then_some(limits::VERSION_REPEATS);
+        self.trace.broken(format!("r{replica} gives {} the status of a namesake", sent.request.key()), limit);
     }
 
     pub fn check_no_panic(&mut self, replica: usize, manager: &Manager) {
