@@ -31,6 +31,8 @@ pub(super) struct Life {
     /// Since the 404s began, discovery has shown the kind in another version, or has failed.
     pub contested: bool,
     pub schema: Schema,
+    /// It has been listed while the CRD watch showed no CRD for it, so that watch may be behind a new installation.
+    pub outlived_crd: bool,
     pub in_discovery: bool,
     /// The lookup that the last `Confirm` was about.
     pub confirmed: Option<Instant>,
@@ -50,6 +52,7 @@ impl Life {
             not_found: None,
             contested: false,
             schema: Schema::new(crd, now),
+            outlived_crd: false,
             in_discovery: true,
             confirmed: None,
             switching_to: None,

@@ -131,6 +131,10 @@ impl Machine {
         match (input, &mut self.phase) {
             (Input::Lookup(lookup), _) => self.learn_from_discovery(lookup),
             (input, Phase::Running(life)) => {
+                let crds = self.lookup.as_ref().and_then(|lookup| lookup.crds.as_ref());
+                let is_deleted = life.schema.has_seen_crd()
+                    && crds.is_some_and(|crds| !crds.contains_key(&life.served.plural));
+                life.outlived_crd |= is_deleted && matches!(input, Input::Listed);
                 let had_404 = life.not_found.is_some();
                 let order = life.learn(input, self.now, self.verdict_delay);
                 self.doubt.take_if(|_| had_404 && life.not_found.is_none());
@@ -237,8 +241,9 @@ impl Machine {
             ruled_out: false,
         };
         // The CRD watch can be late, but it tells of no deletion that has not happened.
-        let saw_deletion =
-            had_crd && lookup.crds.as_ref().is_some_and(|crds| !crds.contains_key(&served.plural));
+        let saw_deletion = had_crd
+            && !life.outlived_crd
+            && lookup.crds.as_ref().is_some_and(|crds| !crds.contains_key(&served.plural));
         if !saw_deletion || self.holds_objects {
             let evidence = lookup.evidence.as_ref().filter(|evidence| suspect.is_covered_by(evidence));
             if let (Some(doubt), Some(anothers), None) = (&mut self.doubt, &lookup.evidence, evidence) {

@@ -307,3 +307,31 @@ fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_
         [false, false, false, true, false, false]
     );
 }
+
+#[test]
+fn a_deletion_that_the_crd_watch_has_shown_proves_nothing_once_a_list_has_succeeded_after_it() {
+    let now = clock::now();
+    let lookup = |is_served: bool, has_crd: bool| {
+        let stamp = CrdStamp { uid: "uid".into(), generation: 1, terminating: false };
+        Input::Lookup(Box::new(Lookup {
+            asked: now,
+            answered: now,
+            served: Vec::from_iter(is_served.then(|| widgets("v1").into())),
+            gap: None,
+            offer: String::new(),
+            in_other_versions: false,
+            ruled_out: false,
+            crds: Some(Crds::from_iter(has_crd.then(|| ("widgets".into(), stamp))).into()),
+            evidence: None,
+        }))
+    };
+    for (between, expected) in
+        [(Input::Timer, Order::Stop { deleted: true }), (Input::Listed, Order::Inquire)]
+    {
+        let mut machine = Machine::new(VERDICT_DELAY, now);
+        for input in [lookup(true, true), Input::Watching, lookup(true, false), between, Input::NotFound] {
+            machine.step(input, false, now);
+        }
+        assert_eq!(machine.step(lookup(false, false), false, now), [expected]);
+    }
+}
