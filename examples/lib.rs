@@ -7,8 +7,6 @@ pub mod webapp;
 
 use std::{io::Write, process::ExitCode};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use schemars::{JsonSchema, Schema, SchemaGenerator};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -40,12 +38,4 @@ pub fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
 /// Prints manifests as a YAML stream.
 pub fn print_yaml(manifests: &[impl serde::Serialize]) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(serde_saphyr::to_string_multiple(manifests)?.as_bytes())?)
-}
-
-/// A list of conditions that is merged by type, so that other controllers can add their own.
-fn conditions_schema(generator: &mut SchemaGenerator) -> Schema {
-    let mut schema = Vec::<Condition>::json_schema(generator);
-    schema.insert("x-kubernetes-list-type".into(), "map".into());
-    schema.insert("x-kubernetes-list-map-keys".into(), ["type"].into());
-    schema
 }

@@ -42,6 +42,27 @@ impl Rig {
         })
     }
 
+    /// Adds a controller that declares one other watch, and whose passes are given that.
+    pub fn add_for<K: Decodable, F>(
+        &self,
+        watch: Watch<K>,
+        declare: impl FnOnce(Controller<DynamicObject>, &Handle<K>) -> Controller<DynamicObject>,
+        pass: impl Fn(Arc<DynamicObject>, Cx, Handle<K>) -> F + Send + Sync + 'static,
+    ) -> Journal
+    where
+        F: Future<Output = Result<Action, Failure>> + Send,
+    {
+        let watch = self.manager.watch(watch).unwrap();
+        let controller = declare(Controller::new("apps", &self.apps), &watch);
+        add(&self.manager, controller, move |app, cx| pass(app, cx, watch.clone()))
+    }
+
+    /// Names an object of a kind such as `apps/v1/Deployment` in the scene's namespace.
+    pub fn manifest(&self, kind: &str, name: &str) -> Value {
+        let (api_version, kind) = kind.rsplit_once('/').unwrap();
+        crate::webapp::child(api_version, kind, &self.scene.ns, name)
+    }
+
     /// As a new process would, with no controller yet.
     pub fn renew(&mut self) {
         self.manager = manager(self.proxy.config());

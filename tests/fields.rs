@@ -234,3 +234,30 @@ async fn a_failed_connection_keeps_kubes_error_as_its_source() -> Result<()> {
     assert_eq!(*has_source.lock(), Some(true));
     Ok(())
 }
+
+#[tokio::test]
+async fn nulls_are_stored_inside_the_fields_that_keep_them_and_nowhere_else() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    rig.scene.install("Release").await?;
+    let values = json!({"limits": null, "list": [null, {"a": null}]});
+    for _process in 0..2 {
+        let body =
+            json!({"metadata": {"name": "child"}, "spec": {"values": values, "unset": null, "none": null}});
+        let journal = rig.add_for(rig.scene.describe("Release"), Controller::owns, move |_, cx, releases| {
+            let apply = cx
+                .apply(&releases, Partial::new(body.clone()))
+                .keep_nulls("spec.values")
+                .keep_nulls("spec.none");
+            async { Ok(apply.await.map(|_| Action::done())?) }
+        });
+        let running = run(&rig.manager);
+        rig.poke(&journal).await?;
+        assert_eq!(
+            (rig.scene.get("Release", "child").await?["spec"].take(), rig.writes()),
+            (json!({"values": values}), 1)
+        );
+        running.stop().await?;
+        rig.renew();
+    }
+    Ok(())
+}

@@ -2,6 +2,7 @@
 
 mod support;
 
+mod additions;
 mod adoption;
 mod apply;
 mod bad_input;
@@ -9,7 +10,9 @@ mod binaries;
 mod chaos;
 mod cleanup;
 mod controllers;
+mod edits;
 mod faults;
+mod first_values;
 mod lifecycle;
 mod namespaces;
 mod outages;
@@ -27,11 +30,14 @@ mod loops;
 mod odd_servers;
 mod ownership;
 mod released;
+mod replacing;
 mod replicas;
 mod requests;
 mod rights;
+mod roles;
 mod sets;
 mod status;
+mod status_now;
 mod testkit;
 mod unsent_status;
 mod upgrades;

@@ -1,6 +1,6 @@
 //! When children count as ready.
 
-use crate::{apply::Rig, support::*};
+use crate::{apply::Rig, support::*, world::QUICK};
 
 /// Runs a controller that reports in `Ready` on the App's children of these kinds.
 fn report_on(rig: &Rig, kinds: &[&str]) -> Running {
@@ -15,9 +15,7 @@ fn report_on(rig: &Rig, kinds: &[&str]) -> Running {
 }
 
 async fn create(rig: &Rig, owner: &Value, kind: &str, spec: Value) -> Result<Value> {
-    let (api_version, kind) = kind.rsplit_once('/').unwrap();
-    let object =
-        merged(crate::webapp::child(api_version, kind, &rig.scene.ns, "child"), json!({"spec": spec}));
+    let object = merged(rig.manifest(kind, "child"), json!({"spec": spec}));
     Ok(rig.scene.cluster.apply(&merged(object, owned_by(owner))).await?)
 }
 
@@ -26,7 +24,7 @@ async fn until_ready_is(rig: &Rig, status: &str, message: &str) -> Result<()> {
     rig.scene.until("App", "a", |app| says(condition(app, "Ready"))).await.map(drop)
 }
 
-fn pod_template(restart_policy: &str) -> Value {
+pub fn pod_template(restart_policy: &str) -> Value {
     let spec = json!({"restartPolicy": restart_policy, "containers": [{"name": "a", "image": "a"}]});
     json!({"metadata": {"labels": {"a": "a"}}, "spec": spec})
 }
@@ -79,4 +77,81 @@ async fn the_runs_of_a_cron_job_do_not_count() -> Result<()> {
     // The same Job counts once it is the App's own.
     rig.scene.cluster.patch(&running, owned_by(&rig.app)).await?;
     until_ready_is(&rig, "False", "Job child").await
+}
+
+#[tokio::test]
+async fn a_roll_out_goes_step_by_step_by_the_readiness_of_each_apply() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.scene.install("Part").await?;
+    let parts = rig.scene.describe("Part").readiness(|part| Readiness::by_condition(part, " migrated "));
+    let journal = rig.add_for(parts, Controller::owns, async |app, cx, parts| {
+        let first = json!({"metadata": {"name": "first"}, "spec": app.data["spec"]});
+        if cx.apply(&parts, Partial::new(first)).await?.readiness() == Readiness::Ready {
+            let second = json!({"metadata": {"name": "second"}, "spec": app.data["spec"]});
+            cx.apply(&parts, Partial::new(second)).await?;
+        }
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    for generation in [1, 2] {
+        let first =
+            rig.scene.until("Part", "first", |part| part["metadata"]["generation"] == generation).await?;
+        rig.poke(&journal).await?;
+        assert_ne!(rig.scene.get("Part", "second").await?["metadata"]["generation"], generation);
+        let migrated = json!({"type": "Migrated", "status": "True", "observedGeneration": generation});
+        rig.scene.cluster.patch_status(&first, json!({"conditions": [migrated]})).await?;
+        rig.scene.until("Part", "second", |part| part["metadata"]["generation"] == generation).await?;
+        rig.set_spec(json!({"version": 2})).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_child_that_is_left_out_does_not_count_and_nor_does_what_it_owns() -> Result<()> {
+    let rig = Rig::new().await?;
+    let job = create(&rig, &rig.app, "batch/v1/Job", json!({"template": pod_template("Never")})).await?;
+    create(&rig, &job, "v1/Pod", pod_template("Never")["spec"].take()).await?;
+    let balancer = json!({"type": "LoadBalancer", "ports": [{"port": 80}]});
+    let service = create(&rig, &rig.app, "v1/Service", balancer).await?;
+    let [pods, services] =
+        ["v1/Pod", "v1/Service"].map(|kind| rig.manager.watch(rig.built_in(kind)).unwrap());
+    let declare =
+        |controller: Controller<_>, jobs: &Dynamic| controller.owns(jobs).descendants(&pods).owns(&services);
+    rig.add_for(rig.built_in("batch/v1/Job"), declare, async |_, cx, _| {
+        cx.set_condition(cx.children()?.leave_out(|child| child.entry().kind() == "Job").ready_condition());
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    until_ready_is(&rig, "False", "\"Service child").await?;
+    rig.scene.cluster.delete(&service).await?;
+    until_ready_is(&rig, "True", "").await
+}
+
+#[tokio::test]
+async fn an_unschedulable_pod_turns_failed_with_no_event() -> Result<()> {
+    let play = async |in_a_world: bool| {
+        let rig = Rig::new().await?;
+        let pod = create(&rig, &rig.app, "v1/Pod", pod_template("Never")["spec"].take()).await?;
+        let unschedulable = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+        rig.scene.cluster.patch_status(&pod, json!({"conditions": [unschedulable]})).await?;
+        let _running = if in_a_world {
+            let (apps, pods) =
+                (rig.apps.clone(), rig.manager.watch(rig.built_in("v1/Pod").readiness(Readiness::of))?);
+            let controller =
+                WorldController::new("apps").reports_on(&apps).owns(&pods).debounce(QUICK, QUICK);
+            rig.manager.add_world(controller, move |world: World| {
+                let apps = apps.clone();
+                async move {
+                    let cx = world.context(&world.entries(&apps)?[0])?;
+                    cx.set_condition(cx.children()?.ready_condition());
+                    Ok(())
+                }
+            })?;
+            run(&rig.manager)
+        } else {
+            report_on(&rig, &["v1/Pod"])
+        };
+        until_ready_is(&rig, "False", "failed: Unschedulable").await
+    };
+    tokio::try_join!(play(false), play(true)).map(drop)
 }

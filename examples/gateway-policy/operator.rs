@@ -38,7 +38,7 @@ pub struct TlsPolicyStatus {
     #[serde(default)]
     pub routes: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(schema_with = "crate::conditions_schema")]
+    #[schemars(schema_with = "dynwatch::conditions_schema")]
     pub conditions: Vec<meta::Condition>,
 }
 

@@ -51,7 +51,7 @@ pub struct WebAppSpec {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
 pub struct WebAppStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(schema_with = "crate::conditions_schema")]
+    #[schemars(schema_with = "dynwatch::conditions_schema")]
     pub conditions: Vec<meta::Condition>,
 }
 

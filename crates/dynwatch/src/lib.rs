@@ -39,7 +39,7 @@
 //! |---|---|
 //! | watch and read | [`Watch`], [`Handle`], [`Cache`], [`KindSet`], [`NamespaceSet`] |
 //! | reconcile one object at a time | [`Controller`], [`Reconciler`] |
-//! | write children and status | [`Context`], [`Children`], [`Owner`] |
+//! | write children, others' objects and status | [`Context`], [`Apply`], [`Children`], [`Owner`] |
 //! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
 //! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`] |
 //!
@@ -48,6 +48,7 @@
 //! - `rustls-tls` and `ring` (default) choose kube's TLS stack. For another, turn default features off and
 //!   enable it on `kube`.
 //! - `server` adds `Manager::serve`, for health, metrics and debugging.
+//! - `schemars` adds `conditions_schema`, for the status of your CRD.
 //!
 //! Your program must enable one Kubernetes version feature of `k8s-openapi`.
 
@@ -95,6 +96,8 @@ pub use world::{
     Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,
     WorldReconciler,
 };
+#[cfg(feature = "schemars")]
+pub use writes::conditions_schema;
 pub use writes::{
     Adoption, AdoptionOutcome, AdoptionReport, Applied, Apply, ApplyOutcome, Condition, Desired, Ownable,
     Owner, Partial,

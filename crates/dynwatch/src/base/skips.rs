@@ -19,9 +19,11 @@ pub enum Skipped {
     Prune,
     Event,
     Lookout,
+    Withdrawal,
+    Metrics,
 }
 
-const LABELS: [&str; 9] = [
+const LABELS: [&str; 11] = [
     "discovery_entry",
     "list_item",
     "deletion",
@@ -31,6 +33,8 @@ const LABELS: [&str; 9] = [
     "prune",
     "event",
     "lookout",
+    "withdrawal",
+    "metrics",
 ];
 
 #[derive(Default)]

@@ -11,9 +11,9 @@ use crate::{
         text::{one_line, some_of},
     },
     cache::Store,
-    object::{Record, readiness},
+    object::Record,
     values::error::Result,
-    watch::{ErasedHandle, ErasedSource},
+    watch::{ErasedHandle, ErasedSource, Verdict},
     writes::Scope,
 };
 
@@ -28,7 +28,7 @@ pub struct Child {
     entry: Entry<DynamicObject>,
     depth: usize,
     readiness: Readiness,
-    /// It has finished or is being deleted, under a parent that is ready, so it does not hold the root back.
+    /// It does not hold the root back: it is left out, or has finished or is being deleted under a parent that is ready.
     excused: bool,
     /// It lies below a CronJob, whose runs come and go.
     is_scheduled_run: bool,
@@ -115,7 +115,8 @@ impl Children {
                 (b.kind(), b.namespace(), b.name()).cmp(&(a.kind(), a.namespace(), a.name()))
             });
             let judge = |(position, (record, handle)): (usize, (Record, &ErasedHandle))| {
-                let (readiness, is_history) = judge(&record, handle);
+                let Verdict { readiness, is_history, lasts } = handle.judge(&record);
+                lasts.into_iter().for_each(|time| scope.wake_after(time));
                 let is_over = is_history || readiness == Readiness::Terminating;
                 let excused = is_scheduled_run || (parent_is_fine && is_over);
                 Child {
@@ -148,6 +149,26 @@ impl Children {
         self.tree.iter()
     }
 
+    /// Leaves the children that `is_optional` picks, and all below them, out of [`Self::ready_condition`].
+    ///
+    /// ```
+    /// # use dynwatch::{Context, Failure, kube::core::DynamicObject};
+    /// # fn reconcile(cx: Context<DynamicObject>) -> Result<(), Failure> {
+    /// let children = cx.children()?.leave_out(|child| child.entry().name().ends_with("-backup"));
+    /// cx.set_condition(children.ready_condition());
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn leave_out(mut self, mut is_optional: impl FnMut(&Child) -> bool) -> Self {
+        let mut left_out_at = None;
+        for child in &mut self.tree {
+            let above = left_out_at.filter(|depth| child.depth > *depth);
+            left_out_at = above.or_else(|| is_optional(child).then_some(child.depth));
+            child.excused |= left_out_at.is_some();
+        }
+        self
+    }
+
     /// The `Ready` condition: True if every object in the tree is ready, and else False, naming those
     /// that are not. It is Unknown while a watch is neither `Ready` nor `Absent`.
     ///
@@ -173,24 +194,6 @@ impl Children {
             self.doubts.iter().cloned().chain(unready.iter().map(ToString::to_string)).collect();
         Condition::new("Ready", status, reason, some_of(&causes, NAMED_IN_MESSAGE, "; "))
     }
-}
-
-/// Also tells whether the object has run to its end, as a failed Pod has.
-fn judge(record: &Record, handle: &ErasedHandle) -> (Readiness, bool) {
-    let readiness = match &handle.readiness {
-        _ if record.is_deleting() => Readiness::Terminating,
-        Some(rule) => (handle.informer().panics.contain("a readiness rule", record, || rule(record)))
-            .unwrap_or_else(|| Readiness::Unknown("its readiness rule panicked".into())),
-        None if readiness::is_inert(record.group(), record.kind()) => Readiness::Ready,
-        None if handle.informer().identity.selection.metadata_only => {
-            Readiness::Unknown("only its metadata is watched".into())
-        }
-        None => match record.parse() {
-            Ok(object) => return (readiness::judge(&object), readiness::is_history(&object)),
-            Err(error) => Readiness::Unknown(error.to_string()),
-        },
-    };
-    (readiness, false)
 }
 
 impl fmt::Display for Children {

@@ -1,6 +1,6 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
-use kube::Client;
+use kube::{Client, api::PropagationPolicy};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -8,12 +8,12 @@ use super::{ControllerState, Role, Settings};
 #[cfg(doc)]
 use crate::Error;
 use crate::{
-    Adoption, AdoptionReport, Apply, Cache, Children, Condition, Desired, Entry, Handle, Key, Kind, Owner,
-    State,
+    Adoption, AdoptionReport, Applied, Apply, Cache, Children, Condition, Desired, Entry, Handle, Key, Kind,
+    Owner, State,
     base::skips::Skipped,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
-    writes::{Direction, Scope, change_ownership, events, prune, status},
+    writes::{Direction, Editor, Scope, change_ownership, desired::json_object, events, prune, status},
 };
 
 struct Shared {
@@ -105,7 +105,83 @@ impl<K> Context<K> {
     /// [`Error::Api`] with code 409 if it has changed, [`Error::Invalid`] for a watch that is not owned, and
     /// the request's errors.
     pub async fn delete<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
-        prune::delete(&self.pass.scope, &watch.erased, &entry.record).await
+        self.delete_with(watch, entry, PropagationPolicy::Background).await
+    }
+
+    /// Like [`Self::delete`], and says what becomes of the object's own children. With `Orphan` they stay, and with
+    /// `Foreground` the object stays until they have gone. It waits for neither.
+    ///
+    /// # Errors
+    /// As [`Self::delete`].
+    pub async fn delete_with<C>(
+        &self,
+        watch: &Handle<C>,
+        entry: &Entry<C>,
+        propagation: PropagationPolicy,
+    ) -> Result<()> {
+        prune::delete(&self.pass.scope, &watch.erased, &entry.record, propagation).await
+    }
+
+    /// Sets some fields of an object that is not ours, forcing them. The controller must declare the watch with
+    /// [`edits`](crate::Controller::edits). The object is never created, marked or pruned by this.
+    ///
+    /// Give all your fields in one call: those that an earlier one has set and this one leaves out are removed. Each
+    /// object being reconciled has fields of its own. They stay until it [withdraws](Self::withdraw) them, also after it
+    /// is deleted. As with [`Self::apply`], no needless request is sent, and the next read sees the write.
+    ///
+    /// ```
+    /// # use dynwatch::{Context, Failure, Handle, kube::core::DynamicObject};
+    /// # async fn reconcile(cx: Context<DynamicObject>, pods: Handle<DynamicObject>) -> Result<(), Failure> {
+    /// for pod in pods.installed_in(cx.key().namespace())?.iter().flat_map(|pods| pods.entries()) {
+    ///     cx.edit(&pods, &pod, serde_json::json!({"metadata": {"labels": {"role": "replica"}}})).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Api`] with code 409 if the object has gone, [`Error::Invalid`] for a watch that is not declared or
+    /// fields with a status or an owner, and the request's errors.
+    pub async fn edit<C>(
+        &self,
+        watch: &Handle<C>,
+        entry: &Entry<C>,
+        fields: impl Serialize,
+    ) -> Result<Applied<C>> {
+        let fields = json_object("edit", &fields)?.into();
+        let stored = self.editor().edit(&watch.erased, &entry.record, fields).await?;
+        Ok(Applied::new(&self.pass.scope, watch.erased.clone(), stored))
+    }
+
+    /// Removes the fields that this object has set by [`Self::edit`]. It also works in `cleanup` and `deleted`, and is no
+    /// error if there are none.
+    ///
+    /// An earlier value does not come back: a field goes, or gets its default, unless someone else sets it too. If the
+    /// server refuses that, as for a claim's size, only your metadata goes, which is logged.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a watch that is not declared, and the request's errors.
+    pub async fn withdraw<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
+        self.editor().withdraw(&watch.erased, &entry.record).await
+    }
+
+    /// Sets the replicas of an object through its `scale` subresource, unless they are that already. The controller must
+    /// declare the watch with [`scales`](crate::Controller::scales). To let go, stop calling it: the number stays.
+    ///
+    /// # Errors
+    /// [`Error::Api`] with code 409 if the object has gone, [`Error::Invalid`] for a watch that is not declared or a kind
+    /// without a scale, and the request's errors.
+    pub async fn scale<C>(&self, watch: &Handle<C>, entry: &Entry<C>, replicas: i32) -> Result<()> {
+        self.editor().scale(&watch.erased, &entry.record, replicas).await
+    }
+
+    fn editor(&self) -> Editor<'_> {
+        // The watch may spell the kind in any way. After a deletion, there is no object to take it from.
+        let (scope, view) = (&self.pass.scope, self.pass.handle.view());
+        let served = || view.served().map_or(self.kind().name(), |served| &served.kind);
+        Editor::new(
+            scope,
+            Some((scope.object().map_or_else(|_| served(), |object| object.kind()), self.key())),
+        )
     }
 
     /// Makes this object the owner of existing ones, changing nothing else. It never takes one from
@@ -190,6 +266,24 @@ impl<K> Context<K> {
     /// needs a status subresource.
     pub fn set_condition(&self, condition: Condition) {
         status::set_condition(&self.pass.scope, &condition);
+    }
+
+    /// Removes the condition of this type from the status, whoever has set it. That is written with the rest.
+    pub fn remove_condition(&self, type_: &str) {
+        status::remove_condition(&self.pass.scope, type_);
+    }
+
+    /// Writes the status that has been set so far, before a step that must not be repeated. Once it succeeds, the server
+    /// has that status, and nobody had changed the same fields since the pass was given its object.
+    ///
+    /// After a failure the status is kept and shown to the next pass, like any other. So store what lets that pass find
+    /// out whether the step was taken, such as a request token, and call this again before the step.
+    ///
+    /// # Errors
+    /// [`Error::Api`] with code 409 if the pass has judged by an outdated status, [`Error::Invalid`] for a malformed
+    /// one or a kind that has none, and the request's errors.
+    pub async fn write_status(&self) -> Result<()> {
+        status::write_now(&self.pass.scope).await
     }
 
     /// Sets the other fields of the status, in the same write as [`Self::set_condition`].

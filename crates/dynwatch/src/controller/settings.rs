@@ -14,6 +14,8 @@ pub(crate) enum Role {
     Descendant,
     Required,
     Read,
+    Edited,
+    Scaled,
     /// A world controller writes its status.
     Reported,
 }
@@ -143,6 +145,19 @@ macro_rules! shared_setters {
             self
         }
 
+        /// Lets the controller [edit](crate::Context::edit) objects of this watch, which stay someone else's.
+        ///
+        /// A [`Controller`](crate::Controller) is not run by their changes. To have your fields repaired, also name the
+        /// watch in `descendants`, `references` or `watches`.
+        pub fn edits<C>(self, watch: &impl Source<C>) -> Self {
+            self.declare(Role::Edited, watch)
+        }
+
+        /// Like [`Self::edits`], for [`Context::scale`](crate::Context::scale). It needs no right to change anything else.
+        pub fn scales<C>(self, watch: &impl Source<C>) -> Self {
+            self.declare(Role::Scaled, watch)
+        }
+
         /// How long one call of the reconciler may take. The default is 5 minutes.
         pub fn timeout(mut self, limit: Duration) -> Self {
             self.settings.timeout = limit;
@@ -162,7 +177,7 @@ macro_rules! shared_setters {
             self
         }
 
-        /// The field manager of the controller's writes. The default is `<manager name>/<controller name>`.
+        /// The field manager of the controller's writes, other than edits. The default is `<manager name>/<controller name>`.
         pub fn field_manager(mut self, name: &str) -> Self {
             self.settings.field_manager = Some(name.trim().into());
             self

@@ -70,6 +70,8 @@ impl ControllerState {
             mark,
             children_finalizer: format!("{}.dynwatch/{}", runtime.name, settings.slug()),
             owned: settings.with(&[Role::Owned]).cloned().collect(),
+            edited: settings.with(&[Role::Edited]).cloned().collect(),
+            scaled: settings.with(&[Role::Scaled]).cloned().collect(),
             declared: settings.sources(),
             has_cleanup: settings.finalizer.is_some(),
             world_limit: settings.world_writes.map(|limit| Semaphore::new(limit.min(Semaphore::MAX_PERMITS))),

@@ -10,6 +10,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::additions::Additions;
 use crate::{
     Error, Handle,
     controller::{Attached, ControllerState, Runtime, Settings},
@@ -22,6 +23,7 @@ use crate::{
 pub(super) struct Core {
     pub runtime: Runtime,
     pub election: Option<Arc<Election>>,
+    pub additions: Additions,
     pub sets: Mutex<Vec<Weak<Set>>>,
     /// Set once every watch has had a verdict. One that starts later does not make the manager unready.
     pub has_synced: AtomicBool,
@@ -45,6 +47,7 @@ impl Core {
             is_offline,
             runtime,
             election,
+            additions: Additions::default(),
             sets: Mutex::default(),
             has_synced: AtomicBool::new(false),
             stopping: CancellationToken::new(),
@@ -67,6 +70,10 @@ impl Core {
         });
     }
 
+    pub fn check_not_stopping(&self) -> Result<()> {
+        if self.stopping.is_cancelled() { Err(Error::Stopped) } else { Ok(()) }
+    }
+
     pub fn add(
         &self,
         settings: &Settings,
@@ -74,9 +81,7 @@ impl Core {
     ) -> Result<ControllerId> {
         settings.check(&self.runtime.registry)?;
         let (slug, mut controllers) = (settings.slug(), self.controllers.lock());
-        if self.stopping.is_cancelled() {
-            return Err(Error::Stopped);
-        }
+        self.check_not_stopping()?;
         if let Some(other) = controllers.get(&slug) {
             let reason =
                 format!("the manager already has a controller named {:?}", other.controller.settings.name);
@@ -124,6 +129,7 @@ impl Core {
             dispatcher.end_term();
             dispatcher.drain().await;
         }
+        self.additions.end_tasks().await;
         if self.election.is_some() {
             self.resign.cancel();
             self.resigned.cancelled().await;
@@ -144,6 +150,7 @@ impl Core {
         for attached in controllers.into_values() {
             dispatcher.remove_controller(attached.controller.id);
         }
+        self.additions.clear();
         registry.transport.close();
     }
 }

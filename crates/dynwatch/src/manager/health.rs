@@ -29,8 +29,9 @@ impl Manager {
     ///
     /// # Errors
     /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is
-    /// forbidden, the Lease is forbidden or its namespace is missing, or a primary or required kind is `Stale` or
-    /// `Failing`. An absent kind, a failing optional one, and being a standby are no reasons.
+    /// forbidden, the Lease is forbidden or its namespace is missing, a primary or required kind is `Stale` or
+    /// `Failing`, or a [check of yours](Self::add_ready_check) fails. An absent kind, a failing optional one, and being
+    /// a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
         self.core().check_ready()
     }
@@ -76,6 +77,7 @@ impl Core {
                 .filter(|fault| matches!(fault.code(), Some(403 | 404)))
                 .map(|fault| format!("cannot hold the Lease: {fault}")),
         );
+        reasons.extend(self.additions.failed_checks(&self.runtime.registry.tasks.panics));
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
     }
 }

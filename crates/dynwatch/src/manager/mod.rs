@@ -1,7 +1,9 @@
 //! The entry point: it owns the watches, the queue and the controllers.
 //!
-//! `builder` wires the parts together, and `core` starts and stops them. The other files report on them.
+//! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
+//! controllers. The other files report on them.
 
+mod additions;
 mod builder;
 mod core;
 mod health;
@@ -27,9 +29,11 @@ use tokio_util::task::TaskTracker;
 pub use watch_status::WatchStatus;
 
 use self::core::Core;
+#[cfg(doc)]
+use crate::Error;
 use crate::{
-    Action, Adoption, AdoptionReport, Context, Controller, Decodable, Error, Failure, Handle, IntoSelector,
-    Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
+    Action, Adoption, AdoptionReport, Context, Controller, Decodable, Failure, Handle, IntoSelector, Kind,
+    KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
     base::sealed::Token,
     per_object::FromFn,
     queue::ControllerId,
@@ -143,9 +147,7 @@ impl Manager {
         describe: impl Fn(Kind) -> Watch<K> + Send + 'static,
     ) -> Result<KindSet<K>> {
         let (core, dispatcher) = (self.core(), self.core().runtime.dispatcher.clone());
-        if core.stopping.is_cancelled() {
-            return Err(Error::Stopped);
-        }
+        core.check_not_stopping()?;
         let set = KindSet::start(&core.runtime.registry, kinds, describe, move |wait| dispatcher.wake(wait))?;
         let mut sets = core.sets.lock();
         sets.retain(|set| set.strong_count() > 0);

@@ -5,6 +5,7 @@ use std::{
     fmt,
 };
 
+use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::core::DynamicObject;
 use serde_json::{Value, json};
 
@@ -29,6 +30,8 @@ pub struct Rbac {
     crds: bool,
     events: bool,
     status: bool,
+    /// Each with its namespace.
+    own_rules: Vec<(Option<String>, PolicyRule)>,
 }
 
 impl Rbac {
@@ -40,6 +43,7 @@ impl Rbac {
             crds: false,
             events: false,
             status: true,
+            own_rules: Vec::new(),
         }
     }
 
@@ -60,6 +64,28 @@ impl Rbac {
         self.status = allowed;
         self
     }
+
+    /// Adds a rule of your own, as for what you do with the client. It holds in one namespace, or with `None` in all.
+    pub fn rule(mut self, namespace: Option<&str>, rule: PolicyRule) -> Self {
+        self.own_rules.push((namespace.map(Into::into), rule));
+        self
+    }
+}
+
+/// The server would refuse the whole role for one such rule.
+fn check_rule(rule: &PolicyRule, is_namespaced: bool) -> Result<()> {
+    let has = |list: &Option<Vec<String>>| list.as_ref().is_some_and(|list| !list.is_empty());
+    let reason = match (has(&rule.non_resource_urls), has(&rule.api_groups), has(&rule.resources)) {
+        _ if rule.verbs.is_empty() => "it has no verbs",
+        // The server would store it, and it would allow nothing.
+        _ if rule.verbs.iter().any(|verb| verb.contains(|c: char| c.is_uppercase() || c.is_whitespace())) => {
+            "write each verb by itself, in lower case"
+        }
+        (true, ..) if is_namespaced => "a rule for URLs cannot have a namespace",
+        (true, false, false) | (false, true, true) => return Ok(()),
+        _ => r#"give it either URLs, or groups and resources; the core group is """#,
+    };
+    Err(Error::invalid("RBAC rule", &json!(rule).to_string(), reason))
 }
 
 /// The roles and bindings from [`Manager::rbac`]. They print as a JSON `List`, ready for `kubectl apply`.
@@ -144,6 +170,12 @@ impl Target {
         Self { plural: format!("{}/{subresource}", self.plural), ..self.clone() }
     }
 
+    /// OpenShift asks for this before a Route may set or change its host or certificate.
+    fn route_host(&self) -> Option<Self> {
+        let has_routes = self.group == "route.openshift.io" && matches!(self.plural.as_str(), "routes" | "*");
+        has_routes.then(|| Self { plural: "routes/custom-host".into(), ..self.unnamed() })
+    }
+
     /// A create cannot be limited to a name.
     fn unnamed(&self) -> Self {
         Self { name: None, ..self.clone() }
@@ -153,32 +185,33 @@ impl Target {
 /// By group, resource and name.
 type Verbs = BTreeMap<(String, String, Option<String>), BTreeSet<&'static str>>;
 
-/// By namespace.
+/// By namespace, the derived rules and the user's own.
 #[derive(Default)]
-struct Rules(BTreeMap<String, Verbs>);
+struct Rules(BTreeMap<String, (Verbs, Vec<Value>)>);
 
 impl Rules {
     fn allow(&mut self, target: &Target, verbs: &[&'static str]) {
         for namespace in &target.namespaces {
             let resource = (target.group.clone(), target.plural.clone(), target.name.clone());
-            self.0.entry(namespace.clone()).or_default().entry(resource).or_default().extend(verbs);
+            self.0.entry(namespace.clone()).or_default().0.entry(resource).or_default().extend(verbs);
         }
     }
 
     fn manifests(&self, name: &str, subject: &Value) -> Vec<Value> {
-        let pair = |(namespace, rules): (&String, &Verbs)| {
+        let pair = |(namespace, (derived, own)): (&String, &(Verbs, Vec<Value>))| {
             let rule = |((group, plural, name), verbs): (&(String, String, Option<String>), _)| {
                 let mut rule = json!({"apiGroups": [group], "resources": [plural], "verbs": verbs});
                 name.iter().for_each(|name| rule["resourceNames"] = json!([name]));
                 rule
             };
+            let rules = Vec::from_iter(derived.iter().map(rule).chain(own.iter().cloned()));
             let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
             let (api_version, metadata) = (
                 format!("{RBAC}/v1"),
                 json!({"name": name, "namespace": Some(namespace).filter(|name| !name.is_empty())}),
             );
             [
-                json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": Vec::from_iter(rules.iter().map(rule))}),
+                json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules}),
                 json!({
                     "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
                     "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": [subject],
@@ -195,7 +228,7 @@ impl Manager {
     /// ClusterRole.
     ///
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
-    /// outside their owner's namespace. What you do with [`Self::client`] is not covered.
+    /// outside their owner's namespace. What you do with [`Self::client`] needs a [rule](Rbac::rule) of your own.
     ///
     /// ```
     /// # use dynwatch::{Manager, Rbac, Watch};
@@ -210,7 +243,7 @@ impl Manager {
     ///
     /// # Errors
     /// [`Error::Invalid`] for a dynamic watch without a [plural](crate::Watch::plural), a set of kinds that
-    /// is not a group, or a malformed name.
+    /// is not a group, or a malformed name or rule.
     pub fn rbac(&self, options: Rbac) -> Result<Roles> {
         let (core, mut rules) = (self.core(), Rules::default());
         let (namespace, account) = (Namespaces::check_one(&options.namespace)?, &options.service_account);
@@ -235,6 +268,17 @@ impl Manager {
                 if *role == Role::Owned {
                     rules.allow(&target, &["get", "patch", "delete"]);
                     rules.allow(&target.unnamed(), &["create"]);
+                }
+                if *role == Role::Edited {
+                    rules.allow(&target, &["get", "patch"]);
+                }
+                if *role == Role::Scaled {
+                    rules.allow(&target, &["get"]);
+                    rules.allow(&target.sub("scale"), &["get", "patch"]);
+                }
+                if let Some(host) = target.route_host().filter(|_| matches!(role, Role::Owned | Role::Edited))
+                {
+                    rules.allow(&host, &["create", "update"]);
                 }
                 if matches!(role, Role::Primary | Role::Reported) {
                     let is_finalized =
@@ -274,6 +318,11 @@ impl Manager {
                 &Target::new(&Namespaces::All, "apiextensions.k8s.io", "customresourcedefinitions"),
                 &["list", "watch"],
             );
+        }
+        for (namespace, rule) in &options.own_rules {
+            check_rule(rule, namespace.is_some())?;
+            let namespace = namespace.as_deref().map(Namespaces::check_one).transpose()?;
+            rules.0.entry(namespace.unwrap_or_default()).or_default().1.push(json!(rule));
         }
         let manifests = rules
             .manifests(account, &json!({"kind": "ServiceAccount", "namespace": namespace, "name": account}));

@@ -6,7 +6,7 @@ use super::{Core, Manager, watch_status::label};
 use crate::{State, base::scrape::Scrape, informer::Informer};
 
 impl Manager {
-    /// All metrics, in Prometheus's text format. It can be appended to your own.
+    /// All metrics, in Prometheus's text format, with those from [`Self::add_metrics`].
     pub fn metrics(&self) -> String {
         self.core().metrics()
     }
@@ -14,7 +14,8 @@ impl Manager {
 
 impl Core {
     pub fn metrics(&self) -> String {
-        let mut scrape = Scrape::default();
+        let (own, mut scrape) = (self.additions.metrics(&self.runtime.registry.tasks), Scrape::default());
+        self.additions.report(&mut scrape);
         for controller in self.controllers() {
             controller.report(&mut scrape, &self.runtime.dispatcher.stats(controller.id));
         }
@@ -37,7 +38,7 @@ impl Core {
         self.runtime.registry.informers().iter().for_each(|informer| report(&mut scrape, informer));
         self.runtime.registry.tasks.panics.report(&mut scrape);
         self.runtime.registry.tasks.skips.report(&mut scrape);
-        scrape.into_text()
+        scrape.into_text() + &own
     }
 }
 

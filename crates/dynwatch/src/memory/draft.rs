@@ -13,6 +13,8 @@ pub(crate) const CONDITIONS: &str = "conditions";
 pub(crate) struct Draft {
     pub fields: Option<Map<String, Value>>,
     pub conditions: Vec<Value>,
+    /// The types of the conditions to remove.
+    pub removed: BTreeSet<String>,
     /// The paths of the fields that someone else has changed since the pass. That may be another replica, which has our
     /// field manager, so an apply that only left them out would erase them.
     yielded: BTreeSet<Vec<String>>,
@@ -24,6 +26,15 @@ pub(crate) fn conditions(status: &Value) -> &[Value] {
 
 fn of_same_type<'a>(conditions: &'a [Value], like: &Value) -> Option<&'a Value> {
     conditions.iter().find(|condition| condition["type"] == like["type"])
+}
+
+/// What a condition says, without its times.
+fn gist(condition: &Value) -> [&Value; 3] {
+    ["status", "reason", "message"].map(|field| &condition[field])
+}
+
+fn gist_in<'a>(status: &'a Value, like: &Value) -> Option<[&'a Value; 3]> {
+    of_same_type(conditions(status), like).map(gist)
 }
 
 /// All but the conditions.
@@ -77,17 +88,36 @@ fn copy_field(from: &Value, to: &mut Map<String, Value>, path: &[String]) {
 
 impl Draft {
     pub fn is_empty(&self) -> bool {
-        self.fields.is_none() && self.conditions.is_empty()
+        self.fields.is_none() && self.conditions.is_empty() && self.removed.is_empty()
     }
 
     pub fn set_condition(&mut self, condition: Value) {
         self.conditions.retain(|earlier| earlier["type"] != condition["type"]);
+        self.removed.retain(|type_| condition["type"] != *type_);
         self.conditions.push(condition);
+    }
+
+    pub fn remove_condition(&mut self, type_: String) {
+        self.conditions.retain(|earlier| earlier["type"] != type_);
+        self.removed.insert(type_);
+    }
+
+    pub fn removes(&self, condition: &Value) -> bool {
+        condition["type"].as_str().is_some_and(|type_| self.removed.contains(type_))
+    }
+
+    /// Whether two statuses agree on all that the draft sets or removes.
+    pub fn is_alike_in(&self, first: &Value, second: &Value) -> bool {
+        let mut fields = self.fields.iter().flat_map(Map::keys);
+        let mut conditions =
+            self.conditions.iter().cloned().chain(self.removed.iter().map(|type_| json!({"type": type_})));
+        fields.all(|name| first[name] == second[name])
+            && conditions.all(|ours| gist_in(first, &ours) == gist_in(second, &ours))
     }
 
     pub fn set_fields(&mut self, status: &Value) {
         for condition in conditions(status).iter().filter(|condition| condition.is_object()) {
-            if of_same_type(&self.conditions, condition).is_none() {
+            if of_same_type(&self.conditions, condition).is_none() && !self.removes(condition) {
                 self.conditions.push(condition.clone());
             }
         }
@@ -99,6 +129,7 @@ impl Draft {
         if later.fields.is_some() {
             (self.fields, self.yielded) = (later.fields, later.yielded);
         }
+        later.removed.into_iter().for_each(|type_| self.remove_condition(type_));
         later.conditions.into_iter().for_each(|condition| self.set_condition(condition));
     }
 
@@ -112,16 +143,16 @@ impl Draft {
     /// Drops the fields and conditions that someone else has changed, so that the status is `now` what none of the
     /// `known` ones was. True if there were any.
     pub fn yield_to_others(&mut self, known: &[&Value], now: &Value) -> bool {
-        let count = self.conditions.len();
-        self.conditions.retain(|ours| {
-            let gist =
-                |condition: &Value| ["status", "reason", "message"].map(|field| condition[field].clone());
-            let gist_in = |status: &Value| of_same_type(conditions(status), ours).map(gist);
-            gist_in(now) == Some(gist(ours)) || known.iter().any(|status| gist_in(status) == gist_in(now))
+        let count = self.conditions.len() + self.removed.len();
+        let is_known = |like: &Value| known.iter().any(|status| gist_in(status, like) == gist_in(now, like));
+        self.conditions.retain(|ours| gist_in(now, ours) == Some(gist(ours)) || is_known(ours));
+        self.removed.retain(|type_| {
+            let like = json!({"type": type_});
+            gist_in(now, &like).is_none() || is_known(&like)
         });
         let yields_fields = (self.fields.as_mut())
             .is_some_and(|fields| yield_fields(fields, (known, now), &[], &mut self.yielded));
-        yields_fields || self.conditions.len() < count
+        yields_fields || self.conditions.len() + self.removed.len() < count
     }
 
     /// What a reader would see once the draft is stored. It cannot tell which of the other fields the write will
@@ -145,7 +176,7 @@ impl Draft {
                 time.cloned().unwrap_or_else(|| json!(Time(clock::timestamp())));
             condition
         };
-        let kept = conditions(stored).iter().filter_map(|before| {
+        let kept = conditions(stored).iter().filter(|before| !self.removes(before)).filter_map(|before| {
             of_same_type(&self.conditions, before)
                 .map(timed)
                 .or_else(|| of_same_type(conditions(carried), before).cloned())

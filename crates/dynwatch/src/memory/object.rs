@@ -4,7 +4,7 @@ use std::{hash::Hash, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 
-use super::{Pace, Unsent, own_write::OwnWrite};
+use super::{Pace, Unsent, own_write::OwnWrites};
 use crate::{
     Key,
     base::{backoff::Backoff, random::HashMap},
@@ -20,12 +20,12 @@ pub(crate) const FOREGROUND: &str = "foregroundDeletion";
 
 #[derive(Default)]
 pub(crate) struct Memory {
-    /// The last apply of each child that this process has sent.
+    /// The last apply of each child, and edit of each object, that this process has sent.
     pub applied: HashMap<ChildId, LastApply>,
     /// The last status write, so that the same one is not sent again, and a hash of the status that it left.
     pub status: Option<(Receipt, u64)>,
     pub unsent: Option<Box<Unsent>>,
-    pub own_write: OwnWrite,
+    pub own_write: OwnWrites,
     pace: Option<Box<Pace>>,
     /// How many passes in a row have rewritten a child in which nobody else had changed our fields.
     pub rewrites: u8,
@@ -65,7 +65,7 @@ impl Memory {
         applied.is_empty()
             && status.is_none()
             && unsent.is_none()
-            && *own_write == OwnWrite::None
+            && own_write.is_idle()
             && pace.is_none()
             && lookouts.is_empty()
             && backoff.is_none()
@@ -119,6 +119,11 @@ impl ChildId {
 
     pub fn of(record: &Record) -> Self {
         Self(group_kind(record.group(), record.kind()), record.key())
+    }
+
+    /// Stands for another way of writing to the object, which does not make it a wanted child.
+    pub fn for_write(self, verb: &str) -> Self {
+        Self(format!("{verb} {}", self.0), self.1)
     }
 }
 

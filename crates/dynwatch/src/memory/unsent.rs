@@ -62,6 +62,7 @@ impl Unsent {
         if invalid.iter().any(|field| field == CONDITIONS) {
             let is_set_again = |old: &Value| later.conditions.iter().any(|new| new["type"] == old["type"]);
             is_lost = !std::mem::take(&mut self.draft.conditions).iter().all(is_set_again);
+            is_lost |= !std::mem::take(&mut self.draft.removed).is_subset(&later.removed);
         }
         if let Some(fields) = self.draft.fields.as_mut().filter(|_| later.fields.is_none()) {
             invalid.iter().for_each(|field| is_lost |= fields.remove(field).is_some());

@@ -2,7 +2,8 @@
 //!
 //! The server keeps a controller's `managedFields` entry, and moves a field out of it when anyone else changes that
 //! field. So if the object, cut down to that entry's fields, equals the body of an apply, the apply would change
-//! nothing. The cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark.
+//! nothing. The cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark,
+//! or is that of an edit.
 
 use std::{
     fmt::Write,
@@ -11,7 +12,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::managed::{extract, is_abandoned, is_marking};
+use super::managed::{extract, is_abandoned, is_edit, is_marking};
 
 /// A hash of the field manager and the digest, in hexadecimal.
 pub(super) const SUMMARY_BYTES: usize = 8 + 16;
@@ -36,7 +37,10 @@ impl Digest {
             });
         }
         if let Some(fields) = body.as_object_mut() {
-            fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
+            fields.retain(|name, field| match name.as_str() {
+                "metadata" => field.as_object().is_none_or(|metadata| !metadata.is_empty()),
+                name => !matches!(name, "apiVersion" | "kind"),
+            });
         }
         Self(hash(&body).max(2))
     }
@@ -52,17 +56,25 @@ pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
     hasher.finish()
 }
 
-/// The summaries of the marking entries in `managed_fields`, one after the other.
+/// The summaries of our entries in `managed_fields`, one after the other.
 pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -> String {
-    let entries: Vec<Value> = serde_json::from_str(managed_fields).unwrap_or_default();
+    let mut entries: Vec<Value> = serde_json::from_str(managed_fields).unwrap_or_default();
+    entries.retain(|entry| is_marking(entry) || is_edit(entry));
+    if entries.is_empty() {
+        return String::new();
+    }
+    // Only so many fit, and an apply's entry must not be crowded out by edits.
+    entries.sort_by_key(is_edit);
     let (object, mut summaries) = (serde_json::from_str::<Value>(json).unwrap_or_default(), String::new());
-    for entry in entries.iter().filter(|entry| is_marking(entry)).take(u8::MAX.into()) {
+    for entry in entries.iter().take(u8::MAX.into()) {
         let set = &entry["fieldsV1"];
+        let is_at_hand =
+            !metadata_only || set.as_object().is_some_and(|steps| steps.keys().eq(["f:metadata"]));
         let digest = if is_abandoned(entry, &object)
             || (object["kind"] == "Secret" && set.get("f:stringData").is_some())
         {
             Digest::UNTIDY
-        } else if metadata_only || entry["apiVersion"] != object["apiVersion"] {
+        } else if !is_at_hand || entry["apiVersion"] != object["apiVersion"] {
             Digest::UNKNOWN
         } else {
             Digest::of(extract(&object, set))

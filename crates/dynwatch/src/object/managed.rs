@@ -3,12 +3,23 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::values::path::{FieldPath, below};
+
 /// The annotation that names the controller which applied an object.
 pub(crate) const APPLIED_BY: &str = "dynwatch/applied-by";
 /// Its value on a child that several owners share.
 pub(crate) const SHARED_MARK: &str = "shared";
 /// The step for that annotation in a set.
-pub(super) const MARK_STEP: &str = "f:dynwatch/applied-by";
+const MARK_STEP: &str = "f:dynwatch/applied-by";
+/// How the field manager of an edit begins.
+pub(crate) const EDIT_MANAGER: &str = "dynwatch/edit/";
+/// Both of those hold it, so one search rules both out.
+pub(super) const OUR_PREFIX: &str = "dynwatch/";
+
+pub(super) fn is_edit(entry: &Value) -> bool {
+    entry["operation"] == "Apply"
+        && entry["manager"].as_str().is_some_and(|name| name.starts_with(EDIT_MANAGER))
+}
 
 /// Whether an entry is an apply that has set the mark, and so is some dynwatch controller's.
 pub(super) fn is_marking(entry: &Value) -> bool {
@@ -19,7 +30,8 @@ pub(super) fn is_marking(entry: &Value) -> bool {
 pub(super) fn is_abandoned(entry: &Value, object: &Value) -> bool {
     let owner = entry["manager"].as_str().and_then(|manager| manager.rsplit_once('/')).map(|(_, uid)| uid);
     let mut references = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
-    object["metadata"]["annotations"][APPLIED_BY] == SHARED_MARK
+    is_marking(entry)
+        && object["metadata"]["annotations"][APPLIED_BY] == SHARED_MARK
         && owner.is_some_and(|uid| uid.len() == 36 && !references.any(|reference| reference["uid"] == uid))
 }
 
@@ -105,6 +117,33 @@ fn holds(set: &Value, path: &[&str]) -> bool {
             Some(("k:", _)) => holds(below, path),
             _ => false,
         })
+}
+
+/// Whether another manager holds a field by itself, not as part of an atomic list or map, and `manager` has applied none
+/// of it. It then stays if `manager` leaves it out.
+pub(crate) fn is_only_anothers(object: &Value, field: &FieldPath, manager: &str) -> bool {
+    let reaches = |entry: &Value| {
+        let top = (object, &entry["fieldsV1"]);
+        let down = field.0.iter().try_fold(top, |(value, set), step| {
+            let found = below(value, step)?;
+            let set = if value.is_array() { item_set(set, found)? } else { set.get(format!("f:{step}"))? };
+            Some((found, set))
+        });
+        down.is_some()
+    };
+    let holders =
+        object["metadata"]["managedFields"].as_array().into_iter().flatten().filter(|entry| reaches(entry));
+    let (ours, others): (Vec<_>, Vec<_>) =
+        holders.partition(|entry| is_marking(entry) || is_apply(entry, manager, ""));
+    ours.is_empty() && !others.is_empty()
+}
+
+/// The part of a list's set that is about `item`.
+fn item_set<'a>(set: &'a Value, item: &Value) -> Option<&'a Value> {
+    let selects = |step: &str| {
+        step.get(2..).and_then(|key| serde_json::from_str(key).ok()).is_some_and(|key| is_subset(&key, item))
+    };
+    set.as_object()?.iter().find(|(step, _)| selects(step)).map(|(_, below)| below)
 }
 
 /// The set that `manager` has applied to an object, or to its `subresource`.

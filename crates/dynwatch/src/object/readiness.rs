@@ -1,8 +1,8 @@
 //! Whether an object is running, by the rules of kstatus, made stricter where those would mislead.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
-use k8s_openapi::jiff::SignedDuration;
+use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The scheduler gets this long before an unschedulable Pod counts as failed.
-const SCHEDULING_GRACE: SignedDuration = SignedDuration::from_secs(15);
+const SCHEDULING_GRACE: Duration = Duration::from_secs(15);
 
 /// What kinds without a `Ready` condition sum their state up in.
 const SUMMARIES: [&str; 9] = [
@@ -55,8 +55,30 @@ impl Readiness {
     /// admitted or accepted, a cert-manager object or Gateway without its condition, and an object whose
     /// summary condition, such as `Ready` or `Available`, says no or is about an earlier generation.
     pub fn of(object: &impl Serialize) -> Self {
+        Self::by(object, judge)
+    }
+
+    /// Judges an object by one condition, for [`Watch::readiness`](crate::Watch::readiness). It is ready once that is
+    /// True and is not about an earlier generation. Case does not matter in `type_`.
+    ///
+    /// ```
+    /// # use dynwatch::{Readiness, Watch};
+    /// let buckets = Watch::dynamic("Bucket.s3.example.com".parse()?)
+    ///     .readiness(|bucket| Readiness::by_condition(bucket, "Provisioned"));
+    /// # Ok::<(), dynwatch::Error>(())
+    /// ```
+    pub fn by_condition(object: &impl Serialize, type_: &str) -> Self {
+        let (type_, missing) = (type_.trim(), || expect(false, &format!("it has no condition {type_}")));
+        Self::by(object, |object| {
+            let judged =
+                is_current(object).and_then(|()| by_condition(object, type_).unwrap_or_else(missing));
+            judged.err().unwrap_or(Ready)
+        })
+    }
+
+    fn by(object: &impl Serialize, rule: impl FnOnce(&Value) -> Self) -> Self {
         serde_json::to_value(object)
-            .map_or_else(|_| Self::Unknown("it is not JSON".into()), |object| judge(&object))
+            .map_or_else(|_| Self::Unknown("it is not JSON".into()), |object| rule(&object))
     }
 }
 
@@ -94,11 +116,8 @@ pub(crate) fn is_history(object: &Value) -> bool {
 
 pub(crate) fn judge(object: &Value) -> Readiness {
     let (metadata, spec, status) = (&object["metadata"], &object["spec"], &object["status"]);
-    if !metadata["deletionTimestamp"].is_null() {
-        return Readiness::Terminating;
-    }
-    if is_outdated(status, metadata) {
-        return Progressing(UNSEEN_CHANGE.into());
+    if let Err(readiness) = is_current(object) {
+        return readiness;
     }
     for condition in items(&status["conditions"]).filter(|condition| condition["status"] == "True") {
         match text(&condition["type"]) {
@@ -113,7 +132,7 @@ pub(crate) fn judge(object: &Value) -> Readiness {
         ("apps", "StatefulSet") => stateful_set(spec, status),
         ("apps" | "extensions", "DaemonSet") => daemon_set(metadata, status),
         ("apps" | "extensions", "ReplicaSet") => replica_set(spec, status),
-        ("", "Pod") => pod(metadata, status),
+        ("", "Pod") => pod(object, status),
         ("batch", "Job") => job(spec, status),
         ("", "PersistentVolumeClaim") => expect(status["phase"] == "Bound", "not bound"),
         ("", "Service") => {
@@ -175,8 +194,17 @@ fn is_outdated(observer: &Value, metadata: &Value) -> bool {
         .is_some_and(|(seen, latest)| seen != latest)
 }
 
+/// Whether the status speaks of the object as it is.
+fn is_current(object: &Value) -> Judged {
+    if !object["metadata"]["deletionTimestamp"].is_null() {
+        return Err(Readiness::Terminating);
+    }
+    expect(!is_outdated(&object["status"], &object["metadata"]), UNSEEN_CHANGE)
+}
+
 fn by_condition(object: &Value, type_: &str) -> Option<Judged> {
-    let condition = items(&object["status"]["conditions"]).find(|condition| condition["type"] == type_)?;
+    let is_it = |condition: &&Value| text(&condition["type"]).eq_ignore_ascii_case(type_);
+    let condition = items(&object["status"]["conditions"]).find(is_it)?;
     let current = expect(!is_outdated(condition, &object["metadata"]), UNSEEN_CHANGE);
     Some(current.and(expect(condition["status"] == "True", &why(condition))))
 }
@@ -256,15 +284,24 @@ fn replica_set(spec: &Value, status: &Value) -> Judged {
     replicas(spec, status, &["fullyLabeledReplicas", "availableReplicas", "readyReplicas"]).map(drop)
 }
 
-fn pod(metadata: &Value, status: &Value) -> Judged {
+/// The condition that says so, and the time that the scheduler has left.
+fn unschedulable(pod: &Value) -> Option<(&Value, Duration)> {
+    let condition = is(&pod["status"], "PodScheduled", "False")
+        .filter(|condition| condition["reason"] == "Unschedulable")?;
+    let created: Timestamp = text(&pod["metadata"]["creationTimestamp"]).parse().ok()?;
+    let left = created.checked_add(SCHEDULING_GRACE).ok()?.duration_since(clock::timestamp());
+    Some((condition, left.try_into().unwrap_or_default()))
+}
+
+/// How long until [`judge`] says something else of the same object, if it ever does.
+pub(crate) fn lasts(object: &Value) -> Option<Duration> {
+    unschedulable(object).map(|(_, left)| left).filter(|left| !left.is_zero())
+}
+
+fn pod(object: &Value, status: &Value) -> Judged {
     let crashing = items(&status["containerStatuses"])
         .find(|container| container["state"]["waiting"]["reason"] == "CrashLoopBackOff");
-    let unschedulable =
-        is(status, "PodScheduled", "False").filter(|condition| condition["reason"] == "Unschedulable");
-    let age = text(&metadata["creationTimestamp"])
-        .parse()
-        .map(|created| clock::timestamp().duration_since(created));
-    match (text(&status["phase"]), crashing, unschedulable) {
+    match (text(&status["phase"]), crashing, unschedulable(object)) {
         ("Succeeded", ..) => Ok(()),
         ("Running", ..) if is(status, "Ready", "True").is_some() => Ok(()),
         ("Failed", ..) => Err(Failed(status["reason"].as_str().unwrap_or("the Pod has failed").into())),
@@ -272,9 +309,7 @@ fn pod(metadata: &Value, status: &Value) -> Judged {
             Err(Failed(format!("container {} is in CrashLoopBackOff", text(&container["name"]))))
         }
         ("Running", ..) => expect(false, "not ready"),
-        ("Pending", _, Some(condition)) if age.is_ok_and(|age| age >= SCHEDULING_GRACE) => {
-            Err(Failed(why(condition)))
-        }
+        ("Pending", _, Some((condition, Duration::ZERO))) => Err(Failed(why(condition))),
         ("Pending" | "", ..) => expect(false, "pending"),
         (phase, ..) => Err(Readiness::Unknown(format!("its phase is {phase}"))),
     }

@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use super::{
     applied::{SUMMARY_BYTES, summarise},
-    managed::MARK_STEP,
+    managed::OUR_PREFIX,
     record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of},
 };
 use crate::{base::text::without_values, values::served::Served};
@@ -48,7 +48,7 @@ pub(crate) struct Scanner {
     metadata_only: bool,
     spans: Spans,
     owner_references: Span,
-    /// Empty unless some entry has set the mark.
+    /// Empty unless some entry may be of one of our applies or edits.
     managed_fields: String,
     generation: i64,
     deleting: bool,
@@ -297,7 +297,7 @@ impl<'de> Visitor<'de> for Metadata<'_> {
         while let Some(key) = map.next_key::<&RawValue>()? {
             if key.get() == r#""managedFields""# {
                 let entries = map.next_value::<&RawValue>()?.get();
-                if entries.contains(MARK_STEP) {
+                if entries.contains(OUR_PREFIX) {
                     scanner.managed_fields = entries.into();
                 }
                 continue;

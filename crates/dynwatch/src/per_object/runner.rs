@@ -112,6 +112,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             Ok(false) => {}
             Err(error) => attempt.setbacks.push(error.into()),
         }
+        let until_woken = scope.wakes_at().map(|at| at.saturating_duration_since(clock::now()));
+        attempt.requeue_after = attempt.requeue_after.into_iter().chain(until_woken).min();
         attempt.waits = scope.conclude(complete);
         attempt
     }

@@ -54,9 +54,8 @@ impl Triggers {
         let mut subscriptions =
             vec![self.primary.join(Arc::new(move |handle, event| triggers.on_primary(handle, event)))];
         self.primary.members().iter().for_each(|handle| self.add_indexes(handle));
-        let secondaries =
-            self.controller.settings.with(&[Role::Owned, Role::Descendant, Role::Required, Role::Read]);
-        for source in Settings::distinct(secondaries) {
+        let secondaries = self.controller.settings.uses.iter().filter(|(role, _)| *role != Role::Primary);
+        for source in Settings::distinct(secondaries.map(|(_, source)| source)) {
             let (triggers, sender) = (self.clone(), source.clone());
             subscriptions.push(
                 source.listen(Arc::new(move |handle, event| triggers.on_secondary(&sender, handle, event))),

@@ -65,6 +65,7 @@ pub(crate) struct Dispatcher {
     state: Mutex<Shared>,
     tasks: Arc<Tasks>,
     earlier_timer: Notify,
+    new_term: Notify,
     running: TaskTracker,
 }
 
@@ -81,6 +82,7 @@ impl Dispatcher {
             state: Mutex::new(state),
             tasks,
             earlier_timer: Notify::new(),
+            new_term: Notify::new(),
             running: TaskTracker::new(),
         });
         dispatcher.tasks.spawn(TASK, dispatcher.clone().run_timers());
@@ -217,6 +219,22 @@ impl Dispatcher {
 
     pub fn begin_term(self: &Arc<Self>) {
         self.change(|state, _| _ = state.term.get_or_insert_with(|| self.tasks.token()));
+        self.new_term.notify_waiters();
+    }
+
+    /// Waits for a term, and gives a token that is cancelled when it ends. None begins during the shutdown.
+    pub async fn term(&self) -> CancellationToken {
+        loop {
+            let begun = self.new_term.notified();
+            let term = {
+                let state = self.state.lock();
+                state.term.clone().filter(|term| !term.is_cancelled() && !state.draining)
+            };
+            match term {
+                Some(term) => return term,
+                None => begun.await,
+            }
+        }
     }
 
     /// Cancels the running reconciles. They are queued again for the next term.

@@ -3,6 +3,7 @@
 pub mod error;
 pub mod key;
 pub mod kind;
+pub mod path;
 pub mod selector;
 pub mod served;
 pub mod standing;

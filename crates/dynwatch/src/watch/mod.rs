@@ -9,6 +9,7 @@ mod membership;
 mod namespaces;
 mod set;
 mod source;
+mod verdict;
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
@@ -25,6 +26,7 @@ pub use set::KindSet;
 pub(crate) use set::Set;
 pub use source::Source;
 pub(crate) use source::{ErasedSource, SourceListener};
+pub(crate) use verdict::Verdict;
 
 use crate::{
     Decodable, Error, IntoSelector, Kind, NamespaceSet, Readiness,
@@ -171,7 +173,9 @@ impl<K: Decodable> Watch<K> {
     }
 
     /// Replaces the built-in rule by which [`Children`](crate::Children) judges objects of this watch. An object on
-    /// which it panics is [`Readiness::Unknown`].
+    /// which it panics is [`Readiness::Unknown`]. [`Readiness::by_condition`] is a rule for most custom resources.
+    ///
+    /// If your rule goes by the time, have the reconciler [requeue](crate::Action::requeue_after).
     pub fn readiness(mut self, rule: impl Fn(&K) -> Readiness + Send + Sync + 'static) -> Self {
         self.readiness = Some(Box::new(move |record| match record.decode(false) {
             Ok(object) => rule(&object),

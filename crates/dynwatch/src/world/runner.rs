@@ -64,15 +64,17 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let was_due = self.inbox.take_full_pass();
         let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due;
 
-        let has_changed_besides = |role| {
-            let ids = ErasedSource::ids(controller.settings.with(&[role]));
+        let has_changed_besides = |roles: &[Role]| {
+            let ids = ErasedSource::ids(controller.settings.with(roles));
             changes
                 .iter()
                 .filter_map(|change| change.work()?.handle)
                 .any(|handle| !ids.contains(&handle.id()))
         };
-        let (is_stirred, has_new_input) =
-            (has_changed_besides(Role::Reported), has_changed_besides(Role::Owned));
+        let (is_stirred, has_new_input) = (
+            has_changed_besides(&[Role::Reported]),
+            has_changed_besides(&[Role::Owned, Role::Edited, Role::Scaled]),
+        );
         let answers = controller.writer.answers();
         let (mut views, mut sets) = (BTreeMap::new(), Vec::new());
         for source in controller.settings.sources() {
@@ -166,7 +168,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let mut all_sent = true;
         for (work, (scope, loan)) in writes.scopes {
             all_sent &= loan.memory.lock().unsent.is_none();
-            if let Some(at) = scope.resume_at() {
+            if let Some(at) = scope.resume_at().into_iter().chain(scope.wakes_at()).min() {
                 self.inbox.revisit(&work);
                 self.inbox.ask_for_full_pass(at);
             }

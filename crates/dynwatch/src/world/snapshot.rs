@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
+use kube::api::PropagationPolicy;
 use parking_lot::Mutex;
+use serde::Serialize;
 
 use super::Change;
 use crate::{
-    Apply, Cache, Context, Desired, Entry, Error, Handle, KindSet, Unavailable,
+    Applied, Apply, Cache, Context, Desired, Entry, Error, Handle, KindSet, Unavailable,
     controller::{ControllerState, undeclared},
     informer::View,
     memory::Loan,
@@ -14,7 +16,7 @@ use crate::{
     queue::Work,
     values::{error::Result, state::Wait},
     watch::{ErasedHandle, ErasedSource},
-    writes::{Scope, prune},
+    writes::{Editor, Scope, desired::json_object, prune},
 };
 
 type SetMembers = Result<Vec<Arc<ErasedHandle>>, Unavailable>;
@@ -47,7 +49,7 @@ pub(super) struct Snapshot {
     pub answers: u64,
     /// Something has changed besides the objects that are reported on.
     pub is_stirred: bool,
-    /// Something has changed besides the objects that are owned, so a new body does not follow from the last write.
+    /// Something has changed besides the objects that are written, so a new body does not follow from the last write.
     pub has_new_input: bool,
     pub views: BTreeMap<u64, (Arc<ErasedHandle>, View)>,
     pub sets: Vec<(ErasedSource, SetMembers)>,
@@ -182,7 +184,51 @@ impl World {
     /// # Errors
     /// As [`Context::delete`].
     pub async fn delete<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Result<()> {
-        prune::delete(&self.scope(None), &watch.erased, &entry.record).await
+        self.delete_with(watch, entry, PropagationPolicy::Background).await
+    }
+
+    /// As [`Context::delete_with`].
+    ///
+    /// # Errors
+    /// As [`Context::delete`].
+    pub async fn delete_with<K>(
+        &self,
+        watch: &Handle<K>,
+        entry: &Entry<K>,
+        propagation: PropagationPolicy,
+    ) -> Result<()> {
+        prune::delete(&self.scope(None), &watch.erased, &entry.record, propagation).await
+    }
+
+    /// As [`Context::edit`], on behalf of the whole world.
+    ///
+    /// # Errors
+    /// As [`Context::edit`].
+    pub async fn edit<K>(
+        &self,
+        watch: &Handle<K>,
+        entry: &Entry<K>,
+        fields: impl Serialize,
+    ) -> Result<Applied<K>> {
+        let (scope, fields) = (self.scope(None), json_object("edit", &fields)?.into());
+        let stored = Editor::new(&scope, None).edit(&watch.erased, &entry.record, fields).await?;
+        Ok(Applied::new(&scope, watch.erased.clone(), stored))
+    }
+
+    /// As [`Context::withdraw`], for [`Self::edit`].
+    ///
+    /// # Errors
+    /// As [`Context::withdraw`].
+    pub async fn withdraw<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Result<()> {
+        Editor::new(&self.scope(None), None).withdraw(&watch.erased, &entry.record).await
+    }
+
+    /// As [`Context::scale`].
+    ///
+    /// # Errors
+    /// As [`Context::scale`].
+    pub async fn scale<K>(&self, watch: &Handle<K>, entry: &Entry<K>, replicas: i32) -> Result<()> {
+        Editor::new(&self.scope(None), None).scale(&watch.erased, &entry.record, replicas).await
     }
 
     /// Prunes `owner`'s children in one watch if the pass succeeds, with the guards of

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use kube::api::Patch;
+use kube::api::{Patch, PropagationPolicy};
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -63,7 +63,7 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
                 match propagation {
                     _ if child.is_deleting() => {}
                     Some(ORPHAN) => disown(scope, &handle, child).await?,
-                    _ => delete(scope, &handle, child).await?,
+                    _ => delete(scope, &handle, child, PropagationPolicy::Background).await?,
                 }
                 // A child that lingers wakes its owner when it goes.
                 let lingers = || {

@@ -25,6 +25,7 @@ pub struct Condition {
     status: Option<bool>,
     reason: String,
     message: String,
+    has_generation: bool,
 }
 
 impl Condition {
@@ -41,7 +42,14 @@ impl Condition {
             status: status.into(),
             reason: reason.trim().into(),
             message: cut(message.into(), MAX_MESSAGE),
+            has_generation: true,
         }
+    }
+
+    /// Leaves out `observedGeneration`, for a CRD whose conditions have no such field. The server would refuse it there.
+    #[must_use]
+    pub fn without_generation(self) -> Self {
+        Self { has_generation: false, ..self }
     }
 
     /// The type, such as `Ready`.
@@ -65,8 +73,7 @@ impl Condition {
     }
 
     pub(super) fn to_json(&self, generation: Option<i64>) -> Result<Value> {
-        check_qualified(&self.type_)
-            .map_err(|why| Error::invalid("condition type", &self.type_, format!("it {why}")))?;
+        check_type(&self.type_)?;
         let reason = &self.reason;
         let is_word = reason.starts_with(|c: char| c.is_ascii_alphabetic())
             && reason.chars().all(|c| c.is_ascii_alphanumeric() || "_,:".contains(c))
@@ -77,9 +84,32 @@ impl Condition {
         let status = self.status.map_or("Unknown", |status| if status { "True" } else { "False" });
         let mut condition =
             json!({"type": self.type_, "status": status, "reason": reason, "message": self.message});
-        if let Some(generation) = generation {
+        if let Some(generation) = generation.filter(|_| self.has_generation) {
             condition["observedGeneration"] = generation.into();
         }
         Ok(condition)
     }
+}
+
+pub(super) fn check_type(type_: &str) -> Result<()> {
+    check_qualified(type_).map_err(|why| Error::invalid("condition type", type_, format!("it {why}")))
+}
+
+/// The schema of a list of conditions that is merged by type, so that other controllers can add their own. It needs the
+/// `schemars` feature.
+///
+/// ```
+/// #[derive(schemars::JsonSchema)]
+/// struct Status {
+///     #[schemars(schema_with = "dynwatch::conditions_schema")]
+///     conditions: Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition>,
+/// }
+/// ```
+#[cfg(feature = "schemars")]
+pub fn conditions_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    type Conditions = Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition>;
+    let mut schema = <Conditions as schemars::JsonSchema>::json_schema(generator);
+    schema.insert("x-kubernetes-list-type".into(), "map".into());
+    schema.insert("x-kubernetes-list-map-keys".into(), ["type"].into());
+    schema
 }

@@ -11,7 +11,7 @@ use crate::{
     Error,
     base::sealed::Token,
     object::group_of,
-    values::{error::Result, served::Served},
+    values::{error::Result, path::FieldPath, served::Served},
 };
 
 /// serde_json reads no deeper, so a deeper object could be written but never decoded.
@@ -57,7 +57,8 @@ impl std::fmt::Debug for Partial {
 
 /// What [`Context::apply`](crate::Context::apply) takes for a watch of `K`: a `K` or a [`Partial`].
 ///
-/// Nulls and server-set metadata are left out of both, and `status` out of a `K`. The trait is sealed.
+/// Server-set metadata is left out of both, and so are nulls unless you [keep](crate::Apply::keep_nulls) them. `status`
+/// is left out of a `K`. The trait is sealed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be applied to a watch of `{K}`",
     note = "pass a `{K}` by value, or wrap JSON in `dynwatch::Partial::new`"
@@ -76,21 +77,29 @@ mod sealed {
 
 impl<K: Resource + Serialize> sealed::Body<K> for K {
     fn into_json(self, _: Token) -> Result<Value> {
-        let mut object = json_object("object", &self)?;
-        object.remove("status");
-        Ok(object.into())
+        let mut object = serde_json::to_value(self).map_err(|why| Error::invalid("object", "", why))?;
+        object.as_object_mut().and_then(|fields| fields.remove("status"));
+        Ok(object)
     }
 }
 
 impl<K> sealed::Body<K> for Partial {
     fn into_json(self, _: Token) -> Result<Value> {
-        Ok(without_nulls("object", self.0)?.into())
+        Ok(self.0)
     }
 }
 
-/// An object with a `metadata` object in it.
-pub(super) fn body<K>(desired: impl Desired<K>) -> Result<Value> {
-    let mut body = desired.into_json(Token)?;
+pub(super) fn json<K>(desired: impl Desired<K>) -> Result<Value> {
+    desired.into_json(Token)
+}
+
+/// An object with a `metadata` object in it, and with nulls only inside the `free_form` fields.
+pub(super) fn body(mut given: Value, free_form: &[FieldPath]) -> Result<Value> {
+    check_depth("object", &given)?;
+    let kept = Vec::from_iter(free_form.iter().map(|field| field.get(&given).cloned()));
+    strip_nulls(&mut given);
+    free_form.iter().zip(kept).for_each(|(field, value)| field.replace(&mut given, value.as_ref()));
+    let mut body = Value::from(into_object("object", given)?);
     let metadata = body.get_mut("metadata").and_then(Value::as_object_mut);
     let metadata = metadata.ok_or_else(|| Error::invalid("object", "", "it has no metadata"))?;
     metadata.retain(|field, _| !SERVER_FIELDS.contains(&field.as_str()));
@@ -136,25 +145,41 @@ fn move_string_data(secret: &mut Value) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn json_object(what: &'static str, value: &impl Serialize) -> Result<Map<String, Value>> {
-    without_nulls(what, serde_json::to_value(value).map_err(|why| Error::invalid(what, "", why))?)
+/// Without nulls.
+pub(crate) fn json_object(what: &'static str, value: &impl Serialize) -> Result<Map<String, Value>> {
+    let mut value = serde_json::to_value(value).map_err(|why| Error::invalid(what, "", why))?;
+    check_depth(what, &value)?;
+    strip_nulls(&mut value);
+    into_object(what, value)
 }
 
-fn without_nulls(what: &'static str, mut value: Value) -> Result<Map<String, Value>> {
-    fn strip(value: &mut Value, depth: usize) -> bool {
+fn into_object(what: &'static str, value: Value) -> Result<Map<String, Value>> {
+    let Value::Object(fields) = value else {
+        return Err(Error::invalid(what, "", "it is not a JSON object"));
+    };
+    Ok(fields)
+}
+
+fn check_depth(what: &'static str, value: &Value) -> Result<()> {
+    fn fits(value: &Value, depth: usize) -> bool {
         match value {
             _ if depth > MAX_DEPTH => false,
-            Value::Object(fields) => {
-                fields.retain(|_, field| !field.is_null());
-                fields.values_mut().all(|field| strip(field, depth + 1))
-            }
-            Value::Array(items) => items.iter_mut().all(|item| strip(item, depth + 1)),
+            Value::Object(fields) => fields.values().all(|field| fits(field, depth + 1)),
+            Value::Array(items) => items.iter().all(|item| fits(item, depth + 1)),
             _ => true,
         }
     }
-    match (strip(&mut value, 0), value) {
-        (false, _) => Err(Error::invalid(what, "", format!("it is nested more than {MAX_DEPTH} deep"))),
-        (true, Value::Object(fields)) => Ok(fields),
-        (true, _) => Err(Error::invalid(what, "", "it is not a JSON object")),
+    let too_deep = || Error::invalid(what, "", format!("it is nested more than {MAX_DEPTH} deep"));
+    fits(value, 0).then_some(()).ok_or_else(too_deep)
+}
+
+fn strip_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(strip_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(strip_nulls),
+        _ => {}
     }
 }

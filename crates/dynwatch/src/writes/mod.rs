@@ -1,19 +1,19 @@
 //! Everything that changes the cluster, and the guards around it.
 //!
 //! A controller has one `Writer`, and each pass a `Scope`: the object that it writes for, and a ledger of what it has
-//! written. The operations (`apply`, `prune`, `status`, `finalizer`, `annotated` and `adopt`) each take a scope. They
-//! all send through `request`, which checks the `Gate` and shows each answer in the cache.
+//! written. The operations (`apply`, `edit`, `prune`, `status`, `finalizer`, `annotated` and `adopt`) each take a
+//! scope. They all send through `request`, which checks the `Gate` and shows each answer in the cache.
 //!
-//! An apply has helpers: `claim` says whether the object is ours, `takeover` mends its `managedFields`, `repair` clears
-//! what makes the server refuse it, and `lookout` waits for an object in its way to go. `loops` paces and names fights.
+//! `series` tells which applies and edits are needless, `loops` paces and names fights, and `lookout` waits for an
+//! object in a child's way to go.
 
 mod adopt;
 pub(crate) mod annotated;
 mod applied;
 mod apply;
-mod claim;
 mod condition;
-mod desired;
+pub(crate) mod desired;
+mod edit;
 pub(crate) mod events;
 pub(crate) mod finalizer;
 mod gate;
@@ -21,11 +21,10 @@ pub(crate) mod lookout;
 mod loops;
 mod ownership;
 pub(crate) mod prune;
-mod repair;
 mod request;
 mod scope;
+mod series;
 pub(crate) mod status;
-mod takeover;
 mod writer;
 
 pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
@@ -33,7 +32,10 @@ pub(crate) use adopt::{Direction, change_ownership};
 pub use applied::{Applied, ApplyOutcome};
 pub use apply::Apply;
 pub use condition::Condition;
+#[cfg(feature = "schemars")]
+pub use condition::conditions_schema;
 pub use desired::{Desired, Partial};
+pub(crate) use edit::Editor;
 pub(crate) use gate::Gate;
 pub use ownership::{Ownable, Owner};
 pub(crate) use request::Requests;

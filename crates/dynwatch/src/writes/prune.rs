@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kube::api::PropagationPolicy;
 use serde_json::{Map, Value};
 
 use super::{Scope, request::Place};
@@ -63,7 +64,7 @@ pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
     if unwanted.is_empty() {
         return Ok(());
     }
-    check_owner_is_current(scope).await?;
+    check_owner_is_current(scope, "prune the children of").await?;
     // After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
     if scope.writer.answers() != scope.answers {
         return Err(Error::not_now(
@@ -73,14 +74,15 @@ pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
     }
     let mut first_error = None;
     for (handle, child) in unwanted {
-        first_error = first_error.or(delete(scope, &handle, &child).await.err());
+        first_error =
+            first_error.or(delete(scope, &handle, &child, PropagationPolicy::Background).await.err());
     }
     first_error.map_or(Ok(()), Err)
 }
 
 /// The pass has judged by the cached owner. If that is out of date, another replica may have made these children
 /// for a newer spec.
-async fn check_owner_is_current(scope: &Scope) -> Result<()> {
+pub(super) async fn check_owner_is_current(scope: &Scope, verb: &str) -> Result<()> {
     let subject = scope.subject()?;
     let (owner, place) = (subject.latest.lock().await, Place::find(&subject.handle, subject.given.key())?);
     let stored = scope.requests().get_record(&place).await?;
@@ -93,7 +95,7 @@ async fn check_owner_is_current(scope: &Scope) -> Result<()> {
     stored
         .filter(|stored| without_status(stored) == without_status(&owner) && !scope.ledger.lock().is_outdated)
         .map(drop)
-        .ok_or_else(|| Error::conflict(place.doing("prune the children of")))
+        .ok_or_else(|| Error::conflict(place.doing(verb)))
 }
 
 /// The object's children in the lanes whose state is `trusted`, and whether every lane was. If not, the pass is
@@ -121,20 +123,18 @@ pub(super) fn controlled_children(
 }
 
 /// Deletes exactly this state of an object.
-pub async fn delete(scope: &Scope, handle: &ErasedHandle, object: &Record) -> Result<()> {
+pub async fn delete(
+    scope: &Scope,
+    handle: &ErasedHandle,
+    object: &Record,
+    propagation: PropagationPolicy,
+) -> Result<()> {
     scope.writer.check_owned(handle)?;
-    let place = match Place::find(handle, object.key()) {
+    let place = match Place::of(handle, object) {
         Err(Error::Unavailable(unavailable)) if unavailable.state() == State::Absent => return Ok(()),
         place => place?,
     };
-    if (object.group(), object.kind()) != (&place.served.group, &place.served.kind) {
-        return Err(Error::invalid(
-            "object to delete",
-            &format!("{object:?}"),
-            format!("the watch is of {}", handle.kind()),
-        ));
-    }
-    scope.requests().delete(&place, object).await?;
+    scope.requests().delete(&place, object, propagation).await?;
     // Making it again would be no turn of a loop.
     scope.memory.lock().applied.remove(&ChildId::of(object));
     tracing::info!("deleted {object:?}");

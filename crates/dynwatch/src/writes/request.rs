@@ -7,7 +7,7 @@ use std::sync::{
 
 use futures::future::OptionFuture;
 use kube::{
-    api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions},
+    api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
     core::{Request, SelectorExt, request},
 };
 use serde_json::Value;
@@ -51,6 +51,19 @@ impl Place {
             metadata_only: handle.informer().identity.selection.metadata_only,
             informer: handle.informer().clone(),
         })
+    }
+
+    /// Like [`Self::find`], for an object that a user has passed in.
+    pub fn of(handle: &ErasedHandle, object: &Record) -> Result<Self> {
+        let place = Self::find(handle, object.key())?;
+        if (object.group(), object.kind()) != (&place.served.group, &place.served.kind) {
+            return Err(Error::invalid(
+                "entry",
+                &format!("{object:?}"),
+                format!("the watch is of {}", handle.kind()),
+            ));
+        }
+        Ok(place)
     }
 
     pub fn cached(&self) -> Option<Record> {
@@ -208,27 +221,56 @@ impl Requests<'_> {
         self.send(place, "patch", request).await
     }
 
-    pub(super) async fn patch_status(
+    pub(super) async fn patch_subresource(
         &self,
         place: &Place,
+        subresource: &str,
         params: &PatchParams,
-        body: &Value,
+        patch: Patch<&Value>,
     ) -> Result<Vec<u8>> {
-        self.send(
-            place,
-            "write the status of",
-            place.request().patch_subresource("status", place.key.name(), params, &Patch::Apply(body)),
-        )
-        .await
+        let request = place.request().patch_subresource(subresource, place.key.name(), params, &patch);
+        self.send(place, &format!("write the {subresource} of"), request).await
+    }
+
+    /// `None` if the object has gone.
+    pub(super) async fn get_scale(&self, place: &Place) -> Result<Option<Value>> {
+        let request = place.request().get_subresource("scale", place.key.name());
+        match self.send(place, "read the scale of", request).await {
+            // For a kind that has no scale, the server may say just the same.
+            Err(error) if error.has_code(404) => match self.get(place).await? {
+                Some(_) => Err(Error::invalid(
+                    "object to scale",
+                    &place.key.to_string(),
+                    "its kind has no scale subresource",
+                )),
+                None => Ok(None),
+            },
+            answer => place.json(&answer?).map(Some),
+        }
+    }
+
+    /// Whether the server would create this object if its name were free. It tries the name last.
+    pub(super) async fn check_new(&self, place: &Place, field_manager: &str, body: &Value) -> Result<()> {
+        let params = PostParams { dry_run: true, field_manager: Some(field_manager.into()) };
+        match self.send(place, "replace", place.request().create(&params, body.to_string().into())).await {
+            Err(Error::Api(refusal)) if refusal.status().is_already_exists() => Ok(()),
+            answer => answer.map(drop),
+        }
     }
 
     /// Deletes exactly this state of the object. One that is gone already is no error.
-    pub(super) async fn delete(&self, place: &Place, record: &Record) -> Result<()> {
+    pub(super) async fn delete(
+        &self,
+        place: &Place,
+        record: &Record,
+        propagation: PropagationPolicy,
+    ) -> Result<()> {
         let preconditions = Preconditions {
             uid: Some(record.uid().into()),
             resource_version: Some(record.resource_version().into()),
         };
-        let params = DeleteParams::background().preconditions(preconditions);
+        let params = DeleteParams { propagation_policy: Some(propagation), ..DeleteParams::default() }
+            .preconditions(preconditions);
         // The answer is the object while finalizers hold it, and a status or the object once it is gone.
         let lingering = match self.send(place, "delete", place.request().delete(record.name(), &params)).await
         {

@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::{Requests, Writer};
 use crate::{
     Error,
-    base::random::HashSet,
+    base::{clock, random::HashSet},
     informer::{LaneView, View},
     memory::{ChildId, Draft, SharedMemory, Unsent},
     object::Record,
@@ -38,6 +38,14 @@ pub(super) struct Ledger {
     /// In a world: when the writes that were put off, because they are part of a loop, may be made.
     pub resume_at: Option<Instant>,
     pub waits: Vec<Wait>,
+    /// When something that the pass has judged may change with no event.
+    wakes_at: Option<Instant>,
+    /// The object as this pass's last status write has left it, which a further status is to change.
+    pub status_base: Option<Record>,
+    /// A status write has found that someone else has changed what the pass has set.
+    pub is_status_overtaken: bool,
+    /// A status write in the middle of the pass has held back someone else's event.
+    pub has_held_event: bool,
 }
 
 /// The object that a pass writes for.
@@ -133,11 +141,27 @@ impl Scope {
         }
     }
 
+    /// Has the pass run again after this time at the latest.
+    pub fn wake_after(&self, time: Duration) {
+        let (at, earliest) = (clock::after(clock::now(), time), &mut self.ledger.lock().wakes_at);
+        *earliest = Some(earliest.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    pub fn wakes_at(&self) -> Option<Instant> {
+        self.ledger.lock().wakes_at
+    }
+
     /// Moves the status that has been set so far into the object's memory, where it outlasts the pass.
     pub(super) fn keep_status(&self) {
-        let draft = std::mem::take(&mut self.ledger.lock().status);
+        let (draft, base) = {
+            let ledger = &mut *self.ledger.lock();
+            (std::mem::take(&mut ledger.status), ledger.status_base.clone())
+        };
         if let Some(subject) = self.subject.as_ref().filter(|_| !draft.is_empty()) {
-            let new = || Unsent::new(subject.given.clone(), self.writer.tasks.skips.clone()).into();
+            let new = || {
+                Unsent::new(base.unwrap_or_else(|| subject.given.clone()), self.writer.tasks.skips.clone())
+                    .into()
+            };
             self.memory.lock().unsent.get_or_insert_with(new).extend(draft);
         }
     }

@@ -6,11 +6,17 @@
 //! The draft is in the object's memory from before the request until the server has it. One that is still there at the
 //! next pass is sent first, and if that fails too, the pass is shown the object as if it had been stored.
 
-use kube::api::PatchParams;
+use kube::api::{Patch, PatchParams};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Scope, desired::json_object, loops, request::Place};
+use super::{
+    Scope,
+    condition::check_type,
+    desired::json_object,
+    loops,
+    request::{Place, as_manager},
+};
 use crate::{
     Condition, Error,
     base::skips::Skipped,
@@ -51,6 +57,11 @@ pub fn set_condition(scope: &Scope, condition: &Condition) {
         scope.object().and_then(|object| condition.to_json(object.generation())),
         Draft::set_condition,
     );
+}
+
+pub fn remove_condition(scope: &Scope, type_: &str) {
+    let checked = scope.object().and_then(|_| check_type(type_.trim()));
+    edit(scope, checked.map(|()| type_.trim().into()), Draft::remove_condition);
 }
 
 pub fn set_fields(scope: &Scope, status: &impl Serialize) {
@@ -111,6 +122,41 @@ impl Drop for Sending<'_> {
 /// Writes the status, if that would change it. True if someone else has changed the object meanwhile
 /// and the event may have been held back.
 pub async fn write(scope: &Scope) -> Result<bool> {
+    let changed_meanwhile = write_so_far(scope).await?;
+    Ok(std::mem::take(&mut scope.ledger.lock().has_held_event) || changed_meanwhile)
+}
+
+/// Writes in the middle of a pass. It succeeds only if the server has what the pass has set, and had before that what
+/// the pass has judged by.
+pub async fn write_now(scope: &Scope) -> Result<()> {
+    scope.requests().check()?;
+    let subject = scope.subject()?;
+    scope.keep_status();
+    let unsent =
+        scope.memory.lock().unsent.as_ref().map(|unsent| (unsent.draft.clone(), unsent.base.clone()));
+    let before = latest(scope).await?;
+    // Also if it fails or is cancelled, since the reconciler may go on, and the pass then succeed.
+    let had_held_event = std::mem::replace(&mut scope.ledger.lock().has_held_event, true);
+    let changed_meanwhile = write_so_far(scope).await?;
+    scope.ledger.lock().has_held_event = had_held_event || changed_meanwhile;
+
+    let Some((draft, base)) = unsent else { return Ok(()) };
+    let place = Place::find(&subject.handle, before.key())?;
+    let not_now = |why| Error::not_now(place.doing("write the status of"), why);
+    if scope.memory.lock().unsent.is_some() {
+        return Err(not_now("it keeps being changed"));
+    }
+    let mut is_overtaken = scope.ledger.lock().is_status_overtaken;
+    // Nothing was sent, so only the cache says that the server has it.
+    if latest(scope).await?.resource_version() == before.resource_version() {
+        let stored = scope.requests().get_record(&place).await?.filter(|stored| stored.uid() == before.uid());
+        is_overtaken |=
+            stored.is_none_or(|stored| !draft.is_alike_in(&status_of(&base), &status_of(&stored)));
+    }
+    if is_overtaken { Err(not_now("someone else has changed it since the pass began")) } else { Ok(()) }
+}
+
+async fn write_so_far(scope: &Scope) -> Result<bool> {
     scope.keep_status();
     let (malformed, is_due) =
         (scope.ledger.lock().malformed_status.take(), scope.memory.lock().unsent.is_some());
@@ -148,9 +194,11 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
     }
     // The status of an object that has gone is kept until the cache drops that. Until then passes must still see it.
     let (_sending, gone) = (Sending(&scope.memory), || Error::conflict(place.doing("write the status of")));
+    let mut changed_meanwhile = false;
     loop {
-        match send(scope, &place, &mut object).await {
-            Ok(changed_meanwhile) => return Ok(changed_meanwhile || retries.start > 0),
+        match send(scope, &place, &mut object, &mut changed_meanwhile).await {
+            Ok(Sent::All) => return Ok(changed_meanwhile || retries.start > 0),
+            Ok(Sent::Removals) => continue,
             Err(error) if error.is_object_gone() => return Err(gone()),
             Err(error) if error.has_code(409) && retries.next().is_some() => {}
             Err(error) => {
@@ -168,35 +216,50 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
     }
 }
 
-/// One try, on condition that the object is still as it was.
-async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<bool> {
+enum Sent {
+    /// All that is to be sent in this pass.
+    All,
+    Removals,
+}
+
+/// One request at most, on condition that the object is still as it was.
+async fn send(
+    scope: &Scope,
+    place: &Place,
+    object: &mut Record,
+    changed_meanwhile: &mut bool,
+) -> Result<Sent> {
     // The base is what is stored; `object` may be the form that the pass was shown.
-    let (draft, stored, last) = {
+    let (draft, stored, last, is_overtaken) = {
         let memory = &mut *scope.memory.lock();
         memory.unsent.take_if(|unsent| unsent.base.uid() != object.uid());
-        let Some(unsent) = &mut memory.unsent else { return Ok(false) };
+        let Some(unsent) = &mut memory.unsent else { return Ok(Sent::All) };
+        let is_overtaken = unsent.base.resource_version() != object.resource_version()
+            && !unsent.draft.is_alike_in(&status_of(&unsent.base), &status_of(object));
         unsent.rebase(object);
-        (unsent.draft.clone(), unsent.base.clone(), memory.status)
+        (unsent.draft.clone(), unsent.base.clone(), memory.status, is_overtaken)
     };
+    scope.ledger.lock().is_status_overtaken |= is_overtaken;
     let settle = |status: (Receipt, u64)| {
         let mut memory = scope.memory.lock();
         memory.status = Some(status);
-        memory.unsent.take().into_iter().for_each(|unsent| unsent.settle());
+        // More may have been set while the request was under way.
+        memory.unsent.take_if(|unsent| unsent.draft == draft).into_iter().for_each(|unsent| unsent.settle());
     };
     if let Some(last) = last.filter(|last| last.0 == Receipt::new(&draft, &stored)) {
         settle(last);
-        return Ok(false);
+        return Ok(Sent::All);
     }
-    let (before, status) = plan(scope, &draft, place, &stored).await?;
-    let Some(status) = status else {
+    let (before, change) = plan(scope, &draft, place, &stored).await?;
+    let Some((status, sent)) = change else {
         settle((Receipt::new(&draft, &stored), hash(&before)));
-        return Ok(false);
+        return Ok(Sent::All);
     };
 
     // Nothing but someone else's change of the status has led to this one.
     let is_turn = !scope.is_stirred && last.is_some_and(|last| last.1 != hash(&before));
     if is_turn && loops::puts_off_turn(scope) {
-        return Ok(false);
+        return Ok(Sent::All);
     }
     let fight = if is_turn && loops::wants_report(scope) { name_fight(scope, place).await? } else { None };
     // The server ignores a UID here; without the resourceVersion, a namesake could get this status.
@@ -207,17 +270,29 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<bool>
         memory.own_write.begin(stored.version_number());
         memory.unsent.iter_mut().for_each(|unsent| unsent.attempt());
     }
-    let answer = scope
-        .requests()
-        .patch_status(place, &PatchParams::apply(&scope.writer.field_manager).force(), &body)
-        .await?;
+    let (params, patch) = match sent {
+        Sent::All => (PatchParams::apply(&scope.writer.field_manager).force(), Patch::Apply(&body)),
+        Sent::Removals => (as_manager(&scope.writer.field_manager), Patch::Merge(&body)),
+    };
+    let answer = scope.requests().patch_subresource(place, "status", &params, patch).await?;
     *object = place.wrote(&answer)?;
-    let changed_meanwhile = scope.memory.lock().own_write.stored(object.version_number());
-    settle((Receipt::new(&draft, object), hash(&status_in(&answer))));
+    *changed_meanwhile |= scope.memory.lock().own_write.stored(object.version_number());
+    scope.ledger.lock().status_base = Some(object.clone());
+    let left = hash(&status_in(&answer));
+    if let Sent::All = sent {
+        settle((Receipt::new(&draft, object), left));
+    } else {
+        let memory = &mut *scope.memory.lock();
+        memory.status = Some((Receipt::of(object), left));
+        if let Some(unsent) = &mut memory.unsent {
+            unsent.base = object.clone();
+            unsent.draft.removed.retain(|type_| !draft.removed.contains(type_));
+        }
+    }
     if is_turn {
         loops::count_turn(scope, fight).await;
     }
-    Ok(changed_meanwhile)
+    Ok(sent)
 }
 
 fn status_in(answer: &[u8]) -> Value {
@@ -237,16 +312,28 @@ async fn name_fight(scope: &Scope, place: &Place) -> Result<Option<Fight>> {
     Ok(Some(Fight { object: format!("{} {}", place.served.kind, place.key), field, manager }))
 }
 
-/// The stored status, and the one to apply unless it is stored already.
+/// A merge patch of the status without the conditions to remove, if it has any. An apply would leave those that another
+/// manager holds, such as an operator that ours has replaced.
+fn removals(draft: &Draft, stored: &Value) -> Option<(Value, Sent)> {
+    let (removed, kept): (Vec<_>, Vec<_>) =
+        conditions(stored).iter().partition(|condition| draft.removes(condition));
+    (!removed.is_empty())
+        .then(|| (json!({CONDITIONS: Some(kept).filter(|kept| !kept.is_empty())}), Sent::Removals))
+}
+
+/// The stored status, and the one to send unless it is stored already.
 async fn plan(
     scope: &Scope,
     draft: &Draft,
     place: &Place,
     object: &Record,
-) -> Result<(Value, Option<Value>)> {
+) -> Result<(Value, Option<(Value, Sent)>)> {
     // The cache has no `managedFields`. It is enough when nothing changes, or when the draft covers the whole status.
     if !place.metadata_only {
         let cached = status_of(object);
+        if let Some(removals) = removals(draft, &cached) {
+            return Ok((cached, Some(removals)));
+        }
         let (alone, with_all) = (draft.over(&cached, &Value::Null), draft.over(&cached, &cached));
         if with_all == cached || draft.is_empty() {
             return Ok((cached, None));
@@ -254,7 +341,7 @@ async fn plan(
         let nothing_to_carry =
             conditions(&alone).len() == conditions(&with_all).len() && fields(&alone) == fields(&with_all);
         if nothing_to_carry && !is_subset(&alone, &cached) {
-            return Ok((cached, Some(alone)));
+            return Ok((cached, Some((alone, Sent::All))));
         }
     }
     let stored = scope.requests().get_json(place).await?;
@@ -263,5 +350,6 @@ async fn plan(
         stored.filter(is_same).ok_or_else(|| Error::conflict(place.doing("write the status of")))?;
     let carried = to_carry(&stored, &scope.writer.field_manager);
     let status = Some(draft.over(&stored["status"], &carried)).filter(|status| *status != carried);
-    Ok((stored["status"].take(), status))
+    let change = removals(draft, &stored["status"]).or(status.map(|status| (status, Sent::All)));
+    Ok((stored["status"].take(), change))
 }

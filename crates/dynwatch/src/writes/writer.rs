@@ -28,6 +28,8 @@ pub(crate) struct Writer {
     /// Holds an owner until its annotated children are deleted.
     pub children_finalizer: String,
     pub owned: Vec<ErasedSource>,
+    pub edited: Vec<ErasedSource>,
+    pub scaled: Vec<ErasedSource>,
     /// Every watch that the controller has declared.
     pub declared: Vec<ErasedSource>,
     pub has_cleanup: bool,
@@ -43,8 +45,20 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub fn check_owned(&self, handle: &ErasedHandle) -> Result<()> {
-        let reason = || format!("the controller {} must declare that watch with `owns`", self.mark);
-        let declared = self.owned.iter().any(|source| source.contains(handle));
+        self.check_declared(handle, &self.owned, "owns")
+    }
+
+    pub fn check_edited(&self, handle: &ErasedHandle) -> Result<()> {
+        self.check_declared(handle, &self.edited, "edits")
+    }
+
+    pub fn check_scaled(&self, handle: &ErasedHandle) -> Result<()> {
+        self.check_declared(handle, &self.scaled, "scales")
+    }
+
+    fn check_declared(&self, handle: &ErasedHandle, sources: &[ErasedSource], method: &str) -> Result<()> {
+        let reason = || format!("the controller {} must declare that watch with `{method}`", self.mark);
+        let declared = sources.iter().any(|source| source.contains(handle));
         declared.then_some(()).ok_or_else(|| Error::invalid("write to", &handle.kind().to_string(), reason()))
     }
 

@@ -91,6 +91,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the server has refused a write because it changes a field that cannot change, such as a Job's template.
+    /// [`Apply::replace`](crate::Apply::replace) acts on that.
+    ///
+    /// It goes by the words of the refusal, so a rule in your own CRD should say "immutable".
+    pub fn is_immutable(&self) -> bool {
+        matches!(self, Self::Api(refusal) if refusal.is_immutable())
+    }
+
     pub(crate) fn invalid(what: &'static str, input: &str, reason: impl Display) -> Self {
         Self::Invalid {
             what: what.into(),

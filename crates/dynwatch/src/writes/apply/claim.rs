@@ -2,10 +2,6 @@
 
 use serde_json::Value;
 
-use super::{
-    Scope,
-    writer::{OWNERSHIP_ANNOTATIONS, marked_as},
-};
 use crate::{
     Owner, OwnershipError, Partial,
     object::{
@@ -13,13 +9,19 @@ use crate::{
         managed::{APPLIED_BY, SHARED_MARK},
     },
     values::error::Result,
+    writes::{
+        Scope,
+        ownership::annotate,
+        writer::{OWNERSHIP_ANNOTATIONS, marked_as},
+    },
 };
 
 /// The API server's limit, less a UID and a slash.
 const SHARED_MANAGER_PREFIX: usize = 128 - 37;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Relation {
+    #[default]
     Controlled,
     Shared,
     Unowned,
@@ -77,7 +79,7 @@ impl<'a> Claim<'a> {
                 _ => owner.control(&mut child)?,
             }
         }
-        super::ownership::annotate(&mut child, APPLIED_BY, self.mark())?;
+        annotate(&mut child, APPLIED_BY, self.mark())?;
         Ok((child.0, annotated))
     }
 

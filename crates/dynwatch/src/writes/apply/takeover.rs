@@ -7,11 +7,16 @@
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::{
-    Requests, repair,
-    request::{Place, as_manager},
+use super::repair;
+use crate::{
+    Error,
+    object::managed,
+    values::error::Result,
+    writes::{
+        Requests,
+        request::{Place, as_manager},
+    },
 };
-use crate::{Error, object::managed, values::error::Result};
 
 pub(super) struct Takeover<'a> {
     pub requests: Requests<'a>,
@@ -26,7 +31,7 @@ impl Takeover<'_> {
     }
 
     /// The whole object, if it is still the one that `body` is conditional on.
-    async fn read(&self, body: &Value) -> Result<Value> {
+    pub async fn read(&self, body: &Value) -> Result<Value> {
         let stored = self.requests.get_json(self.place).await?;
         let is_expected = |stored: &Value| {
             ["uid", "resourceVersion"].iter().all(|field| {

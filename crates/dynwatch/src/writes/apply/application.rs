@@ -1,0 +1,278 @@
+//! One apply, from the look at the cache to the stored object.
+
+use kube::{api::PropagationPolicy, core::SelectorExt};
+use serde_json::Value;
+
+use super::{
+    Options,
+    claim::{Claim, Relation},
+    initial::Initial,
+    takeover::Takeover,
+};
+use crate::{
+    ApplyOutcome, Error, Key, OwnershipError,
+    memory::{ChildId, FOREGROUND},
+    object::{Digest, Record},
+    values::error::Result,
+    watch::ErasedHandle,
+    writes::{
+        Scope, desired, finalizer, lookout,
+        request::Place,
+        series::{Series, Turn},
+    },
+};
+
+/// So many tries are conditional on the whole state that was checked. An object that changes faster than that, as by a
+/// burst of status writes, is applied on condition of its UID alone, straight after a check.
+const STRICT_TRIES: usize = 3;
+pub(super) const TRIES: usize = 8;
+
+pub(super) async fn run(
+    scope: &Scope,
+    handle: &ErasedHandle,
+    options: Options,
+    mut body: Value,
+) -> Result<(Record, ApplyOutcome)> {
+    scope.requests().check()?;
+    scope.writer.check_owned(handle)?;
+    let place =
+        &place_of(scope, handle, body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str())?;
+    desired::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
+    let initial = Initial::new(options.initial, &body, &place.served)?;
+    let claim = &Claim::new(scope, options.relation, options.adopt);
+    let (body, annotated) = claim.own(body, place.key.namespace())?;
+    let is_selected = check_selected(handle, place, &body)?;
+    let series =
+        Series::resume(scope, place, &claim.field_manager, ChildId::new(&place.served, place.key.clone()));
+    let application = Application { scope, handle, claim, place, series, initial, annotated, is_selected };
+    match options.once {
+        true => Box::pin(application.make_once(body)).await,
+        false => application.apply(body, options.replace).await,
+    }
+}
+
+pub(super) struct Application<'a> {
+    pub scope: &'a Scope,
+    handle: &'a ErasedHandle,
+    pub claim: &'a Claim<'a>,
+    pub place: &'a Place,
+    pub series: Series<'a>,
+    initial: Initial,
+    /// The owner is named in annotations.
+    annotated: bool,
+    /// False if only the server's defaults can tell whether the watch selects the object.
+    is_selected: bool,
+}
+
+impl Application<'_> {
+    async fn apply(
+        &self,
+        mut body: Value,
+        replace: Option<PropagationPolicy>,
+    ) -> Result<(Record, ApplyOutcome)> {
+        let (mut existing, mut tries) = (self.place.cached(), 0);
+        // Otherwise an apply is the first request: one that meets an object which the cache lacks gets a 409.
+        let mut looks_first =
+            if existing.is_some() { self.place.metadata_only } else { self.check_creatable().is_err() };
+        loop {
+            if let Some(old) = existing.as_ref().filter(|old| replace.is_some() && old.is_deleting()) {
+                return Err(self.await_removal(old));
+            }
+            self.claim.settle_mark(&mut body, existing.as_ref());
+            let digest = Digest::of(self.initial.without(&body));
+            if let Some(unchanged) = existing.take_if(|existing| self.is_applied(&body, digest, existing)) {
+                return Ok((unchanged, ApplyOutcome::Unchanged));
+            }
+            if !std::mem::take(&mut looks_first) {
+                tries += 1;
+                existing
+                    .as_ref()
+                    .map_or_else(|| self.check_creatable(), |existing| self.check_claim(existing))?;
+                let sent =
+                    Box::pin(self.send(body.clone(), digest, existing.as_ref(), tries <= STRICT_TRIES));
+                let error = match (sent.await, existing.as_ref().zip(replace.clone())) {
+                    (Ok(stored), _) => return Ok(stored),
+                    (Err(refusal), Some((old, propagation))) if refusal.is_immutable() && tries < TRIES => {
+                        Box::pin(self.make_room(&body, digest, old, propagation, refusal)).await?;
+                        None
+                    }
+                    (Err(error), _) => Some(error),
+                };
+                if let Some(error) = error.filter(|error| !error.has_code(409) || tries >= TRIES) {
+                    return Err(error);
+                }
+            }
+            let answer = self.scope.requests().get(self.place).await?;
+            existing = answer.map(|answer| self.place.whole_record(&answer)).transpose()?;
+        }
+    }
+
+    fn is_applied(&self, body: &Value, digest: Digest, existing: &Record) -> bool {
+        self.series.is_applied(digest, existing)
+            || self.series.held(existing).is_some_and(|held| self.initial.explains(held, body, existing))
+    }
+
+    /// Has the owner run again when this object goes, or changes hands.
+    pub fn look_out_for(&self, object: &Record) {
+        lookout::post(self.scope, self.handle, self.place, object.clone());
+    }
+
+    pub fn check_claim(&self, existing: &Record) -> Result<()> {
+        Ok(self.claim.check(existing).inspect_err(|_| self.look_out_for(existing))?)
+    }
+
+    pub fn check_creatable(&self) -> Result<()> {
+        let owner = self
+            .scope
+            .object()
+            .ok()
+            .filter(|owner| owner.is_deleting() && self.claim.relation != Relation::Unowned);
+        match owner {
+            // Older servers would create it, and that holds up the CRD's deletion.
+            _ if self.place.terminating => {
+                let view = self.handle.view();
+                Err(view.unavailable(&view.availability).into())
+            }
+            // It would be collected at once. Only a `cleanup` hook has use for one, since its finalizer holds the
+            // owner.
+            Some(_) if !self.scope.writer.has_cleanup => {
+                Err(OwnershipError::OwnerDeleting { child: self.place.key.clone() }.into())
+            }
+            Some(owner) if !self.annotated && owner.is_deleting_with(FOREGROUND) => Err(Error::not_now(
+                self.place.doing("create"),
+                "the garbage collector is still deleting its owner's children",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Before a child gets annotations that name its owner, since the garbage collector will not delete it.
+    pub async fn hold_owner(&self) -> Result<()> {
+        match self.annotated {
+            true => finalizer::set(self.scope, &self.scope.writer.children_finalizer, true).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Applies on condition that the object is still `existing`, so that what was checked of it holds.
+    pub async fn send(
+        &self,
+        mut body: Value,
+        digest: Digest,
+        existing: Option<&Record>,
+        is_strict: bool,
+    ) -> Result<(Record, ApplyOutcome)> {
+        let place = self.place;
+        let turn = self.series.begin(&self.initial.without(&body), digest, existing).await?;
+        if matches!(turn, Turn::PutOff) {
+            let as_it_is = existing.map(|existing| (existing.clone(), ApplyOutcome::Unchanged));
+            return as_it_is.ok_or_else(|| Error::not_now(place.doing("create"), "it keeps being deleted"));
+        }
+
+        let takeover =
+            Takeover { requests: self.scope.requests(), place, manager: &self.claim.field_manager };
+        // The values that are sent for initial fields are right for one state only.
+        let is_strict = is_strict || !self.initial.is_empty();
+        if let Some(existing) = existing {
+            body["metadata"]["uid"] = existing.uid().into();
+        }
+        // The server ignores a resourceVersion when it creates. If someone else has made the object, it answers 409.
+        if let Some(version) =
+            existing.map_or(Some("1"), |existing| is_strict.then(|| existing.resource_version()))
+        {
+            body["metadata"]["resourceVersion"] = version.into();
+        }
+        if existing.is_some() && !self.initial.is_empty() {
+            let stored = takeover.read(&body).await?;
+            self.initial.leave_as_stored(&mut body, &stored, takeover.manager);
+        }
+        if !self.is_selected && place.cached().is_none() {
+            let stored = place.json(&takeover.apply(&body, true).await?)?;
+            if !self.handle.informer().identity.selection.fields.matches_stored(&stored) {
+                return Err(outside_fields(self.handle, place));
+            }
+        }
+        self.hold_owner().await?;
+        let answer = match (self.take_over_and_apply(&takeover, &mut body, existing).await, existing) {
+            (Err(refusal), Some(_)) if refusal.has_code(422) && !self.initial.is_named_by(&refusal) => {
+                takeover.repair(&mut body, refusal).await?;
+                takeover.apply(&body, false).await?
+            }
+            (answer, _) => answer?,
+        };
+        self.series.end(turn, digest, existing, &answer).await
+    }
+
+    async fn take_over_and_apply(
+        &self,
+        takeover: &Takeover<'_>,
+        body: &mut Value,
+        existing: Option<&Record>,
+    ) -> Result<Vec<u8>> {
+        if let Some(existing) = existing {
+            let appliers = existing.appliers();
+            let is_new_to_us =
+                appliers.digest(takeover.manager).is_none() && !self.claim.is_one_of_several(existing);
+            // It has our mark from an apply under another name: the controller's field manager has been renamed.
+            let succeeds =
+                is_new_to_us && !appliers.is_empty() && self.claim.has_marked(existing) == Some(true);
+            if succeeds || appliers.is_untidy() {
+                takeover.inherit(body, succeeds).await?;
+            }
+            if is_new_to_us {
+                takeover.take_fields(body).await?;
+            }
+        }
+        takeover.apply(body, false).await
+    }
+}
+
+/// The watch would never deliver an object outside its selectors, so it could not be kept right. False if that hangs on
+/// the server's defaults.
+fn check_selected(handle: &ErasedHandle, place: &Place, body: &Value) -> Result<bool> {
+    let selection = &handle.informer().identity.selection;
+    let labels = serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();
+    if !selection.labels.matches(&labels) {
+        let reason = format!("its labels do not match {}", selection.labels);
+        return Err(handle.not_watched(place.key.clone(), reason));
+    }
+    let mut matches = selection.fields.matches(body);
+    // So common that it is not worth a request to learn.
+    if matches.is_none() && desired::is_secret(&place.served) && place.cached().is_none() {
+        matches =
+            selection.fields.matches(&serde_json::json!({"metadata": body["metadata"], "type": "Opaque"}));
+    }
+    if matches == Some(false) { Err(outside_fields(handle, place)) } else { Ok(matches.is_some()) }
+}
+
+fn outside_fields(handle: &ErasedHandle, place: &Place) -> Error {
+    let fields = &handle.informer().identity.selection.fields;
+    handle.not_watched(place.key.clone(), format!("its fields do not match {fields}"))
+}
+
+/// Where a child goes. Its namespace defaults to that of the object being reconciled.
+fn place_of(
+    scope: &Scope,
+    handle: &ErasedHandle,
+    namespace: Option<&str>,
+    name: Option<&str>,
+) -> Result<Place> {
+    let name = name
+        .filter(|name| !name.is_empty())
+        .ok_or_else(|| Error::invalid("object", "", "it has no metadata.name"))?;
+    let view = handle.view();
+    let Some(served) = view.served() else { return Err(view.unavailable(&view.availability).into()) };
+    let given = namespace.filter(|namespace| !namespace.is_empty());
+    let namespace = match given.or(scope.object().ok().map(Record::namespace)) {
+        _ if !served.namespaced => String::new(),
+        None | Some("") => {
+            return Err(Error::invalid(
+                "object",
+                name,
+                "it has no metadata.namespace, and no owner to take one from",
+            ));
+        }
+        Some(namespace) => crate::informer::Namespaces::check_one(namespace)?,
+    };
+    Place::find(handle, Key::new(&namespace, name))
+}

@@ -1,0 +1,237 @@
+//! Sets some fields of an object that is not ours, and withdraws them.
+//!
+//! An edit is an apply with neither owner nor mark. It names the object's UID, so it never creates. Each object being
+//! reconciled edits under a field manager of its own, so that two of them can edit the same object.
+
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::{
+    Scope, desired,
+    request::{Place, as_manager},
+    series::{Series, Turn},
+    writer::OWNERSHIP_ANNOTATIONS,
+};
+use crate::{
+    ApplyOutcome, Error, Key, State,
+    base::skips::Skipped,
+    memory::ChildId,
+    object::{Digest, Record, managed},
+    values::error::Result,
+    watch::ErasedHandle,
+};
+
+/// The API server's limit.
+const MAX_MANAGER_BYTES: usize = 128;
+
+/// Who edits.
+pub(crate) struct Editor<'a> {
+    scope: &'a Scope,
+    manager: String,
+    /// No later pass would mend a withdrawal that has trusted an outdated cache.
+    is_last_chance: bool,
+}
+
+/// It is stored in the cluster, so it must never change, as the standard hasher may. This is FNV-1a.
+fn stable_hash(text: &str) -> u64 {
+    text.bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// By name and not by UID, so that an owner can still withdraw after a restore, or once it has been deleted.
+fn manager_for(mark: &str, owner: Option<(&str, &Key)>) -> String {
+    let owner = owner.map(|(kind, key)| format!("/{kind}/{key}")).unwrap_or_default();
+    let name = format!("{}{mark}{owner}", managed::EDIT_MANAGER);
+    if name.len() <= MAX_MANAGER_BYTES {
+        return name;
+    }
+    let suffix = format!("~{:016x}", stable_hash(&name));
+    format!("{}{suffix}", &name[..name.floor_char_boundary(MAX_MANAGER_BYTES - suffix.len())])
+}
+
+/// The cache may be ahead of an entry from a snapshot, or from before the pass's own writes.
+fn latest(place: &Place, object: &Record) -> Record {
+    place.cached().filter(|cached| cached.uid() == object.uid()).unwrap_or_else(|| object.clone())
+}
+
+fn check_fields(fields: &Value, object: &Record) -> Result<()> {
+    let metadata = &fields["metadata"];
+    let is_other = |field, ours: &str| metadata.get(field).is_some_and(|given| given != ours);
+    let reason = if !(metadata.is_object() || metadata.is_null()) {
+        "its metadata is not an object"
+    } else if is_other("name", object.name()) || is_other("namespace", object.namespace()) {
+        "it names another object"
+    } else if metadata.get("ownerReferences").is_some()
+        || OWNERSHIP_ANNOTATIONS.iter().any(|name| metadata["annotations"].get(name).is_some())
+    {
+        "it would change whose the object is; use `adopt` for that"
+    } else if fields.get("status").is_some() {
+        "it has a status, which only the object's own controller writes"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid("edit of", &format!("{object:?}"), reason))
+}
+
+impl<'a> Editor<'a> {
+    /// `owner` is the kind and key of the object being reconciled, which may be gone. A world may have none.
+    pub fn new(scope: &'a Scope, owner: Option<(&str, &Key)>) -> Self {
+        let is_last_chance = owner.is_some() && scope.object().ok().is_none_or(Record::is_deleting);
+        Self { scope, manager: manager_for(&scope.writer.mark, owner), is_last_chance }
+    }
+
+    pub async fn edit(
+        &self,
+        handle: &ErasedHandle,
+        object: &Record,
+        fields: Value,
+    ) -> Result<(Record, ApplyOutcome)> {
+        let requests = self.scope.requests();
+        requests.check()?;
+        self.scope.writer.check_edited(handle)?;
+        check_fields(&fields, object)?;
+        let place = Place::of(handle, object)?;
+        let body = addressed(handle, &place, fields)?;
+        let series = Series::resume(self.scope, &place, &self.manager, ChildId::of(object).for_write("edit"));
+        let (digest, mut existing) = (Digest::of(body.clone()), latest(&place, object));
+        let gone = || Error::not_now(place.doing("edit"), "it has been deleted");
+        // A watch of metadata cannot tell what has become of the other fields that we have set.
+        let is_unknown = existing.appliers().digest(&self.manager).is_some_and(|held| !held.is_known());
+        if place.metadata_only && is_unknown && !series.is_applied(digest, &existing) {
+            let stored = requests.get(&place).await?.map(|answer| place.whole_record(&answer)).transpose()?;
+            existing = stored.filter(|stored| stored.uid() == object.uid()).ok_or_else(gone)?;
+        }
+        if series.is_applied(digest, &existing) {
+            return Ok((existing, ApplyOutcome::Unchanged));
+        }
+        let turn = series.begin(&body, digest, Some(&existing)).await?;
+        if matches!(turn, Turn::PutOff) {
+            return Ok((existing, ApplyOutcome::Unchanged));
+        }
+        let answer = self.apply(&place, object, body).await?.ok_or_else(gone)?;
+        series.end(turn, digest, Some(&existing), &answer).await
+    }
+
+    /// `None` if the object has gone.
+    async fn apply(&self, place: &Place, object: &Record, mut body: Value) -> Result<Option<Vec<u8>>> {
+        body["metadata"]["uid"] = object.uid().into();
+        let (requests, params) = (self.scope.requests(), PatchParams::apply(&self.manager).force());
+        match requests.patch(place, &params, Patch::Apply(&body)).await {
+            // The server refuses a UID with 409 where there is no object, and with 422 where there is a namesake.
+            Err(error) if error.has_code(409) || error.has_code(422) => {
+                let stored = requests.get_record(place).await?;
+                if stored.is_some_and(|stored| stored.uid() == object.uid()) { Err(error) } else { Ok(None) }
+            }
+            answer => answer.map(Some),
+        }
+    }
+
+    pub async fn withdraw(&self, handle: &ErasedHandle, object: &Record) -> Result<()> {
+        self.scope.requests().check()?;
+        self.scope.writer.check_edited(handle)?;
+        let place = match Place::of(handle, object) {
+            Err(Error::Unavailable(unavailable)) if unavailable.state() == State::Absent => return Ok(()),
+            place => place?,
+        };
+        let existing = match self.is_last_chance {
+            true => self.scope.requests().get_record(&place).await?,
+            false => Some(latest(&place, object)),
+        };
+        if existing.is_none_or(|existing| existing.appliers().digest(&self.manager).is_none()) {
+            return Ok(());
+        }
+        self.scope.memory.lock().applied.remove(&ChildId::of(object).for_write("edit"));
+        match self.apply(&place, object, addressed(handle, &place, json!({}))?).await {
+            Err(refusal) if refusal.has_code(422) => self.leave_behind(handle, &place, object, refusal).await,
+            answer => answer?.map_or(Ok(()), |answer| place.wrote(&answer).map(drop)),
+        }
+    }
+
+    /// The object cannot do without some field, as a claim without its size. So only our metadata goes, and the other
+    /// fields stay with no manager.
+    async fn leave_behind(
+        &self,
+        handle: &ErasedHandle,
+        place: &Place,
+        object: &Record,
+        refusal: Error,
+    ) -> Result<()> {
+        let requests = self.scope.requests();
+        let Some(stored) = requests.get_json(place).await? else { return Ok(()) };
+        let Some(ours) = managed::applied_by(&stored, &self.manager, "") else { return Ok(()) };
+        let mut kept = managed::extract(&stored, ours);
+        kept["metadata"] = json!({});
+        let Some(answer) = self.apply(place, object, addressed(handle, place, kept)?).await? else {
+            return Ok(());
+        };
+        let metadata = &place.json(&answer)?["metadata"];
+        let entries = metadata["managedFields"].as_array().into_iter().flatten();
+        let mut others = Vec::from_iter(entries.filter(|entry| entry["manager"] != self.manager).cloned());
+        // The server takes an empty list for no change, and one empty entry for none.
+        others.extend(others.is_empty().then(|| json!({})));
+        let patch =
+            json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": others}});
+        place.wrote(&requests.patch(place, &as_manager(&self.manager), Patch::Merge(&patch)).await?)?;
+        let line = || format!("withdrawing from {object} leaves all but its metadata as it is: {refusal}");
+        self.scope.writer.tasks.skips.note(Skipped::Withdrawal, 1, line);
+        Ok(())
+    }
+
+    /// By a plain patch, since an apply to `/scale` could only be withdrawn by scaling to zero.
+    pub async fn scale(&self, handle: &ErasedHandle, object: &Record, replicas: i32) -> Result<()> {
+        let (requests, manager) = (self.scope.requests(), &self.scope.writer.field_manager);
+        requests.check()?;
+        self.scope.writer.check_scaled(handle)?;
+        let place = Place::of(handle, object)?;
+        let series = Series::resume(self.scope, &place, manager, ChildId::of(object).for_write("scale"));
+        let mut body = json!({"spec": {"replicas": replicas}});
+        let (digest, existing) = (Digest::of(body.clone()), latest(&place, object));
+        if series.is_untouched(digest, &existing) {
+            return Ok(());
+        }
+        let gone = || Error::not_now(place.doing("scale"), "it has been deleted");
+        let scale = requests.get_scale(&place).await?;
+        let scale = scale.filter(|scale| scale["metadata"]["uid"] == object.uid()).ok_or_else(gone)?;
+        if scale["spec"]["replicas"].as_i64().unwrap_or_default() == i64::from(replicas) {
+            series.remember(digest, &existing, &existing);
+            return Ok(());
+        }
+        let turn = series.begin(&body, digest, Some(&existing)).await?;
+        if matches!(turn, Turn::PutOff) {
+            return Ok(());
+        }
+        body["metadata"] = json!({"uid": object.uid()});
+        let scaled =
+            requests.patch_subresource(&place, "scale", &as_manager(manager), Patch::Merge(&body)).await?;
+        // The answer is a Scale, and the cache needs the object.
+        let answer = requests.get(&place).await?.ok_or_else(gone)?;
+        let (stored, _) = series.end(turn, digest, Some(&existing), &answer).await?;
+        if stored.resource_version() != place.json(&scaled)?["metadata"]["resourceVersion"] {
+            // Someone may have scaled it again, so the next pass must look.
+            series.remember(digest, &existing, &existing);
+        }
+        Ok(())
+    }
+}
+
+fn addressed(handle: &ErasedHandle, place: &Place, mut fields: Value) -> Result<Value> {
+    fields["metadata"]["name"] = place.key.name().into();
+    let mut body = desired::body(fields, &[])?;
+    desired::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
+    Ok(body)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_field_managers_of_edits_never_change() {
+        assert_eq!(manager_for("m/c", None), "dynwatch/edit/m/c");
+        assert_eq!(manager_for("m/c", Some(("App", &Key::new("a", "b")))), "dynwatch/edit/m/c/App/a/b");
+        assert_eq!(stable_hash("a"), 0xaf63_dc4c_8601_ec8c);
+        let long =
+            |last| manager_for("m/c", Some(("App", &Key::new("a", &format!("{}{last}", "b".repeat(200))))));
+        assert_eq!((long(1).len(), long(1) == long(2)), (MAX_MANAGER_BYTES, false));
+    }
+}
