@@ -135,18 +135,23 @@ async fn an_apply_that_keeps_meeting_status_writes_fails_no_pass() -> Result<()>
     let (journal, _running) =
         (rig.add_mirror(rig.built_in("apps/v1/Deployment"), |controller| controller)?, run(&rig.manager));
     let stored = want(&rig, &deployment(&rig, json!({})), exists).await?;
-    // Each answer is late, so the status has always changed again by the next request.
+    let (scaled, held) =
+        (deployment(&rig, json!({"replicas": 3})), rig.proxy.inject(Fault::stall(), Request::is_write));
+    rig.set_spec(json!({"children": [scaled]})).await?;
+    until("the first try", || rig.writes() == 2).await?;
+    rig.scene.cluster.patch_status(&stored, json!({"collisionCount": 1})).await?;
+    // Each later answer is late, so the status has changed again by the next request.
     let _slow = rig.proxy.inject(Fault::delay(POLL * 2), about("deployments"));
+    drop(held);
     let churn = async {
-        for count in 1.. {
+        for count in 2.. {
             rig.scene.cluster.patch_status(&stored, json!({"collisionCount": count})).await?;
         }
         anyhow::Ok(Value::Null)
     };
-    let scaled = deployment(&rig, json!({"replicas": 3}));
     tokio::select! {
         failed = churn => failed?,
-        scaled = want(&rig, &scaled, |now| now["spec"]["replicas"] == 3) => scaled?,
+        scaled = rig.scene.cluster.wait_for(&scaled, |now| now["spec"]["replicas"] == 3) => scaled?,
     };
     assert!(
         rig.writes() > 2 && journal.calls().iter().all(|call| call.error.is_none()),
