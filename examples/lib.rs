@@ -1,12 +1,20 @@
 //! The example operators, and what their binaries share.
 
+#[path = "database-operator/operator.rs"]
+pub mod database;
 #[path = "gateway-policy/operator.rs"]
 pub mod gateway_policy;
 #[path = "webapp-operator/operator.rs"]
 pub mod webapp;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/recipes.md")]
+struct Recipes;
+
 use std::{io::Write, process::ExitCode};
 
+use dynwatch::{Manager, Rbac};
+use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -38,4 +46,11 @@ pub fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
 /// Prints manifests as a YAML stream.
 pub fn print_yaml(manifests: &[impl serde::Serialize]) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(serde_saphyr::to_string_multiple(manifests)?.as_bytes())?)
+}
+
+/// Prints a service account called `name`, and the roles that the manager needs.
+pub fn print_roles(manager: &Manager, namespace: &str, name: &str, with_crds: bool) -> anyhow::Result<()> {
+    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name, "namespace": namespace}});
+    let roles = manager.rbac(Rbac::new(namespace, name).crds(with_crds))?;
+    print_yaml(&Vec::from_iter([account].into_iter().chain(roles.iter().map(|role| json!(role)))))
 }

@@ -10,6 +10,7 @@ mod binaries;
 mod chaos;
 mod cleanup;
 mod controllers;
+mod database;
 mod edits;
 mod faults;
 mod first_values;

@@ -16,9 +16,7 @@ pub fn child(api_version: &str, kind: &str, namespace: &str, name: &str) -> Valu
 }
 
 pub async fn printed(args: &[&str]) -> Result<Vec<Value>> {
-    let mut process = Process::start(OPERATOR, None, args)?;
-    anyhow::ensure!(process.exit().await?.success(), process.err());
-    Ok(serde_saphyr::from_multiple(&process.out().join("\n"))?)
+    Process::yaml(OPERATOR, args).await
 }
 
 fn deploy_folder() -> PathBuf {

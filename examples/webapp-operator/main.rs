@@ -2,13 +2,12 @@ use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, Parser};
-use dynwatch::{LeaderElection, Manager, ManagerBuilder, Rbac};
+use dynwatch::{LeaderElection, Manager, ManagerBuilder};
 use dynwatch_examples::{
-    print_yaml, shutdown_signal,
+    print_roles, print_yaml, shutdown_signal,
     webapp::{NAME, WebApp, WebApps},
 };
 use kube::{Config, CustomResourceExt};
-use serde_json::{Value, json};
 
 /// An operator that uses Routes and cert-manager where they are installed.
 #[derive(Parser)]
@@ -80,14 +79,7 @@ fn main() -> ExitCode {
                     .unwrap_or("default".into())
                     .trim()
                     .to_lowercase();
-                let roles = scope
-                    .manager(Manager::offline(&home, NAME), true)?
-                    .rbac(Rbac::new(&home, NAME).crds(!no_crds))?;
-                let mut manifests = vec![
-                    json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": NAME, "namespace": home}}),
-                ];
-                manifests.extend(roles.iter().map(serde_json::to_value).collect::<Result<Vec<Value>, _>>()?);
-                print_yaml(&manifests)
+                print_roles(&scope.manager(Manager::offline(&home, NAME), true)?, &home, NAME, !no_crds)
             }
             Command::Run { scope, leader_elect, listen, verdict_delay } => {
                 let shutdown = shutdown_signal()?;

@@ -55,6 +55,13 @@ impl Process {
         Ok(Self { child, out, err, readers })
     }
 
+    /// The manifests that a command prints.
+    pub async fn yaml(binary: &str, args: &[&str]) -> Result<Vec<Value>> {
+        let mut process = Self::start(binary, None, args)?;
+        anyhow::ensure!(process.exit().await?.success(), process.err());
+        Ok(serde_saphyr::from_multiple(&process.out().join("\n"))?)
+    }
+
     pub fn out(&self) -> Vec<String> {
         self.out.lock().clone()
     }

@@ -51,7 +51,7 @@ pub(super) struct Run<'a, 'b> {
 
 impl<'a, 'b> Run<'a, 'b> {
     async fn new(options: &'a Exploration<'b>, clients: &Clients, trap: Option<Trap>) -> Result<Self> {
-        let tap = Tap::new(clients.admin.clone(), trap);
+        let tap = Tap::new(clients.admin.clone(), trap).await?;
         let operators_proxy =
             tap.proxy(options.config.clone(), clients.operators.clone(), Caller::Operator).await?;
         let scenarios_proxy =

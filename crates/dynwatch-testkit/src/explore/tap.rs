@@ -21,7 +21,7 @@ use super::{
     outcome::{EDIT_LABEL, Names, Recording, fields},
     plan::{Mishap, Write},
     target::{CRDS, Id, Target},
-    undo::{Touched, call, list},
+    undo::{Start, Touched, call, list},
 };
 use crate::{
     Proxy, Result,
@@ -66,6 +66,7 @@ pub(super) struct Log {
 
 pub(super) struct Tap {
     pub admin: Client,
+    start: Start,
     pub log: Mutex<Log>,
     pub crashed: Notify,
     /// Writes go on when their sender has crashed, and must still be recorded.
@@ -120,9 +121,9 @@ impl Log {
 }
 
 impl Tap {
-    pub fn new(admin: Client, trap: Option<Trap>) -> Arc<Self> {
-        let log = Log { trap, ..Log::default() }.into();
-        Arc::new(Self { admin, log, crashed: Notify::new(), writes: TaskTracker::new() })
+    pub async fn new(admin: Client, trap: Option<Trap>) -> Result<Arc<Self>> {
+        let (log, start) = (Log { trap, ..Log::default() }.into(), Start::now(&admin).await?);
+        Ok(Arc::new(Self { admin, start, log, crashed: Notify::new(), writes: TaskTracker::new() }))
     }
 
     pub async fn proxy(self: &Arc<Self>, config: Config, client: Client, caller: Caller) -> Result<Proxy> {
@@ -241,11 +242,18 @@ impl Tap {
             return Ok(None);
         }
         let before = call(&self.admin, Method::GET, &target.object_path(), Value::Null).await?;
+        let is_known = {
+            let log = self.log.lock();
+            log.touched.contains_key(&target.id) || log.bystanders.contains_key(&target.id)
+        };
+        let original = match &before {
+            Some(object) if !is_known && self.start.is_before(&self.admin, target, object).await => None,
+            _ => before.clone(),
+        };
         let mut log = self.log.lock();
         let touched = log.touched.entry(target.id.clone());
         // The version that was last written is the one most likely to be served at the end.
-        touched.or_insert(Touched { target: target.clone(), original: before.clone() }).target =
-            target.clone();
+        touched.or_insert(Touched { target: target.clone(), original }).target = target.clone();
         Ok(before)
     }
 

@@ -1,6 +1,7 @@
 //! Puts the cluster back as it was before a run.
 
 use http::{Method, header};
+use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
 
@@ -13,6 +14,38 @@ pub(super) struct Touched {
     pub target: Target,
     /// `None` if the run has created it.
     pub original: Option<Value>,
+}
+
+/// The moment at which a run began.
+pub(super) struct Start {
+    resource_version: String,
+    second: i64,
+}
+
+impl Start {
+    pub async fn now(admin: &Client) -> Result<Self> {
+        let second = Timestamp::now().as_second();
+        let list =
+            call(admin, Method::GET, "/api/v1/namespaces?limit=1", Value::Null).await?.unwrap_or_default();
+        Ok(Self { resource_version: text(&list["metadata"]["resourceVersion"]).into(), second })
+    }
+
+    /// Whether another controller has made the object during the run, as a StatefulSet makes a Pod. It must then be
+    /// removed afterwards, and not put back.
+    pub async fn is_before(&self, admin: &Client, target: &Target, object: &Value) -> bool {
+        let created =
+            text(&object["metadata"]["creationTimestamp"]).parse().map_or(i64::MIN, Timestamp::as_second);
+        if created != self.second {
+            return created > self.second;
+        }
+        // The time is given only to the second.
+        let (collection, name, version) = (&target.collection, &target.id.name, &self.resource_version);
+        let uri = format!(
+            "{collection}?fieldSelector=metadata.name%3D{name}&resourceVersion={version}&resourceVersionMatch=Exact"
+        );
+        let then = call(admin, Method::GET, &uri, Value::Null).await;
+        then.is_ok_and(|list| list.is_some_and(|list| list["items"] == json!([])))
+    }
 }
 
 /// `None` for a 404. A PATCH is a merge patch.

@@ -268,7 +268,8 @@ impl<K> Context<K> {
         status::set_condition(&self.pass.scope, &condition);
     }
 
-    /// Removes the condition of this type from the status, whoever has set it. That is written with the rest.
+    /// Removes the condition of this type from the status, whoever has set it. That takes a write of its own, just
+    /// before that of the rest.
     pub fn remove_condition(&self, type_: &str) {
         status::remove_condition(&self.pass.scope, type_);
     }
