@@ -33,6 +33,49 @@ pub struct Child {
     pub stands_in: bool,
 }
 
+/// How a child is applied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Making {
+    Plain,
+    Once,
+    WithInitialSize,
+    /// It has the field `frozen`, which the server does not let change.
+    Replaced,
+}
+
+impl Making {
+    pub fn of(child: &Key) -> Self {
+        match child.name.split_once('-').map(|(_, suffix)| suffix) {
+            Some("secret") => Self::Once,
+            Some("scaled") => Self::WithInitialSize,
+            Some("frozen") => Self::Replaced,
+            _ => Self::Plain,
+        }
+    }
+}
+
+/// A user's object, on which each App may want a label.
+pub fn theirs() -> Key {
+    Key::new(SPARES, HOME, "theirs")
+}
+
+pub fn edit_label(app: &str) -> String {
+    format!("edited-by-{app}")
+}
+
+/// How many bits of `wants` an operator knows.
+pub fn wishes(is_stateful: bool) -> u8 {
+    if is_stateful { 9 } else { 5 }
+}
+
+fn wants(app: &Value, bit: u8) -> bool {
+    app["spec"]["wants"].as_u64().unwrap_or_default() & (1 << bit) != 0
+}
+
+pub fn wants_edit(app: &Value) -> bool {
+    wants(app, 8)
+}
+
 pub fn crd(plural: &str, served: &[&str], default: Option<u64>) -> Value {
     let kind = KINDS.iter().find(|kind| kind.0 == plural).map(|kind| kind.1);
     let schema = json!({"openAPIV3Schema": {"properties": {"defaulted": {"default": default}}}});
@@ -47,7 +90,7 @@ pub fn crd(plural: &str, served: &[&str], default: Option<u64>) -> Value {
 /// An App's spec has a number `n` that each edit raises, and a bit in `wants` for each child that it may have.
 pub fn children(app: &Value) -> Vec<Child> {
     let (name, n) = (text(&app["metadata"]["name"]), app["spec"]["n"].as_u64().unwrap_or_default());
-    let wants = |bit: u8| app["spec"]["wants"].as_u64().unwrap_or_default() & (1 << bit) != 0;
+    let wants = |bit| wants(app, bit);
     let child = |plural, namespace, suffix: &str, spec| Child {
         key: Key::new(plural, namespace, &format!("{name}-{suffix}")),
         spec,
@@ -63,9 +106,23 @@ pub fn children(app: &Value) -> Vec<Child> {
         (wants(2), child(PARTS, AWAY, "far", following)),
         (wants(3), child(SPARES, HOME, "spare", sometimes_more)),
         (wants(4), Child { key: shared, spec: fixed.clone(), is_shared: true, stands_in: false }),
+        (wants(5), child(SPARES, HOME, "secret", json!({"size": n}))),
+        (wants(6), child(PARTS, HOME, "scaled", json!({"size": n, "extra": n}))),
+        (wants(7), child(PARTS, HOME, "frozen", json!({"size": n, "frozen": n / 16}))),
         (true, Child { stands_in: true, ..child(SPARES, HOME, "stand-in", fixed) }),
     ];
     all.into_iter().filter_map(|(is_wanted, child)| is_wanted.then_some(child)).collect()
+}
+
+impl Child {
+    /// Whether a stored spec is right, given what the operator sets only at first.
+    pub fn is_met_by(&self, spec: &Value) -> bool {
+        match Making::of(&self.key) {
+            Making::Once => true,
+            Making::WithInitialSize => spec["extra"] == self.spec["extra"],
+            Making::Plain | Making::Replaced => *spec == self.spec,
+        }
+    }
 }
 
 /// The UID of the object that controls `child`, by reference or by annotation.

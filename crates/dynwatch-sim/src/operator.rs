@@ -1,18 +1,19 @@
 //! The operator under test, as an object controller or as a world. It tells the checks what it sees.
 //!
 //! It gives each App an ID once, as if it made something in a cloud, applies the App's children, and prunes the rest.
+//! A stateful one also stores the ID before it goes on, edits a user's object, and has a task for the leader.
 
 use std::{sync::Arc, time::Duration};
 
 use dynwatch::{
-    Action, ChangeType, Context, Controller, Failure, Manager, Partial, Reconciler, World, WorldController,
-    WorldReconciler,
+    Action, ChangeType, Condition, Context, Controller, Failure, Key, Manager, Partial, Reconciler, World,
+    WorldController, WorldReconciler,
 };
-use kube::core::DynamicObject;
+use kube::{api::PropagationPolicy, core::DynamicObject};
 use serde_json::{Value, json};
 
 use crate::{
-    apps::{APPS, PARTS, SPARES, children},
+    apps::{APPS, HOME, Making, PARTS, SPARES, children, edit_label, theirs, wants_edit},
     replica::Watches,
     setup::Setup,
     state::Shared,
@@ -22,9 +23,12 @@ const TIMEOUT: Duration = Duration::from_secs(45);
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(30));
 /// The one key of a world controller.
 pub const WORLD: &str = "the world";
+/// The leader's task counts as a key, so it never runs in two processes.
+pub const TASK: &str = "the task";
 
 type Cx = Context<DynamicObject>;
 
+#[derive(Clone)]
 pub struct Operator {
     pub shared: Shared,
     pub replica: usize,
@@ -43,13 +47,24 @@ impl Drop for Running<'_> {
 impl Operator {
     pub fn add_to(self, manager: &Manager, setup: Setup) -> Result<(), dynwatch::Error> {
         let [apps, parts, spares] = [APPS, PARTS, SPARES].map(|plural| &self.watches[plural]);
+        if setup.is_stateful {
+            let operator = self.clone();
+            manager.add_leader_task("task", move || operator.clone().lead())?;
+        }
         if setup.is_world {
-            let controller = WorldController::new("apps").reports_on(apps).owns(parts).owns(spares);
+            let controller =
+                WorldController::new("apps").reports_on(apps).owns(parts).owns(spares).edits(spares);
             return manager
                 .add_world(controller.timeout(TIMEOUT).backoff(BACKOFF.0, BACKOFF.1), self)
                 .map(drop);
         }
         let mut controller = Controller::new("apps", apps).owns(parts).owns(spares);
+        if setup.is_stateful {
+            controller = controller.edits(spares).watches(spares, move |spare| {
+                let apps = if spare.name() == theirs().name { 0..setup.apps } else { 0..0 };
+                apps.map(|app| Key::new(HOME, &char::from(b'a' + app).to_string()))
+            });
+        }
         if setup.has_cleanup {
             controller = controller.finalizer("sim.test/cleanup");
         }
@@ -59,6 +74,11 @@ impl Operator {
     fn enter(&self, hook: &'static str, key: &str) -> Running<'_> {
         self.shared.lock().hook_begins(self.replica, hook, key);
         Running(self, key.into())
+    }
+
+    async fn lead(self) -> Result<(), Failure> {
+        let _running = self.enter("its task", TASK);
+        std::future::pending().await
     }
 
     /// Takes any time from none to more than the time-out, and now and then fails.
@@ -84,7 +104,18 @@ impl Operator {
     async fn converge(&self, app: &Value, cx: &Cx) -> Result<(), Failure> {
         let id = self.shared.lock().reconciles(self.replica, app);
         cx.set_status(json!({"id": id, "seen": app["spec"]["n"]}));
+        let (n, is_stateful) =
+            (app["spec"]["n"].as_u64().unwrap_or_default(), self.shared.lock().setup.is_stateful);
+        if is_stateful && n % 2 == 1 {
+            cx.set_condition(Condition::new("Odd", true, "Counted", ""));
+        } else if is_stateful {
+            cx.remove_condition("Odd");
+        }
         self.work().await?;
+        if is_stateful && n % 3 > 0 {
+            cx.write_status().await?;
+            self.shared.lock().check_id_is_used(self.replica, app, id);
+        }
         let has_parts = cx.needs(&self.watches[PARTS])?.is_some();
         let has_spares = cx.needs(&self.watches[SPARES])?.is_some();
         cx.set_condition(cx.dependencies_condition());
@@ -94,10 +125,35 @@ impl Operator {
                 let metadata = json!({"namespace": child.key.namespace, "name": child.key.name});
                 let body = Partial::new(json!({"metadata": metadata, "spec": child.spec}));
                 let apply = cx.apply(&self.watches[child.key.plural.as_str()], body);
-                if child.is_shared { apply.shared() } else { apply }.await?;
+                match Making::of(&child.key) {
+                    Making::Plain if child.is_shared => apply.shared(),
+                    Making::Plain => apply,
+                    Making::Once => apply.once(),
+                    Making::WithInitialSize => apply.initial("spec.size"),
+                    Making::Replaced if n % 3 == 0 => apply.replace(PropagationPolicy::Background),
+                    Making::Replaced if n % 3 == 1 => apply.replace(PropagationPolicy::Foreground),
+                    Making::Replaced => apply.replace(PropagationPolicy::Orphan),
+                }
+                .await?;
             }
         }
+        if is_stateful {
+            self.edit_theirs(cx, wants_edit(app).then_some(n)).await?;
+        }
         self.work().await
+    }
+
+    async fn edit_theirs(&self, cx: &Cx, n: Option<u64>) -> Result<(), dynwatch::Error> {
+        let (spares, label) = (&self.watches[SPARES], edit_label(cx.key().name()));
+        let Some(cache) = spares.installed()? else { return Ok(()) };
+        let Some(theirs) = cache.entry(HOME, &theirs().name)? else { return Ok(()) };
+        match n {
+            Some(n) => cx
+                .edit(spares, &theirs, json!({"metadata": {"labels": {label: n.to_string()}}}))
+                .await
+                .map(drop),
+            None => cx.withdraw(spares, &theirs).await,
+        }
     }
 }
 

@@ -9,6 +9,8 @@ pub struct Setup {
     pub is_world: bool,
     pub has_selector: bool,
     pub has_cleanup: bool,
+    /// It also makes once, replaces, edits, and writes its status in the middle of a pass.
+    pub is_stateful: bool,
     pub watches_crds: bool,
     pub apps: u8,
     pub longest_page: Option<usize>,
@@ -26,6 +28,7 @@ impl Setup {
             is_world,
             has_selector: rng.u8(..3) == 0,
             has_cleanup: !is_world && rng.bool(),
+            is_stateful: rng.bool(),
             watches_crds: rng.u8(..5) > 0,
             apps: rng.u8(1..=4),
             longest_page: rng.bool().then(|| rng.usize(1..5)),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    apps::{APPS, AWAY, GROUP, HOME, KINDS, MANAGED, PARTS, POKE, SPARES, crd},
+    apps::{APPS, AWAY, GROUP, HOME, KINDS, MANAGED, PARTS, POKE, SPARES, crd, theirs, wishes},
     model::{CRDS, Etcd, Key, LEASES, uid},
     network::{Effect, Fault, Rights, Route, Scope},
     replica,
@@ -16,12 +16,16 @@ use crate::{
 };
 
 const VERSIONS: [&[&str]; 7] = [&["v1"], &["v2"], &["v1", "v2"], &["v1", "v2"], &["v1", "v3"], &["v3"], &[]];
-const CHILDREN: [(&str, &str, &str); 5] = [
+/// Only a stateful operator has the last three.
+const CHILDREN: [(&str, &str, &str); 8] = [
     (PARTS, HOME, "fixed"),
     (PARTS, HOME, "following"),
     (PARTS, AWAY, "far"),
     (SPARES, HOME, "spare"),
     (SPARES, HOME, "stand-in"),
+    (SPARES, HOME, "secret"),
+    (PARTS, HOME, "scaled"),
+    (PARTS, HOME, "frozen"),
 ];
 /// No real control plane is back sooner from a restore.
 const SHORTEST_RESTORE: Duration = Duration::from_secs(6);
@@ -29,7 +33,7 @@ const SHORTEST_RESTORE: Duration = Duration::from_secs(6);
 type Step = fn(&mut Steps, &mut State);
 
 /// Each step with its name and weight. An episode always has the first, and about half of the others.
-const STEPS: [(&str, u32, Step); 26] = [
+const STEPS: [(&str, u32, Step); 27] = [
     ("step: edit an App", 40, Steps::edit_app),
     ("step: delete an App", 6, Steps::delete_app),
     ("step: label an App", 8, Steps::label_app),
@@ -39,6 +43,7 @@ const STEPS: [(&str, u32, Step); 26] = [
     ("step: fight over a child", 1, Steps::fight),
     ("step: copy a child", 2, Steps::copy_child),
     ("step: take a child's name", 1, Steps::take_name),
+    ("step: change the edited object", 5, Steps::change_theirs),
     ("step: remove a kind", 3, Steps::uninstall),
     ("step: change versions", 4, Steps::change_versions),
     ("step: change a schema", 2, Steps::change_schema),
@@ -136,7 +141,8 @@ impl Steps {
     }
 
     fn child(&mut self, state: &State) -> Key {
-        let (plural, namespace, suffix) = self.pick(CHILDREN);
+        let count = CHILDREN.len() - if state.setup.is_stateful { 0 } else { 3 };
+        let (plural, namespace, suffix) = CHILDREN[self.rng.usize(..count)];
         Key::new(plural, namespace, &format!("{}-{suffix}", self.app(state).name))
     }
 
@@ -148,9 +154,10 @@ impl Steps {
 /// What users and other controllers do.
 impl Steps {
     fn edit_app(&mut self, state: &mut State) {
-        let (key, flipped) = (self.app(state), 1 << self.rng.u8(..8));
+        let (key, bits) = (self.app(state), wishes(state.setup.is_stateful));
+        let (flipped, end) = (1 << self.rng.u8(..bits + 3), 1 << bits);
         let stored = state.model.etcd.get(&key).and_then(|app| app["spec"]["wants"].as_u64());
-        let spec = json!({"n": self.taken, "wants": stored.map_or(self.rng.u64(..32), |wants| (wants ^ flipped) % 32)});
+        let spec = json!({"n": self.taken, "wants": stored.map_or(self.rng.u64(..end), |wants| (wants ^ flipped) % end)});
         let app = json!({"metadata": {"name": key.name, "labels": {MANAGED: "yes"}}, "spec": spec});
         state.write(&key, if stored.is_some() { Method::PATCH } else { Method::POST }, "user", app);
     }
@@ -193,6 +200,19 @@ impl Steps {
 
     fn delete_child(&mut self, state: &mut State) {
         state.write(&self.child(state), Method::DELETE, "rival", Value::Null);
+    }
+
+    fn change_theirs(&mut self, state: &mut State) {
+        let key = theirs();
+        let (method, body) = match self.rng.u8(..4) {
+            _ if state.model.etcd.get(&key).is_none() => {
+                (Method::POST, json!({"metadata": {"name": key.name}, "spec": {"size": 0}}))
+            }
+            0 => (Method::DELETE, Value::Null),
+            1 => (Method::PATCH, json!({"metadata": {"labels": null}})),
+            _ => (Method::PATCH, json!({"spec": {"size": self.taken}})),
+        };
+        state.write(&key, method, "user", body);
     }
 
     /// Undoes each repair at once, for a while.

@@ -34,6 +34,12 @@ pub struct History {
     pub foreign: BTreeSet<String>,
     /// By the App's UID, the IDs that passes have given it.
     pub ids: BTreeMap<String, Vec<u64>>,
+    /// Each ID that etcd has had, with the App's UID.
+    pub stored_ids: BTreeSet<(String, u64)>,
+    /// By the App's UID, the last ID that the operator has relied on being stored.
+    pub used_ids: BTreeMap<String, u64>,
+    /// By the App's UID, the immutable value that it wants, and since when.
+    pub frozen_since: BTreeMap<String, (u64, Tick)>,
     pub restored: Option<(Tick, Instant)>,
     /// When the operator last sent a write other than the Lease's, or ran a hook.
     pub last_active: Option<Instant>,
@@ -99,6 +105,7 @@ impl State {
     }
 
     fn take_in_wishes(&mut self, app: &Value, tick: Tick) {
+        self.take_in_state(app, tick);
         let before = self.history.wanted_since.remove(uid(app)).unwrap_or_default();
         let wanted = children(app).into_iter().filter(|child| !child.stands_in && !is_deleting(app));
         let wanted = wanted.map(|child| (before.get(&child.key).copied().unwrap_or(tick), child.key));

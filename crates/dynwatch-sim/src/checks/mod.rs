@@ -1,9 +1,11 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
-//! `settled` judges the state that things come to once every fault is healed.
+//! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
+//! writes that guard state.
 
 mod history;
 mod running;
 mod settled;
+mod stateful;
 
 pub use history::History;
 pub use running::Seen;

@@ -72,6 +72,10 @@ impl Seen {
     pub fn new(started: Tick) -> Self {
         Self { started, ..Self::default() }
     }
+
+    pub fn is_running(&self, key: &str) -> bool {
+        self.running.contains(key)
+    }
 }
 
 impl State {
@@ -157,7 +161,7 @@ impl State {
         self.trace.count("passes");
         self.history.last_active = Some(Instant::now());
         if let Some(other) =
-            self.running().into_iter().find(|other| self.replicas[*other].seen.running.contains(key))
+            self.running().into_iter().find(|other| self.replicas[*other].seen.is_running(key))
         {
             let limit = self.lease_limit().filter(|_| other != replica);
             self.trace.broken(format!("r{replica} runs {key} while r{other} does"), limit);
@@ -246,9 +250,9 @@ impl State {
 
     /// No write of a foreign object, and no delete of a child that has been wanted since before the pass began.
     pub fn check_carried_out(&mut self, sent: &Sent, revision_before: u64) {
-        let Some(Event { key, old: Some(old), .. }) = self.model.etcd.since(revision_before).first() else {
-            return;
-        };
+        let Some(event) = self.model.etcd.since(revision_before).first().cloned() else { return };
+        self.check_state_is_kept(sent.replica, &event);
+        let Event { key, old: Some(old), .. } = &event else { return };
         let (replica, is_delete) = (sent.replica, sent.request.method == http::Method::DELETE);
         if self.history.foreign.contains(uid(old)) {
             return self
@@ -262,12 +266,18 @@ impl State {
             return;
         }
         self.trace.count("children deleted");
+        let app = key.name.split('-').next().unwrap_or_default();
+        let name = if self.setup.is_world { WORLD } else { app };
+        let hooks = self.replicas[replica].seen.hooks.get(name).into_iter().flatten();
+        let pass_began = hooks.copied().rfind(|began| *began < sent.tick).unwrap_or(sent.tick);
+        // One that has lost its reference is still the App's to apply, and so to replace.
+        let applier = self.replicas[replica].seen.last_pass.get(app).map(|pass| pass.uid.as_str());
+        if controller_of(old).or(applier).is_some_and(|owner| self.needs_replacing(owner, old, pass_began)) {
+            return self.trace.count("deletes of a child with an immutable field");
+        }
         let Some(owner) = controller_of(old) else {
             return self.trace.broken(format!("r{replica} deletes {key}, which has no controller"), None);
         };
-        let name = key.name.split('-').next().filter(|_| !self.setup.is_world).unwrap_or(WORLD);
-        let hooks = self.replicas[replica].seen.hooks.get(name).into_iter().flatten();
-        let pass_began = hooks.copied().rfind(|began| *began < sent.tick).unwrap_or(sent.tick);
         let wanted_since = self.history.wanted_since.get(owner).and_then(|wanted| wanted.get(key));
         if wanted_since.is_some_and(|since| *since < pass_began) {
             self.trace

@@ -17,9 +17,9 @@ use crate::{
 const QUIET: Duration = Duration::from_secs(35);
 const PER_KEY_METRICS: [&str; 2] = ["dynwatch_remembered_objects", "workqueue_depth"];
 
-type Check = Result<(), String>;
+pub(super) type Check = Result<(), String>;
 
-fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Check {
+pub(super) fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Check {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
@@ -39,6 +39,9 @@ impl State {
             }
         }
         let (leader, _) = self.leader().ok_or("no replica leads")?;
+        if self.setup.is_stateful {
+            self.check_task_runs(leader)?;
+        }
         if !self.is_served(APPS) {
             return Ok(());
         }
@@ -46,6 +49,9 @@ impl State {
             ensure(!is_deleting(app), || format!("{key} is not let go"))?;
             self.check_reconciled(leader, key, app)?;
             self.check_children(key, app)?;
+            if self.setup.is_stateful {
+                self.check_comes_and_goes(key, app)?;
+            }
         }
         self.check_deletions_told(leader)
     }
@@ -67,7 +73,7 @@ impl State {
             .find(|(_, manager)| manager.is_leader())
     }
 
-    fn is_served(&self, plural: &str) -> bool {
+    pub(super) fn is_served(&self, plural: &str) -> bool {
         self.history.served_since.contains_key(plural)
     }
 
@@ -121,8 +127,10 @@ impl State {
         let (status, given) = (&app["status"], self.history.ids.get(uid(app)));
         let has_id = status["id"].as_u64().is_some_and(|id| given.is_some_and(|given| given.contains(&id)));
         let has_all = if self.is_served(PARTS) && self.is_served(SPARES) { "True" } else { "False" };
+        let says_so =
+            |condition: &Value| condition["type"] == "DependenciesReady" && condition["status"] == has_all;
         let is_right =
-            has_id && status["seen"] == app["spec"]["n"] && status["conditions"][0]["status"] == has_all;
+            has_id && status["seen"] == app["spec"]["n"] && items(&status["conditions"]).iter().any(says_so);
         ensure(is_right, || format!("{key} has lost some of its status: {status}"))
     }
 
@@ -140,7 +148,7 @@ impl State {
                 }
                 false => controller_of(stored) == Some(uid(app)),
             };
-            ensure(is_owned && stored["spec"] == child.spec, || {
+            ensure(is_owned && child.is_met_by(&stored["spec"]), || {
                 format!("{} is not as {key} wants it: {stored}", child.key)
             })?;
         }

@@ -102,6 +102,14 @@ fn check_preconditions(kind: &Kind, request: &Request, stored: Option<&Value>) -
 }
 
 fn validate(key: &Key, old: &Value, new: &Value) -> Result<(), Answer> {
+    // As a CRD's rule `self == oldSelf` has it.
+    let frozen = [old, new].map(|object| object["spec"].get("frozen"));
+    if matches!(frozen, [Some(old), Some(new)] if old != new) {
+        let (mut refusal, message) = (invalid(key), r#"Invalid value: "integer": it is immutable"#);
+        refusal.body["details"]["causes"] =
+            json!([{"reason": "FieldValueInvalid", "field": "spec.frozen", "message": message}]);
+        return Err(refusal);
+    }
     let [before, finalizers] = [old, new].map(|object| items(&object["metadata"]["finalizers"]));
     let controllers =
         items(&new["metadata"]["ownerReferences"]).iter().filter(|owner| owner["controller"] == true);
