@@ -1,5 +1,7 @@
 //! The example operators, and what their binaries share.
 
+#[path = "bundle-operator/operator.rs"]
+pub mod bundle;
 #[path = "database-operator/operator.rs"]
 pub mod database;
 #[path = "gateway-policy/operator.rs"]
@@ -10,6 +12,10 @@ pub mod webapp;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/recipes.md")]
 struct Recipes;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/claims.md")]
+struct Claims;
 
 use std::{io::Write, process::ExitCode};
 

@@ -123,6 +123,53 @@ async fn the_whole_story_runs_under_only_the_generated_role_and_then_writes_noth
 }
 
 #[tokio::test]
+async fn a_change_of_the_env_secret_rolls_the_deployment_and_no_other_secret_is_held() -> Result<()> {
+    let (cluster, name) = (Cluster::start().await?, "webapp-operator");
+    cluster.install(&printed(&["crd"]).await?[0]).await?;
+    for manifest in printed(&["rbac", "--namespace", "default"]).await? {
+        cluster.apply(&manifest).await?;
+    }
+    let secret = |name, password| {
+        merged(child("v1", "Secret", "default", name), json!({"stringData": {"PASSWORD": password}}))
+    };
+    cluster.apply(&secret("other", "0")).await?;
+    let app = cluster
+        .apply(&merged(app("default", "a"), json!({"spec": {"tls": false, "envSecret": " Env "}})))
+        .await?;
+    let kubeconfig = cluster.kubeconfig(&cluster.user("default", name).await?.config())?;
+    let operator = Process::start(
+        OPERATOR,
+        Some(&kubeconfig),
+        &["run", "--namespace", "default", "--listen", "127.0.0.1:0"],
+    )?;
+    let says =
+        |reason: &'static str| cluster.wait_for(&app, move |app| condition(app, "Ready")["reason"] == reason);
+    let deployment = child("apps/v1", "Deployment", "default", "a");
+    let at_generation =
+        |number: u64| cluster.wait_for(&deployment, move |now| now["metadata"]["generation"] == number);
+
+    says("SecretMissing").await?;
+    let container = at_generation(1).await?["spec"]["template"]["spec"]["containers"][0].take();
+    assert_eq!(container["envFrom"], json!([{"secretRef": {"name": "env"}}]));
+    cluster.apply(&secret("env", "hunter2")).await?;
+    let first = at_generation(2).await?;
+    cluster.patch(&secret("env", ""), json!({"metadata": {"labels": {"only": "metadata"}}})).await?;
+    cluster.apply(&secret("env", "hunter3")).await?;
+    let second = at_generation(3).await?;
+    assert_ne!(first["spec"]["template"]["metadata"], second["spec"]["template"]["metadata"]);
+
+    let watches: Vec<Value> = serde_json::from_str(&operator.get("/debug/watches").await?.1)?;
+    let of_secrets =
+        Vec::from_iter(watches.iter().filter(|watch| watch["watch"].to_string().contains("Secret")));
+    assert_eq!(json!(Vec::from_iter(of_secrets.iter().map(|watch| &watch["objects"]))), json!([1]));
+    cluster.delete(&secret("env", "")).await?;
+    says("SecretMissing").await?;
+    assert_eq!(cluster.get(&deployment).await?.unwrap()["spec"], second["spec"]);
+    assert!(!operator.err().contains("hunter") && !second.to_string().contains("hunter"));
+    Ok(())
+}
+
+#[tokio::test]
 async fn readiness_says_what_to_grant() -> Result<()> {
     let scene = Scene::new().await?;
     let kubeconfig = scene.cluster.kubeconfig(&scene.user().await?.config())?;

@@ -119,6 +119,7 @@ impl Story<'_> {
         self.act("Install the WebApp CRD, and create `shop` with tls: true");
         self.cluster.install(&WebApp::crd()).await?;
         let spec = WebAppSpec {
+            env_secret: None,
             image: "shop:1".into(),
             replicas: Some(1),
             host: Some("shop.example.com".into()),

@@ -1,12 +1,16 @@
 //! What a WebApp is made of. Each child has the WebApp's name.
 
 use dynwatch::Partial;
+use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
+use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use super::{NAME, WebApp};
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+/// An annotation of the Pods, so that they are replaced when it changes.
+pub const ENV_DIGEST: &str = "demo.example.com/env-digest";
 
 fn labels(app: &WebApp) -> Value {
     json!({MANAGED_BY: NAME, "app.kubernetes.io/name": app.name_any()})
@@ -20,10 +24,20 @@ fn secret_name(app: &WebApp) -> String {
     format!("{}-tls", app.name_any())
 }
 
-pub fn deployment(app: &WebApp) -> Partial {
-    let container =
-        json!({"name": "web", "image": app.spec.image, "ports": [{"name": "http", "containerPort": 8080}]});
-    let template = json!({"metadata": {"labels": labels(app)}, "spec": {"containers": [container]}});
+/// With the Secret's UID in it, so that whoever can read the Deployment cannot try out passwords against it.
+pub fn env_digest(secret: &Secret) -> String {
+    let digest = digest(&SHA256, json!([secret.metadata.uid, secret.data]).to_string().as_bytes());
+    digest.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn deployment(app: &WebApp, env_digest: Option<&str>) -> Partial {
+    let container = json!({
+        "name": "web", "image": app.spec.image, "ports": [{"name": "http", "containerPort": 8080}],
+        "envFrom": app.spec.env_secret().map(|name| json!([{"secretRef": {"name": name}}])),
+    });
+    let metadata =
+        json!({"labels": labels(app), "annotations": env_digest.map(|digest| json!({ENV_DIGEST: digest}))});
+    let template = json!({"metadata": metadata, "spec": {"containers": [container]}});
     child(
         app,
         json!({"replicas": app.spec.replicas, "selector": {"matchLabels": labels(app)}, "template": template}),

@@ -12,7 +12,7 @@ use dynwatch::{
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, ReplicaSet},
-        core::v1::{Pod, Service},
+        core::v1::{Pod, Secret, Service},
         networking::v1::Ingress,
     },
     apimachinery::pkg::apis::meta::v1 as meta,
@@ -35,6 +35,7 @@ pub const SHARD: &str = "demo.example.com/shard";
     printcolumn = r#"{"name":"DependenciesReady","type":"string","jsonPath":".status.conditions[?(@.type==\"DependenciesReady\")].status"}"#
 )]
 #[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+#[serde(rename_all = "camelCase")]
 pub struct WebAppSpec {
     /// A container image that serves HTTP on port 8080.
     pub image: String,
@@ -46,6 +47,15 @@ pub struct WebAppSpec {
     /// Whether to ask cert-manager's ClusterIssuer `default` for a certificate.
     #[serde(default)]
     pub tls: bool,
+    /// A Secret whose keys are the container's environment. The Pods are replaced when it changes.
+    pub env_secret: Option<String>,
+}
+
+impl WebAppSpec {
+    /// A Secret's name is always lower case.
+    fn env_secret(&self) -> Option<String> {
+        self.env_secret.as_ref().map(|name| name.trim().to_ascii_lowercase()).filter(|name| !name.is_empty())
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
@@ -72,7 +82,10 @@ impl Reconciler<WebApp> for WebApps {
         let applied = self.apply_children(&app, &cx).await;
         cx.set_condition(cx.dependencies_condition());
         cx.set_condition(match &applied {
-            Ok(()) => cx.children()?.ready_condition(),
+            Ok(None) => cx.children()?.ready_condition(),
+            Ok(Some(name)) => {
+                Condition::new("Ready", false, "SecretMissing", format!("there is no Secret {name}"))
+            }
             Err(Error::Unavailable(why)) => Condition::new("Ready", None, "Waiting", why.to_string()),
             Err(error) => Condition::new("Ready", false, "ApplyFailed", error.to_string()),
         });
@@ -82,9 +95,20 @@ impl Reconciler<WebApp> for WebApps {
 }
 
 impl WebApps {
-    async fn apply_children(&self, app: &WebApp, cx: &Context<WebApp>) -> Result<(), Error> {
+    /// Gives the name of the environment's Secret if that is missing.
+    async fn apply_children(&self, app: &WebApp, cx: &Context<WebApp>) -> Result<Option<String>, Error> {
+        let (digest, missing) = match app.spec.env_secret() {
+            Some(name) => {
+                match cx.get(Watch::<Secret>::typed(), cx.key().namespace(), &name).await?.found() {
+                    Some(secret) => (Some(children::env_digest(&secret)), None),
+                    // No new Pod could start, so those that run are left alone.
+                    None => (self.deployed_digest(cx)?, Some(name)),
+                }
+            }
+            None => (None, None),
+        };
         let certified = if app.spec.tls { cx.needs(&self.certificates) } else { Ok(None) };
-        cx.apply(&self.deployments, children::deployment(app)).await?;
+        cx.apply(&self.deployments, children::deployment(app, digest.as_deref())).await?;
         cx.apply(&self.services, children::service(app)).await?;
         match self.routes.installed()? {
             Some(_) => drop(cx.apply(&self.routes, children::route(app)).await?),
@@ -93,7 +117,14 @@ impl WebApps {
         if certified?.is_some() {
             cx.apply(&self.certificates, children::certificate(app)).await?;
         }
-        Ok(())
+        Ok(missing)
+    }
+
+    fn deployed_digest(&self, cx: &Context<WebApp>) -> Result<Option<String>, Error> {
+        let deployment = self.deployments.get(cx.key().namespace(), cx.key().name())?;
+        let template =
+            deployment.as_ref().and_then(|deployment| deployment.spec.as_ref()?.template.metadata.as_ref());
+        Ok(template.and_then(|template| template.annotations.as_ref()?.get(children::ENV_DIGEST).cloned()))
     }
 
     /// Adds the operator to a manager. Without a shard, it takes the WebApps that have no shard label.
@@ -128,7 +159,8 @@ impl WebApps {
             .owns(&operator.services)
             .owns(&operator.ingresses)
             .owns(&operator.routes)
-            .owns(&operator.certificates);
+            .owns(&operator.certificates)
+            .may_read(within(Watch::<Secret>::typed(), namespace));
         manager.add(controller, operator.clone())?;
         Ok(operator)
     }

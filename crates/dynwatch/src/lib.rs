@@ -39,6 +39,7 @@
 //! |---|---|
 //! | watch and read | [`Watch`], [`Handle`], [`Cache`], [`KindSet`], [`NamespaceSet`] |
 //! | reconcile one object at a time | [`Controller`], [`Reconciler`] |
+//! | read or own a kind that was not declared | [`Context::get`], [`Context::list`], [`Context::owns`] |
 //! | write children, others' objects and status | [`Context`], [`Apply`], [`Children`], [`Owner`] |
 //! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
 //! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`] |
@@ -58,6 +59,7 @@
 mod availability;
 mod base;
 mod cache;
+mod claims;
 mod controller;
 mod discovery;
 mod informer;
@@ -77,6 +79,7 @@ mod writes;
 
 pub use availability::Availability;
 pub use cache::Cache;
+pub use claims::Presence;
 pub use controller::{Action, Child, Children, Context, Failure, Terminal};
 pub use informer::NamespaceSet;
 pub use kube;

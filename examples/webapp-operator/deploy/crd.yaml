@@ -28,6 +28,12 @@ spec:
           spec:
             description: A web application.
             properties:
+              envSecret:
+                description: >-
+                  A Secret whose keys are the container's environment. The Pods are replaced when
+                  it changes.
+                nullable: true
+                type: string
               host:
                 description: The host name to serve.
                 nullable: true

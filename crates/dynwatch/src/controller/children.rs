@@ -14,7 +14,7 @@ use crate::{
     object::Record,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource, Verdict},
-    writes::Scope,
+    writes::{Scope, named_kinds},
 };
 
 /// Keeps a condition's message readable when a Deployment has a thousand Pods.
@@ -59,7 +59,7 @@ impl fmt::Display for Child {
 }
 
 /// All that an object owns, directly or not, in the kinds that its controller declares with `owns` and
-/// `descendants`. It comes from [`Context::children`](crate::Context::children), and prints as a tree.
+/// `descendants`, and its children of kinds that passes have [named](crate::Context::owns). It comes from [`Context::children`](crate::Context::children), and prints as a tree.
 ///
 /// ```
 /// # use dynwatch::{Context, Failure, Readiness, kube::core::DynamicObject};
@@ -81,14 +81,14 @@ pub struct Children {
 
 impl Children {
     pub(crate) fn find(scope: &Scope, sources: &[ErasedSource]) -> Result<Self> {
-        let root = scope.object()?;
+        let (root, named) = (scope.object()?, named_kinds::watches(scope)?);
         let (mut stores, mut doubts) = (Vec::<(&ErasedHandle, Arc<Store>)>::new(), Vec::new());
         for unknown in sources.iter().filter_map(|source| source.check_enumerated().err()) {
             doubts.push(unknown.to_string());
             scope.wait_for(unknown.wait);
         }
         let members: Vec<_> = sources.iter().flat_map(ErasedSource::members).collect();
-        for handle in &members {
+        for handle in members.iter().chain(&named) {
             let view = handle.view();
             let lanes = scope.lanes_with_children(&view);
             let states: Vec<State> = lanes
@@ -106,7 +106,10 @@ impl Children {
 
         let mut seen = HashSet::from_iter([root.uid().to_owned()]);
         let mut below = |parent: &Record, depth: usize, parent_is_fine: bool, is_scheduled_run: bool| {
-            let found = stores.iter().flat_map(|(handle, store)| {
+            // In a kind that the pass has named, only a direct child wakes the root.
+            let stores =
+                stores.iter().filter(|(handle, _)| depth == 1 || !handle.informer().identity.is_claimed);
+            let found = stores.flat_map(|(handle, store)| {
                 store.owned_by(parent).into_iter().map(move |child| (child, *handle))
             });
             let mut found: Vec<_> = found.filter(|(child, _)| seen.insert(child.uid().to_owned())).collect();

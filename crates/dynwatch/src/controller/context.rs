@@ -4,16 +4,18 @@ use kube::{Client, api::PropagationPolicy};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::{ControllerState, Role, Settings};
+use super::{ControllerState, Role, Settings, reads};
 #[cfg(doc)]
 use crate::Error;
 use crate::{
-    Adoption, AdoptionReport, Applied, Apply, Cache, Children, Condition, Desired, Entry, Handle, Key, Kind,
-    Owner, State,
+    Adoption, AdoptionReport, Applied, Apply, Cache, Children, Condition, Decodable, Desired, Entry, Handle,
+    Key, Kind, Owner, Presence, State, Watch,
     base::skips::Skipped,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
-    writes::{Direction, Editor, Scope, change_ownership, desired::json_object, events, prune, status},
+    writes::{
+        Direction, Editor, Scope, change_ownership, desired::json_object, events, named_kinds, prune, status,
+    },
 };
 
 struct Shared {
@@ -76,8 +78,90 @@ impl<K> Context<K> {
         self.pass.controller.client.clone()
     }
 
+    /// Reads one object, and has this one reconciled again when that changes, appears or goes, or when its kind does.
+    /// Nothing need be declared, and no other object of the kind is held. `watch` names the kind and the Rust type.
+    /// `namespace` is ignored for a cluster-scoped kind.
+    ///
+    /// That lasts until a pass succeeds without this read. The answer comes from a cache, so an own write shows only with
+    /// its event, unless a declared watch covers the read. A kind that is not installed, or not known to be, shows in
+    /// [`Self::dependencies_condition`].
+    ///
+    /// ```
+    /// # use dynwatch::{Context, Failure, Presence, Watch, kube::core::DynamicObject};
+    /// # use k8s_openapi::api::core::v1::Secret;
+    /// # async fn reconcile(cx: Context<DynamicObject>) -> Result<(), Failure> {
+    /// let password = cx.get(Watch::<Secret>::typed(), cx.key().namespace(), "password").await?.found();
+    ///
+    /// match cx.get(Watch::dynamic("cert-manager.io/v1/ClusterIssuer".parse()?), "", "default").await? {
+    ///     Presence::Found(issuer) => println!("{}", issuer.data["status"]),
+    ///     Presence::NotInstalled => println!("install cert-manager"),
+    ///     _ => println!("create the ClusterIssuer"),
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] when it is not known, as for a forbidden kind; a pass waits up to 2 s for new watches first.
+    /// [`Error::Invalid`] for a malformed name, a watch with selectors, namespaces or indexes, a kind that the controller
+    /// [may not read](crate::Controller::may_read), and past 1,000 reads or 32 kinds in one pass, or 256 kinds in the
+    /// manager. [`Error::NotWatched`] without a namespace for a kind that has them, [`Error::Decode`], and the request's
+    /// errors.
+    pub async fn get<C: Decodable>(
+        &self,
+        watch: Watch<C>,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Presence<C>> {
+        reads::get(&self.pass.scope, watch, namespace, name).await
+    }
+
+    /// Like [`Self::get`], for all that `watch` selects, sorted by namespace and name. It gives `None` if the kind is not
+    /// installed. As always, a watch covers all namespaces unless it names some.
+    ///
+    /// ```
+    /// # use dynwatch::{Context, Failure, Watch, kube::core::DynamicObject};
+    /// # use k8s_openapi::api::core::v1::Pod;
+    /// # async fn reconcile(cx: Context<DynamicObject>) -> Result<(), Failure> {
+    /// let pods = Watch::<Pod>::typed().labels("app=web").namespaces([cx.key().namespace()]);
+    /// println!("{} Pods", cx.list(pods).await?.unwrap_or_default().len());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Self::get`], but selectors and a fixed list of namespaces are allowed. Each namespace counts as a read.
+    pub async fn list<C>(&self, watch: Watch<C>) -> Result<Option<Vec<Entry<C>>>> {
+        reads::list(&self.pass.scope, watch).await
+    }
+
+    /// Lets this pass apply children of a kind that the controller [may own](crate::Controller::may_own), which can be
+    /// [any](crate::Controller::may_own_any). It gives their watch, or `None` if the kind is not installed.
+    ///
+    /// They are repaired, judged, pruned and finalized like any others, also when no pass names the
+    /// kind any more. Call it in each pass, before [`Self::children`].
+    ///
+    /// The children get a label, and the watch holds only those that have it, in the namespaces where this object's kind is
+    /// watched. Their kinds are kept in an annotation on this object. If the call gives no watch, nothing of that kind is
+    /// pruned in this pass.
+    ///
+    /// ```
+    /// # use dynwatch::{Action, Context, Failure, Partial, Watch, kube::core::DynamicObject};
+    /// # async fn reconcile(cx: Context<DynamicObject>, kind: &str, child: Partial) -> Result<Action, Failure> {
+    /// if let Some(children) = cx.owns(Watch::dynamic(kind.parse()?)).await? {
+    ///     cx.apply(&children, child).await?;
+    /// }
+    /// cx.set_condition(cx.dependencies_condition());
+    /// Ok(Action::done().prune())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Self::get`], and [`Error::Invalid`] for a kind that the controller may not own.
+    pub async fn owns<C>(&self, watch: Watch<C>) -> Result<Option<Handle<C>>> {
+        Ok(named_kinds::name(&self.pass.scope, watch.into_description()).await?.map(Handle::new))
+    }
+
     /// Server-side applies a child, forcing its fields. The controller must [own](crate::Controller::owns)
-    /// the watch. The namespace defaults to the object's, and `apiVersion` and `kind` to the watch's.
+    /// the watch, or [this pass](Self::owns). The namespace defaults to the object's, and `apiVersion` and `kind` to the watch's.
     ///
     /// The child gets a controller reference. Where that is not legal (another namespace, or a
     /// cluster-scoped child of a namespaced owner) it gets annotations instead, and the owner gets a
@@ -210,7 +294,10 @@ impl<K> Context<K> {
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         let scope = &self.pass.scope;
-        scope.writer.check_owned(handle)?;
+        scope.check_owned(handle)?;
+        if let Some(served) = handle.view().served().filter(|_| scope.has_named(handle)) {
+            named_kinds::record(scope, served).await?;
+        }
         let owner = Owner::of(scope.object()?);
         let is_our_mark = |mark: &str| mark == scope.writer.mark;
         change_ownership(
@@ -228,7 +315,8 @@ impl<K> Context<K> {
     /// All that the object owns, from the caches, this pass's applies included.
     ///
     /// # Errors
-    /// [`Error::Invalid`] in [`Reconciler::deleted`](crate::Reconciler::deleted), where there is no object.
+    /// [`Error::Invalid`] in [`Reconciler::deleted`](crate::Reconciler::deleted), where there is no object, or if the
+    /// kind of a child is past the manager's [limit](Self::get).
     pub fn children(&self) -> Result<Children> {
         let sources =
             Settings::distinct(self.pass.controller.settings.with(&[Role::Owned, Role::Descendant]));
@@ -245,8 +333,8 @@ impl<K> Context<K> {
         watch.installed()
     }
 
-    /// The `DependenciesReady` condition, over the kinds that the controller requires and those given to
-    /// [`Self::needs`] so far.
+    /// The `DependenciesReady` condition, over the kinds that the controller requires, and those given so far to
+    /// [`Self::needs`], [`Self::get`], [`Self::list`] and [`Self::owns`].
     ///
     /// It is False (`KindsMissing`) if one is absent, Unknown (`KindsUnknown`) if one is not known, and
     /// else True (`KindsInstalled`). The message names them.
@@ -255,7 +343,12 @@ impl<K> Context<K> {
             self.pass.needed.lock().iter().cloned().map(ErasedSource::One).collect();
         let sources =
             Settings::distinct(self.pass.controller.settings.with(&[Role::Required]).chain(&needed));
-        dependencies_condition(&lacking(&sources))
+        let (mut declared, mut named) = (lacking(&sources), self.pass.scope.lacking());
+        named.retain(|lack| declared.iter().all(|known| known.kind() != lack.kind()));
+        // Reads that run side by side end in any order.
+        named.sort_by_cached_key(|lack| lack.kind().to_string());
+        declared.extend(named);
+        dependencies_condition(&declared)
     }
 
     /// Sets a condition in the object's status.

@@ -9,6 +9,7 @@ mod context;
 mod failure;
 mod metrics;
 mod pass;
+pub(crate) mod reads;
 mod settings;
 mod state;
 

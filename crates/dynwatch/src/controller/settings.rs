@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    Error, base::names::check_qualified, informer::Registry, values::error::Result, watch::ErasedSource,
+    Error, base::names::check_qualified, claims::Permits, informer::Registry, values::error::Result,
+    watch::ErasedSource,
 };
 
 /// What a controller does with a watch.
@@ -24,6 +25,7 @@ pub(crate) enum Role {
 pub(crate) struct Settings {
     pub name: String,
     pub uses: Vec<(Role, ErasedSource)>,
+    pub permits: Permits,
     pub finalizer: Option<String>,
     pub field_manager: Option<String>,
     pub concurrency: usize,
@@ -40,7 +42,7 @@ impl Settings {
         Self {
             name: name.trim().into(),
             uses: Vec::new(),
-
+            permits: Permits::default(),
             finalizer: None,
             field_manager: None,
             concurrency,
@@ -129,6 +131,7 @@ impl Settings {
                 "the first delay is longer than the longest",
             ));
         }
+        self.permits.check()?;
         self.uses.iter().try_for_each(|(_, source)| source.check_belongs_to(registry))
     }
 }
@@ -156,6 +159,30 @@ macro_rules! shared_setters {
         /// Like [`Self::edits`], for [`Context::scale`](crate::Context::scale). It needs no right to change anything else.
         pub fn scales<C>(self, watch: &impl Source<C>) -> Self {
             self.declare(Role::Scaled, watch)
+        }
+
+        /// Says that passes may [get](crate::Context::get) and [list](crate::Context::list) this kind, in the watch's versions
+        /// and namespaces. The field selector `metadata.name=` limits that to one name. Nothing is watched yet.
+        ///
+        /// [`Manager::rbac`](crate::Manager::rbac) then asks for the rights. By default passes may read any kind. After one
+        /// call of this or of [`Self::may_own`], they can read only such kinds, and what declared watches hold.
+        pub fn may_read<C>(mut self, watch: crate::Watch<C>) -> Self {
+            self.settings.permits.kinds.push(crate::claims::Permit::new(watch.into_description(), false));
+            self
+        }
+
+        /// Like [`Self::may_read`], and passes may also [own](crate::Context::owns) the kind. Its children are then watched
+        /// in the watch's namespaces.
+        pub fn may_own<C>(mut self, watch: crate::Watch<C>) -> Self {
+            self.settings.permits.kinds.push(crate::claims::Permit::new(watch.into_description(), true));
+            self
+        }
+
+        /// Lets passes [own](crate::Context::owns) any kind, in the namespaces where the owner's kind is watched. If users name
+        /// the kinds, they can use all the operator's rights there. No derived role covers such children.
+        pub fn may_own_any(mut self) -> Self {
+            self.settings.permits.owns_any_kind = true;
+            self
         }
 
         /// How long one call of the reconciler may take. The default is 5 minutes.

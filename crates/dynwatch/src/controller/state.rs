@@ -13,6 +13,7 @@ use tokio_util::sync::DropGuard;
 use super::{Role, Settings, metrics::ControllerMetrics};
 use crate::{
     base::{clock, panics::Panics, scrape::Scrape, skips::Skipped},
+    claims::{Pool, Reader},
     informer::{Registry, Subscription},
     memory::{DELETION_BACKLOG, Fight, Memories},
     queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
@@ -29,6 +30,7 @@ pub(crate) struct Runtime {
     pub name: String,
     pub client: Client,
     pub registry: Arc<Registry>,
+    pub pool: Arc<Pool>,
     pub dispatcher: Arc<Dispatcher>,
     pub gate: Arc<Gate>,
     pub start_timeout: Duration,
@@ -63,12 +65,15 @@ impl ControllerState {
     ) -> Arc<Self> {
         let mark = format!("{}/{}", runtime.name, settings.name);
         let dispatcher = Arc::downgrade(&runtime.dispatcher);
+        let qualified_name = format!("{}.dynwatch/{}", runtime.name, settings.slug());
+        let (pool, permits) = (runtime.pool.clone(), settings.permits.clone());
         let writer = Writer {
+            reader: Reader::new(pool, &settings.name, permits, settings.sources(), qualified_name.clone()),
             transport: runtime.registry.transport.clone(),
             gate: runtime.gate.clone(),
             field_manager: settings.field_manager.clone().unwrap_or_else(|| mark.clone()),
             mark,
-            children_finalizer: format!("{}.dynwatch/{}", runtime.name, settings.slug()),
+            children_finalizer: qualified_name,
             owned: settings.with(&[Role::Owned]).cloned().collect(),
             edited: settings.with(&[Role::Edited]).cloned().collect(),
             scaled: settings.with(&[Role::Scaled]).cloned().collect(),
@@ -156,6 +161,8 @@ impl ControllerState {
                 1.0,
             );
         }
+        let help = "Reads and kinds of children that a controller's objects are woken for.";
+        scrape.gauge("dynwatch_claims", help, &[("controller", name)], self.writer.reader.claims() as f64);
         let help = "Objects that a controller remembers something of between passes.";
         scrape.gauge(
             "dynwatch_remembered_objects",

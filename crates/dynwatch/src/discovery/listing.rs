@@ -141,7 +141,7 @@ impl Listing {
             (lookup.in_other_versions, lookup.offer) = (!others.is_empty(), self.offer(&others));
             lookup.ruled_out = crds.is_some_and(|(since, crds)| {
                 // A CRD's metadata does not give its kind, so each must show in discovery as another.
-                let other_kinds = self.resources().filter(|served| !names(served, kind));
+                let other_kinds = self.resources().filter(|served| !served.is_named_by(kind));
                 let other_kinds: BTreeSet<&String> = other_kinds.map(|served| &served.plural).collect();
                 *since <= self.asked && crds.keys().all(|plural| other_kinds.contains(plural))
             });
@@ -164,15 +164,11 @@ impl Listing {
 
 impl Version {
     fn find(&self, kind: &Kind) -> Option<&Arc<Served>> {
-        let named = self.resources.iter().flatten().filter(|served| names(served, kind));
+        let named = self.resources.iter().flatten().filter(|served| served.is_named_by(kind));
         // OpenShift serves Templates by two resources, and the first can only be created. And one kind's name can be
         // another's plural.
         named.min_by_key(|served| (!served.watchable, !served.kind.eq_ignore_ascii_case(kind.name())))
     }
-}
-
-fn names(served: &Served, kind: &Kind) -> bool {
-    served.kind.eq_ignore_ascii_case(kind.name()) || served.plural.eq_ignore_ascii_case(kind.name())
 }
 
 fn trouble(fault: &Fault) -> Trouble {

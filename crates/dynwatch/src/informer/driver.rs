@@ -22,6 +22,8 @@ pub(super) const TASK: &str = "a watch";
 /// How long an informer outlives its last handle. That is enough to stop a controller and add its successor without
 /// a new list.
 const LINGER: Duration = Duration::from_secs(1);
+/// The same after its last claim, which the next pass or another object may well make again.
+const LINGER_AFTER_CLAIMS: Duration = Duration::from_secs(10);
 
 pub(super) struct Driver {
     registry: Arc<Registry>,
@@ -71,9 +73,11 @@ impl Driver {
         let (registry, informer) = (&self.registry, &self.informer);
         let (kind, namespaces) = (&informer.identity.kind, &informer.identity.namespaces);
         let group = registry.discovery.group(kind.group());
-        let (mut discovered, mut names) = (group.subscribe(kind.versions()), namespaces.follow());
+        let (mut discovered, mut names) =
+            (group.subscribe(informer.identity.wanted_versions()), namespaces.follow());
         let (mut lanes, mut running) = (BTreeMap::<String, AbortHandle>::new(), FuturesUnordered::new());
         let (mut holders, mut retire_at) = (self.holders.follow(), None);
+        let linger = if informer.identity.is_claimed { LINGER_AFTER_CLAIMS } else { LINGER };
         let mut indexing = std::pin::pin!(informer.keep_indexing());
         let mut cluster_scoped = !informer.view().stores.namespaced && *namespaces != Namespaces::All;
         loop {
@@ -110,7 +114,7 @@ impl Driver {
                     let served = lookup.as_ref().and_then(|lookup| lookup.served.first());
                     cluster_scoped = served.map_or(cluster_scoped, |served| !served.namespaced);
                 }
-                () = holders.changed() => retire_at = (*holders.take() == 0).then(|| clock::now() + LINGER),
+                () = holders.changed() => retire_at = (*holders.take() == 0).then(|| clock::now() + linger),
                 () = sleep_until(retire_at) => {
                     if registry.retire(&informer.identity) {
                         return;

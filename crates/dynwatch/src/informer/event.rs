@@ -12,6 +12,7 @@
 //! - When a kind goes, the change of availability comes first, and then the removal of each object. So whoever
 //!   hears of a removal finds the kind absent.
 //! - An own write is told once, when the watch delivers it.
+//! - A watch of changes alone gives no old state with an update. Where it has missed events, it tells of a new answer.
 //! - A listener that joins late is told of each object on the joiner's thread, while live events already come.
 //!   It may hear of an object twice, or of an old state after a new one, so it should act on keys only.
 

@@ -81,7 +81,7 @@ impl Lane {
     }
 
     pub async fn run(mut self) {
-        let mut discovered = self.group.subscribe(self.informer.identity.kind.versions());
+        let mut discovered = self.group.subscribe(self.informer.identity.wanted_versions());
         loop {
             let mut feed = self.feed.take();
             let news = self.work(&mut feed, &mut discovered).await;
@@ -114,7 +114,9 @@ impl Lane {
     }
 
     fn step(&mut self, input: Input) -> Vec<Order> {
-        self.machine.step(input, self.store.len(None) > 0, clock::now())
+        // A watch that stores nothing cannot tell that there is nothing.
+        let may_have_objects = self.store.len(None) > 0 || self.informer.identity.selection.changes_only;
+        self.machine.step(input, may_have_objects, clock::now())
     }
 
     fn sink(&self) -> Sink {

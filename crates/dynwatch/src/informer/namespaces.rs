@@ -112,6 +112,15 @@ impl Namespaces {
         Ok(clean)
     }
 
+    /// `""` stands for all.
+    pub fn contains(&self, namespace: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Fixed(names) => names.contains(namespace),
+            Self::Set(set) => set.0.names.read().as_ref().is_ok_and(|names| names.contains(namespace)),
+        }
+    }
+
     /// All namespaces show as the one name `""`.
     pub fn follow(&self) -> Follower<NamespaceNames> {
         match self {

@@ -22,6 +22,16 @@ pub(crate) struct Identity {
     pub kind: Kind,
     pub selection: Selection,
     pub namespaces: Namespaces,
+    /// Passes have asked for it, and no declaration.
+    pub is_claimed: bool,
+}
+
+impl Identity {
+    /// Those that discovery is to ask for even if the group does not list them. Each costs a request whenever the group is
+    /// read, so none comes from users' objects.
+    pub(super) fn wanted_versions(&self) -> &[String] {
+        if self.is_claimed { &[] } else { self.kind.versions() }
+    }
 }
 
 struct Shared {
@@ -99,6 +109,11 @@ impl Registry {
     /// Removes an informer, unless somebody holds it again.
     pub(super) fn retire(&self, identity: &Identity) -> bool {
         self.informers.remove_if(identity, |_, shared| *shared.holders.read() == 0).is_some()
+    }
+
+    /// Those that do not depend on what users' objects say.
+    pub fn declared(&self) -> Vec<Arc<Informer>> {
+        self.informers().into_iter().filter(|informer| !informer.identity.is_claimed).collect()
     }
 
     /// Oldest first.

@@ -40,11 +40,26 @@ impl Sink {
         if self.relisting && matches!(delivery, Delivery::ListEnded(_)) {
             Counters::count(&self.informer.counters.relists);
         }
+        if self.informer.identity.selection.changes_only {
+            return self.pass_on(delivery);
+        }
         fill(&self.store, delivery, changes);
         if let Some(lead) = self.lead.as_ref().filter(|_| !changes.is_empty()) {
             event_version.map_or_else(|| lead.lose_track(), |version| lead.advance(version));
         }
         self.tell(changes);
+    }
+
+    /// For a watch that stores nothing, and so knows no old states.
+    fn pass_on(&self, delivery: Delivery<'_>) {
+        let (old, new) = match delivery {
+            Delivery::Changed(record) => (None, Some(record)),
+            Delivery::Deleted(record) => (Some(record), None),
+            // Events were missed, and nothing tells which.
+            Delivery::ListEnded(_) if self.announced => return self.informer.publish(|_| Some(true)),
+            _ => return,
+        };
+        self.informer.tell([Difference { old, new }], Origin::Changed);
     }
 
     pub fn tell(&self, changes: &mut Vec<Difference>) {

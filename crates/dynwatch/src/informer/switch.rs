@@ -62,6 +62,7 @@ impl Switch {
                 lead if self.reached >= lead => return Ok(()),
                 _ => {}
             }
+            let stores = !self.feed.query.selection.changes_only;
             let (Self { feed, store, lead, reached, target, listed_after }, mut changes, moved_on) =
                 (&mut *self, Vec::new(), Notify::new());
             let mut take = |delivery: Delivery<'_>| {
@@ -82,8 +83,10 @@ impl Switch {
                         moved_on.notify_one();
                     }
                 }
-                super::sink::fill(store, delivery, &mut changes);
-                changes.clear();
+                if stores {
+                    super::sink::fill(store, delivery, &mut changes);
+                    changes.clear();
+                }
             };
             tokio::select! {
                 biased;

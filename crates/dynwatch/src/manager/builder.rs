@@ -7,6 +7,7 @@ use super::{Core, Manager};
 use crate::{
     Error, LeaderElection, Watch,
     base::{names::check_label, tasks::Tasks},
+    claims::Pool,
     controller::Runtime,
     discovery::Discovery,
     informer::{Event, Informer, Namespaces, Registry},
@@ -233,6 +234,7 @@ impl ManagerBuilder {
         let runtime = Runtime {
             name: self.name,
             client,
+            pool: Pool::new(registry.clone()).into(),
             registry,
             dispatcher,
             gate,

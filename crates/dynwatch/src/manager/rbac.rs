@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::Manager;
 use crate::{
-    Error,
+    Error, Kind,
     base::names::check_subdomain,
+    claims::Permit,
     controller::Role,
     informer::{Informer, Namespaces},
     values::error::Result,
@@ -124,6 +125,14 @@ struct Target {
     name: Option<String>,
 }
 
+fn lacks_plural(kind: &Kind) -> Error {
+    Error::invalid(
+        "watch for RBAC",
+        &kind.to_string(),
+        "its plural is not known offline; state it with Watch::plural",
+    )
+}
+
 impl Target {
     fn new(namespaces: &Namespaces, group: &str, plural: &str) -> Self {
         let namespaces =
@@ -133,19 +142,18 @@ impl Target {
 
     fn of_watch(informer: &Informer) -> Result<Self> {
         let (identity, view) = (&informer.identity, informer.view());
-        let plural =
-            view.served().map(|served| &served.plural).or(informer.stated_plural.get()).ok_or_else(|| {
-                Error::invalid(
-                    "watch for RBAC",
-                    &identity.kind.to_string(),
-                    "its plural is not known offline; state it with Watch::plural",
-                )
-            })?;
+        let plural = view.served().map(|served| &served.plural).or(informer.stated_plural.get());
+        let plural = plural.ok_or_else(|| lacks_plural(&identity.kind))?;
         let namespaces = if view.stores.namespaced { &identity.namespaces } else { &Namespaces::All };
         Ok(Self {
             name: identity.selection.fields.only_name().map(Into::into),
             ..Self::new(namespaces, identity.kind.group(), plural)
         })
+    }
+
+    fn of_permit(permit: &Permit) -> Result<Self> {
+        let plural = permit.plural.as_ref().ok_or_else(|| lacks_plural(&permit.kind))?;
+        Ok(Self { name: permit.name.clone(), ..Self::new(&permit.namespaces, permit.kind.group(), plural) })
     }
 
     fn of_set(set: &Set) -> Result<Self> {
@@ -197,6 +205,17 @@ impl Rules {
         }
     }
 
+    fn allow_editing(&mut self, target: &Target) {
+        self.allow(target, &["get", "patch"]);
+        target.route_host().inspect(|host| self.allow(host, &["create", "update"]));
+    }
+
+    fn allow_owning(&mut self, target: &Target) {
+        self.allow_editing(target);
+        self.allow(target, &["delete"]);
+        self.allow(&target.unnamed(), &["create"]);
+    }
+
     fn manifests(&self, name: &str, subject: &Value) -> Vec<Value> {
         let pair = |(namespace, (derived, own)): (&String, &(Verbs, Vec<Value>))| {
             let rule = |((group, plural, name), verbs): (&(String, String, Option<String>), _)| {
@@ -228,7 +247,8 @@ impl Manager {
     /// ClusterRole.
     ///
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
-    /// outside their owner's namespace. What you do with [`Self::client`] needs a [rule](Rbac::rule) of your own.
+    /// outside their owner's namespace. A kind that passes name gets rights only from
+    /// [`may_read`](crate::Controller::may_read) or [`may_own`](crate::Controller::may_own). What you do with [`Self::client`] needs a [rule](Rbac::rule) of your own.
     ///
     /// ```
     /// # use dynwatch::{Manager, Rbac, Watch};
@@ -257,33 +277,36 @@ impl Manager {
         let in_sets: BTreeSet<u64> =
             sets.iter().flat_map(|set| set.members()).map(|handle| handle.id()).collect();
         for informer in
-            core.runtime.registry.informers().iter().filter(|informer| !in_sets.contains(&informer.id()))
+            core.runtime.registry.declared().iter().filter(|informer| !in_sets.contains(&informer.id()))
         {
             rules.allow(&Target::of_watch(informer)?, &["list", "watch"]);
         }
         for controller in core.controllers() {
-            let owns_any = !controller.writer.owned.is_empty();
+            let (owns_any, permits) = (controller.writer.owns_any(), &controller.settings.permits);
+            for permit in &permits.kinds {
+                let target = Target::of_permit(permit)?;
+                rules.allow(&target, &["get", "list", "watch"]);
+                if permit.owns {
+                    rules.allow_owning(&target);
+                }
+            }
             for (role, group) in &controller.settings.uses {
                 let target = Target::of(group)?;
                 if *role == Role::Owned {
-                    rules.allow(&target, &["get", "patch", "delete"]);
-                    rules.allow(&target.unnamed(), &["create"]);
+                    rules.allow_owning(&target);
                 }
                 if *role == Role::Edited {
-                    rules.allow(&target, &["get", "patch"]);
+                    rules.allow_editing(&target);
                 }
                 if *role == Role::Scaled {
                     rules.allow(&target, &["get"]);
                     rules.allow(&target.sub("scale"), &["get", "patch"]);
                 }
-                if let Some(host) = target.route_host().filter(|_| matches!(role, Role::Owned | Role::Edited))
-                {
-                    rules.allow(&host, &["create", "update"]);
-                }
                 if matches!(role, Role::Primary | Role::Reported) {
-                    let is_finalized =
-                        controller.settings.finalizer.is_some() || (*role == Role::Reported && owns_any);
-                    rules.allow(&target, if is_finalized { &["get", "patch"] } else { &["get"] });
+                    let is_patched = controller.settings.finalizer.is_some()
+                        || (*role == Role::Reported && owns_any)
+                        || permits.let_own_some();
+                    rules.allow(&target, if is_patched { &["get", "patch"] } else { &["get"] });
                     if options.status {
                         rules.allow(&target.sub("status"), &["patch"]);
                     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Core, Manager, watch_status::label};
-use crate::{State, base::scrape::Scrape, informer::Informer};
+use crate::{State, WatchStatus, base::scrape::Scrape, informer::Informer};
 
 impl Manager {
     /// All metrics, in Prometheus's text format, with those from [`Self::add_metrics`].
@@ -35,10 +35,31 @@ impl Core {
                 slow,
             );
         }
-        self.runtime.registry.informers().iter().for_each(|informer| report(&mut scrape, informer));
+        self.runtime.registry.declared().iter().for_each(|informer| report(&mut scrape, informer));
+        self.report_claimed(&mut scrape);
         self.runtime.registry.tasks.panics.report(&mut scrape);
         self.runtime.registry.tasks.skips.report(&mut scrape);
         scrape.into_text() + &own
+    }
+
+    /// Only in sum, since users' objects decide what these watches are called.
+    fn report_claimed(&self, scrape: &mut Scrape) {
+        let claimed = Vec::from_iter(self.watch_statuses().into_iter().filter(WatchStatus::is_claimed));
+        for state in State::ALL {
+            let count = claimed.iter().filter(|watch| watch.state() == state).count();
+            let help = "Watches that only passes have asked for.";
+            scrape.gauge("dynwatch_claimed_watches", help, &[("state", &state.to_string())], count as f64);
+        }
+        let sum = |count: fn(&WatchStatus) -> usize| claimed.iter().map(count).sum::<usize>() as f64;
+        scrape.gauge(
+            "dynwatch_claimed_objects",
+            "Objects that those watches hold.",
+            &[],
+            sum(WatchStatus::objects),
+        );
+        scrape.gauge("dynwatch_claimed_bytes", "The size of their JSON.", &[], sum(WatchStatus::bytes));
+        let help = "Reads in a pass that had to ask the server.";
+        scrape.counter("dynwatch_claim_fetches_total", help, &[], self.runtime.pool.fetches());
     }
 }
 

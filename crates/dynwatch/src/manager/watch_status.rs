@@ -6,6 +6,7 @@ use super::{Core, Manager};
 use crate::{
     State,
     informer::{Informer, Namespaces},
+    server::Selection,
     watch::ErasedSource,
 };
 
@@ -19,11 +20,13 @@ pub struct WatchStatus {
     objects: usize,
     bytes: usize,
     users: Vec<String>,
+    claimed: bool,
+    claims: usize,
 }
 
 impl WatchStatus {
     /// The kind, followed by any selectors and namespaces. It is unique in the manager, and is the `watch`
-    /// label of the metrics.
+    /// label of a declared watch's metrics.
     pub fn watch(&self) -> &str {
         &self.watch
     }
@@ -53,9 +56,19 @@ impl WatchStatus {
         self.bytes
     }
 
-    /// The names of the controllers that have declared it.
+    /// The names of the controllers that have declared it, or have claims on it.
     pub fn users(&self) -> &[String] {
         &self.users
+    }
+
+    /// Whether it runs only because passes have [read](crate::Context::get) or [owned](crate::Context::owns) its kind.
+    pub fn is_claimed(&self) -> bool {
+        self.claimed
+    }
+
+    /// How many such reads and owners it serves.
+    pub fn claims(&self) -> usize {
+        self.claims
     }
 }
 
@@ -73,12 +86,17 @@ pub(super) fn label(informer: &Informer) -> String {
         Namespaces::Fixed(names) => Vec::from_iter(names.iter().cloned()).join(","),
         Namespaces::Set(set) => format!("set-{}", set.number()),
     };
-    let only = if selection.metadata_only { "metadata" } else { "" };
+    let only = match selection {
+        Selection { changes_only: true, .. } => "changes",
+        Selection { metadata_only: true, .. } => "metadata",
+        _ => "",
+    };
     let parts = [
         ("labels", selection.labels.to_string()),
         ("fields", selection.fields.to_string()),
         ("namespaces", namespaces),
         ("only", only.into()),
+        ("for", if identity.is_claimed { "claims".into() } else { String::new() }),
     ];
     parts
         .iter()
@@ -93,17 +111,24 @@ impl Core {
             .into_iter()
             .map(|controller| (ErasedSource::ids(controller.settings.sources().iter()), controller))
             .collect();
+        let taps = self.runtime.pool.taps();
         let status = |informer: Arc<Informer>| {
+            let tap = taps.get(&informer.id());
+            let (claims, mut claimants) = tap.map(|tap| tap.claimants()).unwrap_or_default();
+            let (fetched, fetched_bytes) = tap.map(|tap| tap.fetched()).unwrap_or_default();
             let (view, users) =
                 (informer.view(), controllers.iter().filter(|(used, _)| used.contains(&informer.id())));
+            claimants.extend(users.map(|(_, controller)| controller.settings.name.clone()));
             WatchStatus {
                 watch: label(&informer),
                 state: view.state(),
                 message: view.availability.message().into(),
                 version: view.availability.version().map(Into::into),
-                objects: view.lanes.values().map(|lane| lane.store.len(None)).sum(),
-                bytes: view.lanes.values().map(|lane| lane.store.bytes()).sum(),
-                users: users.map(|(_, controller)| controller.settings.name.clone()).collect(),
+                objects: view.lanes.values().map(|lane| lane.store.len(None)).sum::<usize>() + fetched,
+                bytes: view.lanes.values().map(|lane| lane.store.bytes()).sum::<usize>() + fetched_bytes,
+                users: claimants.into_iter().collect(),
+                claimed: informer.identity.is_claimed,
+                claims,
             }
         };
         self.runtime.registry.informers().into_iter().map(status).collect()

@@ -96,6 +96,10 @@ impl Memories {
         Loan { memories: self.clone(), work: work.clone(), memory, deletion }
     }
 
+    pub fn has_claims(&self, work: &Work) -> bool {
+        self.table.lock().edit_existing(work, |memory| !memory.claims.is_empty()).unwrap_or(false)
+    }
+
     /// Scans all memories.
     pub fn with_unsent_status(&self) -> Vec<Work> {
         let mut found = self.table.lock().scan(|work, memory| memory.unsent.is_some().then(|| work.clone()));
@@ -117,7 +121,7 @@ impl Memories {
 /// An object's memory, for the length of one pass. It is given back when dropped, so also on cancellation.
 pub(crate) struct Loan {
     memories: Arc<Memories>,
-    work: Work,
+    pub work: Work,
     pub memory: SharedMemory,
     /// The deletion that was unhandled when the pass began.
     deletion: Option<NonZeroU64>,

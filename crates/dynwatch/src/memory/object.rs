@@ -1,6 +1,6 @@
 //! What is remembered of one object.
 
-use std::{hash::Hash, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, hash::Hash, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 
@@ -8,6 +8,7 @@ use super::{Pace, Unsent, own_write::OwnWrites};
 use crate::{
     Key,
     base::{backoff::Backoff, random::HashMap},
+    claims::Held,
     object::{Digest, Record, group_kind, hash},
     values::served::Served,
 };
@@ -33,6 +34,9 @@ pub(crate) struct Memory {
     pub is_stirred: bool,
     /// They wake the object when something that stands in a child's way goes.
     pub lookouts: Vec<Box<dyn Send + Sync>>,
+    pub claims: Held,
+    /// The kinds that passes have named and applied children of, and whether the owner is known to have each on record.
+    pub child_kinds: BTreeMap<String, bool>,
     /// The delays of a run of failed passes.
     pub backoff: Option<Box<Backoff>>,
     /// A hash of the failure that was logged last, so that the same one is not logged again.
@@ -58,6 +62,8 @@ impl Memory {
             rewrites: _,
             is_stirred: _,
             lookouts,
+            claims,
+            child_kinds,
             backoff,
             logged_failure,
             propagation,
@@ -68,6 +74,8 @@ impl Memory {
             && own_write.is_idle()
             && pace.is_none()
             && lookouts.is_empty()
+            && claims.is_empty()
+            && child_kinds.is_empty()
             && backoff.is_none()
             && logged_failure.is_none()
             && propagation.is_none()

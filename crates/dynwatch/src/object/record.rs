@@ -208,6 +208,11 @@ impl Record {
         self.optional(self.0.spans.annotations)
     }
 
+    /// `name` has nothing that JSON would escape.
+    pub fn annotation(&self, name: &str) -> Option<String> {
+        self.text(self.0.spans.annotations).contains(name).then(|| self.annotations().remove(name))?
+    }
+
     pub fn finalizers(&self) -> Vec<String> {
         self.optional(self.0.spans.finalizers)
     }

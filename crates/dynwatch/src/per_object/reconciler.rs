@@ -28,7 +28,7 @@ use crate::{Action, Context, Failure};
 pub trait Reconciler<K>: Send + Sync + 'static {
     /// Called for each object, and again whenever it or something that it depends on changes. The `Arc` is shared.
     ///
-    /// If the controller owns a kind or has a finalizer, it is not called for an object that is being
+    /// If the controller owns a kind, or may, or has a finalizer, it is not called for an object that is being
     /// deleted, since it would make again what is being removed.
     fn reconcile(
         &self,

@@ -89,9 +89,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
                 Box::pin(self.resend_status(handle, object, loan)).await.then_some(Duration::ZERO);
         }
         let object = object.as_ref();
-        let subject = object.map(|object| (handle.clone(), object.clone()));
-        let scope =
-            Arc::new(Scope::new(self.controller.writer.clone(), subject, loan.memory.clone(), answers));
+        let scope = Arc::new(self.scope(object.cloned(), loan, answers));
         let _refuses_later_writes = OnDrop(|| scope.end());
         let cx = Context::new(self.controller.clone(), scope.clone(), handle.clone(), key.clone());
         // The rarer paths are boxed here and below, which keeps the future of an ordinary pass small.
@@ -114,6 +112,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         }
         let until_woken = scope.wakes_at().map(|at| at.saturating_duration_since(clock::now()));
         attempt.requeue_after = attempt.requeue_after.into_iter().chain(until_woken).min();
+        if complete {
+            scope.drop_old_claims();
+        }
         attempt.waits = scope.conclude(complete);
         attempt
     }
@@ -121,12 +122,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
     /// Sends the status that an earlier pass has left, and makes `object` what this pass is to see. True if another
     /// pass is due. A failure shows at the end of the pass, which tries again.
     async fn resend_status(&self, handle: &Arc<ErasedHandle>, object: &mut Record, loan: &Loan) -> bool {
-        let scope = Scope::new(
-            self.controller.writer.clone(),
-            Some((handle.clone(), object.clone())),
-            loan.memory.clone(),
-            0,
-        );
+        let scope = self.scope(Some(object.clone()), loan, 0);
         let is_due = status::write(&scope).await.unwrap_or(false);
         let latest = status::latest(&scope).await.unwrap_or(object.clone());
         // A write that fails has held back the events that came meanwhile, so this pass must see them.
@@ -139,8 +135,12 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         is_due
     }
 
+    fn scope(&self, object: Option<Record>, loan: &Loan, answers: u64) -> Scope {
+        Scope::new(self.controller.writer.clone(), loan.work.clone(), object, loan.memory.clone(), answers)
+    }
+
     fn manages_deletion(&self) -> bool {
-        self.controller.settings.finalizer.is_some() || !self.controller.writer.owned.is_empty()
+        self.controller.settings.finalizer.is_some() || self.controller.writer.owns_any()
     }
 
     fn required(&self) -> impl Iterator<Item = Arc<View>> {
@@ -184,7 +184,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         }
         let action = guard(controller, async { self.reconciler.reconcile(object, cx).await }).await?;
         if action.prune {
-            Box::pin(prune::prune(scope, &controller.writer.owned)).await?;
+            Box::pin(prune::prune(scope, &prune::owned_kinds(scope)?)).await?;
         }
         Ok(action)
     }

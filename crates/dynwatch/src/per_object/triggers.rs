@@ -54,6 +54,9 @@ impl Triggers {
         let mut subscriptions =
             vec![self.primary.join(Arc::new(move |handle, event| triggers.on_primary(handle, event)))];
         self.primary.members().iter().for_each(|handle| self.add_indexes(handle));
+        let triggers = self.clone();
+        subscriptions
+            .push(self.controller.writer.reader.listen(Arc::new(move |work, _| triggers.stir(work.clone()))));
         let secondaries = self.controller.settings.uses.iter().filter(|(role, _)| *role != Role::Primary);
         for source in Settings::distinct(secondaries.map(|(_, source)| source)) {
             let (triggers, sender) = (self.clone(), source.clone());
@@ -128,8 +131,7 @@ impl Triggers {
     }
 
     /// Queues an object because something else has changed.
-    fn stir(&self, handle: &Arc<ErasedHandle>, object: &Record) {
-        let work = Work::object(handle, object);
+    fn stir(&self, work: Work) {
         self.controller.memories.stirred(&work);
         self.controller.enqueue(work, Priority::High);
     }
@@ -139,7 +141,7 @@ impl Triggers {
     fn trigger(&self, key: &Key) {
         for handle in self.primary.members() {
             if let Some(object) = handle.view().find(key.namespace(), key.name()) {
-                self.stir(&handle, &object);
+                self.stir(Work::object(&handle, &object));
             }
         }
     }
@@ -248,12 +250,14 @@ impl Triggers {
             // goes.
             self.primary.each_of_group(owner.group, |handle| {
                 if let Some(root) = find(&handle.view(), &owner) {
-                    self.stir(handle, &root);
+                    self.stir(Work::object(handle, &root));
                 }
             });
             for source in self.family.iter().filter(|_| owner.link != Link::Annotation) {
                 source.each_of_group(owner.group, |handle| above.extend(find(&handle.view(), &owner)));
             }
+            let named = self.controller.writer.reader.child_taps(owner.group);
+            above.extend(named.iter().filter_map(|tap| find(&tap.informer().view(), &owner)));
         }
     }
 }

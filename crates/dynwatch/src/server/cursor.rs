@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use super::Fault;
 use crate::base::backoff::{Backoff, Throttle};
 
-const PAGE_SIZE: u32 = 500;
+pub(super) const PAGE_SIZE: u32 = 500;
 /// With jitter, tries are at most 20 s apart, so a role that has been granted is noticed that soon.
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(10));
 /// A watch that lasted this long starts the backoff over.

@@ -19,7 +19,7 @@ use crate::{
         clock::{self, after, sleep_until},
         random,
     },
-    object::{Record, WatchEvent},
+    object::{Page, Record, WatchEvent},
 };
 
 pub(crate) enum Delivery<'a> {
@@ -90,10 +90,13 @@ impl Feed {
         if token.is_empty() {
             deliver(Delivery::ListStarted);
         }
-        let page = self.query.page(&self.transport, self.cursor.page_size(), token).await?;
-        if !token.is_empty() && page.next == token {
-            return Err(Fault::Malformed("the list repeats a page".into()));
-        }
+        let page = match self.query.selection.changes_only {
+            // All that it needs of a list is where to begin.
+            true => {
+                Page { records: Vec::new(), next: String::new(), ..self.query.sample(&self.transport).await? }
+            }
+            false => self.query.page(&self.transport, self.cursor.page_size(), token).await?,
+        };
         deliver(Delivery::Page(page.records));
         if page.next.is_empty() {
             deliver(Delivery::ListEnded(&page.resource_version));

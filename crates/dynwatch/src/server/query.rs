@@ -3,12 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, Request, header};
-use kube::{client::Body, core::Selector};
+use kube::{api::GetParams, client::Body, core::Selector};
 
-use super::{Fault, Transport, Witness};
+use super::{Fault, Transport, Witness, cursor::PAGE_SIZE};
 use crate::{
+    Error, Key,
     base::{backoff::Backoff, skips::Skipped},
-    object::{Page, Scanner},
+    object::{Page, Record, Scanner},
     values::{selector::Fields, served::Served, standing::Standing},
 };
 
@@ -25,6 +26,8 @@ pub(crate) struct Selection {
     pub labels: Selector,
     pub fields: Fields,
     pub metadata_only: bool,
+    /// No object is listed or stored. Only what changes from now on is told.
+    pub changes_only: bool,
 }
 
 impl Selection {
@@ -35,7 +38,7 @@ impl Selection {
 
 impl std::hash::Hash for Selection {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (self.labels.to_string(), &self.fields, self.metadata_only).hash(state);
+        (self.labels.to_string(), &self.fields, self.metadata_only, self.changes_only).hash(state);
     }
 }
 
@@ -62,9 +65,45 @@ impl Query {
         if page.skipped > 0 && page.records.is_empty() && token.is_empty() && page.next.is_empty() {
             return Err(Fault::Malformed("no item of the list has a name".into()));
         }
+        if !token.is_empty() && page.next == token {
+            return Err(Fault::Malformed("the list repeats a page".into()));
+        }
         let line = || format!("leaving out items of {} that have no name", self.served.resource());
         transport.skips.note(Skipped::ListItem, page.skipped, line);
         Ok(page)
+    }
+
+    /// Every page of a consistent list.
+    pub async fn all(&self, transport: &Transport) -> Result<Vec<Record>, Error> {
+        let failed = |fault: Fault| fault.during(format!("list {}", self.served.resource()));
+        let (mut records, mut token) = (Vec::new(), String::new());
+        loop {
+            let page = self.page(transport, PAGE_SIZE, &token).await.map_err(failed)?;
+            records.extend(page.records);
+            if page.next.is_empty() {
+                return Ok(records);
+            }
+            token = page.next;
+        }
+    }
+
+    /// One object, whatever the selectors.
+    pub async fn object(&self, transport: &Transport, name: &str) -> Result<Option<Record>, Error> {
+        let failed = |fault: Fault| {
+            fault.during(format!("get {} {}", self.served.kind, Key::new(&self.namespace, name)))
+        };
+        let request =
+            kube::core::Request::new(self.served.path(&self.namespace)).get(name, &GetParams::default());
+        match transport
+            .fetch(request.map_err(|why| Error::invalid("object name", name, why))?)
+            .await
+            .map_err(failed)
+        {
+            Err(error) if error.is_object_gone() => Ok(None),
+            answer => {
+                self.scanner().object(answer?.body()).map(Some).map_err(|why| failed(Fault::Malformed(why)))
+            }
+        }
     }
 
     /// The cheapest list that shows whether the resource is there, and its current resourceVersion.

@@ -1,5 +1,7 @@
 use kube::Resource;
 
+use crate::Kind;
+
 /// A kind as the server serves it in one version.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Served {
@@ -36,6 +38,12 @@ impl Served {
         };
         let namespace = Some(namespace).filter(|namespace| self.namespaced && !namespace.is_empty());
         kube::core::DynamicObject::url_path(&resource, namespace)
+    }
+
+    /// By its kind or its plural, in whatever version.
+    pub fn is_named_by(&self, kind: &Kind) -> bool {
+        self.group == kind.group()
+            && [&self.kind, &self.plural].iter().any(|name| name.eq_ignore_ascii_case(kind.name()))
     }
 
     /// A 404 on one of two such says nothing about the other.

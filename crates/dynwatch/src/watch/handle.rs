@@ -16,7 +16,7 @@ use crate::{
 
 /// A handle without its Rust type.
 pub(crate) struct ErasedHandle {
-    pub(super) guard: InformerGuard,
+    pub(super) guard: Arc<InformerGuard>,
     pub reading: Arc<Reading>,
     pub readiness: Option<ReadinessRule>,
     /// Tells which manager the handle belongs to.
@@ -24,6 +24,17 @@ pub(crate) struct ErasedHandle {
 }
 
 impl ErasedHandle {
+    /// Another way to read an informer that is held already.
+    pub fn sharing(
+        guard: Arc<InformerGuard>,
+        registry: &Arc<Registry>,
+        keep_decoded: bool,
+        readiness: Option<ReadinessRule>,
+    ) -> Arc<Self> {
+        let reading = Reading { keep_decoded, ..Reading::default() }.into();
+        Arc::new(Self { guard, reading, readiness, registry: Arc::downgrade(registry) })
+    }
+
     pub fn informer(&self) -> &Arc<Informer> {
         &self.guard.informer
     }

@@ -3,6 +3,7 @@
 //! A `Watch` is a description. Starting it gives a `Handle`, which holds an informer. A `KindSet` has a handle per
 //! member, and its `membership` task adds and removes those. Controllers take either as a `Source`.
 
+mod description;
 mod handle;
 mod kinds;
 mod membership;
@@ -13,6 +14,7 @@ mod verdict;
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
+pub(crate) use description::Description;
 pub(crate) use handle::ErasedHandle;
 pub use handle::Handle;
 pub use kinds::KindSelector;
@@ -41,7 +43,8 @@ use crate::{
 pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
 
 /// Describes what to watch. [`Manager::watch`](crate::Manager::watch) starts it, and reports any
-/// malformed part.
+/// malformed part. It also names what a pass [gets](crate::Context::get), [lists](crate::Context::list) or
+/// [owns](crate::Context::owns).
 ///
 /// By default a watch covers all namespaces and all objects. Equal watches share one connection and one
 /// copy of the objects, whatever their Rust types and indexes.
@@ -95,7 +98,7 @@ impl<K: Decodable> Watch<K> {
     pub fn of(kind: Kind) -> Self {
         let error = kind.check().err().map(|why| Error::invalid("kind", &kind.to_string(), why));
         let selection = Selection { metadata_only: K::metadata_api(), ..Selection::default() };
-        let identity = Identity { kind, selection, namespaces: Namespaces::All };
+        let identity = Identity { kind, selection, namespaces: Namespaces::All, is_claimed: false };
         Self {
             identity,
             indexes: Vec::new(),
@@ -202,7 +205,7 @@ impl<K> Watch<K> {
         if registry.tasks.is_stopped() {
             return Err(Error::Stopped);
         }
-        let guard = registry.hold(self.identity);
+        let guard = Arc::new(registry.hold(self.identity));
         let index = |(name, indexer)| Arc::new(Index::new(name, indexer, registry.tasks.panics.clone()));
         let reading = Reading {
             keep_decoded: self.keep_decoded,

@@ -79,13 +79,20 @@ impl ErasedSource {
         if let Self::Set(set) = self { set.check_enumerated() } else { Ok(()) }
     }
 
-    /// Visits the members in an API group. It runs for every event, so it allocates nothing for one watch.
-    pub fn each_of_group(&self, api_group: &str, visit: impl FnMut(&Arc<ErasedHandle>)) {
-        let in_group = |member: &&Arc<ErasedHandle>| member.kind().group() == api_group;
+    /// Visits the members. It runs for every event and pass, so it allocates nothing for one watch.
+    pub fn each(&self, mut visit: impl FnMut(&Arc<ErasedHandle>)) {
         match self {
-            Self::One(member) => [member].into_iter().filter(in_group).for_each(visit),
-            Self::Set(set) => set.members().iter().filter(in_group).for_each(visit),
+            Self::One(member) => visit(member),
+            Self::Set(set) => set.members().iter().for_each(visit),
         }
+    }
+
+    pub fn each_of_group(&self, api_group: &str, mut visit: impl FnMut(&Arc<ErasedHandle>)) {
+        self.each(|member| {
+            if member.kind().group() == api_group {
+                visit(member);
+            }
+        });
     }
 
     pub fn contains(&self, member: &ErasedHandle) -> bool {

@@ -1,6 +1,7 @@
 //! Gathers a world controller's changes, and queues a pass after each burst.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,6 +13,7 @@ use tokio::sync::Notify;
 use super::{ChangeType, change::Batch};
 use crate::{
     base::clock::{self, after, sleep_until},
+    claims::Reason,
     controller::ControllerState,
     informer::{Event, Origin, Subscription},
     queue::{Priority, Work},
@@ -26,6 +28,8 @@ pub(super) struct Inbox {
     debounce: (Duration, Duration),
     /// The changes since the last pass began.
     fresh: Mutex<Batch>,
+    /// The keys for which something claimed has changed since then.
+    woken: Mutex<BTreeMap<Work, Reason>>,
     changed: Notify,
     /// When a timer has asked for a pass in which every step runs. An earlier pass does not count as that one.
     full_pass_due: Mutex<Option<Instant>>,
@@ -37,6 +41,7 @@ impl Inbox {
             controller,
             debounce,
             fresh: Mutex::default(),
+            woken: Mutex::default(),
             changed: Notify::new(),
             full_pass_due: Mutex::default(),
         }
@@ -47,7 +52,23 @@ impl Inbox {
             let (inbox, sender) = (self.clone(), source.clone());
             source.join(Arc::new(move |handle, event| inbox.on_event(&sender, handle, event)))
         };
-        self.controller.settings.sources().into_iter().map(join).collect()
+        let inbox = self.clone();
+        let claims =
+            self.controller.writer.reader.listen(Arc::new(move |work, reason| inbox.on_claim(work, reason)));
+        self.controller.settings.sources().into_iter().map(join).chain([claims]).collect()
+    }
+
+    fn on_claim(&self, work: &Work, reason: Reason) {
+        self.woken
+            .lock()
+            .entry(work.clone())
+            .and_modify(|noted| *noted = reason.max(*noted))
+            .or_insert(reason);
+        self.wake();
+    }
+
+    pub fn take_woken(&self) -> BTreeMap<Work, Reason> {
+        std::mem::take(&mut *self.woken.lock())
     }
 
     fn on_event(&self, source: &ErasedSource, handle: &Arc<ErasedHandle>, event: &Event<'_>) {

@@ -14,6 +14,7 @@ use tracing::Instrument;
 use super::{World, WorldReconciler, change::Batch, inbox::Inbox, snapshot::Snapshot};
 use crate::{
     base::clock::{self, after},
+    claims::Reason,
     controller::{Attempt, OnDrop, Role, Setback, guard, run_pass},
     object::{Link, Record},
     queue::{Outcome, Runner, Work},
@@ -21,6 +22,9 @@ use crate::{
     watch::{ErasedHandle, ErasedSource},
     writes::{Scope, annotated, finalizer, prune, status},
 };
+
+/// A pass that leaves out steps cannot tell which claims are still wanted. One with all steps follows this much later.
+const CLAIMS_REVIEW: Duration = Duration::from_secs(10);
 
 /// What one pass leaves for the next.
 #[derive(Default)]
@@ -59,10 +63,11 @@ impl<R: WorldReconciler> WorldRunner<R> {
     /// The batch is taken first, so that the snapshot holds every change in it.
     fn begin(&self) -> World {
         let (controller, mut backlog) = (self.inbox.controller.clone(), self.backlog.lock());
-        let changes = backlog.unhandled.absorb(self.inbox.take_changes());
+        let (woken, mut changes) =
+            (self.inbox.take_woken(), backlog.unhandled.absorb(self.inbox.take_changes()));
         controller.dropped_deletions(std::mem::take(&mut backlog.unhandled.dropped));
         let was_due = self.inbox.take_full_pass();
-        let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due;
+        let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due || !woken.is_empty();
 
         let has_changed_besides = |roles: &[Role]| {
             let ids = ErasedSource::ids(controller.settings.with(roles));
@@ -72,9 +77,17 @@ impl<R: WorldReconciler> WorldRunner<R> {
                 .any(|handle| !ids.contains(&handle.id()))
         };
         let (is_stirred, has_new_input) = (
-            has_changed_besides(&[Role::Reported]),
-            has_changed_besides(&[Role::Owned, Role::Edited, Role::Scaled]),
+            has_changed_besides(&[Role::Reported]) || !woken.is_empty(),
+            has_changed_besides(&[Role::Owned, Role::Edited, Role::Scaled])
+                || woken.values().any(|reason| *reason == Reason::Input),
         );
+        if !woken.is_empty() {
+            let objects = woken.keys().filter(|work| controller.memories.is_cached(work));
+            for (handle, key) in objects.filter_map(|work| Some((work.handle.as_ref()?, &work.key))) {
+                backlog.unhandled.revisit(handle, key);
+            }
+            changes = backlog.unhandled.absorb(Batch::default());
+        }
         let answers = controller.writer.answers();
         let (mut views, mut sets) = (BTreeMap::new(), Vec::new());
         for source in controller.settings.sources() {
@@ -120,12 +133,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
             };
             self.write_status(
                 work,
-                &Scope::new(
-                    controller.writer.clone(),
-                    Some((handle.clone(), object)),
-                    loan.memory.clone(),
-                    0,
-                ),
+                &Scope::new(controller.writer.clone(), work.clone(), Some(object), loan.memory.clone(), 0),
             )
             .await
         };
@@ -163,6 +171,9 @@ impl<R: WorldReconciler> WorldRunner<R> {
         setbacks.extend(self.side_by_side(prunes.collect()).await);
         setbacks.extend(self.write_statuses(&world).await);
         setbacks.extend(self.keep_children_finalizers(&world).await);
+        if succeeded {
+            self.drop_old_claims(&world);
+        }
 
         let (writes, mut waits) = (world.end(), Vec::new());
         let mut all_sent = true;
@@ -197,8 +208,21 @@ impl<R: WorldReconciler> WorldRunner<R> {
 
     /// If a step of a workflow did not run, its children would look unwanted. Pruning then waits for a pass in which
     /// it does.
-    async fn prune(&self, world: &World, owner: &Work, scope: &Scope, kind: ErasedSource) -> Result<()> {
-        let (kinds, left_out) = ([kind], world.0.writes.lock().left_out.clone());
+    async fn prune(
+        &self,
+        world: &World,
+        owner: &Work,
+        scope: &Scope,
+        kind: Option<ErasedSource>,
+    ) -> Result<()> {
+        let kinds = kind.map_or_else(|| prune::owned_kinds(scope), |kind| Ok(vec![kind]))?;
+        let (left_out, own) = {
+            let writes = world.0.writes.lock();
+            (writes.left_out.clone(), writes.scopes.get(&Work::world()).map(|(own, _)| own.clone()))
+        };
+        if own.is_some_and(|own| own.has_new_answers()) {
+            return Err(prune::outdated_answers(scope));
+        }
         if !left_out.unchanged && left_out.unknown.is_empty() {
             return prune::prune(scope, &kinds).await;
         }
@@ -210,6 +234,31 @@ impl<R: WorldReconciler> WorldRunner<R> {
             }
         }
         Ok(())
+    }
+
+    /// A reconciler may pass over the objects that have not changed, so those keep their claims.
+    fn drop_old_claims(&self, world: &World) {
+        let controller = &self.inbox.controller;
+        if controller.writer.reader.claims() == 0 {
+            return;
+        }
+        let (left_out, mut due) = {
+            let writes = &mut *world.0.writes.lock();
+            (writes.left_out.clone(), std::mem::take(&mut writes.visited))
+        };
+        due.extend(world.changes().iter().filter_map(|change| change.work()).chain([Work::world()]));
+        for work in due.iter().filter(|work| controller.memories.has_claims(work)) {
+            let object = world.find(work);
+            if object.is_none() && work.handle.is_some() {
+                continue;
+            }
+            let scope = world.scope(object.as_ref().map(|(handle, object)| (*handle, object)));
+            if !left_out.unchanged && left_out.unknown.is_empty() {
+                scope.drop_old_claims();
+            } else if scope.has_old_claims() {
+                scope.wake_after(CLAIMS_REVIEW);
+            }
+        }
     }
 
     async fn write_statuses(&self, world: &World) -> Vec<Setback> {
@@ -257,7 +306,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
     /// Puts the finalizer on owners of annotated children, and sees to those that are being deleted.
     async fn keep_children_finalizers(&self, world: &World) -> Vec<Setback> {
         let (controller, writer) = (&self.inbox.controller, &self.inbox.controller.writer);
-        if writer.owned.is_empty() {
+        if !writer.owns_any() {
             return Vec::new();
         }
         let (reported, mut due) =

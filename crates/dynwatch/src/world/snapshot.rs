@@ -1,6 +1,11 @@
 //! What a world reconciler is given: the changes, a snapshot, and ways to write.
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
 use kube::api::PropagationPolicy;
 use parking_lot::Mutex;
@@ -8,8 +13,9 @@ use serde::Serialize;
 
 use super::Change;
 use crate::{
-    Applied, Apply, Cache, Context, Desired, Entry, Error, Handle, KindSet, Unavailable,
-    controller::{ControllerState, undeclared},
+    Applied, Apply, Cache, Context, Decodable, Desired, Entry, Error, Handle, KindSet, Presence, Unavailable,
+    Watch,
+    controller::{ControllerState, reads, undeclared},
     informer::View,
     memory::Loan,
     object::Record,
@@ -34,8 +40,10 @@ pub(super) struct Writes {
     pub left_out: LeftOut,
     /// By the object that they write for. The world's own key stands for the objects without an owner.
     pub scopes: BTreeMap<Work, (Arc<Scope>, Loan)>,
-    /// The owner, its scope, and the watch to prune.
-    pub prunes: Vec<(Work, Arc<Scope>, ErasedSource)>,
+    /// The objects that the reconciler has asked a context for.
+    pub visited: BTreeSet<Work>,
+    /// The owner, its scope, and the watch to prune, or `None` for all.
+    pub prunes: Vec<(Work, Arc<Scope>, Option<ErasedSource>)>,
     pub requeue_after: Option<Duration>,
     ended: bool,
 }
@@ -113,19 +121,41 @@ impl World {
         Ok(members.clone()?.into_iter().map(Handle::new).collect())
     }
 
+    /// As [`Context::get`], on behalf of the whole world. It is not part of the snapshot. A change causes a pass in which
+    /// every step runs, until a pass succeeds without this read.
+    ///
+    /// # Errors
+    /// As [`Context::get`], but a world can make 100,000 reads of as many kinds as the manager allows.
+    pub async fn get<K: Decodable>(
+        &self,
+        watch: Watch<K>,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Presence<K>> {
+        reads::get(&self.scope(None), watch, namespace, name).await
+    }
+
+    /// As [`Context::list`], on behalf of the whole world.
+    ///
+    /// # Errors
+    /// As [`Context::list`], with the limits of [`Self::get`].
+    pub async fn list<K>(&self, watch: Watch<K>) -> Result<Option<Vec<Entry<K>>>> {
+        reads::list(&self.scope(None), watch).await
+    }
+
     pub(super) fn scope(&self, subject: Option<(&Arc<ErasedHandle>, &Record)>) -> Arc<Scope> {
         let work = subject.map_or_else(Work::world, |(handle, object)| Work::object(handle, object));
         let (controller, mut writes) = (&self.0.controller, self.0.writes.lock());
         let open = |memory| {
-            let subject = subject.map(|(handle, object)| (handle.clone(), object.clone()));
-            Arc::new(Scope::new(controller.writer.clone(), subject, memory, self.0.answers))
+            let subject = subject.map(|(_, object)| object.clone());
+            Arc::new(Scope::new(controller.writer.clone(), work.clone(), subject, memory, self.0.answers))
         };
         if writes.ended {
             let scope = open(Arc::default());
             scope.end();
             return scope;
         }
-        let (scope, _) = writes.scopes.entry(work).or_insert_with_key(|work| {
+        let (scope, _) = writes.scopes.entry(work.clone()).or_insert_with_key(|work| {
             let loan = controller.memories.lend(work);
             let mut memory = loan.memory.lock();
             memory.is_stirred = self.0.is_stirred;
@@ -156,10 +186,15 @@ impl World {
     /// object's status is written once, when the pass ends. The context reads the live caches, not the
     /// snapshot. It creates no child for an object that is being deleted, so skip those.
     ///
+    /// When something changes that it has [read](Context::get), or a child of a kind that it has [named](Context::owns), the
+    /// object is among the changes of a pass in which every step runs. That lasts until a pass succeeds without the read,
+    /// though it had the object among its changes or asked for its context.
+    ///
     /// # Errors
     /// [`Error::Invalid`] if the entry is not from this snapshot.
     pub fn context<K>(&self, object: &Entry<K>) -> Result<Context<K>> {
         let (handle, scope) = self.scope_of(&object.record)?;
+        self.0.writes.lock().visited.insert(Work::object(handle, &object.record));
         Ok(Context::new(self.0.controller.clone(), scope, handle.clone(), object.key()))
     }
 
@@ -237,13 +272,24 @@ impl World {
     /// # Errors
     /// [`Error::Invalid`] if the controller does not own the watch, or `owner` is not from this snapshot.
     pub fn prune<K, O>(&self, watch: &Handle<K>, owner: &Entry<O>) -> Result<()> {
-        self.0.controller.writer.check_owned(&watch.erased)?;
         let (handle, scope) = self.scope_of(&owner.record)?;
+        scope.check_owned(&watch.erased)?;
         self.0.writes.lock().prunes.push((
             Work::object(handle, &owner.record),
             scope,
-            ErasedSource::of(watch),
+            Some(ErasedSource::of(watch)),
         ));
+        Ok(())
+    }
+
+    /// Like [`Self::prune`], in every watch that the controller owns, and in every kind that a pass has ever
+    /// [named](Context::owns) for `owner`.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if `owner` is not from this snapshot.
+    pub fn prune_all<O>(&self, owner: &Entry<O>) -> Result<()> {
+        let (handle, scope) = self.scope_of(&owner.record)?;
+        self.0.writes.lock().prunes.push((Work::object(handle, &owner.record), scope, None));
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Scope, Writer, finalizer,
-    prune::{controlled_children, delete, is_no_copy},
+    prune::{controlled_children, delete, is_no_copy, owned_kinds},
     request::{Place, as_manager},
     writer::OWNERSHIP_ANNOTATIONS,
 };
@@ -46,7 +46,7 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
 
     let (propagation, mut is_done) = (scope.memory.lock().propagation(scope.object()?), true);
     let mut is_confirmed = false;
-    for source in &scope.writer.owned {
+    for source in owned_kinds(scope)? {
         source.check_enumerated()?;
         for handle in source.members() {
             let (children, complete) =

@@ -5,12 +5,14 @@
 //! scope. They all send through `request`, which checks the `Gate` and shows each answer in the cache.
 //!
 //! `series` tells which applies and edits are needless, `loops` paces and names fights, and `lookout` waits for an
-//! object in a child's way to go.
+//! object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of kinds that
+//! no declaration has.
 
 mod adopt;
 pub(crate) mod annotated;
 mod applied;
 mod apply;
+mod claiming;
 mod condition;
 pub(crate) mod desired;
 mod edit;
@@ -19,12 +21,14 @@ pub(crate) mod finalizer;
 mod gate;
 pub(crate) mod lookout;
 mod loops;
+pub(crate) mod named_kinds;
 mod ownership;
 pub(crate) mod prune;
 mod request;
 mod scope;
 mod series;
 pub(crate) mod status;
+mod subject;
 mod writer;
 
 pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};

@@ -1,11 +1,11 @@
 //! Deleting children.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use kube::api::PropagationPolicy;
 use serde_json::{Map, Value};
 
-use super::{Scope, request::Place};
+use super::{Scope, named_kinds, request::Place};
 use crate::{
     Error, State,
     base::skips::Skipped,
@@ -31,7 +31,10 @@ pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<Erased
         return Ok(unwanted);
     }
     for handle in kinds.iter().flat_map(ErasedSource::members) {
-        scope.writer.check_owned(&handle)?;
+        scope.check_owned(&handle)?;
+        if scope.ledger.lock().kinds.spares(&handle) {
+            continue;
+        }
         for child in controlled_children(scope, &handle, &[State::Ready])?
             .0
             .into_iter()
@@ -43,6 +46,9 @@ pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<Erased
             }
         }
     }
+    // A kind can be in several watches.
+    let mut seen = BTreeSet::new();
+    unwanted.retain(|(_, child)| seen.insert(child.uid().to_owned()));
     Ok(unwanted)
 }
 
@@ -59,18 +65,26 @@ pub(super) fn is_no_copy(scope: &Scope, child: &Record) -> bool {
     is_ours
 }
 
+/// The declared watches that may hold children, and those of kinds that passes have named.
+pub fn owned_kinds(scope: &Scope) -> Result<Vec<ErasedSource>> {
+    let named = named_kinds::watches(scope)?.into_iter().map(ErasedSource::One);
+    Ok(scope.writer.owned.iter().cloned().chain(named).collect())
+}
+
 pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
+    delete_unwanted(scope, kinds).await?;
+    Box::pin(named_kinds::forget_unused(scope)).await
+}
+
+async fn delete_unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
     let unwanted = unwanted(scope, kinds)?;
     if unwanted.is_empty() {
         return Ok(());
     }
     check_owner_is_current(scope, "prune the children of").await?;
     // After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
-    if scope.writer.answers() != scope.answers {
-        return Err(Error::not_now(
-            format!("prune the children of {}", scope.object()?),
-            "a kind has come, gone or changed meanwhile",
-        ));
+    if scope.writer.answers() != scope.answers || scope.has_new_answers() {
+        return Err(outdated_answers(scope));
     }
     let mut first_error = None;
     for (handle, child) in unwanted {
@@ -78,6 +92,13 @@ pub async fn prune(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
             first_error.or(delete(scope, &handle, &child, PropagationPolicy::Background).await.err());
     }
     first_error.map_or(Ok(()), Err)
+}
+
+pub fn outdated_answers(scope: &Scope) -> Error {
+    Error::not_now(
+        format!("prune the children of {}", scope.work.key),
+        "a kind has come, gone or changed meanwhile",
+    )
 }
 
 /// The pass has judged by the cached owner. If that is out of date, another replica may have made these children
@@ -129,7 +150,7 @@ pub async fn delete(
     object: &Record,
     propagation: PropagationPolicy,
 ) -> Result<()> {
-    scope.writer.check_owned(handle)?;
+    scope.check_owned(handle)?;
     let place = match Place::of(handle, object) {
         Err(Error::Unavailable(unavailable)) if unavailable.state() == State::Absent => return Ok(()),
         place => place?,

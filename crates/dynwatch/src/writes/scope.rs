@@ -10,13 +10,15 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Requests, Writer};
+use super::{Requests, Writer, named_kinds::NamedKinds};
 use crate::{
     Error,
     base::{clock, random::HashSet},
+    claims::Tally,
     informer::{LaneView, View},
     memory::{ChildId, Draft, SharedMemory, Unsent},
     object::Record,
+    queue::Work,
     values::{error::Result, state::Wait},
     watch::ErasedHandle,
 };
@@ -46,6 +48,8 @@ pub(super) struct Ledger {
     pub is_status_overtaken: bool,
     /// A status write in the middle of the pass has held back someone else's event.
     pub has_held_event: bool,
+    pub tally: Option<Box<Tally>>,
+    pub kinds: NamedKinds,
 }
 
 /// The object that a pass writes for.
@@ -59,6 +63,8 @@ pub(super) struct Subject {
 
 pub(crate) struct Scope {
     pub writer: Arc<Writer>,
+    /// The key that its claims wake.
+    pub(super) work: Work,
     /// `None` after a deletion, and for a world's objects that have no owner.
     subject: Option<Subject>,
     pub(super) memory: SharedMemory,
@@ -73,7 +79,8 @@ pub(crate) struct Scope {
 impl Scope {
     pub fn new(
         writer: Arc<Writer>,
-        subject: Option<(Arc<ErasedHandle>, Record)>,
+        work: Work,
+        subject: Option<Record>,
         memory: SharedMemory,
         answers: u64,
     ) -> Self {
@@ -86,7 +93,12 @@ impl Scope {
             answers,
             is_stirred,
             writer,
-            subject: subject.map(|(handle, given)| Subject { handle, latest: given.clone().into(), given }),
+            subject: work.handle.clone().zip(subject).map(|(handle, given)| Subject {
+                handle,
+                latest: given.clone().into(),
+                given,
+            }),
+            work,
             memory,
             ledger: Mutex::default(),
             ended: AtomicBool::new(false),
@@ -110,22 +122,39 @@ impl Scope {
         Ok(&self.subject()?.given)
     }
 
-    /// The lanes that can hold children of the object.
-    ///
-    /// Only annotated children lie outside its namespace, so trouble in other namespaces does not count unless it has
-    /// some.
-    pub fn lanes_with_children<'a>(&self, view: &'a View) -> Result<Vec<&'a LaneView>> {
+    /// Whether the pass has the watch from [`Context::owns`](crate::Context::owns).
+    pub fn has_named(&self, handle: &ErasedHandle) -> bool {
+        handle.informer().identity.is_claimed && self.ledger.lock().kinds.contains(handle)
+    }
+
+    pub fn check_owned(&self, handle: &ErasedHandle) -> Result<()> {
+        match handle.informer().identity.is_claimed {
+            false => self.writer.check_declared(handle, &self.writer.owned, "owns"),
+            true if self.has_named(handle) => Ok(()),
+            true => Err(Error::invalid(
+                "write to",
+                &handle.kind().to_string(),
+                "the handle is from another object or pass",
+            )),
+        }
+    }
+
+    /// Only annotated children lie outside the namespace of an object that has one.
+    pub(super) fn has_children_elsewhere(&self) -> Result<bool> {
         let subject = self.subject()?;
         let latest = subject.latest.try_lock().map(|latest| latest.finalizers());
         let has_annotated =
             latest.is_ok_and(|finalizers| finalizers.contains(&self.writer.children_finalizer));
-        match subject.given.namespace() {
-            namespace if namespace.is_empty() || has_annotated => {
-                view.check_namespaces_known()?;
-                Ok(view.lanes.values().collect())
-            }
-            namespace => Ok(Vec::from_iter(view.lane(namespace)?)),
+        Ok(subject.given.namespace().is_empty() || has_annotated)
+    }
+
+    /// The lanes that can hold children of the object. Trouble in the others does not count.
+    pub fn lanes_with_children<'a>(&self, view: &'a View) -> Result<Vec<&'a LaneView>> {
+        if self.has_children_elsewhere()? {
+            view.check_namespaces_known()?;
+            return Ok(view.lanes.values().collect());
         }
+        Ok(Vec::from_iter(view.lane(self.object()?.namespace())?))
     }
 
     /// Spares a child from pruning in this pass.

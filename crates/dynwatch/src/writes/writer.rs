@@ -8,6 +8,7 @@ use super::{Gate, events::Events};
 use crate::{
     Error,
     base::tasks::Tasks,
+    claims::Reader,
     object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, hash, managed::APPLIED_BY},
     queue::Work,
     server::Transport,
@@ -32,6 +33,7 @@ pub(crate) struct Writer {
     pub scaled: Vec<ErasedSource>,
     /// Every watch that the controller has declared.
     pub declared: Vec<ErasedSource>,
+    pub reader: Reader,
     pub has_cleanup: bool,
     /// For a world controller: how many of its requests may be under way at once.
     pub world_limit: Option<Semaphore>,
@@ -44,8 +46,9 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn check_owned(&self, handle: &ErasedHandle) -> Result<()> {
-        self.check_declared(handle, &self.owned, "owns")
+    /// Whether it has declared a kind to own, or one that a pass may name for that.
+    pub fn owns_any(&self) -> bool {
+        !self.owned.is_empty() || self.reader.permits.let_own_some()
     }
 
     pub fn check_edited(&self, handle: &ErasedHandle) -> Result<()> {
@@ -56,7 +59,12 @@ impl Writer {
         self.check_declared(handle, &self.scaled, "scales")
     }
 
-    fn check_declared(&self, handle: &ErasedHandle, sources: &[ErasedSource], method: &str) -> Result<()> {
+    pub(super) fn check_declared(
+        &self,
+        handle: &ErasedHandle,
+        sources: &[ErasedSource],
+        method: &str,
+    ) -> Result<()> {
         let reason = || format!("the controller {} must declare that watch with `{method}`", self.mark);
         let declared = sources.iter().any(|source| source.contains(handle));
         declared.then_some(()).ok_or_else(|| Error::invalid("write to", &handle.kind().to_string(), reason()))
@@ -64,8 +72,11 @@ impl Writer {
 
     /// Changes whenever a declared watch gives a new answer, or a set's members change. Only pruning needs it.
     pub fn answers(&self) -> u64 {
-        let members = self.declared.iter().filter(|_| !self.owned.is_empty()).flat_map(ErasedSource::members);
-        members.fold(0, |sum, handle| hash(&(sum, handle.id(), handle.view().answers)))
+        let mut sum = 0;
+        for source in &self.declared {
+            source.each(|handle| sum = hash(&(sum, handle.id(), handle.view().answers)));
+        }
+        sum
     }
 
     /// Whether this controller has applied the object itself. A copy has the mark too, but no entry of ours in its

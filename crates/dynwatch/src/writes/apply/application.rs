@@ -16,7 +16,7 @@ use crate::{
     values::error::Result,
     watch::ErasedHandle,
     writes::{
-        Scope, desired, finalizer, lookout,
+        Scope, desired, finalizer, lookout, named_kinds,
         request::Place,
         series::{Series, Turn},
     },
@@ -34,17 +34,33 @@ pub(super) async fn run(
     mut body: Value,
 ) -> Result<(Record, ApplyOutcome)> {
     scope.requests().check()?;
-    scope.writer.check_owned(handle)?;
+    scope.check_owned(handle)?;
     let place =
         &place_of(scope, handle, body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str())?;
     desired::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
     let initial = Initial::new(options.initial, &body, &place.served)?;
     let claim = &Claim::new(scope, options.relation, options.adopt);
-    let (body, annotated) = claim.own(body, place.key.namespace())?;
+    let (mut body, annotated) = claim.own(body, place.key.namespace())?;
+    named_kinds::drop_copied_records(&mut body);
+    let is_named = scope.has_named(handle);
+    if is_named {
+        let owner = if options.relation == Relation::Controlled { scope.object()?.uid() } else { "" };
+        // `own` has checked that the labels are a map.
+        body["metadata"]["labels"][&scope.writer.reader.child_label] = owner.into();
+    }
     let is_selected = check_selected(handle, place, &body)?;
     let series =
         Series::resume(scope, place, &claim.field_manager, ChildId::new(&place.served, place.key.clone()));
-    let application = Application { scope, handle, claim, place, series, initial, annotated, is_selected };
+    let needs_record = is_named && options.relation != Relation::Unowned;
+    let application =
+        Application { scope, handle, claim, place, series, initial, annotated, is_selected, needs_record };
+    // Also before a needless apply, since someone may have taken these off the owner.
+    if needs_record {
+        Box::pin(named_kinds::record(scope, &place.served)).await?;
+        if !scope.object()?.is_deleting() {
+            Box::pin(application.hold_owner()).await?;
+        }
+    }
     match options.once {
         true => Box::pin(application.make_once(body)).await,
         false => application.apply(body, options.replace).await,
@@ -62,6 +78,8 @@ pub(super) struct Application<'a> {
     annotated: bool,
     /// False if only the server's defaults can tell whether the watch selects the object.
     is_selected: bool,
+    /// The pass has named the kind, so the owner must have it on record.
+    needs_record: bool,
 }
 
 impl Application<'_> {
@@ -191,6 +209,9 @@ impl Application<'_> {
             if !self.handle.informer().identity.selection.fields.matches_stored(&stored) {
                 return Err(outside_fields(self.handle, place));
             }
+        }
+        if self.needs_record && place.cached().is_none() {
+            named_kinds::confirm_record(self.scope, &place.served).await?;
         }
         self.hold_owner().await?;
         let answer = match (self.take_over_and_apply(&takeover, &mut body, existing).await, existing) {

@@ -1,0 +1,191 @@
+//! Listens to one watch for all who have claims on it, and answers their questions.
+
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Question, fetcher::Fetcher, topics::Topics};
+use crate::{
+    Kind,
+    base::clock,
+    informer::{Event, Informer, InformerGuard, Listeners, Origin, Subscription, View},
+    object::Record,
+    queue::Work,
+    values::error::Result,
+};
+
+/// How long a pass waits for new watches before it is told "not known". Most are ready much sooner.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What a claimant is woken for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reason {
+    Child,
+    Input,
+}
+
+pub(crate) type WakeListener = dyn Fn(&Work, Reason) + Send + Sync;
+
+/// Wakes the keys of one controller.
+pub(crate) struct Alarm {
+    pub controller: String,
+    pub listeners: Listeners<WakeListener>,
+    pub claims: AtomicUsize,
+}
+
+#[derive(Clone)]
+struct Claimant {
+    alarm: Arc<Alarm>,
+    work: Work,
+    reason: Reason,
+}
+
+fn wake(claimants: Vec<Claimant>) {
+    for Claimant { alarm, work, reason } in claimants {
+        alarm.listeners.current().iter().for_each(|listener| listener(&work, reason));
+    }
+}
+
+pub(crate) struct Tap {
+    pub guard: Arc<InformerGuard>,
+    topics: Arc<Mutex<Topics<Claimant>>>,
+    began: Instant,
+    fetcher: Arc<Fetcher>,
+    _listening: Subscription,
+}
+
+/// While it lasts, the watch runs, and a key is woken when the answer to a question may have changed.
+pub(crate) struct Claim {
+    tap: Arc<Tap>,
+    alarm: Arc<Alarm>,
+    topic: u64,
+    number: u64,
+}
+
+/// The informer and the topic.
+pub(crate) type ClaimId = (u64, u64);
+
+impl Claim {
+    pub fn kind(&self) -> &Kind {
+        &self.tap.informer().identity.kind
+    }
+
+    pub fn id(&self) -> ClaimId {
+        (self.tap.informer().id(), self.topic)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.alarm.claims.fetch_sub(1, Relaxed);
+        self.tap.topics.lock().release(self.topic, self.number);
+    }
+}
+
+/// Ends a fetch that fails or is cancelled.
+struct Abandons<'a>(&'a Tap, u64);
+
+impl Drop for Abandons<'_> {
+    fn drop(&mut self) {
+        self.0.topics.lock().abandon_fetch(self.1);
+    }
+}
+
+impl Tap {
+    pub(super) fn new(guard: InformerGuard, fetcher: Arc<Fetcher>) -> Self {
+        let topics = Arc::<Mutex<Topics<_>>>::default();
+        let told = topics.clone();
+        let _listening = guard.informer.listeners.add(Arc::new(move |event| {
+            let woken = match *event {
+                Event::Availability { new_answer: true, .. } => told.lock().all_changed(),
+                // The change of availability before a replay has woken everyone.
+                Event::Availability { .. }
+                | Event::Object { origin: Origin::Listed | Origin::Replayed, .. } => return,
+                Event::Object { old, new, .. } => told.lock().changed(old.into_iter().chain(new)),
+            };
+            wake(woken);
+        }));
+        Self { guard: guard.into(), topics, began: clock::now(), fetcher, _listening }
+    }
+
+    pub fn informer(&self) -> &Arc<Informer> {
+        &self.guard.informer
+    }
+
+    /// Waits for the first verdict of a watch that has only just begun.
+    pub async fn settle(&self, deadline: impl FnOnce() -> Instant) {
+        let informer = self.informer();
+        if !informer.view().had_verdict {
+            let verdict = informer.views().wait_for(|view| view.had_verdict || view.stopped);
+            let _ = tokio::time::timeout_at(deadline().min(self.began + PATIENCE).into(), verdict).await;
+            // A claim that was made before the listeners had heard of the verdict would cause a second pass.
+            informer.in_order(|_| ());
+        }
+    }
+
+    pub(super) fn claim(self: &Arc<Self>, question: &Question, alarm: &Arc<Alarm>, work: Work) -> Claim {
+        let reason = if question.owner.is_some() { Reason::Child } else { Reason::Input };
+        let question = question.fitted_to(&self.informer().view());
+        let (topic, number) =
+            self.topics.lock().claim(question, Claimant { alarm: alarm.clone(), work, reason });
+        alarm.claims.fetch_add(1, Relaxed);
+        Claim { tap: self.clone(), alarm: alarm.clone(), topic, number }
+    }
+
+    pub(super) fn is_claimed(&self, question: &Question) -> bool {
+        let question = question.fitted_to(&self.informer().view());
+        self.topics.lock().is_claimed(&question)
+    }
+
+    /// The objects that a claim asks for. `view` was taken after the claim was made, and can be read.
+    pub async fn answer(&self, (_, topic): ClaimId, question: &Question, view: &View) -> Result<Vec<Record>> {
+        if self.informer().identity.selection.changes_only {
+            return Box::pin(self.fetch(topic, question)).await;
+        }
+        let question = question.fitted_to(view);
+        if let Some(name) = question.one_object_in(view) {
+            let lane = view.lane(&question.namespace)?;
+            return Ok(Vec::from_iter(lane.and_then(|lane| lane.store.get(&question.namespace, name))));
+        }
+        let only = Some(question.namespace.as_str()).filter(|name| !name.is_empty());
+        let found = view.readable_stores().flat_map(|store| store.list(only));
+        Ok(found.filter(|record| question.may_match(record)).collect())
+    }
+
+    async fn fetch(&self, topic: u64, question: &Question) -> Result<Vec<Record>> {
+        let fetching = self.topics.lock().fetching(topic);
+        let _one_at_a_time = fetching.lock().await;
+        if let Some(answer) = self.topics.lock().answer(topic) {
+            return Ok(answer);
+        }
+        self.topics.lock().begin_fetch(topic);
+        let _abandons = Abandons(self, topic);
+        // A new view, since the version may have changed while this waited for its turn.
+        let answer = self.fetcher.fetch(question, &self.informer().view()).await?;
+        let woken = self.topics.lock().end_fetch(topic, answer.clone());
+        wake(woken);
+        Ok(answer)
+    }
+
+    /// How many claims there are, and of which controllers.
+    pub fn claimants(&self) -> (usize, BTreeSet<String>) {
+        let topics = self.topics.lock();
+        let controllers = BTreeSet::from_iter(topics.claimants().map(|claimant| &claimant.alarm.controller));
+        (topics.claimants().count(), controllers.into_iter().cloned().collect())
+    }
+
+    /// How many fetched objects are kept, and the size of their JSON.
+    pub fn fetched(&self) -> (usize, usize) {
+        self.topics
+            .lock()
+            .fetched()
+            .fold((0, 0), |(count, bytes), record| (count + 1, bytes + record.json().len()))
+    }
+}
