@@ -1,5 +1,7 @@
 //! The kinds of the simulated cluster, and which children an App wants.
 
+use dynwatch::Watch;
+use kube::core::DynamicObject;
 use serde_json::{Value, json};
 
 use crate::model::{Key, text};
@@ -10,8 +12,18 @@ pub const APPS: &str = "apps";
 pub const PARTS: &str = "parts";
 /// One Spare stands in for an App's Parts while those are not installed, as an Ingress does for a Route.
 pub const SPARES: &str = "spares";
+/// Passes read Inputs, which nothing declares.
+pub const INPUTS: &str = "inputs";
+/// Extras are children of a kind that only passes name.
+pub const EXTRAS: &str = "extras";
 /// Each plural with its kind.
-pub const KINDS: [(&str, &str); 3] = [(APPS, "App"), (PARTS, "Part"), (SPARES, "Spare")];
+pub const ALL_KINDS: [(&str, &str); 5] =
+    [(APPS, "App"), (PARTS, "Part"), (SPARES, "Spare"), (INPUTS, "Input"), (EXTRAS, "Extra")];
+/// The declared ones.
+pub const KINDS: [(&str, &str); 3] = [ALL_KINDS[0], ALL_KINDS[1], ALL_KINDS[2]];
+/// More than get a watch each.
+pub const INPUT_NAMES: u64 = 24;
+pub const TIER: &str = "tier";
 /// The operator does not accept `v3`.
 pub const ACCEPTED: [&str; 2] = ["v2", "v1"];
 
@@ -76,8 +88,30 @@ pub fn wants_edit(app: &Value) -> bool {
     wants(app, 8)
 }
 
+pub fn names_extras(app: &Value) -> bool {
+    children(app).iter().any(|child| child.key.plural == EXTRAS)
+}
+
+pub fn input(number: u64) -> Key {
+    Key::new(INPUTS, HOME, &format!("i{}", number % INPUT_NAMES))
+}
+
+/// What the pass over an App gets by name, and the tier of the Inputs that it lists. A declared watch serves one.
+pub fn reads(app: &Value) -> (Vec<Key>, String) {
+    let n = app["spec"]["n"].as_u64().unwrap_or_default();
+    ((n..=n + n % 13).map(input).chain([theirs()]).collect(), (n % 2).to_string())
+}
+
+fn kind_of(plural: &str) -> &'static str {
+    ALL_KINDS.iter().find(|kind| kind.0 == plural).map_or("", |kind| kind.1)
+}
+
+pub fn watch_of(plural: &str) -> Result<Watch<DynamicObject>, dynwatch::Error> {
+    Ok(Watch::dynamic(format!("{GROUP}/{}/{}", ACCEPTED.join(","), kind_of(plural)).parse()?))
+}
+
 pub fn crd(plural: &str, served: &[&str], default: Option<u64>) -> Value {
-    let kind = KINDS.iter().find(|kind| kind.0 == plural).map(|kind| kind.1);
+    let kind = kind_of(plural);
     let schema = json!({"openAPIV3Schema": {"properties": {"defaulted": {"default": default}}}});
     let versions = ["v1", "v2", "v3"]
         .map(|name| json!({"name": name, "served": served.contains(&name), "schema": schema}));
@@ -87,10 +121,10 @@ pub fn crd(plural: &str, served: &[&str], default: Option<u64>) -> Value {
     })
 }
 
-/// An App's spec has a number `n` that each edit raises, and a bit in `wants` for each child that it may have.
+/// An App's spec has a number `n` that each edit raises, and a bit in `wants` or `extras` for each child that it may have.
 pub fn children(app: &Value) -> Vec<Child> {
     let (name, n) = (text(&app["metadata"]["name"]), app["spec"]["n"].as_u64().unwrap_or_default());
-    let wants = |bit| wants(app, bit);
+    let (wants, extras) = (|bit| wants(app, bit), app["spec"]["extras"].as_u64().unwrap_or_default());
     let child = |plural, namespace, suffix: &str, spec| Child {
         key: Key::new(plural, namespace, &format!("{name}-{suffix}")),
         spec,
@@ -109,6 +143,8 @@ pub fn children(app: &Value) -> Vec<Child> {
         (wants(5), child(SPARES, HOME, "secret", json!({"size": n}))),
         (wants(6), child(PARTS, HOME, "scaled", json!({"size": n, "extra": n}))),
         (wants(7), child(PARTS, HOME, "frozen", json!({"size": n, "frozen": n / 16}))),
+        (extras & 1 != 0, child(EXTRAS, HOME, "extra", json!({"size": n}))),
+        (extras & 2 != 0, child(EXTRAS, AWAY, "distant", fixed.clone())),
         (true, Child { stands_in: true, ..child(SPARES, HOME, "stand-in", fixed) }),
     ];
     all.into_iter().filter_map(|(is_wanted, child)| is_wanted.then_some(child)).collect()

@@ -2,18 +2,22 @@
 //!
 //! It gives each App an ID once, as if it made something in a cloud, applies the App's children, and prunes the rest.
 //! A stateful one also stores the ID before it goes on, edits a user's object, and has a task for the leader.
+//! One with claims also reads Inputs and owns Extras, which it has not declared.
 
 use std::{sync::Arc, time::Duration};
 
 use dynwatch::{
-    Action, ChangeType, Condition, Context, Controller, Failure, Key, Manager, Partial, Reconciler, World,
-    WorldController, WorldReconciler,
+    Action, ChangeType, Condition, Context, Controller, Failure, Key, Manager, Partial, Presence, Reconciler,
+    World, WorldController, WorldReconciler,
 };
 use kube::{api::PropagationPolicy, core::DynamicObject};
 use serde_json::{Value, json};
 
 use crate::{
-    apps::{APPS, HOME, Making, PARTS, SPARES, children, edit_label, theirs, wants_edit},
+    apps::{
+        APPS, EXTRAS, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input, names_extras,
+        reads, theirs, wants_edit, watch_of,
+    },
     replica::Watches,
     setup::Setup,
     state::Shared,
@@ -54,6 +58,7 @@ impl Operator {
         if setup.is_world {
             let controller =
                 WorldController::new("apps").reports_on(apps).owns(parts).owns(spares).edits(spares);
+            let controller = if setup.has_claims { controller.may_own_any() } else { controller };
             return manager
                 .add_world(controller.timeout(TIMEOUT).backoff(BACKOFF.0, BACKOFF.1), self)
                 .map(drop);
@@ -64,6 +69,9 @@ impl Operator {
                 let apps = if spare.name() == theirs().name { 0..setup.apps } else { 0..0 };
                 apps.map(|app| Key::new(HOME, &char::from(b'a' + app).to_string()))
             });
+        }
+        if setup.has_claims {
+            controller = controller.may_own_any();
         }
         if setup.has_cleanup {
             controller = controller.finalizer("sim.test/cleanup");
@@ -118,13 +126,28 @@ impl Operator {
         }
         let has_parts = cx.needs(&self.watches[PARTS])?.is_some();
         let has_spares = cx.needs(&self.watches[SPARES])?.is_some();
+        if self.shared.lock().setup.has_claims {
+            self.read(app, cx).await?;
+        }
+        let extras = match names_extras(app) {
+            // Going on without an answer must not get them pruned.
+            true => cx.owns(watch_of(EXTRAS)?).await.or_else(|error| match error {
+                dynwatch::Error::Unavailable(_) => Ok(None),
+                error => Err(error),
+            })?,
+            false => None,
+        };
         cx.set_condition(cx.dependencies_condition());
         for child in children(app) {
-            let is_installed = if child.key.plural == PARTS { has_parts } else { has_spares };
-            if is_installed && !(child.stands_in && has_parts) {
+            let watch = match child.key.plural.as_str() {
+                EXTRAS => extras.as_ref(),
+                PARTS => has_parts.then(|| &self.watches[PARTS]),
+                _ => has_spares.then(|| &self.watches[SPARES]),
+            };
+            if let Some(watch) = watch.filter(|_| !(child.stands_in && has_parts)) {
                 let metadata = json!({"namespace": child.key.namespace, "name": child.key.name});
                 let body = Partial::new(json!({"metadata": metadata, "spec": child.spec}));
-                let apply = cx.apply(&self.watches[child.key.plural.as_str()], body);
+                let apply = cx.apply(watch, body);
                 match Making::of(&child.key) {
                     Making::Plain if child.is_shared => apply.shared(),
                     Making::Plain => apply,
@@ -141,6 +164,27 @@ impl Operator {
             self.edit_theirs(cx, wants_edit(app).then_some(n)).await?;
         }
         self.work().await
+    }
+
+    fn value_of(&self, key: &crate::model::Key, presence: Presence<DynamicObject>) -> Value {
+        if matches!(presence, Presence::NotFound) {
+            self.shared.lock().check_not_found(self.replica, key);
+        }
+        let word = format!("{presence:?}");
+        presence.found().map_or(word.into(), |object| object.data["spec"].clone())
+    }
+
+    async fn read(&self, app: &Value, cx: &Cx) -> Result<(), dynwatch::Error> {
+        let ((keys, tier), mut got) = (reads(app), Vec::new());
+        for key in keys {
+            got.push(self.value_of(&key, cx.get(watch_of(&key.plural)?, HOME, &key.name).await?));
+        }
+        let listed = cx.list(watch_of(INPUTS)?.labels(format!("{TIER}={tier}")).namespaces([HOME])).await?;
+        let describe = |entry: dynwatch::Entry<_>| Ok(json!([entry.name(), entry.parse::<Value>()?["spec"]]));
+        let listed =
+            listed.map(|all| all.into_iter().map(describe).collect::<Result<Vec<_>, dynwatch::Error>>());
+        self.shared.lock().is_told(self.replica, cx.key().name(), json!([got, listed.transpose()?]));
+        Ok(())
     }
 
     async fn edit_theirs(&self, cx: &Cx, n: Option<u64>) -> Result<(), dynwatch::Error> {
@@ -186,8 +230,16 @@ impl WorldReconciler for Operator {
         for key in deletions.filter(|change| change.is_of(apps)).filter_map(|change| change.key()) {
             self.shared.lock().check_deleted(self.replica, key.name());
         }
+        let has_claims = self.shared.lock().setup.has_claims;
+        if has_claims && !world.entries(apps)?.is_empty() {
+            let got = self.value_of(&input(0), world.get(watch_of(INPUTS)?, HOME, &input(0).name).await?);
+            self.shared.lock().is_told(self.replica, WORLD, got);
+        }
         let converge = async |app: dynwatch::Entry<DynamicObject>| {
             self.converge(&app.parse()?, &world.context(&app)?).await?;
+            if has_claims {
+                return Ok(world.prune_all(&app)?);
+            }
             world.prune(&self.watches[PARTS], &app)?;
             Ok(world.prune(&self.watches[SPARES], &app)?)
         };

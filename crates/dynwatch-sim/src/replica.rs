@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use dynwatch::{Handle, LeaderElection, Manager, Watch};
+use dynwatch::{Handle, LeaderElection, Manager};
 use futures::StreamExt;
 use kube::core::DynamicObject;
 use tokio::{sync::oneshot, task::JoinHandle};
 
 use crate::{
-    apps::{ACCEPTED, APPS, GROUP, KINDS, MANAGED},
+    apps::{APPS, KINDS, MANAGED, watch_of},
     checks::Seen,
     network::{self, Route},
     operator::Operator,
@@ -66,8 +66,8 @@ fn start(shared: &Shared) -> Result<(), dynwatch::Error> {
         options = options.leader_election(LeaderElection::new().identity(&identity(number)));
     }
     let (manager, mut watches) = (options.build()?, Watches::new());
-    for (plural, kind) in KINDS {
-        let mut watch = Watch::dynamic(format!("{GROUP}/{}/{kind}", ACCEPTED.join(",")).parse()?);
+    for (plural, _) in KINDS {
+        let mut watch = watch_of(plural)?;
         if plural == APPS && setup.has_selector {
             watch = watch.labels(format!("{MANAGED}=yes"));
         }

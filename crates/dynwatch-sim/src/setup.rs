@@ -11,6 +11,8 @@ pub struct Setup {
     pub has_cleanup: bool,
     /// It also makes once, replaces, edits, and writes its status in the middle of a pass.
     pub is_stateful: bool,
+    /// Its passes also read and own kinds that it has not declared.
+    pub has_claims: bool,
     pub watches_crds: bool,
     pub apps: u8,
     pub longest_page: Option<usize>,
@@ -29,6 +31,7 @@ impl Setup {
             has_selector: rng.u8(..3) == 0,
             has_cleanup: !is_world && rng.bool(),
             is_stateful: rng.bool(),
+            has_claims: rng.u8(..3) == 0,
             watches_crds: rng.u8(..5) > 0,
             apps: rng.u8(1..=4),
             longest_page: rng.bool().then(|| rng.usize(1..5)),

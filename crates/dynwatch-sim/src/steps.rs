@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    apps::{APPS, AWAY, GROUP, HOME, KINDS, MANAGED, PARTS, POKE, SPARES, crd, theirs, wishes},
+    apps::{
+        ALL_KINDS, APPS, AWAY, EXTRAS, GROUP, HOME, INPUT_NAMES, KINDS, MANAGED, PARTS, POKE, SPARES, TIER,
+        crd, input, theirs, wishes,
+    },
     model::{CRDS, Etcd, Key, LEASES, uid},
     network::{Effect, Fault, Rights, Route, Scope},
     replica,
@@ -30,10 +33,13 @@ const CHILDREN: [(&str, &str, &str); 8] = [
 /// No real control plane is back sooner from a restore.
 const SHORTEST_RESTORE: Duration = Duration::from_secs(6);
 
+const CHANGE_INPUT: &str = "step: change an Input";
+
 type Step = fn(&mut Steps, &mut State);
 
-/// Each step with its name and weight. An episode always has the first, and about half of the others.
-const STEPS: [(&str, u32, Step); 27] = [
+/// Each step with its name and weight. An episode always has the first, and about half of the others. One with claims
+/// also always has [`CHANGE_INPUT`].
+const STEPS: [(&str, u32, Step); 28] = [
     ("step: edit an App", 40, Steps::edit_app),
     ("step: delete an App", 6, Steps::delete_app),
     ("step: label an App", 8, Steps::label_app),
@@ -44,6 +50,7 @@ const STEPS: [(&str, u32, Step); 27] = [
     ("step: copy a child", 2, Steps::copy_child),
     ("step: take a child's name", 1, Steps::take_name),
     ("step: change the edited object", 5, Steps::change_theirs),
+    (CHANGE_INPUT, 30, Steps::change_input),
     ("step: remove a kind", 3, Steps::uninstall),
     ("step: change versions", 4, Steps::change_versions),
     ("step: change a schema", 2, Steps::change_schema),
@@ -66,6 +73,7 @@ const STEPS: [(&str, u32, Step); 27] = [
 pub struct Steps {
     shared: Shared,
     rng: Rng,
+    kinds: &'static [(&'static str, &'static str)],
     /// Positions in [`STEPS`], each as often as its weight.
     deck: Vec<usize>,
     taken: u64,
@@ -74,15 +82,20 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(shared: Shared, mut rng: Rng) -> Self {
-        let chosen = STEPS.iter().enumerate().filter(|(position, _)| *position == 0 || rng.bool());
+        let has_claims = shared.lock().setup.has_claims;
+        let kinds: &[_] = if has_claims { &ALL_KINDS } else { &KINDS };
+        let chosen = STEPS.iter().enumerate().filter(|(position, (name, ..))| match *name {
+            CHANGE_INPUT => has_claims,
+            _ => *position == 0 || rng.bool(),
+        });
         let deck =
             chosen.flat_map(|(position, (_, weight, _))| (0..*weight).map(move |_| position)).collect();
         let state = &mut *shared.lock();
-        for (plural, _) in KINDS.into_iter().filter(|_| rng.u8(..5) > 0) {
+        for (plural, _) in kinds.iter().filter(|_| rng.u8(..5) > 0) {
             state.edit(|state| state.model.install(&crd(plural, &["v1"], None)));
         }
         state.rights = if rng.u8(..3) == 0 { Rights::NotOnCrds } else { Rights::All };
-        Self { shared: shared.clone(), rng, deck, taken: 0, backup: None }
+        Self { shared: shared.clone(), rng, kinds, deck, taken: 0, backup: None }
     }
 
     /// Takes a step, and lets time pass.
@@ -133,7 +146,7 @@ impl Steps {
     }
 
     fn kind(&mut self) -> &'static str {
-        self.pick([APPS, PARTS, PARTS, SPARES])
+        self.kinds.get(self.rng.usize(..=self.kinds.len())).map_or(PARTS, |kind| kind.0)
     }
 
     fn app(&mut self, state: &State) -> Key {
@@ -142,7 +155,10 @@ impl Steps {
 
     fn child(&mut self, state: &State) -> Key {
         let count = CHILDREN.len() - if state.setup.is_stateful { 0 } else { 3 };
-        let (plural, namespace, suffix) = CHILDREN[self.rng.usize(..count)];
+        let (plural, namespace, suffix) = match state.setup.has_claims && self.rng.u8(..3) == 0 {
+            true => self.pick([(EXTRAS, HOME, "extra"), (EXTRAS, AWAY, "distant")]),
+            false => CHILDREN[self.rng.usize(..count)],
+        };
         Key::new(plural, namespace, &format!("{}-{suffix}", self.app(state).name))
     }
 
@@ -157,7 +173,10 @@ impl Steps {
         let (key, bits) = (self.app(state), wishes(state.setup.is_stateful));
         let (flipped, end) = (1 << self.rng.u8(..bits + 3), 1 << bits);
         let stored = state.model.etcd.get(&key).and_then(|app| app["spec"]["wants"].as_u64());
-        let spec = json!({"n": self.taken, "wants": stored.map_or(self.rng.u64(..end), |wants| (wants ^ flipped) % end)});
+        let mut spec = json!({"n": self.taken, "wants": stored.map_or(self.rng.u64(..end), |wants| (wants ^ flipped) % end)});
+        if state.setup.has_claims && self.rng.bool() {
+            spec["extras"] = self.pick([0, 0, 1, 2, 3]).into();
+        }
         let app = json!({"metadata": {"name": key.name, "labels": {MANAGED: "yes"}}, "spec": spec});
         state.write(&key, if stored.is_some() { Method::PATCH } else { Method::POST }, "user", app);
     }
@@ -210,6 +229,20 @@ impl Steps {
             }
             0 => (Method::DELETE, Value::Null),
             1 => (Method::PATCH, json!({"metadata": {"labels": null}})),
+            _ => (Method::PATCH, json!({"spec": {"size": self.taken}})),
+        };
+        state.write(&key, method, "user", body);
+    }
+
+    fn change_input(&mut self, state: &mut State) {
+        let key = input(self.rng.u64(..INPUT_NAMES));
+        let metadata = json!({"name": key.name, "labels": {TIER: self.rng.u8(..3).to_string()}});
+        let (method, body) = match self.rng.u8(..3) {
+            _ if state.model.etcd.get(&key).is_none() => {
+                (Method::POST, json!({"metadata": metadata, "spec": {"size": 0}}))
+            }
+            0 => (Method::DELETE, Value::Null),
+            1 => (Method::PATCH, json!({"metadata": metadata})),
             _ => (Method::PATCH, json!({"spec": {"size": self.taken}})),
         };
         state.write(&key, method, "user", body);
@@ -269,7 +302,7 @@ impl Steps {
 
     fn install_missing(&mut self, state: &mut State) {
         let missing =
-            KINDS.into_iter().filter(|(plural, _)| !state.history.served_since.contains_key(plural));
+            self.kinds.iter().filter(|(plural, _)| !state.history.served_since.contains_key(plural));
         if let Some((plural, _)) = self.rng.choice(Vec::from_iter(missing)) {
             Self::install(state, plural, Some(VERSIONS[self.rng.usize(..3)]), None);
         }
@@ -332,7 +365,8 @@ impl Steps {
 /// What goes wrong.
 impl Steps {
     fn add_fault(&mut self, state: &mut State, effect: Effect) {
-        let resource = Scope::Resource(self.pick([APPS, PARTS, SPARES, CRDS, LEASES]));
+        let kind = self.kind();
+        let resource = Scope::Resource(self.pick([kind, kind, kind, CRDS, LEASES]));
         let scopes = [
             Scope::All,
             Scope::Watches,

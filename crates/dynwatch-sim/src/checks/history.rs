@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
-    apps::{ACCEPTED, APPS, KINDS, MANAGED, children},
+    apps::{ACCEPTED, ALL_KINDS, APPS, INPUTS, MANAGED, children},
     model::{CRDS, Catalog, Etcd, Event, Key, LEASES, is_deleting, uid},
     state::State,
     trace::Tick,
@@ -40,6 +40,8 @@ pub struct History {
     pub used_ids: BTreeMap<String, u64>,
     /// By the App's UID, the immutable value that it wants, and since when.
     pub frozen_since: BTreeMap<String, (u64, Tick)>,
+    /// Since when each Input has existed.
+    pub inputs_since: BTreeMap<Key, Tick>,
     pub restored: Option<(Tick, Instant)>,
     /// When the operator last sent a write other than the Lease's, or ran a hook.
     pub last_active: Option<Instant>,
@@ -80,6 +82,8 @@ impl State {
                     }
                     new.into_iter().for_each(|app| self.take_in_wishes(&app, tick));
                 }
+                INPUTS if new.is_none() => drop(self.history.inputs_since.remove(&key)),
+                INPUTS => drop(self.history.inputs_since.entry(key).or_insert(tick)),
                 _ => {}
             }
         }
@@ -89,7 +93,7 @@ impl State {
         let history = &mut self.history;
         (self.catalog, history.crd_changes) =
             (Catalog::read(&self.model.etcd, None), history.crd_changes + 1);
-        for (plural, _) in KINDS {
+        for (plural, _) in ALL_KINDS {
             let kind = self.catalog.kind(plural);
             if kind.is_some_and(|kind| ACCEPTED.iter().any(|version| kind.serves(version))) {
                 history.served_since.entry(plural).or_insert(tick);
@@ -120,6 +124,7 @@ impl State {
         self.history.changes_to_collect += 1;
         self.history.served_since.clear();
         self.history.wanted_since.clear();
+        self.history.inputs_since.clear();
         self.take_in_crds(tick);
         for app in Vec::from_iter(self.model.etcd.of(APPS).map(|(_, app)| app.clone())) {
             self.take_in_wishes(&app, tick);

@@ -1,7 +1,8 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
-//! writes that guard state.
+//! writes that guard state, and `claims` for the kinds that passes name.
 
+mod claims;
 mod history;
 mod running;
 mod settled;

@@ -42,7 +42,9 @@ impl Pass {
 /// What one process has seen and done.
 #[derive(Default)]
 pub struct Seen {
-    started: Tick,
+    pub(super) started: Tick,
+    /// By the App's name, what the last pass was told of all that it read.
+    pub told: BTreeMap<String, Value>,
     /// By plural, when the last list that has succeeded was sent.
     pub listed: BTreeMap<String, Tick>,
     /// By plural, the schema's default as of a list or a watch that has timed out, until the next watch opens.

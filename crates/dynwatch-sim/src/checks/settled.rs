@@ -8,14 +8,17 @@ use serde_json::Value;
 
 use super::{limits, running::Pass};
 use crate::{
-    apps::{ACCEPTED, APPS, HOME, KINDS, PARTS, SPARES, children, controller_of},
+    apps::{
+        ACCEPTED, APPS, EXTRAS, HOME, INPUTS, KINDS, PARTS, SPARES, children, controller_of, names_extras,
+    },
     model::{Key, is_deleting, items, uid},
     state::State,
 };
 
 /// Longer than the longest backoff of the operator, and than the pace of a loop.
 const QUIET: Duration = Duration::from_secs(35);
-const PER_KEY_METRICS: [&str; 2] = ["dynwatch_remembered_objects", "workqueue_depth"];
+const PER_KEY_METRICS: [&str; 4] =
+    ["dynwatch_remembered_objects", "workqueue_depth", "dynwatch_claims", "dynwatch_claimed_watches"];
 
 pub(super) type Check = Result<(), String>;
 
@@ -42,6 +45,7 @@ impl State {
         if self.setup.is_stateful {
             self.check_task_runs(leader)?;
         }
+        self.check_no_leak(leader)?;
         if !self.is_served(APPS) {
             return Ok(());
         }
@@ -49,6 +53,10 @@ impl State {
             ensure(!is_deleting(app), || format!("{key} is not let go"))?;
             self.check_reconciled(leader, key, app)?;
             self.check_children(key, app)?;
+            if self.setup.has_claims {
+                self.check_was_woken(leader, key, app)?;
+                self.check_record(key, app)?;
+            }
             if self.setup.is_stateful {
                 self.check_comes_and_goes(key, app)?;
             }
@@ -126,7 +134,13 @@ impl State {
 
         let (status, given) = (&app["status"], self.history.ids.get(uid(app)));
         let has_id = status["id"].as_u64().is_some_and(|id| given.is_some_and(|given| given.contains(&id)));
-        let has_all = if self.is_served(PARTS) && self.is_served(SPARES) { "True" } else { "False" };
+        let needed =
+            [(PARTS, true), (SPARES, true), (INPUTS, self.setup.has_claims), (EXTRAS, names_extras(app))];
+        let has_all = if needed.iter().all(|(plural, needs)| !needs || self.is_served(plural)) {
+            "True"
+        } else {
+            "False"
+        };
         let says_so =
             |condition: &Value| condition["type"] == "DependenciesReady" && condition["status"] == has_all;
         let is_right =

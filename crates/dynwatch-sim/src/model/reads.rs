@@ -6,12 +6,18 @@ use serde_json::{Value, json};
 
 use super::{Answer, Catalog, Etcd, Key, Kind, Model, Request};
 
-/// Selectors have one term at most: `label=value`, and `metadata.name=name`.
+/// Selectors have one term at most: `label` or `label=value`, and `metadata.name=name`.
 fn selects(request: &Request, key: &Key, object: &Value) -> bool {
-    let label = request.parameter("labelSelector").split_once('=');
+    let has_label = match request.parameter("labelSelector") {
+        "" => true,
+        term => match term.split_once('=') {
+            Some((label, value)) => object["metadata"]["labels"][label] == value,
+            None => !object["metadata"]["labels"][term].is_null(),
+        },
+    };
     let name = request.parameter("fieldSelector").strip_prefix("metadata.name=");
     (request.namespace.is_empty() || request.namespace == key.namespace)
-        && label.is_none_or(|(label, value)| object["metadata"]["labels"][label] == value)
+        && has_label
         && name.is_none_or(|name| name == key.name)
 }
 

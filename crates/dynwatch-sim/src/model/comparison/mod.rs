@@ -58,7 +58,12 @@ async fn random_requests_get_the_same_answers_from_the_model_and_a_real_server()
             pair.both(ask).await.map_err(|error| error.context(format!("seed {seed}, request {step}")))?;
             if step % 20 == 0 {
                 let query = rng
-                    .choice(["limit=2", "labelSelector=team%3Da", "fieldSelector=metadata.name%3Db"])
+                    .choice([
+                        "limit=2",
+                        "labelSelector=team%3Da",
+                        "labelSelector=team",
+                        "fieldSelector=metadata.name%3Db",
+                    ])
                     .unwrap();
                 let media_type = rng.choice(["application/json", METADATA_LIST]).unwrap();
                 pair.list(Ask { media_type, ..Ask::get(format!("{}?{query}", pair.widgets("v2"))) }).await?;
