@@ -61,6 +61,12 @@ async fn each_kinds_words_for_an_immutable_field_are_told_from_other_refusals() 
             binding("system:discovery"),
             true,
         ),
+        (
+            "v1/Service",
+            service(Value::Null),
+            merged(service(Value::Null), json!({"spec": {"type": "immutable"}})),
+            false,
+        ),
         ("v1/ConfigMap", labelled("fine"), labelled("field is immutable"), false),
     ] {
         let rig = Rig::new().await?;

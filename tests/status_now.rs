@@ -92,7 +92,49 @@ async fn the_step_is_not_taken_on_an_outdated_status() -> Result<()> {
     Ok(())
 }
 
-/// Installs the kind Strict, whose conditions have no `observedGeneration`.
+#[tokio::test]
+async fn a_pass_that_goes_on_after_it_was_overtaken_undoes_nothing() -> Result<()> {
+    let rig = Rig::new().await?;
+    let _running = run(&rig.manager);
+    tokio::try_join!(reach(&rig.apps, State::Ready), reach(&rig.maps, State::Ready))?;
+    let _lag = rig.proxy.inject(Fault::stall(), watches_of("apps"));
+    rig.scene.cluster.patch_status(&rig.app, json!({"token": "theirs"})).await?;
+    let successes = Arc::new(Mutex::new(Vec::new()));
+    let notes = successes.clone();
+    rig.add(move |app, cx, _| {
+        let notes = notes.clone();
+        async move {
+            if app.data["status"]["token"].is_null() {
+                cx.set_status(json!({"token": "ours", "phase": "starting"}));
+                let tries = [cx.write_status().await.is_ok(), cx.write_status().await.is_ok()];
+                notes.lock().push(tries);
+                cx.set_status(json!({"token": "ours", "phase": "failed"}));
+            }
+            Ok(Action::done())
+        }
+    });
+    let app = rig.scene.until("App", "a", |app| app["status"]["phase"] == "failed").await?;
+    assert_eq!((&app["status"]["token"], successes.lock().clone()), (&json!("theirs"), vec![[false, false]]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_write_that_cannot_succeed_is_retried_with_backoff() -> Result<()> {
+    let rig = Rig::new().await?;
+    let journal = rig.add(async |_, cx, _| {
+        cx.set_condition(Condition::new("Ready", false, "Not one word", ""));
+        cx.write_status().await?;
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    journal.failed("a", "Not one word").await?;
+    polls(&rig.proxy, 3).await?;
+    // So many would take more than a minute.
+    assert!(journal.passes("a") < 12, "{}", journal.passes("a"));
+    Ok(())
+}
+
+/// Installs the kind Strict, whose conditions are required, and have no `observedGeneration`.
 async fn install_strict(rig: &Rig, list_type: &str) -> Result<()> {
     let fields = ["type", "status", "reason", "message", "lastTransitionTime"];
     let properties =
@@ -102,7 +144,8 @@ async fn install_strict(rig: &Rig, list_type: &str) -> Result<()> {
         "x-kubernetes-list-type": list_type, "x-kubernetes-list-map-keys": (list_type == "map").then_some(["type"]),
     });
     let mut crd = json!(rig.scene.crd("Strict"));
-    let status = json!({"type": "object", "properties": {"conditions": conditions}});
+    let status =
+        json!({"type": "object", "properties": {"conditions": conditions}, "required": ["conditions"]});
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] = json!({"status": status});
     Ok(rig.scene.cluster.install(&crd).await?)
 }

@@ -10,8 +10,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use buckets::Buckets;
 use dynwatch::{
-    Action, Condition, Context, Controller, Decodable, Error, Failure, Handle, Key, Manager, Readiness,
-    Reconciler, Watch,
+    Action, ApplyOutcome, Condition, Context, Controller, Decodable, Entry, Error, Failure, Handle, Key,
+    Manager, Readiness, Reconciler, Watch,
 };
 use k8s_openapi::{
     api::{
@@ -109,7 +109,7 @@ impl Reconciler<Database> for Databases {
         Ok(Action::done().prune())
     }
 
-    /// The garbage collector deletes the children. The volumes stay, as those of any StatefulSet do.
+    /// The garbage collector deletes the children. The volumes stay, as those of any StatefulSet do, and their password.
     async fn cleanup(&self, database: Arc<Database>, _: Context<Database>) -> Result<Action, Failure> {
         let id = match database.status.clone().unwrap_or_default() {
             DatabaseStatus { bucket_id: None, bucket_tag: Some(tag), .. } => self.buckets.find(&tag).await?,
@@ -143,11 +143,17 @@ impl Databases {
         status: &mut DatabaseStatus,
         cx: &Context<Database>,
     ) -> Result<(), Error> {
-        cx.apply(&self.secrets, children::password(database)).once().await?;
+        // With no owner, it lasts as long as the volumes that it unlocks.
+        let password = cx.apply(&self.secrets, children::password(database)).once().unowned().await?;
+        if status.initialized && password.outcome() == ApplyOutcome::Created {
+            let advice = "the Secret was deleted, so it has a new password that the database does not know";
+            cx.set_condition(Condition::new("PasswordLost", true, "SecretDeleted", advice));
+        }
         cx.apply(&self.config_maps, children::settings(database)).await?;
         cx.apply(&self.services, children::peers_service(database)).await?;
         cx.apply(&self.services, children::primary_service(database)).await?;
-        self.edit_members(database, cx).await?;
+        // A volume that cannot grow must not hold up the rest.
+        let edited = self.edit_members(database, cx).await;
         // Its volume templates are immutable. The new StatefulSet adopts the Pods, which keep running.
         let servers = cx
             .apply(&self.stateful_sets, children::stateful_set(database))
@@ -161,7 +167,7 @@ impl Databases {
             .flatten();
         if !status.initialized && servers.readiness() == Readiness::Ready {
             let job = cx.apply(&self.jobs, children::init_job(database)).once().await?;
-            status.initialized = job.readiness() == Readiness::Ready;
+            status.initialized = Readiness::by_condition(&*job.object()?, "Complete") == Readiness::Ready;
         } else if let Some(job) = job {
             cx.keep(&job);
         }
@@ -169,7 +175,7 @@ impl Databases {
         if self.monitors.installed()?.is_some() {
             cx.apply(&self.monitors, children::monitor(database)).await?;
         }
-        Ok(())
+        edited
     }
 
     /// The Pods and their claims are the StatefulSet's. We only label the first and grow the second.
@@ -222,20 +228,23 @@ impl Databases {
             .descendants(&operator.pods)
             .edits(&operator.pods)
             .edits(&operator.claims)
-            .watches(&operator.claims, |claim| {
-                claim.labels().get(children::INSTANCE).map(|name| Key::new(claim.namespace(), name))
-            });
+            .watches(&operator.claims, database_of)
+            .watches(&operator.secrets, database_of);
         manager.add(controller, operator).map(drop)
     }
 }
 
-/// Only a bound claim can grow, and someone may have made it larger by hand.
+fn database_of<K>(object: &Entry<K>) -> Option<Key> {
+    object.labels().get(children::INSTANCE).map(|name| Key::new(object.namespace(), name))
+}
+
+/// Only a bound claim can grow. One that someone has made larger, or given another unit, is left alone.
 fn can_grow_to(claim: &PersistentVolumeClaim, gib: i32) -> bool {
     let claim = json!(claim);
     let size = claim["spec"]["resources"]["requests"]["storage"].as_str().unwrap_or_default();
     let in_unit = |unit: &str, gib_each: i64| {
         Some(size.strip_suffix(unit)?.parse::<i64>().ok()?.saturating_mul(gib_each))
     };
-    let is_smaller = in_unit("Gi", 1).or(in_unit("Ti", 1024)).is_none_or(|size| size < gib.into());
+    let is_smaller = in_unit("Gi", 1).or(in_unit("Ti", 1024)).is_some_and(|size| size < gib.into());
     claim["status"]["phase"] == "Bound" && is_smaller
 }

@@ -134,13 +134,14 @@ async fn a_database_is_made_rolled_grown_and_deleted_with_upstream_crds() -> Res
     );
     assert_eq!(
         (cluster.wait_for(&secret, exists).await?["data"].take(), cluster.get(&job).await?),
-        (password, None)
+        (password.clone(), None)
     );
 
     cluster.delete(&shop).await?;
-    for gone in [shop, secret, core("Pod", "shop-0")] {
+    for gone in [shop, core("Pod", "shop-0")] {
         cluster.wait_for(&gone, Value::is_null).await?;
     }
+    assert_eq!(cluster.get(&secret).await?.unwrap()["data"], password);
     let state = fakes.buckets.lock();
     assert_eq!((state.made, state.buckets.len()), (1, 0));
     Ok(())

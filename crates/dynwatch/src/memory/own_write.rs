@@ -48,9 +48,8 @@ impl OwnWrites {
         newest_held > own
     }
 
-    /// Stops holding events back for a write that has failed or was cancelled. In both cases another pass follows, and
-    /// sees them.
-    pub fn abandon(&mut self) {
-        self.sent = None;
+    /// Stops holding events back for a write that has failed or was cancelled. True if it has held one back.
+    pub fn abandon(&mut self) -> bool {
+        self.sent.take().is_some_and(|sent| sent.newest_held > 0)
     }
 }

@@ -73,18 +73,21 @@ impl Unsent {
         self.draft.extend(later);
     }
 
+    /// Gives up what would undo a change that the base has, and that is in none of the `known` statuses.
+    pub fn yield_to_unseen(&mut self, known: &[Value]) {
+        let known = Vec::from_iter(known.iter().chain(&self.attempts));
+        if self.draft.yield_to_others(&known, &status_of(&self.base)) {
+            self.note_loss("someone else has changed the same fields");
+        }
+    }
+
     /// Moves on to a later state of the same object.
     pub fn rebase(&mut self, object: &Record) {
         if object.resource_version() == self.base.resource_version() {
             return;
         }
         let before = status_of(&std::mem::replace(&mut self.base, object.clone()));
-        if self
-            .draft
-            .yield_to_others(&Vec::from_iter(self.attempts.iter().chain([&before])), &status_of(object))
-        {
-            self.note_loss("someone else has changed the same fields");
-        }
+        self.yield_to_unseen(&[before]);
     }
 
     pub fn attempt(&mut self) {

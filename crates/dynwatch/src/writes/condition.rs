@@ -101,6 +101,7 @@ pub(super) fn check_type(type_: &str) -> Result<()> {
 /// ```
 /// #[derive(schemars::JsonSchema)]
 /// struct Status {
+///     #[serde(default)]
 ///     #[schemars(schema_with = "dynwatch::conditions_schema")]
 ///     conditions: Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition>,
 /// }

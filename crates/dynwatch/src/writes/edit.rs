@@ -161,7 +161,10 @@ impl<'a> Editor<'a> {
         let Some(ours) = managed::applied_by(&stored, &self.manager, "") else { return Ok(()) };
         let mut kept = managed::extract(&stored, ours);
         kept["metadata"] = json!({});
-        let Some(answer) = self.apply(place, object, addressed(handle, place, kept)?).await? else {
+        let mut body = addressed(handle, place, kept)?;
+        // These values are right for this state only.
+        body["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
+        let Some(answer) = self.apply(place, object, body).await? else {
             return Ok(());
         };
         let metadata = &place.json(&answer)?["metadata"];

@@ -9,6 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use serde_json::Value;
 
 use super::{Requests, Writer, named_kinds::NamedKinds};
 use crate::{
@@ -46,7 +47,10 @@ pub(super) struct Ledger {
     pub status_base: Option<Record>,
     /// A status write has found that someone else has changed what the pass has set.
     pub is_status_overtaken: bool,
-    /// A status write in the middle of the pass has held back someone else's event.
+    /// The status that the pass was given, and those that it has tried to write. It is empty unless one of these writes may
+    /// have moved on to a state that the pass has not seen.
+    pub known_statuses: Vec<Value>,
+    /// A status write has met someone else's change, and may have held back its event.
     pub has_held_event: bool,
     pub tally: Option<Box<Tally>>,
     pub kinds: NamedKinds,
@@ -182,16 +186,21 @@ impl Scope {
 
     /// Moves the status that has been set so far into the object's memory, where it outlasts the pass.
     pub(super) fn keep_status(&self) {
-        let (draft, base) = {
+        let (draft, base, known) = {
             let ledger = &mut *self.ledger.lock();
-            (std::mem::take(&mut ledger.status), ledger.status_base.clone())
+            (std::mem::take(&mut ledger.status), ledger.status_base.clone(), ledger.known_statuses.clone())
         };
         if let Some(subject) = self.subject.as_ref().filter(|_| !draft.is_empty()) {
             let new = || {
                 Unsent::new(base.unwrap_or_else(|| subject.given.clone()), self.writer.tasks.skips.clone())
                     .into()
             };
-            self.memory.lock().unsent.get_or_insert_with(new).extend(draft);
+            let mut memory = self.memory.lock();
+            let unsent = memory.unsent.get_or_insert_with(new);
+            unsent.extend(draft);
+            if !known.is_empty() {
+                unsent.yield_to_unseen(&known);
+            }
         }
     }
 

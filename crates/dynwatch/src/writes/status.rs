@@ -111,19 +111,20 @@ pub async fn latest(scope: &Scope) -> Result<Record> {
 }
 
 /// Ends the holding back of events, also when the write is cancelled.
-struct Sending<'a>(&'a SharedMemory);
+struct Sending<'a>(&'a Scope);
 
 impl Drop for Sending<'_> {
     fn drop(&mut self) {
-        self.0.lock().own_write.abandon();
+        let has_held_event = self.0.memory.lock().own_write.abandon();
+        self.0.ledger.lock().has_held_event |= has_held_event;
     }
 }
 
 /// Writes the status, if that would change it. True if someone else has changed the object meanwhile
 /// and the event may have been held back.
 pub async fn write(scope: &Scope) -> Result<bool> {
-    let changed_meanwhile = write_so_far(scope).await?;
-    Ok(std::mem::take(&mut scope.ledger.lock().has_held_event) || changed_meanwhile)
+    write_so_far(scope).await?;
+    Ok(std::mem::take(&mut scope.ledger.lock().has_held_event))
 }
 
 /// Writes in the middle of a pass. It succeeds only if the server has what the pass has set, and had before that what
@@ -135,32 +136,42 @@ pub async fn write_now(scope: &Scope) -> Result<()> {
     let unsent =
         scope.memory.lock().unsent.as_ref().map(|unsent| (unsent.draft.clone(), unsent.base.clone()));
     let before = latest(scope).await?;
-    // Also if it fails or is cancelled, since the reconciler may go on, and the pass then succeed.
-    let had_held_event = std::mem::replace(&mut scope.ledger.lock().has_held_event, true);
-    let changed_meanwhile = write_so_far(scope).await?;
-    scope.ledger.lock().has_held_event = had_held_event || changed_meanwhile;
+    // Noted before the write, since the reconciler may go on after that has failed or was cancelled.
+    if let Some((draft, base)) = &unsent {
+        let known = &mut scope.ledger.lock().known_statuses;
+        known.extend(known.is_empty().then(|| status_of(base)));
+        known.push(draft.alone());
+    }
+    write_so_far(scope).await?;
 
-    let Some((draft, base)) = unsent else { return Ok(()) };
     let place = Place::find(&subject.handle, before.key())?;
     let not_now = |why| Error::not_now(place.doing("write the status of"), why);
     if scope.memory.lock().unsent.is_some() {
         return Err(not_now("it keeps being changed"));
     }
-    let mut is_overtaken = scope.ledger.lock().is_status_overtaken;
-    // Nothing was sent, so only the cache says that the server has it.
-    if latest(scope).await?.resource_version() == before.resource_version() {
+    // If nothing was sent, only the cache says that the server has it.
+    if let Some((draft, base)) = unsent
+        && latest(scope).await?.resource_version() == before.resource_version()
+    {
         let stored = scope.requests().get_record(&place).await?.filter(|stored| stored.uid() == before.uid());
-        is_overtaken |=
+        scope.ledger.lock().is_status_overtaken |=
             stored.is_none_or(|stored| !draft.is_alike_in(&status_of(&base), &status_of(&stored)));
     }
-    if is_overtaken { Err(not_now("someone else has changed it since the pass began")) } else { Ok(()) }
+    let mut ledger = scope.ledger.lock();
+    if ledger.is_status_overtaken {
+        return Err(not_now("someone else has changed it since the pass began"));
+    }
+    if !ledger.is_outdated {
+        ledger.known_statuses.clear();
+    }
+    Ok(())
 }
 
-async fn write_so_far(scope: &Scope) -> Result<bool> {
+async fn write_so_far(scope: &Scope) -> Result<()> {
     scope.keep_status();
     let (malformed, is_due) =
         (scope.ledger.lock().malformed_status.take(), scope.memory.lock().unsent.is_some());
-    let written = if is_due { Box::pin(send_until_stored(scope)).await } else { Ok(false) };
+    let written = if is_due { Box::pin(send_until_stored(scope)).await } else { Ok(()) };
     malformed.map_or(written, Err)
 }
 
@@ -180,7 +191,7 @@ pub async fn write_last(scope: &Scope) -> Result<()> {
     }
 }
 
-async fn send_until_stored(scope: &Scope) -> Result<bool> {
+async fn send_until_stored(scope: &Scope) -> Result<()> {
     let subject = scope.subject()?;
     let mut object = subject.latest.lock().await;
     let (place, mut retries) = (Place::find(&subject.handle, object.key())?, 0..CONFLICT_RETRIES);
@@ -193,11 +204,10 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
         ));
     }
     // The status of an object that has gone is kept until the cache drops that. Until then passes must still see it.
-    let (_sending, gone) = (Sending(&scope.memory), || Error::conflict(place.doing("write the status of")));
-    let mut changed_meanwhile = false;
+    let (_sending, gone) = (Sending(scope), || Error::conflict(place.doing("write the status of")));
     loop {
-        match send(scope, &place, &mut object, &mut changed_meanwhile).await {
-            Ok(Sent::All) => return Ok(changed_meanwhile || retries.start > 0),
+        match send(scope, &place, &mut object).await {
+            Ok(Sent::All) => return Ok(()),
             Ok(Sent::Removals) => continue,
             Err(error) if error.is_object_gone() => return Err(gone()),
             Err(error) if error.has_code(409) && retries.next().is_some() => {}
@@ -212,7 +222,8 @@ async fn send_until_stored(scope: &Scope) -> Result<bool> {
         let Some(stored) = stored.filter(|stored| stored.uid() == object.uid()) else {
             return Err(gone());
         };
-        (*object, scope.ledger.lock().is_outdated) = (stored, true);
+        let ledger = &mut *scope.ledger.lock();
+        (*object, ledger.is_outdated, ledger.has_held_event) = (stored, true, true);
     }
 }
 
@@ -223,12 +234,7 @@ enum Sent {
 }
 
 /// One request at most, on condition that the object is still as it was.
-async fn send(
-    scope: &Scope,
-    place: &Place,
-    object: &mut Record,
-    changed_meanwhile: &mut bool,
-) -> Result<Sent> {
+async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent> {
     // The base is what is stored; `object` may be the form that the pass was shown.
     let (draft, stored, last, is_overtaken) = {
         let memory = &mut *scope.memory.lock();
@@ -276,7 +282,8 @@ async fn send(
     };
     let answer = scope.requests().patch_subresource(place, "status", &params, patch).await?;
     *object = place.wrote(&answer)?;
-    *changed_meanwhile |= scope.memory.lock().own_write.stored(object.version_number());
+    let has_held_event = scope.memory.lock().own_write.stored(object.version_number());
+    scope.ledger.lock().has_held_event |= has_held_event;
     scope.ledger.lock().status_base = Some(object.clone());
     let left = hash(&status_in(&answer));
     if let Sent::All = sent {
@@ -317,8 +324,8 @@ async fn name_fight(scope: &Scope, place: &Place) -> Result<Option<Fight>> {
 fn removals(draft: &Draft, stored: &Value) -> Option<(Value, Sent)> {
     let (removed, kept): (Vec<_>, Vec<_>) =
         conditions(stored).iter().partition(|condition| draft.removes(condition));
-    (!removed.is_empty())
-        .then(|| (json!({CONDITIONS: Some(kept).filter(|kept| !kept.is_empty())}), Sent::Removals))
+    // An empty list stays, since the schema may require one.
+    (!removed.is_empty()).then(|| (json!({CONDITIONS: kept}), Sent::Removals))
 }
 
 /// The stored status, and the one to send unless it is stored already.

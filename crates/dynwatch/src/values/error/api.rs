@@ -52,7 +52,10 @@ impl ApiError {
             // A value that the server quotes could say anything.
             let why = match cause.reason.as_str() {
                 "FieldValueForbidden" => &cause.message,
-                _ => around_value(&cause.message).map_or(cause.message.as_str(), |(_, why)| why),
+                "FieldValueInvalid" => {
+                    around_value(&cause.message).map_or(cause.message.as_str(), |(_, why)| why)
+                }
+                _ => "",
             };
             let why = why.to_lowercase();
             cause.field != "metadata.uid" && IMMUTABLE.iter().any(|words| why.contains(words))
