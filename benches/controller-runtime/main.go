@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
@@ -22,6 +23,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/config"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
@@ -31,10 +33,23 @@ import (
 
 var progress atomic.Int64
 
+// Each ConfigMap reads the Secret of its own name, from a typed cache.
+func readSecrets(mgr manager.Manager) error {
+	return builder.ControllerManagedBy(mgr).
+		For(&corev1.ConfigMap{}).
+		Watches(&corev1.Secret{}, &handler.EnqueueRequestForObject{}).
+		Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+			for _, object := range []client.Object{&corev1.ConfigMap{}, &corev1.Secret{}} {
+				if err := mgr.GetClient().Get(ctx, request.NamespacedName, object); err != nil {
+					return reconcile.Result{}, client.IgnoreNotFound(err)
+				}
+			}
+			progress.Add(2)
+			return reconcile.Result{}, nil
+		}))
+}
+
 func start(task, group string) error {
-	certificate := func() *unstructured.Unstructured {
-		return &unstructured.Unstructured{Object: map[string]any{"apiVersion": group + "/v1", "kind": "Certificate"}}
-	}
 	mgr, err := manager.New(config.GetConfigOrDie(), manager.Options{
 		Metrics: server.Options{BindAddress: "0"},
 		Cache:   cache.Options{DefaultTransform: cache.TransformStripManagedFields()},
@@ -42,6 +57,22 @@ func start(task, group string) error {
 	})
 	if err != nil {
 		return err
+	}
+	if task == "secrets" {
+		err = readSecrets(mgr)
+	} else {
+		err = reconcileCertificates(mgr, task, group)
+	}
+	if err != nil {
+		return err
+	}
+	go func() { log.Fatal(mgr.Start(context.Background())) }()
+	return nil
+}
+
+func reconcileCertificates(mgr manager.Manager, task, group string) error {
+	certificate := func() *unstructured.Unstructured {
+		return &unstructured.Unstructured{Object: map[string]any{"apiVersion": group + "/v1", "kind": "Certificate"}}
 	}
 	// With the default of two minutes, the manager exits while the kind is absent.
 	options := controller.Options{MaxConcurrentReconciles: 8, CacheSyncTimeout: time.Hour}
@@ -54,17 +85,12 @@ func start(task, group string) error {
 				return nil
 			}))
 	}
-	err = described.Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	return described.Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 		// The other runtimes hand the reconciler its object.
 		err := mgr.GetClient().Get(ctx, request.NamespacedName, certificate())
 		progress.Add(1)
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}))
-	if err != nil {
-		return err
-	}
-	go func() { log.Fatal(mgr.Start(context.Background())) }()
-	return nil
 }
 
 func main() {

@@ -20,6 +20,14 @@ pub const OWNERS: usize = 2000;
 /// The group of the cases with many objects.
 pub const GROUP: &str = "load.test";
 
+/// So many ConfigMaps each read the Secret of their own name.
+pub const READERS: usize = 100;
+pub const SECRETS_NAMESPACE: &str = "secrets";
+
+pub fn secret_name(number: usize) -> String {
+    format!("secret-{number}")
+}
+
 /// What kube's derive would make. `kube::core::Object` would burden kube's store with dynamic keys.
 #[derive(Clone, Debug, Deserialize)]
 #[expect(dead_code, reason = "decoding the fields is the work being measured")]
@@ -166,7 +174,8 @@ pub async fn create(cluster: &Cluster, objects: impl ExactSizeIterator<Item = Va
     let post = async |object: Value| {
         let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let path = format!(
-            "/apis/{}/namespaces/{}/{}",
+            "/{}/{}/namespaces/{}/{}",
+            if text("/apiVersion") == "v1" { "api" } else { "apis" },
             text("/apiVersion"),
             text("/metadata/namespace"),
             plural(text("/kind"))

@@ -1,6 +1,7 @@
 //! What is measured. Contenders take turns within each repeat, so that drift affects all alike.
 
 mod churn;
+mod claims;
 mod load;
 
 use std::path::PathBuf;
@@ -30,6 +31,8 @@ pub enum Case {
     Dispatch,
     /// CPU, memory and reads, with many objects.
     Cache,
+    /// Reads of a few Secrets among many, from inside a pass.
+    Claims,
     /// `cache`, and then ten times as many objects.
     Scale,
 }
@@ -88,6 +91,7 @@ pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
             Case::Events => bench.events().await?,
             Case::Dispatch => bench.dispatch().await?,
             Case::Cache => bench.cache().await?,
+            Case::Claims => bench.claims().await?,
             Case::Scale => bench.scale().await?,
         }
         eprintln!("{case:?} took {:.0?}", began.elapsed());

@@ -48,6 +48,8 @@ enum Task {
     Activate,
     /// One controller for each of a comma-separated list of kinds, counting objects.
     Follow,
+    /// Each ConfigMap reads its Secret. Progress is counted when a pass begins, and when it has read.
+    Secrets,
 }
 
 impl Task {
@@ -81,6 +83,7 @@ pub async fn serve(contender: &str, task: &str, subject: &str, live_heap: fn() -
         "owners" => Task::Owners,
         "activate" => Task::Activate,
         "follow" => Task::Follow,
+        "secrets" => Task::Secrets,
         _ => bail!("no task {task}"),
     };
     if task == Task::Follow {

@@ -1,5 +1,6 @@
 use anyhow::Result;
-use dynwatch::{Action, Controller, Decodable, Handle, Manager, State, Watch};
+use dynwatch::{Action, Controller, Decodable, Handle, Key, Manager, State, Watch};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::core::{DynamicObject, PartialObjectMeta};
 use serde_json::json;
 
@@ -35,6 +36,29 @@ fn offer_reads(certificates: Handle<Certificate>) {
     }));
 }
 
+/// Each pass reads so many `names`, of which the first is its own.
+fn read_secrets(manager: &Manager, is_declared: bool, names: usize) -> Result<()> {
+    let readers = manager.watch(Watch::<ConfigMap>::typed().namespaces([data::SECRETS_NAMESPACE]))?;
+    let declared = is_declared.then(|| manager.watch(Watch::<Secret>::typed())).transpose()?;
+    let controller = declared.iter().fold(Controller::new("readers", &readers), |controller, secrets| {
+        controller.references(secrets, |reader| [Key::of(reader)])
+    });
+    manager.add_fn(controller, declared, move |_, cx, declared| async move {
+        advance();
+        let own: usize = cx.key().name().trim_start_matches(|c: char| !c.is_ascii_digit()).parse()?;
+        for name in (own..).step_by(data::READERS).take(names).map(data::secret_name) {
+            match &declared {
+                Some(secrets) => secrets.get(data::SECRETS_NAMESPACE, &name)?,
+                None => cx.get(Watch::<Secret>::typed(), data::SECRETS_NAMESPACE, &name).await?.found(),
+            }
+            .ok_or("a Secret is missing")?;
+        }
+        advance();
+        Ok(Action::done())
+    })?;
+    Ok(())
+}
+
 pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -> Result<()> {
     let manager = Manager::builder(config, "bench").build()?;
     let certificates = || {
@@ -62,6 +86,7 @@ pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -
                 certificates.wait_for(State::Absent).await.map(|_| advance())
             });
         }
+        Task::Secrets => read_secrets(&manager, contender.ends_with("declared"), subject.parse()?)?,
         Task::Follow => {
             for kind in subject.split(',') {
                 add(&manager, Controller::new(kind, &manager.watch(Watch::dynamic(kind.parse()?))?), task)?;

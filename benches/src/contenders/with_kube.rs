@@ -4,7 +4,10 @@ use std::{convert::Infallible, fmt::Debug, hash::Hash, sync::Arc};
 
 use anyhow::Result;
 use futures::{Stream, StreamExt};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::{
+    api::core::v1::{ConfigMap, Secret},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::DynamicObject,
@@ -36,6 +39,8 @@ trait Watched:
 impl Watched for Certificate {}
 
 impl Watched for DynamicObject {}
+
+impl Watched for Secret {}
 
 fn cached<K: Watched>(
     client: Client,
@@ -119,9 +124,34 @@ fn start_with<K: Watched>(
     }
 }
 
+fn read_secrets(client: Client) {
+    let (secrets, changes) = cached::<Secret>(client.clone(), &(), true);
+    let readers = Controller::new(
+        Api::<ConfigMap>::namespaced(client, data::SECRETS_NAMESPACE),
+        watcher::Config::default(),
+    );
+    let its_reader =
+        |secret: Secret| Some(ObjectRef::new(&secret.name_any()).within(data::SECRETS_NAMESPACE));
+    let reconcile = move |reader: Arc<ConfigMap>, secrets: Arc<Store<Secret>>| async move {
+        secrets.wait_until_ready().await?;
+        advance();
+        secrets
+            .get(&ObjectRef::new(&reader.name_any()).within(data::SECRETS_NAMESPACE))
+            .inspect(|_| advance());
+        Ok::<_, reflector::store::WriterDropped>(Action::await_change())
+    };
+    let running = readers.watches_stream(changes, its_reader).run(
+        reconcile,
+        |_, _, _| Action::await_change(),
+        secrets.into(),
+    );
+    tokio::spawn(running.for_each(async |_| ()));
+}
+
 pub fn start(contender: &str, task: Task, group: &str, config: kube::Config) -> Result<()> {
     let client = Client::try_from(config)?;
     match contender {
+        _ if task == Task::Secrets => read_secrets(client),
         // `owns` watches metadata alone, and stores nothing.
         "kube metadata" => spawn(
             apps(client.clone(), group).owns(Api::<Certificate>::all(client), watcher::Config::default()),
