@@ -62,13 +62,13 @@ async fn play(shared: &Shared, mut steps: Steps, count: u64) -> u64 {
         }
     }
     shared.lock().heal();
-    if let Err(what) = wind_down(shared).await {
+    if let Err(what) = wind_down(shared, steps).await {
         shared.lock().trace.broken(what, None);
     }
     count
 }
 
-async fn wind_down(shared: &Shared) -> Result<(), String> {
+async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
     let settled = |state: &State| {
         let is_whole =
             state.processes().filter(|(_, process)| process.stop.is_some()).count() == state.setup.replicas;
@@ -83,6 +83,12 @@ async fn wind_down(shared: &Shared) -> Result<(), String> {
     wait_for(shared, settled, tidy)
         .await
         .map_err(|what| shared.lock().check_converged().err().unwrap_or(what))?;
+    // While all is quiet, no other pass can hide a wake-up that was lost.
+    let has_claims = shared.lock().setup.has_claims;
+    for is_unheard in [false, true].into_iter().filter(|_| has_claims) {
+        steps.change_some_inputs(is_unheard);
+        wait_for(shared, settled, tidy).await?;
+    }
     shared.lock().count_slipped_schemas();
 
     shared.lock().delete_all(|key, _| key.plural == APPS);

@@ -126,6 +126,17 @@ impl Steps {
         sleep(pause).await;
     }
 
+    /// With `is_unheard`, no watch gets the events.
+    pub fn change_some_inputs(&mut self, is_unheard: bool) {
+        let shared = self.shared.clone();
+        let state = &mut *shared.lock();
+        self.taken += 1;
+        (0..6).for_each(|_| self.change_input(state));
+        if is_unheard {
+            self.compact(state);
+        }
+    }
+
     fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
         choices[self.rng.usize(..N)]
     }
