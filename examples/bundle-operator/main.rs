@@ -11,8 +11,8 @@ use kube::{Config, CustomResourceExt};
 
 /// An operator that applies the manifests in each Bundle, whatever their kinds.
 ///
-/// Whoever can write a Bundle uses the operator's rights in that namespace. Give the operator no right that they may not
-/// have.
+/// Whoever can write a Bundle uses the operator's rights in that namespace. Give the operator no right that they may
+/// not have.
 #[derive(Parser)]
 #[command(name = NAME)]
 enum Command {

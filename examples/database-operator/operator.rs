@@ -109,7 +109,8 @@ impl Reconciler<Database> for Databases {
         Ok(Action::done().prune())
     }
 
-    /// The garbage collector deletes the children. The volumes stay, as those of any StatefulSet do, and their password.
+    /// The garbage collector deletes the children. The volumes stay, as those of any StatefulSet do, and their
+    /// password.
     async fn cleanup(&self, database: Arc<Database>, _: Context<Database>) -> Result<Action, Failure> {
         let id = match database.status.clone().unwrap_or_default() {
             DatabaseStatus { bucket_id: None, bucket_tag: Some(tag), .. } => self.buckets.find(&tag).await?,

@@ -121,7 +121,8 @@ pub fn crd(plural: &str, served: &[&str], default: Option<u64>) -> Value {
     })
 }
 
-/// An App's spec has a number `n` that each edit raises, and a bit in `wants` or `extras` for each child that it may have.
+/// An App's spec has a number `n` that each edit raises, and a bit in `wants` or `extras` for each child that it may
+/// have.
 pub fn children(app: &Value) -> Vec<Child> {
     let (name, n) = (text(&app["metadata"]["name"]), app["spec"]["n"].as_u64().unwrap_or_default());
     let (wants, extras) = (|bit| wants(app, bit), app["spec"]["extras"].as_u64().unwrap_or_default());

@@ -28,7 +28,8 @@ pub struct Child {
     entry: Entry<DynamicObject>,
     depth: usize,
     readiness: Readiness,
-    /// It does not hold the root back: it is left out, or has finished or is being deleted under a parent that is ready.
+    /// It does not hold the root back: it is left out, or has finished or is being deleted under a parent that is
+    /// ready.
     excused: bool,
     /// It lies below a CronJob, whose runs come and go.
     is_scheduled_run: bool,
@@ -59,7 +60,8 @@ impl fmt::Display for Child {
 }
 
 /// All that an object owns, directly or not, in the kinds that its controller declares with `owns` and
-/// `descendants`, and its children of kinds that passes have [named](crate::Context::owns). It comes from [`Context::children`](crate::Context::children), and prints as a tree.
+/// `descendants`, and its children of kinds that passes have [named](crate::Context::owns). It comes from
+/// [`Context::children`](crate::Context::children), and prints as a tree.
 ///
 /// ```
 /// # use dynwatch::{Context, Failure, Readiness, kube::core::DynamicObject};

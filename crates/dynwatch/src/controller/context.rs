@@ -82,9 +82,9 @@ impl<K> Context<K> {
     /// Nothing need be declared, and no other object of the kind is held. `watch` names the kind and the Rust type.
     /// `namespace` is ignored for a cluster-scoped kind.
     ///
-    /// That lasts until a pass succeeds without this read. The answer comes from a cache, so an own write shows only with
-    /// its event, unless a declared watch covers the read. A kind that is not installed, or not known to be, shows in
-    /// [`Self::dependencies_condition`].
+    /// That lasts until a pass succeeds without this read. The answer comes from a cache, so an own write shows only
+    /// with its event, unless a declared watch covers the read. A kind that is not installed, or not known to be, shows
+    /// in [`Self::dependencies_condition`].
     ///
     /// ```
     /// # use dynwatch::{Context, Failure, Presence, Watch, kube::core::DynamicObject};
@@ -101,11 +101,11 @@ impl<K> Context<K> {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Unavailable`] when it is not known, as for a forbidden kind; a pass waits up to 2 s for new watches first.
-    /// [`Error::Invalid`] for a malformed name, a watch with selectors, namespaces or indexes, a kind that the controller
-    /// [may not read](crate::Controller::may_read), and past 1,000 reads or 32 kinds in one pass, or 256 kinds in the
-    /// manager. [`Error::NotWatched`] without a namespace for a kind that has them, [`Error::Decode`], and the request's
-    /// errors.
+    /// [`Error::Unavailable`] when it is not known, as for a forbidden kind; a pass waits up to 2 s for new watches
+    /// first. [`Error::Invalid`] for a malformed name, a watch with selectors, namespaces or indexes, a kind that the
+    /// controller [may not read](crate::Controller::may_read), and past 1,000 reads or 32 kinds in one pass, or 256
+    /// kinds in the manager. [`Error::NotWatched`] without a namespace for a kind that has them, [`Error::Decode`], and
+    /// the request's errors.
     pub async fn get<C: Decodable>(
         &self,
         watch: Watch<C>,
@@ -115,8 +115,8 @@ impl<K> Context<K> {
         reads::get(&self.pass.scope, watch, namespace, name).await
     }
 
-    /// Like [`Self::get`], for all that `watch` selects, sorted by namespace and name. It gives `None` if the kind is not
-    /// installed. As always, a watch covers all namespaces unless it names some.
+    /// Like [`Self::get`], for all that `watch` selects, sorted by namespace and name. It gives `None` if the kind is
+    /// not installed. As always, a watch covers all namespaces unless it names some.
     ///
     /// ```
     /// # use dynwatch::{Context, Failure, Watch, kube::core::DynamicObject};
@@ -139,9 +139,9 @@ impl<K> Context<K> {
     /// They are repaired, judged, pruned and finalized like any others, also when no pass names the
     /// kind any more. Call it in each pass, before [`Self::children`].
     ///
-    /// The children get a label, and the watch holds only those that have it, in the namespaces where this object's kind is
-    /// watched. Their kinds are kept in an annotation on this object. If the call gives no watch, nothing of that kind is
-    /// pruned in this pass.
+    /// The children get a label, and the watch holds only those that have it, in the namespaces where this object's
+    /// kind is watched. Their kinds are kept in an annotation on this object. If the call gives no watch, nothing of
+    /// that kind is pruned in this pass.
     ///
     /// ```
     /// # use dynwatch::{Action, Context, Failure, Partial, Watch, kube::core::DynamicObject};
@@ -161,7 +161,8 @@ impl<K> Context<K> {
     }
 
     /// Server-side applies a child, forcing its fields. The controller must [own](crate::Controller::owns)
-    /// the watch, or [this pass](Self::owns). The namespace defaults to the object's, and `apiVersion` and `kind` to the watch's.
+    /// the watch, or [this pass](Self::owns). The namespace defaults to the object's, and `apiVersion` and `kind` to
+    /// the watch's.
     ///
     /// The child gets a controller reference. Where that is not legal (another namespace, or a
     /// cluster-scoped child of a namespaced owner) it gets annotations instead, and the owner gets a
@@ -210,8 +211,8 @@ impl<K> Context<K> {
     /// [`edits`](crate::Controller::edits). The object is never created, marked or pruned by this.
     ///
     /// Give all your fields in one call: those that an earlier one has set and this one leaves out are removed. Each
-    /// object being reconciled has fields of its own. They stay until it [withdraws](Self::withdraw) them, also after it
-    /// is deleted. As with [`Self::apply`], no needless request is sent, and the next read sees the write.
+    /// object being reconciled has fields of its own. They stay until it [withdraws](Self::withdraw) them, also after
+    /// it is deleted. As with [`Self::apply`], no needless request is sent, and the next read sees the write.
     ///
     /// ```
     /// # use dynwatch::{Context, Failure, Handle, kube::core::DynamicObject};
@@ -236,8 +237,8 @@ impl<K> Context<K> {
         Ok(Applied::new(&self.pass.scope, watch.erased.clone(), stored))
     }
 
-    /// Removes the fields that this object has set by [`Self::edit`]. It also works in `cleanup` and `deleted`, and is no
-    /// error if there are none.
+    /// Removes the fields that this object has set by [`Self::edit`]. It also works in `cleanup` and `deleted`, and is
+    /// no error if there are none.
     ///
     /// An earlier value does not come back: a field goes, or gets its default, unless someone else sets it too. If the
     /// server refuses that, as for a claim's size, only your metadata goes, which is logged.
@@ -248,12 +249,12 @@ impl<K> Context<K> {
         self.editor().withdraw(&watch.erased, &entry.record).await
     }
 
-    /// Sets the replicas of an object through its `scale` subresource, unless they are that already. The controller must
-    /// declare the watch with [`scales`](crate::Controller::scales). To let go, stop calling it: the number stays.
+    /// Sets the replicas of an object through its `scale` subresource, unless they are that already. The controller
+    /// must declare the watch with [`scales`](crate::Controller::scales). To let go, stop calling it: the number stays.
     ///
     /// # Errors
-    /// [`Error::Api`] with code 409 if the object has gone, [`Error::Invalid`] for a watch that is not declared or a kind
-    /// without a scale, and the request's errors.
+    /// [`Error::Api`] with code 409 if the object has gone, [`Error::Invalid`] for a watch that is not declared or a
+    /// kind without a scale, and the request's errors.
     pub async fn scale<C>(&self, watch: &Handle<C>, entry: &Entry<C>, replicas: i32) -> Result<()> {
         self.editor().scale(&watch.erased, &entry.record, replicas).await
     }
@@ -367,8 +368,8 @@ impl<K> Context<K> {
         status::remove_condition(&self.pass.scope, type_);
     }
 
-    /// Writes the status that has been set so far, before a step that must not be repeated. Once it succeeds, the server
-    /// has that status, and nobody had changed the same fields since the pass was given its object.
+    /// Writes the status that has been set so far, before a step that must not be repeated. Once it succeeds, the
+    /// server has that status, and nobody had changed the same fields since the pass was given its object.
     ///
     /// After a failure the status is kept and shown to the next pass, like any other. So store what lets that pass find
     /// out whether the step was taken, such as a request token, and call this again before the step.

@@ -32,9 +32,9 @@ impl Action {
     /// Also deletes the children that this controller applied earlier and this pass neither applied nor
     /// [kept](crate::Context::keep).
     ///
-    /// Nothing is pruned if an apply failed in this pass, or a kind that it uses came, went or changed version during it. A
-    /// copy of a child is never pruned. A kind whose watch is not `Ready` is pruned
-    /// once it is. An object that leaves its watch's selector gets no pass, and so keeps its children.
+    /// Nothing is pruned if an apply failed in this pass, or a kind that it uses came, went or changed version during
+    /// it. A copy of a child is never pruned. A kind whose watch is not `Ready` is pruned once it is. An object that
+    /// leaves its watch's selector gets no pass, and so keeps its children.
     pub fn prune(self) -> Self {
         Self { prune: true, ..self }
     }

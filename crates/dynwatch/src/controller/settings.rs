@@ -156,30 +156,32 @@ macro_rules! shared_setters {
             self.declare(Role::Edited, watch)
         }
 
-        /// Like [`Self::edits`], for [`Context::scale`](crate::Context::scale). It needs no right to change anything else.
+        /// Like [`Self::edits`], for [`Context::scale`](crate::Context::scale). It needs no right to change anything
+        /// else.
         pub fn scales<C>(self, watch: &impl Source<C>) -> Self {
             self.declare(Role::Scaled, watch)
         }
 
-        /// Says that passes may [get](crate::Context::get) and [list](crate::Context::list) this kind, in the watch's versions
-        /// and namespaces. The field selector `metadata.name=` limits that to one name. Nothing is watched yet.
+        /// Says that passes may [get](crate::Context::get) and [list](crate::Context::list) this kind, in the watch's
+        /// versions and namespaces. The field selector `metadata.name=` limits that to one name. Nothing is watched
+        /// yet.
         ///
-        /// [`Manager::rbac`](crate::Manager::rbac) then asks for the rights. By default passes may read any kind. After one
-        /// call of this or of [`Self::may_own`], they can read only such kinds, and what declared watches hold.
+        /// [`Manager::rbac`](crate::Manager::rbac) then asks for the rights. By default passes may read any kind. After
+        /// one call of this or of [`Self::may_own`], they can read only such kinds, and what declared watches hold.
         pub fn may_read<C>(mut self, watch: crate::Watch<C>) -> Self {
             self.settings.permits.kinds.push(crate::claims::Permit::new(watch.into_description(), false));
             self
         }
 
-        /// Like [`Self::may_read`], and passes may also [own](crate::Context::owns) the kind. Its children are then watched
-        /// in the watch's namespaces.
+        /// Like [`Self::may_read`], and passes may also [own](crate::Context::owns) the kind. Its children are then
+        /// watched in the watch's namespaces.
         pub fn may_own<C>(mut self, watch: crate::Watch<C>) -> Self {
             self.settings.permits.kinds.push(crate::claims::Permit::new(watch.into_description(), true));
             self
         }
 
-        /// Lets passes [own](crate::Context::owns) any kind, in the namespaces where the owner's kind is watched. If users name
-        /// the kinds, they can use all the operator's rights there. No derived role covers such children.
+        /// Lets passes [own](crate::Context::owns) any kind, in the namespaces where the owner's kind is watched. If
+        /// users name the kinds, they can use all the operator's rights there. No derived role covers such children.
         pub fn may_own_any(mut self) -> Self {
             self.settings.permits.owns_any_kind = true;
             self
@@ -204,7 +206,8 @@ macro_rules! shared_setters {
             self
         }
 
-        /// The field manager of the controller's writes, other than edits. The default is `<manager name>/<controller name>`.
+        /// The field manager of the controller's writes, other than edits. The default is `<manager name>/<controller
+        /// name>`.
         pub fn field_manager(mut self, name: &str) -> Self {
             self.settings.field_manager = Some(name.trim().into());
             self

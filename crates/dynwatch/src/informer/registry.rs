@@ -27,8 +27,8 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    /// Those that discovery is to ask for even if the group does not list them. Each costs a request whenever the group is
-    /// read, so none comes from users' objects.
+    /// Those that discovery is to ask for even if the group does not list them. Each costs a request whenever the group
+    /// is read, so none comes from users' objects.
     pub(super) fn wanted_versions(&self) -> &[String] {
         if self.is_claimed { &[] } else { self.kind.versions() }
     }

@@ -104,8 +104,8 @@ impl Manager {
         Ok(())
     }
 
-    /// Adds a check to [`Self::check_ready`] and `/readyz`, on the leader and on standbys. While it fails or panics, the
-    /// manager is not ready, and shows `name` with the error. Reconciles go on.
+    /// Adds a check to [`Self::check_ready`] and `/readyz`, on the leader and on standbys. While it fails or panics,
+    /// the manager is not ready, and shows `name` with the error. Reconciles go on.
     ///
     /// It is called at each probe, so it should only read a flag. It must not call [`Self::check_ready`].
     ///
@@ -123,9 +123,9 @@ impl Manager {
 
     /// Runs a task while this replica leads, or all the time without an election.
     ///
-    /// `start` is called each time it begins to lead. The future is dropped when the Lease is lost, and at shutdown after
-    /// the last reconcile and before the Lease is released. After a failure or a panic it is started again, with a
-    /// backoff from 100 ms to a minute, unless the failure is [`Terminal`](crate::Terminal).
+    /// `start` is called each time it begins to lead. The future is dropped when the Lease is lost, and at shutdown
+    /// after the last reconcile and before the Lease is released. After a failure or a panic it is started again, with
+    /// a backoff from 100 ms to a minute, unless the failure is [`Terminal`](crate::Terminal).
     ///
     /// # Errors
     /// [`Error::Invalid`] unless `name` has 1 to 63 printable characters; [`Error::Stopped`].

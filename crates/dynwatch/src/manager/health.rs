@@ -30,8 +30,8 @@ impl Manager {
     /// # Errors
     /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is
     /// forbidden, the Lease is forbidden or its namespace is missing, a primary or required kind is `Stale` or
-    /// `Failing`, or a [check of yours](Self::add_ready_check) fails. An absent kind, a failing optional one, a watch that only
-    /// passes have asked for, and being a standby are no reasons.
+    /// `Failing`, or a [check of yours](Self::add_ready_check) fails. An absent kind, a failing optional one, a watch
+    /// that only passes have asked for, and being a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
         self.core().check_ready()
     }

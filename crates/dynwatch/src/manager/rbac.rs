@@ -248,7 +248,8 @@ impl Manager {
     ///
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
     /// outside their owner's namespace. A kind that passes name gets rights only from
-    /// [`may_read`](crate::Controller::may_read) or [`may_own`](crate::Controller::may_own). What you do with [`Self::client`] needs a [rule](Rbac::rule) of your own.
+    /// [`may_read`](crate::Controller::may_read) or [`may_own`](crate::Controller::may_own). What you do with
+    /// [`Self::client`] needs a [rule](Rbac::rule) of your own.
     ///
     /// ```
     /// # use dynwatch::{Manager, Rbac, Watch};

@@ -8,7 +8,8 @@ const MAX_AWAITED: usize = 16;
 pub(crate) struct OwnWrites {
     /// The writes that were stored, and whose events are still to come.
     awaited: Vec<u64>,
-    /// A write's event can arrive before its answer, so newer events are held back until the answer tells which is ours.
+    /// A write's event can arrive before its answer, so newer events are held back until the answer tells which is
+    /// ours.
     sent: Option<Sent>,
 }
 

@@ -119,8 +119,8 @@ fn holds(set: &Value, path: &[&str]) -> bool {
         })
 }
 
-/// Whether another manager holds a field by itself, not as part of an atomic list or map, and `manager` has applied none
-/// of it. It then stays if `manager` leaves it out.
+/// Whether another manager holds a field by itself, not as part of an atomic list or map, and `manager` has applied
+/// none of it. It then stays if `manager` leaves it out.
 pub(crate) fn is_only_anothers(object: &Value, field: &FieldPath, manager: &str) -> bool {
     let reaches = |entry: &Value| {
         let top = (object, &entry["fieldsV1"]);

@@ -121,8 +121,8 @@ impl World {
         Ok(members.clone()?.into_iter().map(Handle::new).collect())
     }
 
-    /// As [`Context::get`], on behalf of the whole world. It is not part of the snapshot. A change causes a pass in which
-    /// every step runs, until a pass succeeds without this read.
+    /// As [`Context::get`], on behalf of the whole world. It is not part of the snapshot. A change causes a pass in
+    /// which every step runs, until a pass succeeds without this read.
     ///
     /// # Errors
     /// As [`Context::get`], but a world can make 100,000 reads of as many kinds as the manager allows.
@@ -186,9 +186,9 @@ impl World {
     /// object's status is written once, when the pass ends. The context reads the live caches, not the
     /// snapshot. It creates no child for an object that is being deleted, so skip those.
     ///
-    /// When something changes that it has [read](Context::get), or a child of a kind that it has [named](Context::owns), the
-    /// object is among the changes of a pass in which every step runs. That lasts until a pass succeeds without the read,
-    /// though it had the object among its changes or asked for its context.
+    /// When something changes that it has [read](Context::get), or a child of a kind that it has
+    /// [named](Context::owns), the object is among the changes of a pass in which every step runs. That lasts until a
+    /// pass succeeds without the read, though it had the object among its changes or asked for its context.
     ///
     /// # Errors
     /// [`Error::Invalid`] if the entry is not from this snapshot.

@@ -19,7 +19,8 @@ pub enum ApplyOutcome {
     Unchanged,
 }
 
-/// The result of an [`Apply`](crate::Apply) or an [edit](crate::Context::edit). It dereferences to the [`Entry`] of the stored object.
+/// The result of an [`Apply`](crate::Apply) or an [edit](crate::Context::edit). It dereferences to the [`Entry`] of the
+/// stored object.
 pub struct Applied<K> {
     entry: Entry<K>,
     outcome: ApplyOutcome,

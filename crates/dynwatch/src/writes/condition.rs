@@ -46,7 +46,8 @@ impl Condition {
         }
     }
 
-    /// Leaves out `observedGeneration`, for a CRD whose conditions have no such field. The server would refuse it there.
+    /// Leaves out `observedGeneration`, for a CRD whose conditions have no such field. The server would refuse it
+    /// there.
     #[must_use]
     pub fn without_generation(self) -> Self {
         Self { has_generation: false, ..self }

@@ -5,8 +5,8 @@
 //! scope. They all send through `request`, which checks the `Gate` and shows each answer in the cache.
 //!
 //! `series` tells which applies and edits are needless, `loops` paces and names fights, and `lookout` waits for an
-//! object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of kinds that
-//! no declaration has.
+//! object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of kinds
+//! that no declaration has.
 
 mod adopt;
 pub(crate) mod annotated;

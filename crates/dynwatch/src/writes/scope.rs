@@ -47,8 +47,8 @@ pub(super) struct Ledger {
     pub status_base: Option<Record>,
     /// A status write has found that someone else has changed what the pass has set.
     pub is_status_overtaken: bool,
-    /// The status that the pass was given, and those that it has tried to write. It is empty unless one of these writes may
-    /// have moved on to a state that the pass has not seen.
+    /// The status that the pass was given, and those that it has tried to write. It is empty unless one of these writes
+    /// may have moved on to a state that the pass has not seen.
     pub known_statuses: Vec<Value>,
     /// A status write has met someone else's change, and may have held back its event.
     pub has_held_event: bool,

@@ -110,8 +110,8 @@ impl<K> Apply<K> {
     /// and the body is ignored, also if the cache lacks it or it has left the watch's selectors.
     ///
     /// It is spared from pruning like any applied child, and made again if it is deleted. The only later write is to
-    /// give it its owner, after a restore or with [`Self::adopt`]. A controller hears at once of the deletion of up to 16
-    /// that have left the selectors; the others are made again at their owners' next passes.
+    /// give it its owner, after a restore or with [`Self::adopt`]. A controller hears at once of the deletion of up to
+    /// 16 that have left the selectors; the others are made again at their owners' next passes.
     pub fn once(mut self) -> Self {
         self.options.once = true;
         self
@@ -144,8 +144,8 @@ impl<K> Apply<K> {
     ///
     /// Nothing is deleted unless a dry run shows that the body can be created. While the old object is going, the apply
     /// gives a conflict, which is no failure of the pass, and the owner runs again when it has gone. It cannot be
-    /// combined with [`Self::once`], [`Self::initial`] or [`Self::shared`]. With [`Self::adopt`], it also deletes an object
-    /// that someone else has made.
+    /// combined with [`Self::once`], [`Self::initial`] or [`Self::shared`]. With [`Self::adopt`], it also deletes an
+    /// object that someone else has made.
     pub fn replace(mut self, propagation: PropagationPolicy) -> Self {
         self.options.replace = Some(propagation);
         self
