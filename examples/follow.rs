@@ -21,6 +21,9 @@ struct Args {
     /// Adds each object to its line.
     #[arg(long)]
     objects: bool,
+    /// Keeps the cached objects compressed.
+    #[arg(long)]
+    compress: bool,
     /// group/version/Kind, v1/Kind, Kind.group, plural.group, or *.group for all of a group.
     #[arg(required = true, value_name = "KIND")]
     kinds: Vec<String>,
@@ -109,10 +112,10 @@ async fn follow(args: Args) -> anyhow::Result<()> {
     let poll = Duration::try_from_secs_f64(args.poll).context("invalid --poll")?;
     let manager = Manager::builder(kube::Config::infer().await?, "follow").poll_interval(poll).build()?;
     for (number, text) in args.kinds.iter().enumerate() {
-        let namespaces = args.namespace.clone();
-        let describe = move |kind| match namespaces.is_empty() {
-            true => Watch::dynamic(kind),
-            false => Watch::dynamic(kind).namespaces(&namespaces),
+        let (namespaces, compress) = (args.namespace.clone(), args.compress);
+        let describe = move |kind| {
+            let watch = if compress { Watch::dynamic(kind).compress() } else { Watch::dynamic(kind) };
+            if namespaces.is_empty() { watch } else { watch.namespaces(&namespaces) }
         };
         let (name, is_wildcard) = (format!("follow-{number}"), text.trim().starts_with('*'));
         let (controller, states) = if is_wildcard {

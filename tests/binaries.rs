@@ -26,7 +26,7 @@ async fn follow_prints_each_state_and_reconcile_for_kinds_and_wildcards() -> Res
     follow.prints(json!({"watch": wildcard, "kind": "Zone", "reconciled": "z", "exists": true})).await?;
     assert!(follow.out().contains(&format!(r#"{{"watch":"{kind}","state":"Ready","version":"v1"}}"#)));
 
-    let with_objects = Process::start(FOLLOW, Some(&kubeconfig), &["--objects", &kind])?;
+    let with_objects = Process::start(FOLLOW, Some(&kubeconfig), &["--objects", "--compress", &kind])?;
     until("an object", || {
         with_objects.out().iter().any(|line| line.contains(r#""exists":true,"object":{"apiVersion""#))
     })

@@ -43,7 +43,7 @@ impl Rig {
 
     async fn with(scene: Scene, config: Config) -> Result<Self> {
         scene.install("App").await?;
-        let proxy = Proxy::start(config).await?;
+        let proxy = Proxy::start_http2(config).await?;
         let manager = manager(proxy.config());
         let apps = manager.watch(scene.describe("App").plural("apps").namespaces([&scene.ns]))?;
         Ok(Self { scene, manager, proxy, apps, told: Arc::default() })

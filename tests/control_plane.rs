@@ -172,7 +172,7 @@ async fn a_restart_causes_no_pass_no_write_and_few_log_lines() -> Result<()> {
         let apps =
             Vec::from_iter((0..50).map(|number| crd(GROUP, "App").object(namespace, &format!("a{number}"))));
         futures::future::try_join_all(apps.iter().map(|app| cluster.apply(app))).await?;
-        let proxy = Proxy::start(config).await?;
+        let proxy = Proxy::start_http2(config).await?;
         let manager = manager(proxy.config());
         let gateways = manager.watch(describe("Gateway", namespace))?;
         let journal = mirror_gateways(&manager, namespace, &gateways)?;
@@ -252,7 +252,7 @@ async fn after_a_restore_the_caches_equal_the_server() -> Result<()> {
     let (mut rigs, mut outages) = (Vec::new(), Vec::new());
     for (_, config) in configs {
         for fault in [Fault::status(503, "no backend"), Fault::stall()] {
-            let proxy = Proxy::start(config.clone()).await?;
+            let proxy = Proxy::start_http2(config.clone()).await?;
             let manager = manager(proxy.config());
             let maps = manager.watch(Watch::dynamic("v1/ConfigMap".parse()?).namespaces(["default"]))?;
             let (watches, running) = ([maps, manager.watch(describe("Widget", "default"))?], run(&manager));

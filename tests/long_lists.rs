@@ -49,7 +49,7 @@ async fn a_throttled_list_goes_on_from_its_page_also_in_a_version_switch() -> Re
     let mut rigs = Vec::new();
     for config in scene.with_and_without_crd_rights().await? {
         for fault in [Fault::throttle(1), Fault::body(503, busy.to_string())] {
-            let proxy = Proxy::start(config.clone()).await?;
+            let proxy = Proxy::start_http2(config.clone()).await?;
             let (throttle, manager) = (proxy.inject(fault, every_third_page()), manager(proxy.config()));
             rigs.push((manager.watch(v2_or_v1(&scene))?, proxy, throttle, run(&manager)));
         }
@@ -77,7 +77,7 @@ async fn events_go_on_while_a_better_version_hangs_and_the_swap_undoes_none() ->
         let scene = Scene::new().await?;
         let crd = scene.install("Widget").await?;
         tokio::try_join!(scene.create("Widget", "stays"), scene.create("Widget", "goes"))?;
-        let proxy = Proxy::start(scene.with_and_without_crd_rights().await?[way].clone()).await?;
+        let proxy = Proxy::start_http2(scene.with_and_without_crd_rights().await?[way].clone()).await?;
         let manager = manager(proxy.config());
         let widgets = manager.watch(v2_or_v1(&scene))?;
         let (journal, _running) =

@@ -93,7 +93,7 @@ async fn deleting_a_namespace_with_our_role_binding_forbids_only_that_one() -> R
     for namespace in [&scene.ns, &doomed] {
         user.grant(Some(namespace), &format!("widgets.{}", scene.group), READ).await?;
     }
-    let proxy = Proxy::start(user.config()).await?;
+    let proxy = Proxy::start_http2(user.config()).await?;
     let manager = manager(proxy.config());
     let widgets = manager.watch(scene.describe("Widget").namespaces([&scene.ns, &doomed]))?;
     let journal = Journal::of(&manager, Controller::new("widgets", &widgets));

@@ -46,7 +46,7 @@ async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
     let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
     let mut first = replica(cluster, operator.clone(), &ns, &[]).await?;
     first.logs("leading").await?;
-    let proxy = Proxy::start(operator.clone()).await?;
+    let proxy = Proxy::start_http2(operator.clone()).await?;
     let mut second = replica(cluster, proxy.config(), &ns, &[]).await?;
     served(cluster, app(&ns, "a")).await?;
     assert_eq!((passes(&second).await, gauge(&second, "leader_election_master_status").await), (0.0, 0.0));
@@ -83,7 +83,7 @@ async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_process_that_is_cut_off_stands_by_before_the_other_writes() -> Result<()> {
     let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
-    let proxies = [Proxy::start(operator.clone()).await?, Proxy::start(operator.clone()).await?];
+    let proxies = [Proxy::start_http2(operator.clone()).await?, Proxy::start(operator.clone()).await?];
     let first = replica(cluster, proxies[0].config(), &ns, &[]).await?;
     first.logs("leading").await?;
     let mut second = replica(cluster, proxies[1].config(), &ns, &[]).await?;
@@ -133,7 +133,7 @@ async fn a_leader_that_cannot_renew_cancels_its_reconciles_before_another_starts
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
     scene.create("Widget", "a").await?;
-    let (proxy, log) = (Proxy::start(scene.config()).await?, Arc::new(Mutex::new(Vec::new())));
+    let (proxy, log) = (Proxy::start_http2(scene.config()).await?, Arc::new(Mutex::new(Vec::new())));
     let start = |name: &'static str, config| {
         let timing = LeaderElection::new().namespace(&scene.ns).timing(
             Duration::from_secs(6),
@@ -230,7 +230,7 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
 #[tokio::test]
 async fn shards_reconcile_only_their_own_and_a_move_loses_nothing() -> Result<()> {
     let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
-    let proxies = [Proxy::start(operator.clone()).await?, Proxy::start(operator.clone()).await?];
+    let proxies = [Proxy::start_http2(operator.clone()).await?, Proxy::start(operator.clone()).await?];
     let _east = replica(cluster, proxies[0].config(), &ns, &["--shard", "east"]).await?;
     let west = replica(cluster, proxies[1].config(), &ns, &["--shard", "west"]).await?;
     let in_shard = |name, shard| {

@@ -40,7 +40,7 @@ async fn three_hundred_web_apps_cost_a_request_per_child_and_then_nothing() -> R
         .buffer_unordered(8)
         .try_collect::<Vec<_>>()
         .await?;
-    let proxy = Proxy::start(operator).await?;
+    let proxy = Proxy::start_http2(operator).await?;
     let start = |identity: &str| {
         let manager =
             builder(proxy.config()).leader_election(LeaderElection::new().identity(identity)).build()?;

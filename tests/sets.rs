@@ -56,7 +56,7 @@ async fn a_category_and_a_crd_label_gain_and_lose_members_without_deletions() ->
 #[tokio::test(flavor = "multi_thread")]
 async fn two_hundred_kinds_of_one_wildcard_come_and_go_and_leak_nothing() -> Result<()> {
     let (cluster, operator) = cluster_with_operator().await?;
-    let proxy = Proxy::start(operator.clone()).await?;
+    let proxy = Proxy::start_http2(operator.clone()).await?;
     // On a runtime of its own, so that its tasks can be counted.
     let runtime = Isolated::new();
     let manager = runtime.enter(|| manager(proxy.config()));
@@ -127,7 +127,7 @@ async fn a_set_whose_members_are_not_known_is_never_taken_for_empty() -> Result<
     let (scene, parts) = (Scene::new().await?, Scene::new().await?);
     tokio::try_join!(scene.install("App"), parts.install("Part"))?;
     scene.create("App", "a").await?;
-    let proxy = Proxy::start(scene.config()).await?;
+    let proxy = Proxy::start_http2(scene.config()).await?;
     let manager = builder(proxy.config()).start_timeout(POLL).build()?;
     let set = manager.watch_set(KindSelector::group(&parts.group)?, Watch::dynamic)?;
     add(&manager, Controller::new("apps", &scene.watch(&manager, "App")).owns(&set), async |_, cx| {

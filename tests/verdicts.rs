@@ -20,7 +20,7 @@ async fn follow(
     config: Config,
     delay: Duration,
 ) -> Result<(Proxy, Manager, Dynamic, Running)> {
-    let proxy = Proxy::start(config).await?;
+    let proxy = Proxy::start_http2(config).await?;
     let manager = builder(proxy.config()).verdict_delay(delay).build()?;
     let (widgets, running) = (scene.watch(&manager, "Widget"), run(&manager));
     reach(&widgets, State::Ready).await?;
@@ -35,7 +35,7 @@ async fn a_gateway_without_a_backend_makes_nothing_absent() -> Result<()> {
     scene.cluster.install(&crd(&other_group, "Gadget")).await?;
     let [with, without] = scene.with_and_without_crd_rights().await?;
     let outage = async |config, watch_crds, passes_readyz: bool| {
-        let proxy = Proxy::start(config).await?;
+        let proxy = Proxy::start_http2(config).await?;
         let manager = builder(proxy.config()).watch_crds(watch_crds).verdict_delay(Duration::ZERO).build()?;
         let maps = manager.watch(Watch::dynamic("v1/ConfigMap".parse()?).namespaces([&scene.ns]))?;
         let (journal, widgets) =
@@ -178,7 +178,7 @@ async fn a_starting_servers_503_for_a_version_leaves_an_absent_kind_absent() -> 
 async fn a_crd_also_speaks_for_a_kind_that_was_never_found() -> Result<()> {
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
-    let (proxy, group) = (Proxy::start(scene.config()).await?, format!("/apis/{}", scene.group));
+    let (proxy, group) = (Proxy::start_http2(scene.config()).await?, format!("/apis/{}", scene.group));
     let _lie = proxy.inject(not_found(), move |request| request.path().starts_with(&group));
     let manager = builder(proxy.config()).verdict_delay(Duration::ZERO).build()?;
     let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
@@ -191,7 +191,7 @@ async fn a_crd_also_speaks_for_a_kind_that_was_never_found() -> Result<()> {
 async fn a_crd_that_shows_only_during_an_inquiry_is_read_before_any_verdict() -> Result<()> {
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
-    let (proxy, group) = (Proxy::start(scene.config()).await?, format!("/apis/{}", scene.group));
+    let (proxy, group) = (Proxy::start_http2(scene.config()).await?, format!("/apis/{}", scene.group));
     let _lie = proxy.inject(not_found(), move |request| request.path().starts_with(&group));
     let ends_inquiry = |request: &Request| request.path() == "/version";
     let (crds, inquiry) = (
@@ -212,7 +212,7 @@ async fn a_crd_that_shows_only_during_an_inquiry_is_read_before_any_verdict() ->
 async fn a_crd_also_speaks_for_a_version_that_was_never_found() -> Result<()> {
     let scene = Scene::new().await?;
     scene.cluster.install(&scene.crd("Widget").versions(&["v1", "v2"])).await?;
-    let (proxy, version) = (Proxy::start(scene.config()).await?, format!("/apis/{}/v1", scene.group));
+    let (proxy, version) = (Proxy::start_http2(scene.config()).await?, format!("/apis/{}/v1", scene.group));
     let _lie = proxy.inject(not_found(), move |request| request.path().starts_with(&version));
     let manager = manager(proxy.config());
     let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
@@ -250,7 +250,7 @@ async fn a_set_by_crd_labels_survives_losing_its_rights() -> Result<()> {
             json!({"metadata": {"labels": {"set": scene.ns}}}),
         ))
         .await?;
-    let (runtime, proxy) = (Isolated::new(), Proxy::start(scene.config()).await?);
+    let (runtime, proxy) = (Isolated::new(), Proxy::start_http2(scene.config()).await?);
     let manager = runtime.enter(|| manager(proxy.config()));
     let set = manager.watch_set(KindSelector::crd_labels(format!("set={}", scene.ns))?, Watch::dynamic)?;
     let running = runtime.enter(|| run(&manager));
@@ -268,7 +268,7 @@ async fn a_set_by_crd_labels_survives_losing_its_rights() -> Result<()> {
 async fn a_gateway_that_finds_its_backend_during_an_inquiry_makes_nothing_absent() -> Result<()> {
     let scene = Scene::new().await?;
     scene.install("Widget").await?;
-    let proxy = Proxy::start(scene.config()).await?;
+    let proxy = Proxy::start_http2(scene.config()).await?;
     let manager = builder(proxy.config()).watch_crds(false).build()?;
     let (widgets, _running) = (scene.watch(&manager, "Widget"), run(&manager));
     reach(&widgets, State::Ready).await?;

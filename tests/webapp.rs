@@ -35,7 +35,7 @@ async fn the_whole_story_runs_under_only_the_generated_role_and_then_writes_noth
         assert_eq!(manifest["metadata"]["namespace"], "shop");
         cluster.apply(&manifest).await?;
     }
-    let proxy = Proxy::start(cluster.user("shop", "webapp-operator").await?.config()).await?;
+    let proxy = Proxy::start_http2(cluster.user("shop", "webapp-operator").await?.config()).await?;
     let args =
         ["run", "--leader-elect", "--namespace", "shop", "--listen", "127.0.0.1:0", "--verdict-delay", "2"];
     let mut operator = Process::start(OPERATOR, Some(&cluster.kubeconfig(&proxy.config())?), &args)?;

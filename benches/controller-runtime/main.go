@@ -49,25 +49,40 @@ func readSecrets(mgr manager.Manager) error {
 		}))
 }
 
-func start(task, group string) error {
+func must(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func reconcilePods(mgr manager.Manager) error {
+	return builder.ControllerManagedBy(mgr).
+		For(&corev1.Pod{}).
+		Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+			defer progress.Add(1)
+			return reconcile.Result{}, mgr.GetClient().Get(ctx, request.NamespacedName, &corev1.Pod{})
+		}))
+}
+
+func newManager(task, group string) (manager.Manager, error) {
+	if task == "webapp" {
+		return webAppManager()
+	}
 	mgr, err := manager.New(config.GetConfigOrDie(), manager.Options{
 		Metrics: server.Options{BindAddress: "0"},
 		Cache:   cache.Options{DefaultTransform: cache.TransformStripManagedFields()},
 		Client:  client.Options{Cache: &client.CacheOptions{Unstructured: true}},
 	})
-	if err != nil {
-		return err
+	switch {
+	case err != nil:
+		return nil, err
+	case task == "secrets":
+		return mgr, readSecrets(mgr)
+	case task == "pods":
+		return mgr, reconcilePods(mgr)
+	default:
+		return mgr, reconcileCertificates(mgr, task, group)
 	}
-	if task == "secrets" {
-		err = readSecrets(mgr)
-	} else {
-		err = reconcileCertificates(mgr, task, group)
-	}
-	if err != nil {
-		return err
-	}
-	go func() { log.Fatal(mgr.Start(context.Background())) }()
-	return nil
 }
 
 func reconcileCertificates(mgr manager.Manager, task, group string) error {
@@ -101,9 +116,9 @@ func main() {
 		var memory runtime.MemStats
 		switch command {
 		case "start":
-			if err := start(task, group); err != nil {
-				log.Fatal(err)
-			}
+			mgr, err := newManager(task, group)
+			must(err)
+			go func() { log.Fatal(mgr.Start(context.Background())) }()
 		case "until":
 			for count, _ := strconv.ParseInt(argument, 10, 64); progress.Load() < count; {
 				time.Sleep(2 * time.Millisecond)
@@ -115,9 +130,7 @@ func main() {
 			runtime.ReadMemStats(&memory)
 		}
 		var usage syscall.Rusage
-		if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
-			log.Fatal(err)
-		}
+		must(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 		cpu := (usage.Utime.Nano() + usage.Stime.Nano()) / 1000
 		fmt.Printf(`{"cpu_us":%d,"heap":%d,"tasks":%d,"progress":%d}`+"\n", cpu, memory.HeapAlloc, runtime.NumGoroutine(), progress.Load())
 	}

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +19,8 @@ use tokio::{
 };
 
 pub const GO: &str = "controller-runtime";
+
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Programs {
     plain: PathBuf,
@@ -33,6 +35,11 @@ impl Programs {
         // `cargo run` builds only the binary that it runs.
         let cargo = Command::new(env!("CARGO"))
             .args(["build", "--quiet", "--release", "--bin", "bench-heap"])
+            // `cargo run` sets these, and build scripts that read them would run again.
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| {
+                !["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|set| name.to_string_lossy().starts_with(set))
+            }))
             .current_dir(sources)
             .status();
         ensure!(cargo.await?.success(), "cannot build bench-heap");
@@ -123,7 +130,7 @@ pub struct Contender {
 impl Contender {
     pub async fn ask(&mut self, command: &str) -> Result<Stats> {
         self.commands.write_all(format!("{command}\n").as_bytes()).await?;
-        let answer = tokio::time::timeout(Duration::from_secs(300), self.answers.next_line()).await;
+        let answer = tokio::time::timeout(PATIENCE, self.answers.next_line()).await;
         let answer = answer.with_context(|| format!("{} did not answer `{command}`", self.name))??;
         Ok(serde_json::from_str(&answer.with_context(|| format!("{} has exited", self.name))?)?)
     }
@@ -134,8 +141,9 @@ impl Contender {
 
     /// Waits until it uses next to no CPU for `quiet`.
     pub async fn settle(&mut self, quiet: Duration) -> Result<Stats> {
-        let mut before = self.ask("stats").await?;
+        let (mut before, began) = (self.ask("stats").await?, Instant::now());
         loop {
+            ensure!(began.elapsed() < PATIENCE, "{} does not come to rest", self.name);
             tokio::time::sleep(quiet).await;
             let now = self.ask("stats").await?;
             if now.cpu_us - before.cpu_us < quiet.as_micros() as f64 / 50.0 {
@@ -156,6 +164,10 @@ impl Contender {
 
     pub fn reset_peak(&self) -> Result<()> {
         Ok(std::fs::write(self.folder.join("clear_refs"), "5")?)
+    }
+
+    pub fn descriptors(&self) -> Result<f64> {
+        Ok(self.folder.join("fd").read_dir()?.count() as f64)
     }
 
     pub fn sockets(&self) -> Result<f64> {

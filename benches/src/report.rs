@@ -9,6 +9,8 @@ use serde::Serialize;
 pub const ACTIVATION: &str = "CRD applied to ready, ms";
 pub const HEAP: &str = "Live heap per object, B";
 pub const SYNC_CPU: &str = "CPU from list through reconcile, µs per object";
+pub const OPERATOR_CPU: &str = "Whole operator: CPU, s";
+pub const OPERATOR_MEMORY: &str = "Whole operator: resident memory, MB";
 pub const EVENT_CPU: &str = "CPU per event through to the owner's key, µs";
 pub const DISPATCH: &str = "Sleeping reconciles per CPU-second";
 pub const GET: &str = "Decoded get, ns";
@@ -64,12 +66,18 @@ impl Report {
         self.rows[position].samples.sort_by(f64::total_cmp);
     }
 
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
     pub fn table(&self) -> String {
-        let mut table = format!(
-            "{}\n\n| Figure | Contender | Median | Least | p99 | Runs |\n|---|---|--:|--:|--:|--:|",
-            self.setting
-        );
-        for (position, row) in self.rows.iter().enumerate() {
+        let head = "| Figure | Contender | Median | Least | p99 | Runs |\n|---|---|--:|--:|--:|--:|";
+        format!("{}\n\n{head}{}", self.setting, self.rows_from(0))
+    }
+
+    pub fn rows_from(&self, first: usize) -> String {
+        let mut table = String::new();
+        for (position, row) in self.rows.iter().enumerate().skip(first) {
             let figure =
                 if position > 0 && self.rows[position - 1].figure == row.figure { "" } else { &row.figure };
             let [median, least, high] = [50, 0, 99].map(|percent| number(row.percentile(percent)));
@@ -85,19 +93,20 @@ impl Report {
 
     /// One panel of bars, for the medians, per main figure.
     pub fn plot(&self, file: &Path) -> Result<()> {
-        let canvas = SVGBackend::new(file, (1000, 540)).into_drawing_area();
+        let canvas = SVGBackend::new(file, (1000, 600)).into_drawing_area();
         canvas.fill(&WHITE)?;
         let font = |size: u32| ("sans-serif", size).into_text_style(&canvas);
-        for (panel, figure) in
-            canvas.split_evenly((3, 2)).iter().zip([ACTIVATION, HEAP, SYNC_CPU, EVENT_CPU, DISPATCH, GET])
-        {
+        for (panel, figure) in canvas.split_evenly((3, 2)).iter().zip([
+            OPERATOR_CPU,
+            OPERATOR_MEMORY,
+            ACTIVATION,
+            HEAP,
+            EVENT_CPU,
+            GET,
+        ]) {
             let rows: Vec<&Row> = self.rows.iter().filter(|row| row.figure == figure).collect();
             let longest = rows.iter().map(|row| row.percentile(50)).fold(f64::MIN_POSITIVE, f64::max);
-            panel.draw_text(
-                &format!("{figure} ({} is better)", if figure == DISPATCH { "more" } else { "less" }),
-                &font(17),
-                (12, 12),
-            )?;
+            panel.draw_text(&format!("{figure} (less is better)"), &font(17), (12, 12))?;
             for (row, top) in rows.iter().zip((42..).step_by(25)) {
                 let end = 171 + (row.percentile(50) / longest * 260.0) as i32;
                 let colour = if row.contender.starts_with("dynwatch") {

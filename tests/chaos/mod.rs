@@ -238,7 +238,7 @@ async fn run_chaos(seed: u64, length: Duration) -> Result<()> {
     let cluster = Cluster::start().await?;
     let user = cluster.user("default", "operator").await?;
     let (second, balancer) = (cluster.add_api_server().await?, Balancer::start(user.config()).await?);
-    let proxy = Proxy::start(balancer.config()).await?;
+    let proxy = Proxy::start_http2(balancer.config()).await?;
     let (runtime, observed) = (Isolated::new(), Arc::new(Mutex::new(Observed::default())));
     let options = builder(proxy.config())
         .watch_timeout(Duration::from_secs(6))

@@ -114,7 +114,7 @@ impl Scene {
     }
 
     pub async fn proxied(&self) -> Result<(Manager, Proxy)> {
-        let proxy = Proxy::start(self.config()).await?;
+        let proxy = Proxy::start_http2(self.config()).await?;
         Ok((manager(proxy.config()), proxy))
     }
 
@@ -393,11 +393,9 @@ impl Isolated {
         start()
     }
 
-    /// Leaves out the HTTP client's tasks: one per connection, and one per open watch.
+    /// Leaves out the task of each connection, which must be over HTTP/2.
     pub fn own_tasks(&self, proxy: &Proxy) -> usize {
-        self.tasks().saturating_sub(
-            proxy.connections() + proxy.count(|request| request.is_watch() && request.is_open()),
-        )
+        self.tasks().saturating_sub(proxy.connections())
     }
 
     pub fn tasks(&self) -> usize {

@@ -38,7 +38,7 @@ struct Waiting {
 }
 
 /// One request on an open connection, so that the clock starts close to the server's work.
-async fn apply_crd(client: &Client, crd: &Value) -> Result<()> {
+pub(super) async fn apply_crd(client: &Client, crd: &Value) -> Result<()> {
     let (name, params) = (crd["metadata"]["name"].as_str().unwrap_or_default(), PatchParams::apply("bench"));
     let request = Request::new("/apis/apiextensions.k8s.io/v1/customresourcedefinitions").patch(
         name,

@@ -19,11 +19,12 @@ use crate::{
 
 const OURS: &str = "dynwatch";
 const OURS_DECODED: &str = "dynwatch, keep_decoded";
+const OURS_COMPRESSED: &str = "dynwatch, compressed";
 const RUST: [&str; 3] = [OURS, "kube typed", "kube dynamic"];
 
 impl Bench {
     /// Adds Certificates until there are `count`. The cases run in order of size.
-    async fn grow_to(&mut self, count: usize) -> Result<f64> {
+    pub(super) async fn grow_to(&mut self, count: usize) -> Result<f64> {
         self.cluster.install(&data::crd(GROUP, "Certificate")?).await?;
         let numbers = std::mem::replace(&mut self.certificates, count)..count;
         data::create(&self.cluster, numbers.map(data::certificate)).await
@@ -119,15 +120,20 @@ impl Bench {
     async fn sync(
         &self,
         name: &str,
+        task: &str,
         count: usize,
         count_heap: bool,
     ) -> Result<(f64, f64, crate::process::Contender)> {
-        let mut contender = self.spawn(name, "sync", GROUP, count_heap)?;
+        let mut contender = self.spawn(name, task, GROUP, count_heap)?;
         let (heap, resident) = (contender.ask("heap").await?.heap, contender.memory("VmRSS")?);
         let before = contender.ask("stats").await?;
         contender.ask("start").await?;
-        let cpu = contender.until(count).await?.cpu_us - before.cpu_us;
+        let mut cpu = contender.until(count).await?.cpu_us - before.cpu_us;
         contender.settle(Duration::from_millis(100)).await?;
+        if name == OURS_COMPRESSED {
+            // It learns its last dictionary once the cache has stopped growing.
+            cpu = contender.settle(Duration::from_secs(3)).await?.cpu_us - before.cpu_us;
+        }
         let memory = if count_heap {
             contender.ask("heap").await?.heap - heap
         } else {
@@ -141,18 +147,28 @@ impl Bench {
         let size = self.grow_to(count).await?;
         self.report.add("Objects cached", "all", count as f64);
         self.report.add("Size on the wire, B", "all", size);
-        let contenders = self.programs.available(&[&RUST[..], &[OURS_DECODED, GO]].concat());
+        let contenders = self.programs.available(&[&RUST[..], &[OURS_DECODED, OURS_COMPRESSED, GO]].concat());
         // The first list also warms the server.
         for &name in &contenders {
-            let (_, heap, _) = self.sync(name, count, true).await?;
+            let (_, heap, mut contender) = self.sync(name, "sync", count, true).await?;
             self.report.add(HEAP, name, heap);
+            if name == OURS {
+                let before = contender.ask("heap").await?.heap;
+                let growth = contender.ask(&format!("reads {count}")).await?.heap - before;
+                self.report.add(
+                    "Heap growth from all the reads below, %",
+                    name,
+                    growth / (heap * count as f64) * 100.0,
+                );
+            }
         }
         for name in contenders.repeat(self.size(3, 1)) {
-            let (cpu, resident, mut contender) = self.sync(name, count, false).await?;
+            let (cpu, resident, mut contender) = self.sync(name, "sync", count, false).await?;
             self.report.add(SYNC_CPU, name, cpu);
             self.report.add("Resident memory per object after sync, B", name, resident);
             let reads = contender.ask(&format!("reads {count}")).await?.reads;
             for (figure, field, unit) in [
+                ("Decoded get of 100 hot objects, ns", "hot", 1.0),
                 (GET, "get", 1.0),
                 ("Decoded list, µs", "list", 1000.0),
                 ("Lookup by owner, µs", "owned", 1000.0),
@@ -163,6 +179,24 @@ impl Bench {
         for name in [OURS, "kube typed"] {
             let peak = self.relist_peak(name, count).await?;
             self.report.add("Peak during a relist, over steady resident memory", name, peak);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn pods(&mut self) -> Result<()> {
+        let count = self.size(10_000, 2000);
+        data::create(&self.cluster, (0..count).map(data::pod)).await?;
+        data::set_statuses(&self.cluster, (0..count).map(data::pod)).await?;
+        let contenders =
+            self.programs.available(&[OURS, OURS_COMPRESSED, "dynwatch, two fields", "kube typed", GO]);
+        for &name in &contenders {
+            let (_, heap, _) = self.sync(name, "pods", count, true).await?;
+            self.report.add("Pods: live heap per object, B", name, heap);
+        }
+        for name in contenders {
+            let (cpu, resident, _) = self.sync(name, "pods", count, false).await?;
+            self.report.add("Pods: resident memory per object, B", name, resident);
+            self.report.add("Pods: CPU from list through reconcile, µs per object", name, cpu);
         }
         Ok(())
     }
@@ -200,11 +234,11 @@ impl Bench {
     pub(super) async fn scale(&mut self) -> Result<()> {
         let many = self.size(200_000, 15_000);
         self.grow_to(many).await?;
-        let (_, heap, _) = self.sync(OURS, many, true).await?;
+        let (_, heap, _) = self.sync(OURS, "sync", many, true).await?;
         let figure = |what| format!("With {many} objects: {what}");
         self.report.add(&figure("live heap per object, B"), OURS, heap);
         for _ in 0..self.size(3, 1) {
-            let (cpu, resident, _) = self.sync(OURS, many, false).await?;
+            let (cpu, resident, _) = self.sync(OURS, "sync", many, false).await?;
             self.report.add(&figure("resident memory per object, B"), OURS, resident);
             self.report.add(&figure("CPU per object, µs"), OURS, cpu);
         }

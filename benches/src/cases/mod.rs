@@ -2,7 +2,10 @@
 
 mod churn;
 mod claims;
+mod connections;
 mod load;
+mod operator;
+mod server;
 
 use std::path::PathBuf;
 
@@ -11,12 +14,15 @@ use clap::ValueEnum;
 use dynwatch_testkit::Cluster;
 
 use crate::{
+    data,
     process::{Contender, Programs},
     report::Report,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Case {
+    /// The WebApp operator in each runtime.
+    Operator,
     /// From applying a CRD to having its kind synced.
     Activation,
     /// Absent kinds: their cost, and activation after a long absence.
@@ -25,12 +31,18 @@ pub enum Case {
     Cycles,
     /// Install and remove many kinds at once.
     Kinds,
+    /// Thousands of watches, and dead connections.
+    Connections,
     /// CPU per event.
     Events,
     /// Dispatch with many reconciles in flight.
     Dispatch,
     /// CPU, memory and reads, with many objects.
     Cache,
+    /// Streaming lists against pages.
+    Streaming,
+    /// Memory and CPU with many Pods.
+    Pods,
     /// Reads of a few Secrets among many, from inside a pass.
     Claims,
     /// `cache`, and then ten times as many objects.
@@ -75,15 +87,17 @@ pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
     let (cores, mode) = (std::thread::available_parallelism()?, if quick { "quick" } else { "full" });
     bench.report.setting =
         format!("{cores} cores of {cpu}, shared with kube-apiserver {server} and etcd; {mode} mode.");
-    for team in 0..20 {
-        bench.cluster.create_namespace(&format!("team-{team}")).await?;
-    }
+    data::create_teams(&bench.cluster).await?;
     let wants = |case| {
         chosen.is_empty() || chosen.contains(&case) || (case == Case::Cache && chosen.contains(&Case::Scale))
     };
     for &case in Case::value_variants().iter().filter(|&&case| wants(case)) {
-        let began = std::time::Instant::now();
+        let (began, known) = (std::time::Instant::now(), bench.report.len());
         match case {
+            Case::Operator => bench.operator().await?,
+            Case::Connections => bench.connections().await?,
+            Case::Streaming => bench.streaming().await?,
+            Case::Pods => bench.pods().await?,
             Case::Activation => bench.activation().await?,
             Case::Idle => bench.idle().await?,
             Case::Cycles => bench.cycles().await?,
@@ -94,7 +108,8 @@ pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
             Case::Claims => bench.claims().await?,
             Case::Scale => bench.scale().await?,
         }
-        eprintln!("{case:?} took {:.0?}", began.elapsed());
+        // So that a later failure loses nothing.
+        eprintln!("{case:?} took {:.0?}{}", began.elapsed(), bench.report.rows_from(known));
     }
     Ok(bench.report)
 }

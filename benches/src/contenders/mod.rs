@@ -3,6 +3,9 @@
 //! It reads commands on standard input and answers each with a line of JSON: `stats`; `heap`; `start`;
 //! `until N`, once its count of progress has reached N; and `reads N`.
 
+#[path = "../../../examples/webapp-operator/operator.rs"]
+pub mod webapp;
+mod webapp_with_kube;
 mod with_dynwatch;
 mod with_kube;
 
@@ -23,6 +26,11 @@ use tokio::{
 
 /// The owner whose reconcile marks the end of the replayed events.
 pub const SENTINEL: &str = "app-0";
+
+/// A dynwatch controller's default, which the other WebApp operators get too.
+const WEBAPP_WORKERS: u16 = 8;
+/// So many objects are read again and again.
+const HOT: usize = 100;
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
 static AWAITED: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -50,6 +58,12 @@ enum Task {
     Follow,
     /// Each ConfigMap reads its Secret. Progress is counted when a pass begins, and when it has read.
     Secrets,
+    /// Reconciles each Pod, doing nothing.
+    Pods,
+    /// The WebApp operator.
+    WebApp,
+    /// Watches the ConfigMaps of so many namespaces, and counts each time that all are ready.
+    Namespaces,
 }
 
 impl Task {
@@ -84,6 +98,9 @@ pub async fn serve(contender: &str, task: &str, subject: &str, live_heap: fn() -
         "activate" => Task::Activate,
         "follow" => Task::Follow,
         "secrets" => Task::Secrets,
+        "pods" => Task::Pods,
+        "webapp" => Task::WebApp,
+        "namespaces" => Task::Namespaces,
         _ => bail!("no task {task}"),
     };
     if task == Task::Follow {

@@ -1,10 +1,11 @@
 use anyhow::Result;
 use dynwatch::{Action, Controller, Decodable, Handle, Key, Manager, State, Watch};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::core::{DynamicObject, PartialObjectMeta};
 use serde_json::json;
 
-use super::{READS, Task, advance, time};
+use super::{HOT, READS, Task, advance, time, webapp::WebApps};
 use crate::data::{self, Certificate};
 
 fn add<K: Decodable>(manager: &Manager, controller: Controller<K>, task: Task) -> Result<()> {
@@ -28,8 +29,13 @@ fn offer_reads(certificates: Handle<Certificate>) {
             owner
         };
         let owners: Vec<_> = (0..data::OWNERS).map(owner).collect();
+        let get = |number: usize| {
+            let (namespace, name) = &keys[number * 7919 % count];
+            cache.get(namespace, name)
+        };
         json!({
-            "get": time(|call| cache.get(&keys[call * 7919 % count].0, &keys[call * 7919 % count].1)),
+            "get": time(get),
+            "hot": time(|call| get(call % HOT)),
             "list": time(|_| cache.objects()),
             "owned": time(|call| cache.owned_by(&owners[call % owners.len()])),
         })
@@ -59,11 +65,32 @@ fn read_secrets(manager: &Manager, is_declared: bool, names: usize) -> Result<()
     Ok(())
 }
 
+fn stored_as<K: Decodable>(contender: &str, watch: Watch<K>) -> Watch<K> {
+    match contender.rsplit(' ').next() {
+        Some("keep_decoded") => watch.keep_decoded(),
+        Some("compressed") => watch.compress(),
+        _ => watch,
+    }
+}
+
+/// The example operator as it is. Its passes are counted by the manager's metrics.
+fn run_webapps(manager: Manager) -> Result<()> {
+    WebApps::add(&manager, None, None)?;
+    let _ = READS.set(Box::new(move |_| {
+        let metrics = manager.metrics();
+        let totals = metrics.lines().filter(|line| line.starts_with("controller_runtime_reconcile_total"));
+        json!({"passes": totals.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>()})
+    }));
+    Ok(())
+}
+
 pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -> Result<()> {
     let manager = Manager::builder(config, "bench").build()?;
     let certificates = || {
-        let watch = Watch::<Certificate>::of(format!("{subject}/v1/Certificate").parse()?);
-        manager.watch(if contender.ends_with("decoded") { watch.keep_decoded() } else { watch })
+        manager.watch(stored_as(
+            contender,
+            Watch::<Certificate>::of(format!("{subject}/v1/Certificate").parse()?),
+        ))
     };
     match task {
         Task::Sync | Task::Sleep(_) => {
@@ -87,6 +114,23 @@ pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -
             });
         }
         Task::Secrets => read_secrets(&manager, contender.ends_with("declared"), subject.parse()?)?,
+        Task::Pods if contender.ends_with("fields") => {
+            let pods = manager.watch(Watch::<Pod>::typed().keep_only(["spec.nodeName", "status.phase"]))?;
+            add(&manager, Controller::new("pods", &pods), task)?;
+        }
+        Task::Pods => {
+            let pods = manager.watch(stored_as(contender, Watch::<Pod>::typed()))?;
+            add(&manager, Controller::new("pods", &pods), task)?;
+        }
+        Task::WebApp => run_webapps(manager.clone())?,
+        Task::Namespaces => {
+            let namespaces = (0..subject.parse()?).map(|number: usize| format!("tenant-{number}"));
+            let changes =
+                manager.watch(Watch::<ConfigMap>::typed().namespaces(namespaces))?.availability_changes();
+            tokio::spawn(
+                changes.for_each(async |now| (now.state() == State::Ready).then(advance).unwrap_or_default()),
+            );
+        }
         Task::Follow => {
             for kind in subject.split(',') {
                 add(&manager, Controller::new(kind, &manager.watch(Watch::dynamic(kind.parse()?))?), task)?;

@@ -5,7 +5,7 @@ use std::{convert::Infallible, fmt::Debug, hash::Hash, sync::Arc};
 use anyhow::Result;
 use futures::{Stream, StreamExt};
 use k8s_openapi::{
-    api::core::v1::{ConfigMap, Secret},
+    api::core::v1::{ConfigMap, Pod, Secret},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
@@ -22,7 +22,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::{READS, Task, advance, time};
+use super::{HOT, READS, Task, advance, time, webapp_with_kube};
 use crate::data::{self, Certificate};
 
 trait Watched:
@@ -41,6 +41,8 @@ impl Watched for Certificate {}
 impl Watched for DynamicObject {}
 
 impl Watched for Secret {}
+
+impl Watched for Pod {}
 
 fn cached<K: Watched>(
     client: Client,
@@ -80,6 +82,7 @@ fn offer_reads<K: Watched>(store: Store<K>, resource: K::DynamicType) {
         };
         json!({
             "get": time(|call| store.get(&keys[call * 7919 % count])),
+            "hot": time(|call| store.get(&keys[call % HOT * 7919 % count])),
             "list": time(|_| store.state()),
             "owned": time(|call| owned_by(&owners[call % owners.len()])),
         })
@@ -152,6 +155,8 @@ pub fn start(contender: &str, task: Task, group: &str, config: kube::Config) -> 
     let client = Client::try_from(config)?;
     match contender {
         _ if task == Task::Secrets => read_secrets(client),
+        _ if task == Task::WebApp => webapp_with_kube::start(client),
+        _ if task == Task::Pods => start_with::<Pod>(client, task, group, (), true, false),
         // `owns` watches metadata alone, and stores nothing.
         "kube metadata" => spawn(
             apps(client.clone(), group).owns(Api::<Certificate>::all(client), watcher::Config::default()),

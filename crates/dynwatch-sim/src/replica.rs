@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use dynwatch::{Handle, LeaderElection, Manager};
+use dynwatch::{Handle, LeaderElection, Manager, Trimmed};
 use futures::StreamExt;
 use kube::core::DynamicObject;
 use tokio::{sync::oneshot, task::JoinHandle};
 
 use crate::{
-    apps::{APPS, KINDS, MANAGED, watch_of},
+    apps::{APPS, KINDS, MANAGED, PARTS, watch_of},
     checks::Seen,
     network::{self, Route},
     operator::Operator,
@@ -22,6 +22,8 @@ pub type Watches = BTreeMap<&'static str, Handle<DynamicObject>>;
 pub struct Process {
     pub manager: Manager,
     pub watches: Watches,
+    /// With only the spec of each.
+    pub trimmed_parts: Option<Handle<Trimmed<DynamicObject>>>,
     /// Taken to have it shut down.
     pub stop: Option<oneshot::Sender<()>>,
     task: JoinHandle<()>,
@@ -71,7 +73,7 @@ fn start(shared: &Shared) -> Result<(), dynwatch::Error> {
         if plural == APPS && setup.has_selector {
             watch = watch.labels(format!("{MANAGED}=yes"));
         }
-        let watch = manager.watch(watch)?;
+        let watch = manager.watch(if setup.has_smaller_objects { watch.compress() } else { watch })?;
         let (mut changes, shared) = (watch.availability_changes(), shared.clone());
         tokio::spawn(async move {
             while let Some(availability) = changes.next().await {
@@ -80,6 +82,8 @@ fn start(shared: &Shared) -> Result<(), dynwatch::Error> {
         });
         watches.insert(plural, watch);
     }
+    let trimmed_parts = watch_of(PARTS)?.keep_only(["spec"]);
+    let trimmed_parts = setup.has_smaller_objects.then(|| manager.watch(trimmed_parts)).transpose()?;
     Operator { shared: shared.clone(), replica: number, watches: watches.clone() }.add_to(&manager, setup)?;
 
     let (stop, stopped) = oneshot::channel();
@@ -90,7 +94,7 @@ fn start(shared: &Shared) -> Result<(), dynwatch::Error> {
     });
     let started = state.trace.note(format_args!("r{number} starts"));
     state.replicas.push(Replica {
-        process: Some(Process { manager, watches, stop: Some(stop), task }),
+        process: Some(Process { manager, watches, trimmed_parts, stop: Some(stop), task }),
         route: Route { server: state.rng.usize(..2), wanders: false },
         requests_left: None,
         cuts: 0,

@@ -13,6 +13,8 @@ pub struct Setup {
     pub is_stateful: bool,
     /// Its passes also read and own kinds that it has not declared.
     pub has_claims: bool,
+    /// Its watches compress, and one more watch trims the Parts.
+    pub has_smaller_objects: bool,
     pub watches_crds: bool,
     pub apps: u8,
     pub longest_page: Option<usize>,
@@ -32,6 +34,7 @@ impl Setup {
             has_cleanup: !is_world && rng.bool(),
             is_stateful: rng.bool(),
             has_claims: rng.u8(..3) == 0,
+            has_smaller_objects: rng.u8(..4) == 0,
             watches_crds: rng.u8(..5) > 0,
             apps: rng.u8(1..=4),
             longest_page: rng.bool().then(|| rng.usize(1..5)),

@@ -12,7 +12,6 @@ use http_body_util::BodyExt;
 use kube::Client;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio_rustls::{TlsAcceptor, rustls};
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
@@ -124,7 +123,7 @@ impl AggregatedApi {
 
     async fn listen(&mut self) -> Result<()> {
         let listener = TcpListener::bind(("127.0.0.1", self.port)).await.doing("listen")?;
-        let (acceptor, client) = (acceptor().doing("set up TLS")?, relay::upstream(self.cluster.config())?);
+        let (acceptor, client) = (relay::acceptor(&[])?.0, relay::upstream(self.cluster.config())?);
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
         let (names, stopped, spawner) = (self.names.clone(), stop.clone(), tasks.clone());
         tasks.spawn(stop.clone().run_until_cancelled_owned(async move {
@@ -140,16 +139,6 @@ impl AggregatedApi {
         self.running = Some((stop.drop_guard(), tasks));
         Ok(())
     }
-}
-
-fn acceptor() -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
-    let identity = rcgen::generate_simple_self_signed(["localhost".into()])?;
-    let key = rustls::pki_types::PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
-    let config = rustls::ServerConfig::builder_with_provider(relay::crypto())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(vec![identity.cert.der().clone()], key)?;
-    Ok(Arc::new(config).into())
 }
 
 async fn handle(request: Request<Bytes>, client: &Client, names: Arc<Names>) -> io::Result<Response<Body>> {

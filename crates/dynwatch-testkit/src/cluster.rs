@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use k8s_openapi::ByteString;
 use kube::{Client, Config};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
@@ -227,8 +228,19 @@ impl Cluster {
     /// [`Error::Setup`] if it cannot be written.
     pub fn kubeconfig(&self, config: &Config) -> Result<PathBuf> {
         let server = config.cluster_url.to_string();
-        let cluster =
-            json!({"server": server.trim_end_matches('/'), "certificate-authority": self.0.certificate});
+        let mut cluster = json!({"server": server.trim_end_matches('/')});
+        match config.root_cert.as_deref() {
+            // A proxy's own.
+            Some([certificate]) if config.root_cert != self.0.first.config.root_cert => {
+                let base64 = json!(ByteString(certificate.clone()));
+                let pem = format!(
+                    "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+                    base64.as_str().unwrap_or_default()
+                );
+                cluster["certificate-authority-data"] = json!(ByteString(pem.into()));
+            }
+            _ => cluster["certificate-authority"] = json!(self.0.certificate),
+        }
         let context = json!({"cluster": "test", "user": "test", "namespace": config.default_namespace});
         let text = json!({
             "apiVersion": "v1",

@@ -27,6 +27,7 @@ mod cluster;
 mod crd;
 mod error;
 mod explore;
+mod http2;
 mod janitor;
 mod manifest;
 mod objects;

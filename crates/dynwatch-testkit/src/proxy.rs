@@ -13,11 +13,13 @@ use http_body_util::BodyExt;
 use kube::{Client, Config};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     Result,
     error::Doing,
+    http2,
     relay::{self, Body},
 };
 
@@ -27,6 +29,7 @@ pub struct Request {
     method: http::Method,
     uri: http::Uri,
     received: Instant,
+    connection: usize,
     open: Weak<()>,
 }
 
@@ -64,6 +67,11 @@ impl Request {
     /// When it arrived.
     pub fn received(&self) -> Instant {
         self.received
+    }
+
+    /// Which connection it came on. They are numbered from 0, as they were accepted.
+    pub fn connection(&self) -> usize {
+        self.connection
     }
 }
 
@@ -136,7 +144,7 @@ type State = Arc<Mutex<Shared>>;
 type Forward =
     Arc<dyn Fn(Client, http::Request<Bytes>) -> BoxFuture<'static, io::Result<Response<Body>>> + Send + Sync>;
 
-/// A plain-HTTP proxy on loopback. It passes on each caller's own credentials, and stops when dropped.
+/// A proxy on loopback. It passes on each caller's own credentials, and stops when dropped.
 ///
 /// ```no_run
 /// # use dynwatch_testkit::{Fault, Proxy, eventually};
@@ -161,7 +169,7 @@ impl std::fmt::Debug for Proxy {
 }
 
 impl Proxy {
-    /// Starts a proxy, on the current runtime, to the server that `config` names.
+    /// Starts a proxy, on the current runtime, to the server that `config` names. It speaks plain HTTP/1.1.
     ///
     /// # Errors
     /// [`Error::Setup`](crate::Error::Setup) if it cannot listen; [`Error::Api`](crate::Error::Api) if kube
@@ -170,22 +178,47 @@ impl Proxy {
         Self::start_with(config, Arc::new(|client, request| relay::pass_on(client, request).boxed())).await
     }
 
-    pub(crate) async fn start_with(mut config: Config, forward: Forward) -> Result<Self> {
+    /// Like [`Self::start`], with TLS and HTTP/2, which is how a manager reaches a real server. A client that does not
+    /// ask for HTTP/2 gets HTTP/1.1. The server behind it must speak HTTP/2 too.
+    ///
+    /// # Errors
+    /// As [`Self::start`].
+    pub async fn start_http2(config: Config) -> Result<Self> {
+        let (forward, tls) = (
+            |client, request| relay::pass_on(client, request).boxed(),
+            relay::acceptor(&[http2::ALPN, "http/1.1"])?,
+        );
+        Self::listen(config, Arc::new(forward), Some(tls)).await
+    }
+
+    pub(crate) async fn start_with(config: Config, forward: Forward) -> Result<Self> {
+        Self::listen(config, forward, None).await
+    }
+
+    async fn listen(
+        mut config: Config,
+        forward: Forward,
+        tls: Option<(TlsAcceptor, Vec<u8>)>,
+    ) -> Result<Self> {
         let mut anonymous = config.clone();
         anonymous.auth_info = Default::default();
         relay::upstream(anonymous.clone())?;
         let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen")?;
+        let (scheme, (acceptor, certificate)) = (if tls.is_some() { "https" } else { "http" }, tls.unzip());
         config.cluster_url =
-            format!("http://{}", listener.local_addr().doing("listen")?).parse().doing("listen")?;
+            format!("{scheme}://{}", listener.local_addr().doing("listen")?).parse().doing("listen")?;
+        if let Some(certificate) = certificate {
+            (config.root_cert, config.root_cert_file, config.tls_server_name) =
+                (Some(vec![certificate]), None, None);
+        }
 
         let (state, stop) = (State::default(), CancellationToken::new());
         let (shared, stopped) = (state.clone(), stop.clone());
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
-            // A client for each connection, so that behind a balancer one connection stays with one server.
-            while let Ok((stream, _)) = listener.accept().await
-                && let Ok(client) = relay::upstream(anonymous.clone())
-            {
-                let serving = connection(stream, client, forward.clone(), shared.clone());
+            for number in 0.. {
+                let Ok((stream, _)) = listener.accept().await else { return };
+                let connection = Connection { number, forward: forward.clone(), state: shared.clone() };
+                let serving = connection.serve(stream, acceptor.clone(), anonymous.clone());
                 tokio::spawn(stopped.clone().run_until_cancelled_owned(serving));
             }
         }));
@@ -233,19 +266,47 @@ impl Proxy {
     }
 }
 
-async fn connection(mut stream: TcpStream, client: Client, forward: Forward, state: State) {
-    let (cut, silence, _alive) = {
-        let state = state.lock();
-        (state.cut.clone(), state.silence.clone(), state.alive.clone())
-    };
-    let _ = stream.set_nodelay(true);
-    let serving = async {
-        let relaying = relay::serve(&mut stream, |request| handle(request, &client, &forward, &state));
-        if silence.run_until_cancelled(relaying).await.is_none() {
-            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+#[derive(Clone)]
+struct Connection {
+    number: usize,
+    forward: Forward,
+    state: State,
+}
+
+impl Connection {
+    async fn serve(self, mut stream: TcpStream, acceptor: Option<TlsAcceptor>, upstream: Config) {
+        let (cut, silence, _alive) = {
+            let state = self.state.lock();
+            (state.cut.clone(), state.silence.clone(), state.alive.clone())
+        };
+        let _ = stream.set_nodelay(true);
+        let serving = async {
+            if silence.run_until_cancelled(self.relay(&mut stream, acceptor, upstream)).await.is_none() {
+                let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+            }
+        };
+        cut.run_until_cancelled(serving).await;
+    }
+
+    /// With a client of its own, so that behind a balancer one connection stays with one server.
+    async fn relay(
+        self,
+        stream: &mut TcpStream,
+        acceptor: Option<TlsAcceptor>,
+        upstream: Config,
+    ) -> Result<()> {
+        let through = |client: Client| move |request| handle(request, client.clone(), self.clone());
+        let Some(acceptor) = acceptor else {
+            relay::serve(stream, through(relay::upstream(upstream)?)).await;
+            return Ok(());
+        };
+        let (tls, ended) = (acceptor.accept(stream).await.doing("accept")?, CancellationToken::new());
+        match tls.get_ref().1.alpn_protocol() == Some(http2::ALPN.as_bytes()) {
+            true => http2::serve(tls, &ended, through(http2::upstream(upstream, ended.clone())?)).await,
+            false => relay::serve(tls, through(relay::upstream(upstream)?)).await,
         }
-    };
-    cut.run_until_cancelled(serving).await;
+        Ok(())
+    }
 }
 
 fn effect_on(request: &Request, state: &State) -> Option<(Effect, CancellationToken)> {
@@ -257,13 +318,14 @@ fn effect_on(request: &Request, state: &State) -> Option<(Effect, CancellationTo
 
 async fn handle(
     request: http::Request<Bytes>,
-    client: &Client,
-    forward: &Forward,
-    state: &State,
+    client: Client,
+    connection: Connection,
 ) -> io::Result<Response<Body>> {
+    let Connection { number, forward, state } = &connection;
     let open = Arc::new(());
     let (method, uri) = (request.method().clone(), request.uri().clone());
-    let seen = Request { method, uri, received: Instant::now(), open: Arc::downgrade(&open) };
+    let seen =
+        Request { method, uri, received: Instant::now(), connection: *number, open: Arc::downgrade(&open) };
     state.lock().requests.push(seen.clone());
     match effect_on(&seen, state) {
         Some((Effect::Answer { code, body, retry_after }, _)) => {
@@ -275,7 +337,7 @@ async fn handle(
         Some((Effect::Delay(_), _)) | None => {}
     }
     let state = state.clone();
-    Ok(forward(client.clone(), request).await?.map(|body| {
+    Ok(forward(client, request).await?.map(|body| {
         relay::streamed(body.into_data_stream().then(move |chunk| {
             let (effect, _open) = (effect_on(&seen, &state), &open);
             async move {

@@ -47,8 +47,9 @@
 //! # Features
 //!
 //! - `rustls-tls` and `ring` (default) choose kube's TLS stack. For another, turn default features off and
-//!   enable it on `kube`.
+//!   enable it on `kube`. The manager then uses HTTP/1.1.
 //! - `server` adds `Manager::serve`, for health, metrics and debugging.
+//! - `compress` adds `Watch::compress`. It builds zstd, which needs a C compiler.
 //! - `schemars` adds `conditions_schema`, for the status of your CRD.
 //!
 //! Your program must enable one Kubernetes version feature of `k8s-openapi`.
@@ -85,7 +86,7 @@ pub use informer::NamespaceSet;
 pub use kube;
 pub use lease::LeaderElection;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
-pub use object::{Decodable, Entry, readiness::Readiness};
+pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
 pub use per_object::{Controller, Reconciler};
 pub use values::{
     error::{ApiError, Error, OwnershipError},

@@ -26,6 +26,11 @@ pub(super) fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Check {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
+fn objects_of<K>(watch: &Handle<K>) -> BTreeMap<dynwatch::Key, Value> {
+    let entries = watch.installed().ok().flatten().map(|cache| cache.entries()).unwrap_or_default();
+    entries.iter().map(|entry| (entry.key(), entry.parse().unwrap_or_default())).collect()
+}
+
 impl State {
     pub fn check_settled(&self) -> Check {
         let is_quiet = self.history.last_active.is_none_or(|active| active.elapsed() >= QUIET);
@@ -39,6 +44,17 @@ impl State {
             for (plural, _) in KINDS {
                 self.check_cache(plural, &process.watches[plural], self.is_blind_to_schema(replica, plural))
                     .map_err(|why| format!("r{replica}: {why}"))?;
+            }
+            if let Some(trimmed) = &process.trimmed_parts {
+                let mut expected = objects_of(&process.watches[PARTS]);
+                for fields in expected.values_mut().filter_map(Value::as_object_mut) {
+                    fields.retain(|name, _| {
+                        ["apiVersion", "kind", "metadata", "spec"].contains(&name.as_str())
+                    });
+                }
+                ensure(objects_of(trimmed) == expected, || {
+                    format!("r{replica}: the trimmed Parts are not the whole ones, cut")
+                })?;
             }
         }
         let (leader, _) = self.leader().ok_or("no replica leads")?;
@@ -102,10 +118,9 @@ impl State {
             )
         })?;
 
-        let entries = watch.installed().ok().flatten().map(|cache| cache.entries()).unwrap_or_default();
-        let mut cached = BTreeMap::from_iter(entries.iter().map(|entry| {
-            (Key::new(plural, entry.namespace(), entry.name()), entry.parse::<Value>().unwrap_or_default())
-        }));
+        let keyed =
+            |(key, object): (dynwatch::Key, Value)| (Key::new(plural, key.namespace(), key.name()), object);
+        let mut cached = BTreeMap::from_iter(objects_of(watch).into_iter().map(keyed));
         for (key, stored) in
             self.model.etcd.of(plural).filter(|(_, object)| plural != APPS || self.selects(object))
         {

@@ -25,7 +25,7 @@ pub(crate) fn indexer<K: Decodable, V: IntoIterator<Item = String>>(
     values: impl Fn(&K) -> V + Send + Sync + 'static,
 ) -> Indexer {
     Box::new(move |record| {
-        record.decode(false).map(|object| Vec::from_iter(values(&object))).unwrap_or_default()
+        record.decode_once().map(|object| Vec::from_iter(values(&object))).unwrap_or_default()
     })
 }
 
@@ -126,7 +126,7 @@ impl Tables {
             self.by_namespace.remove(namespace);
         }
         if let Some(old) = &old {
-            (self.len, self.bytes) = (self.len - 1, self.bytes - old.json().len());
+            (self.len, self.bytes) = (self.len - 1, self.bytes - old.json_len());
             for owner in old.owners() {
                 self.by_owner.remove(&(self.owner_hash(&owner), old.address()));
             }
@@ -139,7 +139,7 @@ impl Tables {
             }
         }
         if let Some(new) = &new {
-            (self.len, self.bytes) = (self.len + 1, self.bytes + new.json().len());
+            (self.len, self.bytes) = (self.len + 1, self.bytes + new.json_len());
             for owner in new.owners() {
                 self.by_owner.insert((self.owner_hash(&owner), new.address()), new.clone());
             }
@@ -180,8 +180,7 @@ impl Tables {
     pub fn kept<K: Send + Sync + 'static>(&self, objects: &mut Vec<Arc<K>>) -> Option<Vec<Record>> {
         let mut rest = Vec::new();
         for (record, shortcut) in self.kept.as_ref()? {
-            let kept =
-                shortcut.get().or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept.clone())));
+            let kept = shortcut.get().or_else(|| record.kept().map(|kept| shortcut.get_or_init(|| kept)));
             match kept.and_then(|kept| kept.clone().downcast().ok()) {
                 Some(object) => objects.push(object),
                 None => rest.push(record.clone()),

@@ -143,7 +143,7 @@ fn covers(handle: &ErasedHandle, kind: &Kind, question: &Question) -> bool {
         held.fields == asked.fields || (held.fields.is_empty() && question.only_name().is_some());
     has_labels
         && has_fields
-        && (asked.metadata_only || !held.metadata_only)
+        && (asked.metadata_only || held.has_whole_objects())
         && is_watch_of(handle.informer(), kind)
         && (namespaces.contains(&question.namespace) || !handle.view().stores.namespaced)
 }

@@ -186,6 +186,6 @@ impl Tap {
         self.topics
             .lock()
             .fetched()
-            .fold((0, 0), |(count, bytes), record| (count + 1, bytes + record.json().len()))
+            .fold((0, 0), |(count, bytes), record| (count + 1, bytes + record.json_len()))
     }
 }

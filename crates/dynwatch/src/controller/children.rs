@@ -11,9 +11,9 @@ use crate::{
         text::{one_line, some_of},
     },
     cache::Store,
-    object::Record,
+    object::{Record, Verdict},
     values::error::Result,
-    watch::{ErasedHandle, ErasedSource, Verdict},
+    watch::{ErasedHandle, ErasedSource},
     writes::{Scope, named_kinds},
 };
 
@@ -125,7 +125,7 @@ impl Children {
                 let is_over = is_history || readiness == Readiness::Terminating;
                 let excused = is_scheduled_run || (parent_is_fine && is_over);
                 Child {
-                    entry: Entry::new(record, false),
+                    entry: Entry::retyped(record),
                     depth,
                     readiness,
                     excused,

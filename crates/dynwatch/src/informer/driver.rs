@@ -78,7 +78,8 @@ impl Driver {
         let (mut lanes, mut running) = (BTreeMap::<String, AbortHandle>::new(), FuturesUnordered::new());
         let (mut holders, mut retire_at) = (self.holders.follow(), None);
         let linger = if informer.identity.is_claimed { LINGER_AFTER_CLAIMS } else { LINGER };
-        let mut indexing = std::pin::pin!(informer.keep_indexing());
+        let mut upkeep =
+            std::pin::pin!(futures::future::join(informer.keep_indexing(), informer.keep_compressing()));
         let mut cluster_scoped = !informer.view().stores.namespaced && *namespaces != Namespaces::All;
         loop {
             let (wanted, unknown) = wanted_lanes(&names.take(), cluster_scoped);
@@ -122,7 +123,7 @@ impl Driver {
                     retire_at = None;
                 }
                 Some(_) = running.next() => {}
-                () = &mut indexing => {}
+                _ = &mut upkeep => {}
             }
         }
     }

@@ -190,9 +190,9 @@ impl Lane {
     }
 
     fn go_on_with(&mut self, mut switch: Box<Switch>) {
-        let is_nowhere = self.namespace == NOWHERE;
+        let (is_nowhere, informer) = (self.namespace == NOWHERE, self.informer.clone());
         let running = async move {
-            let result = if is_nowhere { Ok(()) } else { switch.run().await };
+            let result = if is_nowhere { Ok(()) } else { switch.run(&informer).await };
             (switch, result)
         };
         self.switching = running.boxed().fuse();
@@ -331,10 +331,11 @@ impl Lane {
             (lane.state().installed(), which)
         };
         let became_readable = state.is_readable() && !before.state().is_readable();
-        self.informer.publish(|view| {
-            view.lanes.insert(self.namespace.clone(), now.clone());
-            changed.then(|| answer(&now) != answer(&before))
-        });
+        self.informer.publish_lane(
+            &self.namespace,
+            now.clone(),
+            changed.then(|| answer(&now) != answer(&before)),
+        );
         // From the start, so that a list is indexed page by page.
         self.informer.add_indexes_to(&self.store);
         self.published = now;
@@ -364,8 +365,10 @@ async fn step_feed(feed: Option<&mut Feed>, sink: Sink, witness: Option<Arc<Witn
                 Some(witness) => Box::pin(feed.query.confirm_refusal(witness, verb)).await,
                 None => Some(Standing::Well),
             };
-            let standing =
-                standing.unwrap_or_else(|| Standing::Unwell("a second try was not refused".into()));
+            let standing = standing.unwrap_or_else(|| {
+                feed.move_on(verb);
+                Standing::Unwell("a second try was not refused".into())
+            });
             Input::Refused(explain(verb, &feed.query, &fault), standing)
         }
         Report::Failed { verb: "list", fault } => Input::ListFailed(explain("list", &feed.query, &fault)),

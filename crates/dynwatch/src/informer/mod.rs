@@ -3,8 +3,9 @@
 //! The `registry` gives equal watches one informer. An informer has a `lane` per namespace, or one for all, each
 //! with its own state and backoff. The `driver` is the task that runs those lanes. A lane's feed fills its store
 //! through a `sink`, and a `switch` moves it to another version. Lanes publish a `View` for readers, and tell listeners
-//! of each `event`.
+//! of each `event`. On request, objects go through `compression` first.
 
+mod compression;
 mod driver;
 mod event;
 mod lane;
@@ -21,6 +22,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+use compression::Compression;
 pub(crate) use event::{Event, Listener, Origin};
 pub(crate) use listeners::{Listeners, Subscription};
 pub use namespaces::NamespaceSet;
@@ -28,6 +30,7 @@ pub(crate) use namespaces::{NamespaceNames, Namespaces};
 use parking_lot::Mutex;
 pub(crate) use registry::{Identity, InformerGuard, Registry};
 use tokio::sync::Notify;
+use view::News;
 pub(crate) use view::{LaneView, View};
 
 use crate::{
@@ -36,6 +39,7 @@ use crate::{
         panics::Panics,
     },
     cache::{Difference, Index, Store},
+    server::Delivery,
 };
 
 /// What the metrics report.
@@ -61,6 +65,7 @@ pub(crate) struct Informer {
     indexes: Mutex<Vec<Weak<Index>>>,
     /// Some store may have objects that are still to be indexed.
     indexing_due: Notify,
+    compression: Option<Compression>,
 }
 
 impl Informer {
@@ -69,6 +74,7 @@ impl Informer {
         Self {
             id: view.wait.watch,
             view: Latest::new(view.into()),
+            compression: identity.selection.compress.then(Compression::new).flatten(),
             identity,
             panics,
             counters: Counters::default(),
@@ -95,7 +101,11 @@ impl Informer {
     /// Objects that are cached already are indexed in the background.
     pub fn add_index(&self, index: &Arc<Index>) {
         let mut indexes = self.indexes.lock();
-        indexes.retain(|known| known.strong_count() > 0 && !std::ptr::eq(known.as_ptr(), &**index));
+        indexes.retain(|known| known.strong_count() > 0);
+        // Each lane adds the known ones to its next store.
+        if indexes.iter().any(|known| std::ptr::eq(known.as_ptr(), &**index)) {
+            return;
+        }
         indexes.push(Arc::downgrade(index));
         drop(indexes);
         self.view().lanes.values().for_each(|lane| self.add_indexes_to(&lane.store));
@@ -119,6 +129,27 @@ impl Informer {
                 }
             }
         }
+    }
+
+    /// Puts what a feed delivers in the form in which it is stored.
+    fn pack<'a>(&self, delivery: Delivery<'a>) -> Delivery<'a> {
+        match &self.compression {
+            Some(compression) => compression.pack(delivery),
+            None => delivery,
+        }
+    }
+
+    /// It never ends.
+    async fn keep_compressing(&self) {
+        let Some(compression) = &self.compression else { return std::future::pending().await };
+        let cached = || Vec::from_iter(self.view().lanes.values().flat_map(|lane| lane.store.delivered()));
+        Box::pin(compression.keep_learning(cached)).await;
+    }
+
+    /// The size of the objects' JSON, after any compression.
+    pub fn stored_bytes(&self) -> usize {
+        let as_json = || self.view().lanes.values().map(|lane| lane.store.bytes()).sum();
+        self.compression.as_ref().map_or_else(as_json, Compression::bytes)
     }
 
     /// Tells a new listener of every readable object.
@@ -159,22 +190,29 @@ impl Informer {
     /// answer; see [`Event::Availability`].
     fn publish(&self, edit: impl FnOnce(&mut View) -> Option<bool>) {
         let _in_order = self.publishing.lock();
-        let before = self.view();
-        let mut view = View::clone(&before);
+        let mut view = View::clone(&self.view());
         let lane_change = edit(&mut view);
-        view.summarise();
-        let new_state = view.availability.differs_from(&before.availability);
-        let changed = new_state || lane_change.is_some();
-        view.had_verdict |= view.state().is_verdict();
-        view.wait.epoch += u64::from(changed);
-        let new_answer = lane_change == Some(true) || view.state().installed() != before.state().installed();
-        view.answers += u64::from(new_answer);
-        let view = Arc::new(view);
-        self.view.set(view.clone());
-        if changed {
-            let event = Event::Availability { view: &view, new_answer, new_state };
-            self.listeners.current().iter().for_each(|listener| call(&self.panics, || listener(&event)));
-        }
+        view.recount();
+        let news = view.conclude(lane_change);
+        self.view.set(view.into());
+        self.announce(news);
+    }
+
+    /// Like [`Self::publish`], for one lane. The others are copied only if a reader holds the view just now.
+    fn publish_lane(&self, namespace: &str, lane: LaneView, change: Option<bool>) {
+        let (_in_order, mut news) = (self.publishing.lock(), None);
+        self.view.edit(|view| {
+            let view = Arc::make_mut(view);
+            view.set_lane(namespace, lane);
+            news = view.conclude(change);
+        });
+        self.announce(news);
+    }
+
+    fn announce(&self, news: Option<News>) {
+        let (Some(News { new_answer, new_state }), view) = (news, self.view()) else { return };
+        let event = Event::Availability { view: &view, new_answer, new_state };
+        self.listeners.current().iter().for_each(|listener| call(&self.panics, || listener(&event)));
     }
 
     /// Reads the view once listeners have heard of it, and before they hear of the next.

@@ -43,7 +43,7 @@ impl Sink {
         if self.informer.identity.selection.changes_only {
             return self.pass_on(delivery);
         }
-        fill(&self.store, delivery, changes);
+        fill(&self.store, self.informer.pack(delivery), changes);
         if let Some(lead) = self.lead.as_ref().filter(|_| !changes.is_empty()) {
             event_version.map_or_else(|| lead.lose_track(), |version| lead.advance(version));
         }

@@ -10,6 +10,7 @@ use std::sync::{
 
 use tokio::sync::Notify;
 
+use super::Informer;
 use crate::{
     cache::{Difference, Store},
     object::version_number,
@@ -54,7 +55,7 @@ impl Switch {
     }
 
     /// Ends when it is ready for [`Self::swap_into`], or at a failure. It can then be run again.
-    pub async fn run(&mut self) -> Result<(), (&'static str, Fault)> {
+    pub async fn run(&mut self, informer: &Informer) -> Result<(), (&'static str, Fault)> {
         loop {
             match self.lead.0.load(Relaxed) {
                 _ if !self.feed.is_watching() => {}
@@ -84,7 +85,7 @@ impl Switch {
                     }
                 }
                 if stores {
-                    super::sink::fill(store, delivery, &mut changes);
+                    super::sink::fill(store, informer.pack(delivery), &mut changes);
                     changes.clear();
                 }
             };

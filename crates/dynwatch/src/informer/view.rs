@@ -1,6 +1,9 @@
 //! What readers see of an informer at one moment.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
     Availability, Key, Kind, State, Unavailable,
@@ -41,6 +44,44 @@ impl LaneView {
     pub fn state(&self) -> State {
         self.availability.state()
     }
+
+    fn go_stale_if(&mut self, has_stopped: bool) {
+        if has_stopped && self.state().is_readable() {
+            let version = self.availability.version();
+            self.availability =
+                self.availability.then(State::Stale, version, "the manager has stopped".into());
+        }
+    }
+}
+
+/// What a view needs to know of all its lanes. It is kept up lane by lane, since there may be thousands.
+#[derive(Clone, Default)]
+struct Tally {
+    by_severity: BTreeSet<(u8, String)>,
+    absent: usize,
+    /// The first lane whose kind has been served. A lane never forgets that.
+    first_served: Option<String>,
+}
+
+impl Tally {
+    fn add(&mut self, namespace: &str, lane: &LaneView) {
+        self.by_severity.insert((severity(lane.state()), namespace.into()));
+        self.absent += usize::from(lane.state() == State::Absent);
+        if lane.served.is_some() && self.first_served.as_deref().is_none_or(|first| namespace < first) {
+            self.first_served = Some(namespace.into());
+        }
+    }
+
+    fn remove(&mut self, namespace: &str, lane: &LaneView) {
+        self.by_severity.remove(&(severity(lane.state()), namespace.into()));
+        self.absent -= usize::from(lane.state() == State::Absent);
+    }
+}
+
+/// The fields of an [`Event::Availability`](super::Event::Availability).
+pub(super) struct News {
+    pub new_answer: bool,
+    pub new_state: bool,
 }
 
 #[derive(Clone)]
@@ -58,6 +99,7 @@ pub(crate) struct View {
     pub answers: u64,
     pub had_verdict: bool,
     pub stopped: bool,
+    tally: Tally,
 }
 
 fn severity(state: State) -> u8 {
@@ -83,6 +125,7 @@ impl View {
             answers: 0,
             had_verdict: false,
             stopped: false,
+            tally: Tally::default(),
         }
     }
 
@@ -91,31 +134,64 @@ impl View {
     }
 
     pub fn served(&self) -> Option<&Arc<Served>> {
-        self.lanes.values().find_map(|lane| lane.served.as_ref())
+        self.lanes.get(self.tally.first_served.as_ref()?)?.served.as_ref()
     }
 
-    pub(super) fn summarise(&mut self) {
-        for lane in self.lanes.values_mut().filter(|lane| self.stopped && lane.state().is_readable()) {
-            lane.availability = lane.availability.then(
-                State::Stale,
-                lane.availability.version(),
-                "the manager has stopped".into(),
-            );
+    /// After any change of `lanes`, or of `stopped`.
+    pub(super) fn recount(&mut self) {
+        self.tally = Tally::default();
+        for (namespace, lane) in &mut self.lanes {
+            lane.go_stale_if(self.stopped);
+            self.tally.add(namespace, lane);
         }
+        let by_namespace = self.lanes.iter().map(|(namespace, lane)| (namespace.clone(), lane.store.clone()));
         self.stores = Arc::new(Stores {
             kind: self.availability.kind().clone(),
-            namespaced: self.served().is_none_or(|served| served.namespaced),
-            by_namespace: self
-                .lanes
-                .iter()
-                .map(|(namespace, lane)| (namespace.clone(), lane.store.clone()))
-                .collect(),
+            namespaced: self.is_namespaced(),
+            by_namespace: by_namespace.collect(),
         });
-        let Some((namespace, worst)) = self.lanes.iter().max_by_key(|(_, lane)| severity(lane.state()))
-        else {
-            return;
-        };
-        let absent = self.lanes.values().filter(|lane| lane.state() == State::Absent).count();
+    }
+
+    fn is_namespaced(&self) -> bool {
+        self.served().is_none_or(|served| served.namespaced)
+    }
+
+    /// Does what [`Self::recount`] would, without a look at the other lanes.
+    pub(super) fn set_lane(&mut self, namespace: &str, mut lane: LaneView) {
+        lane.go_stale_if(self.stopped);
+        let store = lane.store.clone();
+        if let Some(old) = self.lanes.remove(namespace) {
+            self.tally.remove(namespace, &old);
+        }
+        self.tally.add(namespace, &lane);
+        self.lanes.insert(namespace.into(), lane);
+        let namespaced = self.is_namespaced();
+        let has_store =
+            self.stores.by_namespace.get(namespace).is_some_and(|known| Arc::ptr_eq(known, &store));
+        if !has_store || self.stores.namespaced != namespaced {
+            let stores = Arc::make_mut(&mut self.stores);
+            stores.namespaced = namespaced;
+            stores.by_namespace.insert(namespace.into(), store);
+        }
+    }
+
+    /// Sums the lanes up. `lane_change` is as for [`Informer::publish`](super::Informer::publish).
+    pub(super) fn conclude(&mut self, lane_change: Option<bool>) -> Option<News> {
+        let before = self.availability.clone();
+        self.summarise();
+        let new_state = self.availability.differs_from(&before);
+        let new_answer = lane_change == Some(true) || self.state().installed() != before.state().installed();
+        let changed = new_state || lane_change.is_some();
+        self.had_verdict |= self.state().is_verdict();
+        self.wait.epoch += u64::from(changed);
+        self.answers += u64::from(new_answer);
+        changed.then_some(News { new_answer, new_state })
+    }
+
+    fn summarise(&mut self) {
+        let worst =
+            self.tally.by_severity.last().and_then(|(_, namespace)| self.lanes.get_key_value(namespace));
+        let (Some((namespace, worst)), absent) = (worst, self.tally.absent) else { return };
         let (version, message) = (worst.availability.version(), worst.availability.message());
         let (state, message) = match &self.unknown_namespaces {
             _ if absent == self.lanes.len() => (State::Absent, message.into()),

@@ -20,7 +20,7 @@ use crate::{
     Handle,
     base::{clock, clock::sleep_until},
     queue::Dispatcher,
-    server::{Fault, Transport},
+    server::{Fault, Traffic, Transport},
     watch::ErasedSource,
     writes::Gate,
 };
@@ -244,7 +244,7 @@ impl Campaign {
     ) -> Result<Lease, Fault> {
         let (request, limit) =
             (request.map_err(|error| Fault::broken(error.to_string()))?, self.election.renew_deadline / 2);
-        let answer = tokio::time::timeout(limit, self.transport.fetch(request)).await;
-        Transport::json(answer.map_err(|_| Fault::broken(format!("timed out after {limit:?}")))??.body())
+        let limit = limit.min(self.transport.limits.request_timeout);
+        Transport::json(self.transport.fetch_as(Traffic::Lease, limit, request).await?.body())
     }
 }

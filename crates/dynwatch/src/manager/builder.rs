@@ -13,7 +13,7 @@ use crate::{
     informer::{Event, Informer, Namespaces, Registry},
     lease::Campaign,
     queue::Dispatcher,
-    server::{Limits, Transport},
+    server::{Limits, Transport, Wire},
     values::error::Result,
     writes::Gate,
 };
@@ -28,9 +28,9 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    fn into_client(self) -> Result<Client> {
-        let mut config = match self {
-            Self::Client(client) => return Ok(client),
+    fn into_wire(self, tasks: &Arc<Tasks>) -> Result<Wire> {
+        let config = match self {
+            Self::Client(client) => return Ok(client.into()),
             Self::Config(config) => *config,
             Self::Offline(namespace) => {
                 let mut config = Config::new(http::Uri::from_static("http://127.0.0.1:0"));
@@ -39,9 +39,7 @@ impl Connection {
                 config
             }
         };
-        // kube's retries would hide a 429, 503 or 504 for minutes.
-        config.default_retry = false;
-        Client::try_from(config).map_err(|error| Error::Client { source: error.into() })
+        Wire::new(config, tasks).map_err(|error| Error::Client { source: error.into() })
     }
 }
 
@@ -112,7 +110,7 @@ impl ManagerBuilder {
     }
 
     /// How long a silently dead watch can go unnoticed: from 2 s to a day, and 2 minutes by default.
-    /// Watches are renewed after a half to three quarters of it.
+    /// Watches are renewed after a half to three quarters of it. Over HTTP/2, pings find a dead connection within 30 s.
     pub fn watch_timeout(mut self, limit: Duration) -> Self {
         self.limits.watch_timeout = limit;
         self
@@ -210,14 +208,15 @@ impl ManagerBuilder {
     pub fn build(self) -> Result<Manager> {
         self.check()?;
         let is_offline = matches!(self.connection, Connection::Offline(_));
-        let client = self.connection.into_client()?;
+        let tasks = Arc::new(Tasks::new());
+        let wire = self.connection.into_wire(&tasks)?;
+        let client = wire.client.clone();
         let election = self
             .leader_election
             .map(|options| options.resolve(&self.name, client.default_namespace()))
             .transpose()?
             .map(Arc::new);
-        let tasks = Arc::new(Tasks::new());
-        let transport = Arc::new(Transport::new(client.clone(), self.limits, tasks.skips.clone()));
+        let transport = Arc::new(Transport::new(wire, self.limits, tasks.skips.clone()));
         let discovery =
             Discovery::start(transport.clone(), tasks.clone(), self.poll_interval, self.watch_crds);
         let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);

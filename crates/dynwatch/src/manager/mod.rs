@@ -93,7 +93,8 @@ impl Manager {
         ManagerBuilder::new(Connection::Config(config.into()), name)
     }
 
-    /// Like [`Self::builder`], for a client with your own middleware.
+    /// Like [`Self::builder`], for a client with your own middleware. All requests go through it, so with kube's own
+    /// connector each watch takes a connection.
     ///
     /// Build it with `Config::default_retry` off. Otherwise kube retries a 429, 503 or 504 unseen until the
     /// request times out, which delays new watches and hides the cause of outages.

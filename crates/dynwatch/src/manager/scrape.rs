@@ -81,7 +81,11 @@ fn report(scrape: &mut Scrape, informer: &Informer) {
     let activation = counters.activation_micros.load(Relaxed) as f64 / 1e6;
     for (metric, help, value) in [
         ("dynwatch_watch_objects", "Objects cached.", sum(|store| store.len(None))),
-        ("dynwatch_watch_bytes", "The size of their JSON.", sum(|store| store.bytes())),
+        (
+            "dynwatch_watch_bytes",
+            "The size of their JSON, after any compression.",
+            informer.stored_bytes() as f64,
+        ),
         (
             "dynwatch_watch_decode_failures",
             "Cached objects that have failed to decode.",

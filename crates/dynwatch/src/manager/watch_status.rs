@@ -51,7 +51,7 @@ impl WatchStatus {
         self.objects
     }
 
-    /// The size of their JSON, without `managedFields`.
+    /// The size of their JSON, without `managedFields` and after any compression.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -87,15 +87,16 @@ pub(super) fn label(informer: &Informer) -> String {
         Namespaces::Set(set) => format!("set-{}", set.number()),
     };
     let only = match selection {
-        Selection { changes_only: true, .. } => "changes",
-        Selection { metadata_only: true, .. } => "metadata",
-        _ => "",
+        Selection { changes_only: true, .. } => "changes".into(),
+        Selection { metadata_only: true, .. } => "metadata".into(),
+        Selection { trim, .. } => trim.as_ref().map(ToString::to_string).unwrap_or_default(),
     };
     let parts = [
         ("labels", selection.labels.to_string()),
         ("fields", selection.fields.to_string()),
         ("namespaces", namespaces),
-        ("only", only.into()),
+        ("only", only),
+        ("stored", if selection.compress { "compressed".into() } else { String::new() }),
         ("for", if identity.is_claimed { "claims".into() } else { String::new() }),
     ];
     parts
@@ -125,7 +126,7 @@ impl Core {
                 message: view.availability.message().into(),
                 version: view.availability.version().map(Into::into),
                 objects: view.lanes.values().map(|lane| lane.store.len(None)).sum::<usize>() + fetched,
-                bytes: view.lanes.values().map(|lane| lane.store.bytes()).sum::<usize>() + fetched_bytes,
+                bytes: informer.stored_bytes() + fetched_bytes,
                 users: claimants.into_iter().collect(),
                 claimed: informer.identity.is_claimed,
                 claims,

@@ -23,7 +23,7 @@ pub(crate) use object::{ChildId, FOREGROUND, LastApply, Memory, ORPHAN, Receipt,
 pub(crate) use pace::{Fight, Pace, spec_mark};
 use parking_lot::Mutex;
 use table::Table;
-pub(crate) use unsent::{Unsent, status_of};
+pub(crate) use unsent::{Unsent, status_in, status_of};
 
 use crate::{object::Record, queue::Work, watch::ErasedSource};
 

@@ -28,12 +28,16 @@ pub(crate) struct Unsent {
 
 /// `Null` if there is none, or only the metadata is at hand.
 pub(crate) fn status_of(object: &Record) -> Value {
+    status_in(object.json().as_bytes())
+}
+
+pub(crate) fn status_in(object: &[u8]) -> Value {
     #[derive(Deserialize)]
     struct WithStatus {
         #[serde(default)]
         status: Value,
     }
-    object.parse::<WithStatus>().map_or(Value::Null, |object| object.status)
+    serde_json::from_slice::<WithStatus>(object).map_or(Value::Null, |object| object.status)
 }
 
 impl Unsent {

@@ -6,13 +6,14 @@
 //! or is that of an edit.
 
 use std::{
-    fmt::Write,
+    fmt::{self, Write},
     hash::{DefaultHasher, Hash, Hasher},
 };
 
-use serde_json::Value;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::{Map, Value, value::RawValue};
 
-use super::managed::{extract, is_abandoned, is_edit, is_marking};
+use super::managed::{OUR_PREFIX, extract, is_abandoned, is_edit, is_marking};
 
 /// A hash of the field manager and the digest, in hexadecimal.
 pub(super) const SUMMARY_BYTES: usize = 8 + 16;
@@ -27,27 +28,53 @@ impl Digest {
     /// The entry must be mended first; see [`with_inheritance`](super::managed::with_inheritance).
     pub const UNTIDY: Self = Self(1);
 
-    pub fn of(mut body: Value) -> Self {
+    pub fn of(body: &Value) -> Self {
         // No entry holds what names the object, and the server stores no empty labels.
-        if let Some(metadata) = body.get_mut("metadata").and_then(Value::as_object_mut) {
-            metadata.retain(|name, value| {
-                let is_empty = value.as_object().is_some_and(|map| map.is_empty())
-                    || value.as_array().is_some_and(Vec::is_empty);
-                !is_empty && !matches!(name.as_str(), "name" | "namespace")
-            });
-        }
-        if let Some(fields) = body.as_object_mut() {
-            fields.retain(|name, field| match name.as_str() {
-                "metadata" => field.as_object().is_none_or(|metadata| !metadata.is_empty()),
-                name => !matches!(name, "apiVersion" | "kind"),
-            });
-        }
-        Self(hash(&body).max(2))
+        let metadata = fields_of(&body["metadata"], |name, value| {
+            let is_empty =
+                value.as_object().is_some_and(Map::is_empty) || value.as_array().is_some_and(Vec::is_empty);
+            !is_empty && !matches!(name, "name" | "namespace")
+        });
+        let rest = fields_of(body, |name, _| !matches!(name, "apiVersion" | "kind" | "metadata"));
+        Self(hash(&(metadata, rest)).max(2))
     }
 
     pub fn is_known(self) -> bool {
         self.0 >= 2
     }
+}
+
+/// By name, since serde_json keeps the order of insertion if any crate in the program asks for that.
+fn fields_of(object: &Value, counts: impl Fn(&str, &Value) -> bool) -> Vec<(&String, &Value)> {
+    let mut fields =
+        Vec::from_iter(object.as_object().into_iter().flatten().filter(|(name, value)| counts(name, value)));
+    fields.sort_unstable_by_key(|(name, _)| *name);
+    fields
+}
+
+/// The status is often most of an object, and is hardly ever applied with it.
+fn parse(json: &str, with_status: bool) -> serde_json::Result<Value> {
+    struct Fields(bool);
+
+    impl<'de> Visitor<'de> for Fields {
+        type Value = Value;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+            let mut fields = Map::new();
+            while let Some(name) = map.next_key::<String>()? {
+                match self.0 || name != "status" {
+                    true => drop(fields.insert(name, map.next_value()?)),
+                    false => _ = map.next_value::<IgnoredAny>()?,
+                }
+            }
+            Ok(fields.into())
+        }
+    }
+    serde_json::Deserializer::from_str(json).deserialize_map(Fields(with_status))
 }
 
 pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
@@ -58,14 +85,17 @@ pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
 
 /// The summaries of our entries in `managed_fields`, one after the other.
 pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -> String {
-    let mut entries: Vec<Value> = serde_json::from_str(managed_fields).unwrap_or_default();
+    let all: Vec<&RawValue> = serde_json::from_str(managed_fields).unwrap_or_default();
+    let may_be_ours = all.iter().map(|entry| entry.get()).filter(|entry| entry.contains(OUR_PREFIX));
+    let mut entries = Vec::from_iter(may_be_ours.filter_map(|entry| serde_json::from_str(entry).ok()));
     entries.retain(|entry| is_marking(entry) || is_edit(entry));
     if entries.is_empty() {
         return String::new();
     }
     // Only so many fit, and an apply's entry must not be crowded out by edits.
     entries.sort_by_key(is_edit);
-    let (object, mut summaries) = (serde_json::from_str::<Value>(json).unwrap_or_default(), String::new());
+    let has_status = entries.iter().any(|entry| entry["fieldsV1"].get("f:status").is_some());
+    let (object, mut summaries) = (parse(json, has_status).unwrap_or_default(), String::new());
     for entry in entries.iter().take(u8::MAX.into()) {
         let set = &entry["fieldsV1"];
         let is_at_hand =
@@ -77,7 +107,7 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
         } else if !is_at_hand || entry["apiVersion"] != object["apiVersion"] {
             Digest::UNKNOWN
         } else {
-            Digest::of(extract(&object, set))
+            Digest::of(&extract(&object, set))
         };
         let _ = write!(
             summaries,

@@ -4,7 +4,7 @@ use kube::Resource;
 use serde::de::DeserializeOwned;
 
 use super::Record;
-use crate::{Key, values::error::Result};
+use crate::{Error, Key, values::error::Result};
 
 /// A type that objects can be decoded to: k8s-openapi's, those from kube's derive, `DynamicObject`,
 /// `kube::core::Object` and `PartialObjectMeta`. It is implemented for all that qualify.
@@ -16,12 +16,19 @@ impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 pub struct Entry<K> {
     pub(crate) record: Record,
     keep_decoded: bool,
+    /// `K` is not the watch's type, and so would not tell that the object is trimmed.
+    is_retyped: bool,
     decodes_to: PhantomData<fn() -> K>,
 }
 
 impl<K> Entry<K> {
     pub(crate) fn new(record: Record, keep_decoded: bool) -> Self {
-        Self { record, keep_decoded, decodes_to: PhantomData }
+        Self { record, keep_decoded, is_retyped: false, decodes_to: PhantomData }
+    }
+
+    /// For a place that holds objects of many watches.
+    pub(crate) fn retyped(record: Record) -> Self {
+        Self { is_retyped: true, ..Self::new(record, false) }
     }
 
     /// The object's `apiVersion`.
@@ -79,7 +86,8 @@ impl<K> Entry<K> {
         self.record.annotations()
     }
 
-    /// Decodes the object to any type, such as a struct of the few fields that you need.
+    /// Decodes the object to any type, such as a struct of the few fields that you need. It sees only what the watch
+    /// keeps.
     ///
     /// # Errors
     /// [`Error::Decode`](crate::Error::Decode) if it does not fit.
@@ -93,14 +101,20 @@ impl<K: Decodable> Entry<K> {
     ///
     /// # Errors
     /// [`Error::Decode`](crate::Error::Decode) if it does not fit `K`. That is logged once per object.
+    /// [`Error::Invalid`] for a [`Trimmed`](crate::Trimmed) object in [`Children`](crate::Children) or a
+    /// [`Topology`](crate::Topology), where it would pass for a whole one.
     pub fn object(&self) -> Result<Arc<K>> {
+        if self.is_retyped && !self.record.preserved_verdict().is_empty() {
+            let reason = "it is trimmed; read it from its watch, or with `parse`";
+            return Err(Error::invalid("object", &self.record.to_string(), reason));
+        }
         self.record.decode(self.keep_decoded)
     }
 }
 
 impl<K> Clone for Entry<K> {
     fn clone(&self) -> Self {
-        Self::new(self.record.clone(), self.keep_decoded)
+        Self { record: self.record.clone(), ..*self }
     }
 }
 

@@ -1,18 +1,31 @@
 //! Objects as they are stored, and the entries that users read them through.
 //!
-//! `scan` turns the server's JSON into a `Record` without decoding it. An `Entry` is a record with the user's type,
-//! and `readiness` judges one. Of its `managed` fields, only a digest of what we have `applied` is kept.
+//! `scan` turns the server's JSON into a `Record` without decoding it; `decoding` does that on demand. An `Entry` is a
+//! record with the user's type, and `readiness` gives the `verdict` on one. Of its `managed` fields, only a digest of
+//! what we have `applied` is kept. On request, a record is cut down by a `trim`, or `packed` with a `dictionary`.
 
 mod applied;
+mod decoding;
+#[cfg_attr(not(feature = "compress"), path = "no_dictionary.rs")]
+mod dictionary;
 mod entry;
 pub mod managed;
+mod packed;
 pub mod readiness;
 mod record;
 mod scan;
+mod trim;
+mod verdict;
 
 pub(crate) use applied::{Digest, hash};
+pub(crate) use decoding::Decoded;
+pub(crate) use dictionary::Dictionary;
 pub use entry::{Decodable, Entry};
+pub(crate) use packed::Packer;
 pub(crate) use record::{
-    Decoded, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of, version_number,
+    Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of, version_number,
 };
 pub(crate) use scan::{Page, Scanner, WatchEvent};
+pub(crate) use trim::Trim;
+pub use trim::Trimmed;
+pub(crate) use verdict::Verdict;

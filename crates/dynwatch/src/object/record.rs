@@ -1,24 +1,24 @@
 //! The stored form of an object: its JSON, and where in it the routing fields lie.
 
 use std::{
-    any::Any,
+    borrow::Cow,
     collections::BTreeMap,
     fmt,
-    panic::catch_unwind,
     sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        Arc,
+        atomic::{AtomicU8, AtomicU32, Ordering::Relaxed},
     },
 };
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::applied::{Appliers, SUMMARY_BYTES};
-use crate::{
-    Key,
-    base::text::{cut, one_line, without_values},
-    values::error::{Error, Result},
+use super::{
+    Decoded,
+    applied::{Appliers, SUMMARY_BYTES},
+    packed::Packed,
 };
+use crate::Key;
 
 /// operator-sdk's annotations, for an owner that an owner reference cannot name.
 pub(crate) const OWNER_KEY: &str = "operator-sdk/primary-resource";
@@ -40,14 +40,16 @@ impl Span {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Spans {
-    pub json: Span,
+    pub json_len: u32,
+    /// Where the tail begins: the verdict on a trimmed object, and then the summaries of its appliers.
+    pub tail: u32,
     pub api_version: Span,
     pub kind: Span,
     pub namespace: Span,
     pub name: Span,
     pub uid: Span,
     pub resource_version: Span,
-    /// These three cover JSON; the others above cover plain text.
+    /// These three lie in the JSON, and cover JSON. The others above lie in the text, and cover plain text.
     pub labels: Span,
     pub annotations: Span,
     pub finalizers: Span,
@@ -94,31 +96,46 @@ impl NamedOwner<'_> {
     }
 }
 
+pub(super) enum Text {
+    /// The JSON, then the plain form of any routing field that it holds escaped, then the tail.
+    Plain(Box<str>),
+    /// Its text has only the routing fields, then the tail.
+    Packed(Box<Packed>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Flag {
+    /// That has been logged.
+    FailedToDecode = 1,
+    Read = 2,
+    ReadWhileHot = 4,
+    /// The decoded object stays for good.
+    Kept = 8,
+    /// By the built-in rules.
+    Ready = 16,
+}
+
 /// Shared by the cache and every reader, so it holds nothing that is particular to one controller.
-struct Stored {
-    /// The JSON, then the plain form of any routing field that it holds escaped, then the summaries of its appliers.
-    text: Box<str>,
-    spans: Spans,
-    owners: Box<[OwnerSpans]>,
+pub(super) struct Stored {
+    pub text: Text,
+    pub spans: Spans,
+    pub owners: Box<[OwnerSpans]>,
     generation: Option<std::num::NonZeroI64>,
     deleting: bool,
     /// How many summaries end the text. It fits in padding, so other objects are no larger for it.
-    appliers: u8,
-    /// A failure to decode has been logged.
-    reported: AtomicBool,
+    pub appliers: u8,
+    flags: AtomicU8,
     /// The last list that held the object.
     listed: AtomicU32,
-    decoded: OnceLock<Decoded>,
+    pub decoded: Mutex<Option<Decoded>>,
 }
 
-pub(crate) type Decoded = Arc<dyn Any + Send + Sync>;
-
 #[derive(Clone)]
-pub(crate) struct Record(Arc<Stored>);
+pub(crate) struct Record(pub(super) Arc<Stored>);
 
 impl Record {
     pub(super) fn new(
-        text: &str,
+        text: Text,
         spans: Spans,
         owners: Vec<OwnerSpans>,
         generation: i64,
@@ -126,25 +143,52 @@ impl Record {
         appliers: u8,
     ) -> Self {
         Self(Arc::new(Stored {
-            text: text.into(),
+            text,
             spans,
             owners: owners.into(),
             generation: std::num::NonZeroI64::new(generation),
             deleting,
             appliers,
-            reported: false.into(),
-
+            flags: 0.into(),
             listed: 0.into(),
-            decoded: OnceLock::new(),
+            decoded: Mutex::default(),
         }))
     }
 
-    fn text(&self, span: Span) -> &str {
-        span.of(&self.0.text)
+    pub(super) fn has(&self, flag: Flag) -> bool {
+        self.0.flags.load(Relaxed) & flag as u8 != 0
     }
 
-    pub fn json(&self) -> &str {
-        self.text(self.0.spans.json)
+    /// Tells whether it was set before.
+    pub(super) fn set(&self, flag: Flag) -> bool {
+        self.has(flag) || self.0.flags.fetch_or(flag as u8, Relaxed) & flag as u8 != 0
+    }
+
+    /// Tells whether it was set before.
+    pub(super) fn clear(&self, flag: Flag) -> bool {
+        self.has(flag) && self.0.flags.fetch_and(!(flag as u8), Relaxed) & flag as u8 != 0
+    }
+
+    fn all_text(&self) -> &str {
+        match &self.0.text {
+            Text::Plain(text) => text,
+            Text::Packed(packed) => &packed.text,
+        }
+    }
+
+    fn text(&self, span: Span) -> &str {
+        span.of(self.all_text())
+    }
+
+    pub fn json(&self) -> Cow<'_, str> {
+        match &self.0.text {
+            Text::Plain(text) => text[..self.json_len()].into(),
+            Text::Packed(packed) => packed.json(self.json_len()).into(),
+        }
+    }
+
+    pub fn json_len(&self) -> usize {
+        self.0.spans.json_len as usize
     }
 
     pub fn api_version(&self) -> &str {
@@ -196,8 +240,19 @@ impl Record {
         self.is_deleting() && self.finalizers().iter().any(|held_by| held_by == finalizer)
     }
 
+    /// The preserved verdict, and the summaries.
+    fn tail(&self) -> (&str, &str) {
+        let tail = &self.all_text()[self.0.spans.tail as usize..];
+        tail.split_at(tail.len() - usize::from(self.0.appliers) * SUMMARY_BYTES)
+    }
+
+    /// Empty unless the object has been trimmed.
+    pub(super) fn preserved_verdict(&self) -> &str {
+        self.tail().0
+    }
+
     pub fn appliers(&self) -> Appliers<'_> {
-        Appliers(&self.0.text[self.0.text.len() - usize::from(self.0.appliers) * SUMMARY_BYTES..])
+        Appliers(self.tail().1)
     }
 
     pub fn labels(&self) -> BTreeMap<String, String> {
@@ -210,7 +265,8 @@ impl Record {
 
     /// `name` has nothing that JSON would escape.
     pub fn annotation(&self, name: &str) -> Option<String> {
-        self.text(self.0.spans.annotations).contains(name).then(|| self.annotations().remove(name))?
+        let find = |json: &str| serde_json::from_str::<BTreeMap<String, String>>(json).ok()?.remove(name);
+        self.read(self.0.spans.annotations, |json| json.contains(name).then(|| find(json))?)
     }
 
     pub fn finalizers(&self) -> Vec<String> {
@@ -218,10 +274,12 @@ impl Record {
     }
 
     fn optional<T: DeserializeOwned + Default>(&self, span: Span) -> T {
-        match self.text(span) {
-            "" => T::default(),
-            json => serde_json::from_str(json).unwrap_or_default(),
-        }
+        self.read(span, |json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+
+    /// Reads a part of the JSON, if the object has it.
+    fn read<T>(&self, span: Span, read: impl FnOnce(&str) -> Option<T>) -> Option<T> {
+        (span.start < span.end).then(|| read(self.json().get(span.start as usize..span.end as usize)?))?
     }
 
     pub fn owners(&self) -> impl Iterator<Item = NamedOwner<'_>> {
@@ -254,54 +312,14 @@ impl Record {
     }
 
     pub fn failed_to_decode(&self) -> bool {
-        self.0.reported.load(Relaxed)
+        self.has(Flag::FailedToDecode)
     }
 
     /// Takes over from the previous state of the object, so that a failure to decode is not logged again.
     pub fn succeed(&self, previous: &Self) {
-        if self.uid() == previous.uid() {
-            self.0.reported.fetch_or(previous.0.reported.load(Relaxed), Relaxed);
+        if previous.failed_to_decode() && self.uid() == previous.uid() {
+            self.set(Flag::FailedToDecode);
         }
-    }
-
-    pub fn kept(&self) -> Option<&Decoded> {
-        self.0.decoded.get()
-    }
-
-    /// Decodes as the watch's type. A failure is logged once, until the object decodes again.
-    pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self, keep: bool) -> Result<Arc<K>> {
-        if let Some(kept) = self.kept().and_then(|kept| kept.clone().downcast().ok()) {
-            return Ok(kept);
-        }
-        let object = Arc::new(self.parse::<K>().inspect_err(|error| {
-            if !self.0.reported.swap(true, Relaxed) {
-                tracing::warn!("{error}");
-            }
-        })?);
-        if self.0.reported.load(Relaxed) {
-            self.0.reported.store(false, Relaxed);
-        }
-        if keep {
-            let _ = self.0.decoded.set(object.clone());
-        }
-        Ok(object)
-    }
-
-    /// A panic in the type's `Deserialize` is an error for this object, like any other misfit.
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        let json = self.json();
-        let parse = || {
-            serde_json::from_str(json).map_err(|error| {
-                // Tracking the path is slow, so it is done only after a failure.
-                let again =
-                    serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(json));
-                let path = again.err().map(|error| error.path().to_string()).unwrap_or_default();
-                one_line(&format!("{} at {}", without_values(&error), cut(path, 120)))
-            })
-        };
-        catch_unwind(parse)
-            .unwrap_or_else(|_| Err("the type's Deserialize panicked".into()))
-            .map_err(|reason| Error::Decode { kind: self.kind().into(), key: self.key(), reason })
     }
 }
 
@@ -353,10 +371,10 @@ mod tests {
         let (ours, copy) = (stored("Apply"), stored("Update"));
         assert_eq!(
             ours.appliers().digest("m/c"),
-            Some(Digest::of(json!({"metadata": metadata, "spec": {"ours": 1}})))
+            Some(Digest::of(&json!({"metadata": metadata, "spec": {"ours": 1}})))
         );
         assert_eq!((ours.appliers().digest("other"), copy.appliers().digest("m/c")), (None, None));
-        assert_eq!([&ours, &copy].map(|record| record.0.text.len() - record.json().len()), [24, 0]);
+        assert_eq!([&ours, &copy].map(|record| record.all_text().len() - record.json_len()), [24, 0]);
         assert!(size_of::<Stored>() <= 152, "{}", size_of::<Stored>());
     }
 }

@@ -3,7 +3,7 @@
 //! Values are skipped as raw text, which serde_json does without recursion, so no depth of nesting can
 //! fail a list or overflow the stack here.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt, sync::Arc};
 
 use kube::core::Status;
 use serde::{
@@ -13,9 +13,10 @@ use serde::{
 use serde_json::value::RawValue;
 
 use super::{
+    Trim, Verdict,
     applied::{SUMMARY_BYTES, summarise},
     managed::OUR_PREFIX,
-    record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, group_of},
+    record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, Text, group_of},
 };
 use crate::{base::text::without_values, values::served::Served};
 
@@ -46,6 +47,7 @@ pub(crate) struct Scanner {
     text: String,
     head: Spans,
     metadata_only: bool,
+    trim: Option<Arc<Trim>>,
     spans: Spans,
     owner_references: Span,
     /// Empty unless some entry may be of one of our applies or edits.
@@ -61,18 +63,22 @@ impl Scanner {
         text.push_str(r#"","kind":""#);
         let kind = append(&mut text, &served.kind);
         text.push('"');
-        let head =
-            Spans { api_version, kind, json: Span { start: 0, end: text.len() as u32 }, ..Spans::default() };
+        let head = Spans { api_version, kind, json_len: text.len() as u32, ..Spans::default() };
         Self {
             text,
             head,
             metadata_only,
+            trim: None,
             spans: head,
             owner_references: Span::default(),
             managed_fields: String::new(),
             generation: 0,
             deleting: false,
         }
+    }
+
+    pub fn trimming(self, trim: Option<Arc<Trim>>) -> Self {
+        Self { trim, ..self }
     }
 
     pub fn object(&mut self, bytes: &[u8]) -> Result<Record, String> {
@@ -105,7 +111,7 @@ impl Scanner {
     }
 
     fn begin(&mut self) {
-        self.text.truncate(self.head.json.end as usize);
+        self.text.truncate(self.head.json_len as usize);
         self.text.shrink_to(KEPT_BUFFER_BYTES);
         self.managed_fields = String::new();
         (self.spans, self.owner_references, self.generation, self.deleting) =
@@ -122,7 +128,30 @@ impl Scanner {
         append(&mut self.text, value.get())
     }
 
+    fn json(&self) -> &str {
+        &self.text[..self.spans.json_len as usize]
+    }
+
+    /// Scans the object again as it is to be kept, and gives the verdict on the whole of it.
+    fn trim(&mut self) -> Result<String, String> {
+        // One that is nested too deep to be read stays whole, so that none of its fields seems unset.
+        let Some((trim, Ok(mut object))) =
+            self.trim.as_ref().map(|trim| (trim, serde_json::from_str(self.json())))
+        else {
+            return Ok(String::new());
+        };
+        let verdict = Verdict::preserve(&object);
+        trim.cut(&mut object);
+        run(object.to_string().as_bytes(), Body(self))?;
+        Ok(verdict)
+    }
+
     fn finish(&mut self) -> Result<Record, String> {
+        let summaries = match self.managed_fields.as_str() {
+            "" => String::new(),
+            entries => summarise(self.json(), entries, self.metadata_only),
+        };
+        let verdict = self.trim()?;
         let mut spans = self.spans;
         for span in [&mut spans.namespace, &mut spans.name] {
             *span = self.plain(*span)?;
@@ -139,13 +168,10 @@ impl Scanner {
         if owners.iter().all(|owner| owner.link != Link::Controller) {
             owners.extend(self.annotated_owner());
         }
-        let summaries = match self.managed_fields.as_str() {
-            "" => String::new(),
-            entries => summarise(spans.json.of(&self.text), entries, self.metadata_only),
-        };
+        spans.tail = append(&mut self.text, &verdict).start;
         self.text.push_str(&summaries);
         Ok(Record::new(
-            &self.text,
+            Text::Plain(self.text.as_str().into()),
             spans,
             owners,
             self.generation,
@@ -224,7 +250,7 @@ impl Scanner {
 }
 
 /// Offsets fit in 32 bits, because the limit on a message is far below that.
-fn append(text: &mut String, part: &str) -> Span {
+pub(super) fn append(text: &mut String, part: &str) -> Span {
     let start = text.len() as u32;
     text.push_str(part);
     Span { start, end: text.len() as u32 }
@@ -273,7 +299,7 @@ impl<'de> Visitor<'de> for Body<'_> {
                 scanner.copy(key, map.next_value()?);
             }
         }
-        scanner.spans.json.end = append(&mut scanner.text, "}").end;
+        scanner.spans.json_len = append(&mut scanner.text, "}").end;
         Ok(())
     }
 }

@@ -20,6 +20,9 @@ use crate::{
     writes::{Scope, annotated, finalizer, prune, status},
 };
 
+/// An object that is due again this soon stays decoded, if there is room.
+const SOON: Duration = Duration::from_secs(1);
+
 pub(super) struct ObjectRunner<K, R> {
     controller: Arc<ControllerState>,
     primary: ErasedSource,
@@ -182,7 +185,12 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if annotated::lacks_finalizer(&controller.writer, record) {
             Box::pin(finalizer::set(scope, &controller.writer.children_finalizer, true)).await?;
         }
+        // It may go cold during a long pass. One that is not shared stays the reconciler's alone.
+        let hot = (Arc::strong_count(&object) > 1).then(|| object.clone());
         let action = guard(controller, async { self.reconciler.reconcile(object, cx).await }).await?;
+        if let Some(object) = hot.filter(|_| action.requeue_after.is_some_and(|delay| delay <= SOON)) {
+            record.keep_hot(object);
+        }
         if action.prune {
             Box::pin(prune::prune(scope, &prune::owned_kinds(scope)?)).await?;
         }

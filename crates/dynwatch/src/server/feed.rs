@@ -1,18 +1,16 @@
 //! Lists a collection and then watches it. It makes the requests that its [`Cursor`] asks for.
 
 use std::{
+    mem::replace,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use http_body_util::BodyExt;
-use kube::client::Body;
-
 use super::{
-    Fault, Query, Report, Transport,
+    Fault, Query, Report, Traffic, Transport,
     cursor::{Ask, Cursor},
     lines::Lines,
-    transport::broken,
+    wire::{Body, Line},
 };
 use crate::{
     base::{
@@ -37,11 +35,13 @@ pub(crate) struct Feed {
     cursor: Cursor,
     /// The open watch.
     stream: Option<Box<Stream>>,
+    /// There has been a 404 since a watch was last open.
+    has_missed: bool,
 }
 
 impl Feed {
     pub fn new(transport: Arc<Transport>, query: Query) -> Self {
-        Self { transport, query, cursor: Cursor::new(clock::now()), stream: None }
+        Self { transport, query, cursor: Cursor::new(clock::now()), stream: None, has_missed: false }
     }
 
     /// Closes the watch, and lists when the backoff allows.
@@ -83,7 +83,21 @@ impl Feed {
                 Ok(report)
             }
         };
-        result.unwrap_or_else(|fault| self.cursor.failed(fault, clock::now()))
+        let report = result.unwrap_or_else(|fault| self.cursor.failed(fault, clock::now()));
+        match &report {
+            Report::Watching => self.has_missed = false,
+            // One is routine when a kind goes. A second may mean that discovery has reached another server.
+            Report::Failed { verb, fault } if fault.is_not_found() && replace(&mut self.has_missed, true) => {
+                self.move_on(verb);
+            }
+            _ => {}
+        }
+        report
+    }
+
+    /// Leaves the connection on which `verb` has failed, since its server may be lagging.
+    pub fn move_on(&self, verb: &str) {
+        self.transport.move_on(if verb == "watch" { Traffic::Watch } else { Traffic::List });
     }
 
     async fn list(&mut self, token: &str, deliver: &mut impl FnMut(Delivery<'_>)) -> Result<Report, Fault> {
@@ -108,11 +122,11 @@ impl Feed {
         // The server ends the watch before our own limit, so longer silence means a dead connection.
         let limit = self.transport.limits.watch_timeout.as_secs();
         let (asked, seconds) = (clock::now(), random::number(limit / 2..=limit * 3 / 4).max(1));
-        let body = self.query.watch(&self.transport, self.cursor.resource_version(), seconds).await?;
+        let (body, line) = self.query.watch(&self.transport, self.cursor.resource_version(), seconds).await?;
         let report = self.cursor.opened(asked, Duration::from_secs(seconds), clock::now());
         let lines = Lines::new(self.transport.limits.message_bytes);
-        self.stream =
-            matches!(report, Report::Watching).then(|| Box::new(Stream { body, lines, heard: clock::now() }));
+        self.stream = matches!(report, Report::Watching)
+            .then(|| Box::new(Stream { body, line, lines, heard: clock::now() }));
         Ok(report)
     }
 
@@ -143,6 +157,7 @@ impl Feed {
 
 struct Stream {
     body: Body,
+    line: Line,
     lines: Lines,
     heard: Instant,
 }
@@ -159,9 +174,8 @@ impl Stream {
         loop {
             tokio::select! {
                 biased;
-                frame = self.body.frame() => match frame {
-                    Some(frame) => {
-                        let chunk = frame.map_err(broken)?.into_data().unwrap_or_default();
+                chunk = self.body.chunk() => match chunk.transpose()? {
+                    Some(chunk) => {
                         self.heard = clock::now();
                         self.lines.push(&chunk, &mut *on_line)?;
                     }
@@ -170,6 +184,7 @@ impl Stream {
                 },
                 () = &mut silence => {
                     if clock::since(self.heard) >= limit {
+                        self.line.give_up();
                         return Err(Fault::Silent(limit));
                     }
                     silence.as_mut().reset(after(self.heard, limit).into());

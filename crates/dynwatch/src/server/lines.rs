@@ -66,7 +66,7 @@ mod tests {
             let pushed = lines.push(chunk, |line| {
                 if let WatchEvent::Changed(record) = scanner.event(line).map_err(Fault::Malformed)? {
                     let _ = (record.key(), record.labels(), record.finalizers(), record.owners().count());
-                    objects.push(record.json().to_owned());
+                    objects.push(record.json().into_owned());
                 }
                 Ok(())
             });

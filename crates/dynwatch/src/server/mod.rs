@@ -1,16 +1,19 @@
 //! Talking to the API server: requests with deadlines, and the list-then-watch loop.
 //!
-//! `transport` sends one request, and `query` forms those about one collection. A `Feed` lists and then watches
-//! such a collection. Its `cursor` decides what it asks next, and when. The `witness` tells whether a refusal can be
-//! believed.
+//! `transport` sends one request over the `wire`, and `query` forms those about one collection. A `Feed` lists and then
+//! watches such a collection. Its `cursor` decides what it asks next, and when. The `witness` tells whether a refusal
+//! can be believed.
 
 mod cursor;
 mod fault;
 mod feed;
+#[cfg(feature = "rustls-tls")]
+mod http2;
 mod lines;
 mod query;
 mod reach;
 mod transport;
+mod wire;
 mod witness;
 
 pub(crate) use cursor::Report;
@@ -18,4 +21,5 @@ pub(crate) use fault::Fault;
 pub(crate) use feed::{Delivery, Feed};
 pub(crate) use query::{Query, Selection};
 pub(crate) use transport::{Limits, Transport};
+pub(crate) use wire::{Traffic, Wire};
 pub(crate) use witness::Witness;

@@ -3,13 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, Request, header};
-use kube::{api::GetParams, client::Body, core::Selector};
+use kube::{api::GetParams, core::Selector};
 
-use super::{Fault, Transport, Witness, cursor::PAGE_SIZE};
+use super::{
+    Fault, Traffic, Transport, Witness,
+    cursor::PAGE_SIZE,
+    wire::{Body, Line},
+};
 use crate::{
     Error, Key,
     base::{backoff::Backoff, skips::Skipped},
-    object::{Page, Record, Scanner},
+    object::{Page, Record, Scanner, Trim},
     values::{selector::Fields, served::Served, standing::Standing},
 };
 
@@ -26,6 +30,8 @@ pub(crate) struct Selection {
     pub labels: Selector,
     pub fields: Fields,
     pub metadata_only: bool,
+    pub trim: Option<Arc<Trim>>,
+    pub compress: bool,
     /// No object is listed or stored. Only what changes from now on is told.
     pub changes_only: bool,
 }
@@ -34,11 +40,24 @@ impl Selection {
     pub fn is_everything(&self) -> bool {
         self.labels.selects_all() && self.fields.is_empty()
     }
+
+    pub fn scanner(&self, served: &Served) -> Scanner {
+        Scanner::new(served, self.metadata_only).trimming(self.trim.clone())
+    }
+
+    pub fn has_whole_objects(&self) -> bool {
+        !self.metadata_only && self.trim.is_none()
+    }
+
+    pub fn has_whole_status(&self) -> bool {
+        !self.metadata_only && self.trim.as_ref().is_none_or(|trim| trim.keeps_status())
+    }
 }
 
 impl std::hash::Hash for Selection {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (self.labels.to_string(), &self.fields, self.metadata_only, self.changes_only).hash(state);
+        (self.labels.to_string(), &self.fields, self.metadata_only, &self.trim, self.changes_only)
+            .hash(state);
     }
 }
 
@@ -52,15 +71,18 @@ pub(crate) struct Query {
 
 impl Query {
     pub fn scanner(&self) -> Scanner {
-        Scanner::new(&self.served, self.selection.metadata_only)
+        self.selection.scanner(&self.served)
     }
 
     /// One page of a consistent list. A list at resourceVersion 0 can be empty when a webhook is dead.
     pub async fn page(&self, transport: &Transport, size: u32, token: &str) -> Result<Page, Fault> {
         let size = size.to_string();
         let parameters = [("limit", size.as_str()), ("continue", token)];
-        let response =
-            when_warm(|| async { transport.fetch(self.request(&parameters, METADATA_LIST)?).await }).await?;
+        let limit = transport.limits.request_timeout;
+        let list = || async {
+            transport.fetch_as(Traffic::List, limit, self.request(&parameters, METADATA_LIST)?).await
+        };
+        let response = when_warm(list).await?;
         let page = self.scanner().page(response.body()).map_err(Fault::Malformed)?;
         if page.skipped > 0 && page.records.is_empty() && token.is_empty() && page.next.is_empty() {
             return Err(Fault::Malformed("no item of the list has a name".into()));
@@ -127,7 +149,12 @@ impl Query {
         }
     }
 
-    pub(super) async fn watch(&self, transport: &Transport, from: &str, seconds: u64) -> Result<Body, Fault> {
+    pub(super) async fn watch(
+        &self,
+        transport: &Transport,
+        from: &str,
+        seconds: u64,
+    ) -> Result<(Body, Line), Fault> {
         let seconds = seconds.to_string();
         let parameters = [
             ("watch", "true"),

@@ -1,22 +1,17 @@
 //! One request: a deadline, a size limit, and no retries.
 
-use std::{
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use futures::future::Either;
 use http::{Request, Response, header};
-use http_body_util::BodyExt;
-use kube::{Client, client::Body, core::Status};
+use kube::core::Status;
 use parking_lot::{Mutex, RwLock};
-use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
-use super::{Fault, reach::Reach};
-use crate::{
-    base::{backoff::Throttle, clock, skips::Skips},
-    values::error::with_causes,
+use super::{
+    Fault, Traffic, Wire,
+    reach::Reach,
+    wire::{Body, Line, broken, quietly},
 };
+use crate::base::{backoff::Throttle, clock, skips::Skips};
 
 const MAX_ERROR_BYTES: usize = 1 << 20;
 
@@ -31,7 +26,7 @@ pub(crate) struct Limits {
 
 pub(crate) struct Transport {
     /// Taken away at the stop, so that handles which outlive the manager keep no connection open.
-    client: RwLock<Option<Client>>,
+    wire: RwLock<Option<Arc<Wire>>>,
     pub limits: Limits,
     pub skips: Arc<Skips>,
     pub reach: Reach,
@@ -39,12 +34,12 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub fn new(client: Client, limits: Limits, skips: Arc<Skips>) -> Self {
+    pub fn new(wire: Wire, limits: Limits, skips: Arc<Skips>) -> Self {
         let throttle = |(rate, burst): (u32, u32)| {
             Throttle::new(burst - 1, Duration::from_secs(1) / rate, clock::now()).into()
         };
         Self {
-            client: RwLock::new(Some(client)),
+            wire: RwLock::new(Some(wire.into())),
             limits,
             skips,
             reach: Reach::default(),
@@ -65,30 +60,45 @@ impl Transport {
     }
 
     pub fn close(&self) {
-        self.client.write().take();
+        self.wire.write().take();
+    }
+
+    /// Has this traffic take a new connection, and so behind a balancer perhaps reach another server.
+    pub(super) fn move_on(&self, traffic: Traffic) {
+        self.wire.read().iter().for_each(|wire| wire.move_on(traffic));
     }
 
     /// Sends a request and reads the whole answer.
     pub async fn fetch(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Fault> {
-        accepted(self.exchange(request).await?)
+        self.fetch_as(Traffic::Other, self.limits.request_timeout, request).await
+    }
+
+    pub async fn fetch_as(
+        &self,
+        traffic: Traffic,
+        limit: Duration,
+        request: Request<Vec<u8>>,
+    ) -> Result<Response<Vec<u8>>, Fault> {
+        accepted(self.send(traffic, limit, request, |response| self.whole(response)).await?.0)
     }
 
     /// Like [`Self::fetch`], but a refusal is an answer too.
-    pub(super) async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Fault> {
-        self.in_time(async { self.whole(self.send(request).await?).await }).await
+    pub(super) async fn exchange(
+        &self,
+        request: Request<Vec<u8>>,
+    ) -> Result<(Response<Vec<u8>>, Line), Fault> {
+        self.send(Traffic::Other, self.limits.request_timeout, request, |response| self.whole(response)).await
     }
 
-    /// Sends a request and gives the body as a stream.
-    pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Body, Fault> {
-        self.in_time(async {
-            let response = self.send(request).await?;
-            if is_accepted(&response) {
-                Ok(response.into_body())
-            } else {
-                Err(refusal(&self.whole(response).await?))
+    /// Sends a request for a watch, and gives the body as a stream.
+    pub(super) async fn open(&self, request: Request<Vec<u8>>) -> Result<(Body, Line), Fault> {
+        let take = |response| async move {
+            match is_accepted(&response) {
+                true => Ok(Response::into_body(response)),
+                false => Err(refusal(&self.whole(response).await?)),
             }
-        })
-        .await
+        };
+        self.send(Traffic::Watch, self.limits.request_timeout, request, take).await
     }
 
     pub fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
@@ -103,17 +113,26 @@ impl Transport {
             .map_err(|error| Fault::Malformed(crate::base::text::without_values(&error)))
     }
 
-    async fn in_time<T>(&self, request: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        let limit = self.limits.request_timeout;
-        tokio::time::timeout(limit, quietly(request))
-            .await
-            .map_err(|_| Fault::broken(format!("timed out after {limit:?}")))?
-    }
-
-    async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
-        let client =
-            self.client.read().clone().ok_or_else(|| Fault::broken("the manager has stopped".into()))?;
-        client.send(request.map(Body::from)).await.map_err(broken)
+    /// `limit` also covers `take`, which reads the answer.
+    async fn send<T, F: Future<Output = Result<T, Fault>>>(
+        &self,
+        traffic: Traffic,
+        limit: Duration,
+        request: Request<Vec<u8>>,
+        take: impl FnOnce(Response<Body>) -> F,
+    ) -> Result<(T, Line), Fault> {
+        let wire = self.wire.read().clone().ok_or_else(|| Fault::broken("the manager has stopped".into()))?;
+        let mut line = Line::Exclusive(None);
+        // Boxed, or each idle watch would have room for it.
+        let asking =
+            Box::pin(async { take(wire.send(request.map(Into::into), traffic, &mut line).await?).await });
+        match tokio::time::timeout(limit, quietly(asking)).await {
+            Ok(answer) => Ok((answer?, line)),
+            Err(_) => {
+                line.give_up();
+                Err(Fault::broken(format!("timed out after {limit:?}")))
+            }
+        }
     }
 
     async fn whole(&self, response: Response<Body>) -> Result<Response<Vec<u8>>, Fault> {
@@ -144,31 +163,13 @@ fn refusal(response: &Response<Vec<u8>>) -> Fault {
     Fault::refused(status.with_code(response.status().as_u16()).boxed(), retry_after)
 }
 
-/// kube logs an error for every failed attempt. We log each change of state instead, so its lines are muted.
-fn quietly<F: Future>(request: F) -> impl Future<Output = F::Output> {
-    // Not `Dispatch::none()`, which tracing does not register: a log line that is first reached under that one is
-    // cached as unwanted, for the whole process.
-    static MUTED: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
-    // A program without a subscriber gets all lines through `log`, and setting any would end that for good.
-    if tracing::dispatcher::get_default(Dispatch::is::<NoSubscriber>) {
-        Either::Left(request)
-    } else {
-        Either::Right(request.with_subscriber(MUTED.clone()))
-    }
-}
-
 async fn read(mut body: Body, limit: usize) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
-    while let Some(frame) = body.frame().await {
-        let data = frame.map_err(broken)?.into_data().unwrap_or_default();
-        if bytes.len() + data.len() > limit {
+    while let Some(chunk) = body.chunk().await.transpose()? {
+        if bytes.len() + chunk.len() > limit {
             return Err(Fault::TooLarge(limit));
         }
-        bytes.extend_from_slice(&data);
+        bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)
-}
-
-pub(super) fn broken(error: kube::Error) -> Fault {
-    Fault::Broken(crate::base::text::one_line(&with_causes(&error)), Some(error.into()))
 }

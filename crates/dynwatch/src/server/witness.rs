@@ -1,20 +1,18 @@
 //! Puts a question to a server that has just said that it is well.
 //!
-//! Behind a load balancer, only the connection tells one server from another. kube's client cannot be told which
-//! connection to use, but it prefers the one that was last idle, and each answer says which it came on. So `/readyz` is
-//! asked first and the question straight after, until both have gone the same way.
+//! Behind a load balancer, only the connection tells one server from another. A request cannot choose its connection,
+//! but two in a row mostly get the same, and each answer says which it came on. So `/readyz` is asked first and the
+//! question straight after, until both have gone the same way.
 
 use std::{
-    net::SocketAddr,
     pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use http::{Request, Response};
-use hyper_util::client::legacy::connect::HttpInfo;
 
-use super::{Fault, Transport, transport::accepted};
+use super::{Fault, Transport, transport::accepted, wire::Line};
 use crate::{
     base::{backoff::Backoff, clock},
     values::standing::Standing,
@@ -29,18 +27,11 @@ const CATCHING_UP: Duration = Duration::from_secs(1);
 const TURN: Duration = Duration::from_millis(250);
 const TRIES: usize = 10;
 
-/// Our end of a connection. A client without TCP connections of its own counts as having one.
-type Connection = Option<SocketAddr>;
-
-fn connection<B>(response: &Response<B>) -> Connection {
-    response.extensions().get::<HttpInfo>().map(HttpInfo::local_addr)
-}
-
 #[derive(Default)]
 struct Health {
     last: Option<(Instant, Standing)>,
     /// When `/readyz` answered 200 on which connection.
-    well: Vec<(Instant, Connection)>,
+    well: Vec<(Instant, Line)>,
 }
 
 pub(crate) struct Witness {
@@ -71,10 +62,9 @@ impl Witness {
                 Ok(answer) => answer,
                 Err(_) => asking.await,
             };
-            let is_from_another =
-                |response: &Response<_>| well.iter().all(|(_, well)| *well != connection(response));
+            let is_from_another = |(_, line): &(_, Line)| well.iter().all(|(_, well)| well != line);
             if standing == Standing::Unknowable || !answer.as_ref().is_ok_and(is_from_another) {
-                return (standing, answer.and_then(accepted));
+                return (standing, answer.and_then(|(response, _)| accepted(response)));
             }
             tokio::time::sleep(pause.next()).await;
         }
@@ -95,12 +85,7 @@ impl Witness {
         let asked = clock::now();
         // It stands if this call is cancelled, while the server may still be at its check.
         health.last = Some((asked, Standing::Unwell("/readyz has not answered".into())));
-        let answer = async { self.transport.fetch(Transport::get("/readyz", "*/*")?).await }.await;
-        // A gateway may answer 200 for any path that it does not know.
-        let answer = answer.and_then(|response| match response.body().trim_ascii() {
-            b"ok" => Ok(response),
-            _ => Err(Fault::Malformed("it does not say ok".into())),
-        });
+        let answer = self.ask_readyz().await;
         let standing = match &answer {
             Ok(_) => Standing::Well,
             Err(fault) if matches!(fault.code(), Some(401 | 403 | 404)) => Standing::Unknowable,
@@ -111,11 +96,11 @@ impl Witness {
             Err(fault) => Standing::Unwell(format!("/readyz cannot be read: {fault}")),
         };
         match answer {
-            Ok(response) => {
+            Ok(line) => {
                 if before != Standing::Well || clock::since(asked) >= FRESH {
                     tokio::time::sleep(CATCHING_UP).await;
                 }
-                health.well.push((clock::now(), connection(&response)));
+                health.well.push((clock::now(), line));
             }
             Err(fault) => {
                 health.well.clear();
@@ -126,5 +111,18 @@ impl Witness {
         }
         health.last = Some((clock::now(), standing.clone()));
         standing
+    }
+
+    /// Gives the connection on which it has answered "ok".
+    async fn ask_readyz(&self) -> Result<Line, Fault> {
+        let (response, line) = self.transport.exchange(Transport::get("/readyz", "*/*")?).await?;
+        if response.status().is_server_error() {
+            line.give_up();
+        }
+        // A gateway may answer 200 for any path that it does not know.
+        match accepted(response)?.body().trim_ascii() {
+            b"ok" => Ok(line),
+            _ => Err(Fault::Malformed("it does not say ok".into())),
+        }
     }
 }

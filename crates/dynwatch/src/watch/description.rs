@@ -4,6 +4,7 @@ use super::{ReadinessRule, Watch};
 use crate::{
     Error,
     informer::{Identity, Namespaces},
+    server::Selection,
     values::error::Result,
 };
 
@@ -19,15 +20,16 @@ pub(crate) struct Description {
 impl<K> Watch<K> {
     pub(crate) fn into_description(self) -> Description {
         let Self { identity, indexes, keep_decoded, readiness, plural, error, .. } = self;
-        let unusable =
-            |(name, _): &(String, _)| Error::invalid("index", name, "only a declared watch can have one");
-        Description {
-            identity,
-            keep_decoded,
-            readiness,
-            plural,
-            error: error.or(indexes.first().map(unusable)),
-        }
+        let unusable = match (indexes.first(), &identity.selection) {
+            (Some((name, _)), _) => Some(Error::invalid("index", name, "only a declared watch can have one")),
+            (_, Selection { trim: None, compress: false, .. }) => None,
+            _ => Some(Error::invalid(
+                "watch",
+                &identity.kind.to_string(),
+                "only a declared watch can trim or compress",
+            )),
+        };
+        Description { identity, keep_decoded, readiness, plural, error: error.or(unusable) }
     }
 }
 

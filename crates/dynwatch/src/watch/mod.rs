@@ -28,14 +28,13 @@ pub use set::KindSet;
 pub(crate) use set::Set;
 pub use source::Source;
 pub(crate) use source::{ErasedSource, SourceListener};
-pub(crate) use verdict::Verdict;
 
 use crate::{
-    Decodable, Error, IntoSelector, Kind, NamespaceSet, Readiness,
+    Decodable, Error, IntoSelector, Kind, NamespaceSet, Readiness, Trimmed,
     base::{names::check_label, sealed::Token},
     cache::{Index, Indexer, Reading, indexer},
     informer::{Identity, Namespaces, Registry},
-    object::Record,
+    object::{Record, Trim},
     server::Selection,
     values::{error::Result, selector::Fields},
 };
@@ -46,7 +45,7 @@ pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
 /// malformed part. It also names what a pass [gets](crate::Context::get), [lists](crate::Context::list) or
 /// [owns](crate::Context::owns).
 ///
-/// By default a watch covers all namespaces and all objects. Equal watches share one connection and one
+/// By default a watch covers all namespaces and all objects. Equal watches share one stream and one
 /// copy of the objects, whatever their Rust types and indexes.
 ///
 /// ```
@@ -133,7 +132,7 @@ impl<K: Decodable> Watch<K> {
         self.set(Fields::parse(selector), |watch, fields| watch.identity.selection.fields = fields)
     }
 
-    /// Watches only these namespaces, each with its own connection and state, so rights in them are
+    /// Watches only these namespaces, each with its own stream and state, so rights in them are
     /// enough. There must be at least one. A cluster-scoped kind ignores them.
     pub fn namespaces(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let names = Namespaces::check(names).and_then(|names| match names.is_empty() {
@@ -168,10 +167,55 @@ impl<K: Decodable> Watch<K> {
     }
 
     /// Keeps each object decoded once it has been read, so that reading it again is a pointer copy. That
-    /// adds the decoded size to the memory used. Off by default. If equal watches have different Rust types,
-    /// only the first type read is kept.
+    /// adds the decoded size to the memory used. If equal watches have different Rust types, only the first type read
+    /// is kept.
+    ///
+    /// It is for code that keeps reading a whole large cache. Without it, the objects that are read most stay decoded,
+    /// up to 512 KiB of JSON in the whole process.
     pub fn keep_decoded(mut self) -> Self {
         self.keep_decoded = true;
+        self
+    }
+
+    /// Keeps only the metadata and these fields of each object: at most 100, written as in `spec.nodeName`, in any
+    /// case. A path through a list goes to each item, as `spec.containers.image`, or to a named one, as
+    /// `spec.containers[web].image`. A field of `status` is kept with all below it. The server still sends whole objects.
+    ///
+    /// Objects are read as [`Trimmed`], and `K` must decode without the other fields. Indexes and a readiness rule of
+    /// your own come after this call, and see only what is kept. The built-in readiness, and whether an apply is
+    /// needed, are judged before the cut. It shares its objects with no watch that keeps other fields.
+    ///
+    /// ```
+    /// # use dynwatch::Watch;
+    /// # use k8s_openapi::api::core::v1::Pod;
+    /// let pods = Watch::<Pod>::typed()
+    ///     .keep_only(["spec.nodeName", "status.phase"])
+    ///     .index("node", |pod| pod.kept().spec.as_ref().and_then(|spec| spec.node_name.clone()));
+    /// ```
+    pub fn keep_only(self, fields: impl IntoIterator<Item = impl AsRef<str>>) -> Watch<Trimmed<K>> {
+        let Self { identity, indexes, keep_decoded, readiness, plural, error, .. } = self;
+        let misplaced = |why| Err(Error::invalid("call", "keep_only", why));
+        let trim = match () {
+            () if !identity.selection.has_whole_objects() => {
+                misplaced("the watch has no whole objects to trim")
+            }
+            () if !indexes.is_empty() || readiness.is_some() => {
+                misplaced("it must come before index and readiness")
+            }
+            () => Trim::new(fields),
+        };
+        let watch =
+            Watch { identity, indexes, keep_decoded, readiness, plural, error, decodes_to: PhantomData };
+        watch.set(trim, |watch, trim| watch.identity.selection.trim = Some(trim.into()))
+    }
+
+    /// Keeps the objects compressed, with a dictionary that is learned from them. It needs the feature `compress`.
+    ///
+    /// It pays from about a thousand objects, and adds a few microseconds to each event and to each decoding. Nothing
+    /// else changes for the reader. It shares its objects with no watch that does not compress.
+    #[cfg(feature = "compress")]
+    pub fn compress(mut self) -> Self {
+        self.identity.selection.compress = true;
         self
     }
 

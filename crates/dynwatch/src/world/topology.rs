@@ -146,7 +146,7 @@ impl Topology {
     fn add_node(&mut self, record: Record) {
         if self.position(&record).is_none() {
             self.by_uid.insert(record.uid().into(), self.nodes.len());
-            self.nodes.push(Entry::new(record, false));
+            self.nodes.push(Entry::retyped(record));
             self.parents.push(Vec::new());
             self.children.push(Vec::new());
         }

@@ -55,7 +55,8 @@ impl std::fmt::Debug for Partial {
     }
 }
 
-/// What [`Context::apply`](crate::Context::apply) takes for a watch of `K`: a `K` or a [`Partial`].
+/// What [`Context::apply`](crate::Context::apply) takes for a watch of `K`: a `K` or a [`Partial`]. A watch of
+/// [`Trimmed`](crate::Trimmed) objects takes only a `Partial`.
 ///
 /// Server-set metadata is left out of both, and so are nulls unless you [keep](crate::Apply::keep_nulls) them. `status`
 /// is left out of a `K`. The trait is sealed.

@@ -93,7 +93,7 @@ impl<'a> Editor<'a> {
         let place = Place::of(handle, object)?;
         let body = addressed(handle, &place, fields)?;
         let series = Series::resume(self.scope, &place, &self.manager, ChildId::of(object).for_write("edit"));
-        let (digest, mut existing) = (Digest::of(body.clone()), latest(&place, object));
+        let (digest, mut existing) = (Digest::of(&body), latest(&place, object));
         let gone = || Error::not_now(place.doing("edit"), "it has been deleted");
         // A watch of metadata cannot tell what has become of the other fields that we have set.
         let is_unknown = existing.appliers().digest(&self.manager).is_some_and(|held| !held.is_known());
@@ -188,7 +188,7 @@ impl<'a> Editor<'a> {
         let place = Place::of(handle, object)?;
         let series = Series::resume(self.scope, &place, manager, ChildId::of(object).for_write("scale"));
         let mut body = json!({"spec": {"replicas": replicas}});
-        let (digest, existing) = (Digest::of(body.clone()), latest(&place, object));
+        let (digest, existing) = (Digest::of(&body), latest(&place, object));
         if series.is_untouched(digest, &existing) {
             return Ok(());
         }

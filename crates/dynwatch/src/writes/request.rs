@@ -66,12 +66,16 @@ impl Place {
         Ok(place)
     }
 
+    pub fn selection(&self) -> &Selection {
+        &self.informer.identity.selection
+    }
+
     pub fn cached(&self) -> Option<Record> {
         self.store.get(self.key.namespace(), self.key.name())
     }
 
     pub fn record(&self, body: &[u8]) -> Result<Record> {
-        let record = Scanner::new(&self.served, self.metadata_only).object(body);
+        let record = self.selection().scanner(&self.served).object(body);
         record.map_err(|why| Fault::Malformed(why).during(self.doing("read")))
     }
 
@@ -98,7 +102,7 @@ impl Place {
     }
 
     fn show(&self, record: &Record, body: &[u8]) {
-        let Selection { labels, fields, .. } = &self.informer.identity.selection;
+        let Selection { labels, fields, .. } = self.selection();
         let is_selected = (labels.selects_all() || labels.matches(&record.labels()))
             && (fields.is_empty() || !self.json(body).is_ok_and(|json| fields.matches(&json) == Some(false)));
         if is_selected { self.store.wrote(record) } else { self.store.wrote_unselected(record) }

@@ -23,10 +23,10 @@ use crate::{
     memory::{
         Draft, Fight, Receipt, SharedMemory,
         draft::{CONDITIONS, conditions, fields},
-        status_of,
+        status_in, status_of,
     },
     object::{
-        Record, Scanner, hash,
+        Record, hash,
         managed::{applied_by, extract, is_subset, rival},
     },
     values::error::Result,
@@ -99,8 +99,13 @@ pub fn with_unsent(memory: &SharedMemory, handle: &ErasedHandle, object: Record)
         let mut shown: Value = object.parse().ok()?;
         shown["status"] = draft.shown_over(&shown["status"]);
         // Not through a `Place`, which a watch that has just become forbidden would not give.
-        let metadata_only = handle.informer().identity.selection.metadata_only;
-        Scanner::new(handle.view().served()?, metadata_only).object(shown.to_string().as_bytes()).ok()
+        handle
+            .informer()
+            .identity
+            .selection
+            .scanner(handle.view().served()?)
+            .object(shown.to_string().as_bytes())
+            .ok()
     };
     show().unwrap_or(object)
 }
@@ -302,11 +307,6 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent>
     Ok(sent)
 }
 
-fn status_in(answer: &[u8]) -> Value {
-    serde_json::from_slice::<Value>(answer)
-        .map_or(Value::Null, |mut object| object.get_mut("status").map_or(Value::Null, Value::take))
-}
-
 /// Names whoever else has written the status last, and a field that we set. Ours may stand, and theirs be others.
 async fn name_fight(scope: &Scope, place: &Place) -> Result<Option<Fight>> {
     let Some(answer) = scope.requests().get(place).await? else { return Ok(None) };
@@ -336,7 +336,7 @@ async fn plan(
     object: &Record,
 ) -> Result<(Value, Option<(Value, Sent)>)> {
     // The cache has no `managedFields`. It is enough when nothing changes, or when the draft covers the whole status.
-    if !place.metadata_only {
+    if place.selection().has_whole_status() {
         let cached = status_of(object);
         if let Some(removals) = removals(draft, &cached) {
             return Ok((cached, Some(removals)));

@@ -89,8 +89,8 @@ proptest! {
             let name = old.as_ref().or(new.as_ref()).unwrap().name().to_owned();
             let known = replayed.remove(&name);
             // An own write that was never delivered can be told of as deleted.
-            prop_assert!(known == old.map(|old| old.json().to_owned()) || (known.is_none() && new.is_none()));
-            replayed.extend(new.map(|new| (name, new.json().to_owned())));
+            prop_assert!(known == old.map(|old| old.json().into_owned()) || (known.is_none() && new.is_none()));
+            replayed.extend(new.map(|new| (name, new.json().into_owned())));
         }
         prop_assert_eq!(replayed, truth);
     }

@@ -38,8 +38,8 @@ fn truth(objects: &BTreeMap<usize, Record>, asked: usize) -> Vec<Record> {
     objects.values().filter(|object| question(asked).may_match(object)).cloned().collect()
 }
 
-fn states(records: &[Record]) -> BTreeSet<&str> {
-    records.iter().map(Record::json).collect()
+fn states(records: &[Record]) -> BTreeSet<String> {
+    records.iter().map(|record| record.json().into_owned()).collect()
 }
 
 proptest! {

@@ -90,14 +90,18 @@ impl Application<'_> {
     ) -> Result<(Record, ApplyOutcome)> {
         let (mut existing, mut tries) = (self.place.cached(), 0);
         // Otherwise an apply is the first request: one that meets an object which the cache lacks gets a 409.
-        let mut looks_first =
-            if existing.is_some() { self.place.metadata_only } else { self.check_creatable().is_err() };
+        let mut looks_first = match &existing {
+            None => self.check_creatable().is_err(),
+            // The digest of a trimmed object is that of the whole one, but initial fields are judged by their values.
+            Some(_) if self.initial.is_empty() => self.place.metadata_only,
+            Some(_) => !self.place.selection().has_whole_objects(),
+        };
         loop {
             if let Some(old) = existing.as_ref().filter(|old| replace.is_some() && old.is_deleting()) {
                 return Err(self.await_removal(old));
             }
             self.claim.settle_mark(&mut body, existing.as_ref());
-            let digest = Digest::of(self.initial.without(&body));
+            let digest = Digest::of(&self.initial.without(&body));
             if let Some(unchanged) = existing.take_if(|existing| self.is_applied(&body, digest, existing)) {
                 return Ok((unchanged, ApplyOutcome::Unchanged));
             }

@@ -1,9 +1,11 @@
 //! What a child is to its owner, how that is written on it, and whether an existing object is ours to apply.
 
-use serde_json::Value;
+use kube::core::{DynamicObject, ObjectMeta};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::{
-    Owner, OwnershipError, Partial,
+    Owner, OwnershipError,
     object::{
         Link, OWNER_KEY, OWNER_KIND, Record,
         managed::{APPLIED_BY, SHARED_MARK},
@@ -69,7 +71,9 @@ impl<'a> Claim<'a> {
     /// Adds the owner and the mark, and tells whether the owner went into annotations.
     pub fn own(&self, mut body: Value, namespace: &str) -> Result<(Value, bool)> {
         self.drop_copied_ownership(&mut body);
-        let (mut child, mut annotated) = (Partial::new(body), false);
+        let metadata =
+            ObjectMeta::deserialize(&body["metadata"]).map_err(|_| OwnershipError::MalformedChild)?;
+        let (mut child, mut annotated) = (DynamicObject { types: None, metadata, data: Value::Null }, false);
         if self.relation != Relation::Unowned {
             let owner = Owner::of(self.scope.object()?);
             annotated = self.relation == Relation::Controlled && !owner.can_be_referred_from(namespace);
@@ -80,7 +84,8 @@ impl<'a> Claim<'a> {
             }
         }
         annotate(&mut child, APPLIED_BY, self.mark())?;
-        Ok((child.0, annotated))
+        body["metadata"] = json!(child.metadata);
+        Ok((body, annotated))
     }
 
     /// Operators often copy an object's annotations to its children. Those that name its own owner are not theirs.

@@ -3,6 +3,8 @@
 //! Leaving such a field out of later applies would remove it while it is still ours, and the server would put its
 //! default there. So it is sent with its stored value, until another manager has taken it.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use crate::{
@@ -43,9 +45,9 @@ impl Initial {
     }
 
     /// The part of the body that stays ours.
-    pub fn without(&self, body: &Value) -> Value {
-        let mut body = body.clone();
-        self.0.iter().for_each(|field| field.replace(&mut body, None));
+    pub fn without<'a>(&self, body: &'a Value) -> Cow<'a, Value> {
+        let mut body = Cow::Borrowed(body);
+        self.0.iter().for_each(|field| field.replace(body.to_mut(), None));
         body
     }
 
@@ -60,7 +62,7 @@ impl Initial {
             for (bit, field) in self.0.iter().enumerate() {
                 field.replace(&mut body, field.get(&stored).filter(|_| still_ours >> bit & 1 == 1));
             }
-            Digest::of(body) == held
+            Digest::of(&body) == held
         })
     }
 

@@ -25,7 +25,7 @@ impl Application<'_> {
                 None => {
                     self.check_creatable()?;
                     // All bodies count as the same, so making it again is a turn even with a new password.
-                    self.send(body.clone(), Digest::of(Value::Null), None, true).await
+                    self.send(body.clone(), Digest::of(&Value::Null), None, true).await
                 }
             };
             match made {

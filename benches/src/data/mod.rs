@@ -1,4 +1,6 @@
-//! Certificates of about 2 KB, as a type and as test data.
+//! Certificates of about 2 KB, as a type and as test data; and storing such data.
+
+mod pods;
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -8,9 +10,10 @@ use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{
     Resource,
-    api::{ApiResource, PostParams},
+    api::{ApiResource, Patch, PatchParams, PostParams},
     core::{GroupVersionKind, NamespaceResourceScope, ObjectMeta, Request},
 };
+pub use pods::pod;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -168,21 +171,49 @@ pub fn certificate(number: usize) -> Value {
     })
 }
 
+/// The namespaces of all test data.
+pub async fn create_teams(cluster: &Cluster) -> Result<()> {
+    for team in 0..20 {
+        cluster.create_namespace(&format!("team-{team}")).await?;
+    }
+    Ok(())
+}
+
+fn collection_of(object: &Value) -> Request {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    Request::new(format!(
+        "/{}/{}/namespaces/{}/{}",
+        if text("/apiVersion") == "v1" { "api" } else { "apis" },
+        text("/apiVersion"),
+        text("/metadata/namespace"),
+        plural(text("/kind"))
+    ))
+}
+
+/// Gives the stored objects the statuses of these.
+pub async fn set_statuses(cluster: &Cluster, objects: impl Iterator<Item = Value>) -> Result<()> {
+    let (client, params) =
+        (cluster.client()?, PatchParams { field_manager: Some("platform".into()), ..PatchParams::default() });
+    let patch = async |object: Value| {
+        let (name, status) =
+            (object["metadata"]["name"].as_str().unwrap_or_default(), json!({"status": object["status"]}));
+        let request =
+            collection_of(&object).patch_subresource("status", name, &params, &Patch::Merge(status))?;
+        anyhow::Ok(client.request_text(request).await.map(drop)?)
+    };
+    futures::stream::iter(objects).map(patch).buffer_unordered(16).try_collect().await
+}
+
 /// Creates namespaced objects, and gives the mean size of what the server stored.
 pub async fn create(cluster: &Cluster, objects: impl ExactSizeIterator<Item = Value>) -> Result<f64> {
     let (client, count) = (cluster.client()?, objects.len());
     let post = async |object: Value| {
-        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-        let path = format!(
-            "/{}/{}/namespaces/{}/{}",
-            if text("/apiVersion") == "v1" { "api" } else { "apis" },
-            text("/apiVersion"),
-            text("/metadata/namespace"),
-            plural(text("/kind"))
-        );
         let params = PostParams { field_manager: Some("platform".into()), ..PostParams::default() };
         anyhow::Ok(
-            client.request_text(Request::new(path).create(&params, object.to_string().into())?).await?.len(),
+            client
+                .request_text(collection_of(&object).create(&params, object.to_string().into())?)
+                .await?
+                .len(),
         )
     };
     let bytes = futures::stream::iter(objects)
