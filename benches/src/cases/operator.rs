@@ -143,7 +143,12 @@ impl Bench {
         run.expect_ready("True").await?;
 
         let routes = Crd::new("route.openshift.io", "Route", "routes");
-        let install = async |cluster: &Cluster, _: &mut _| Ok(cluster.install(&routes).await?);
+        let install = async |cluster: &Cluster, _: &mut _| {
+            cluster.install(&routes).await?;
+            // In a CRD's first 5 s, the server holds each create for 2 s. That would pass for the end of the phase.
+            tokio::time::sleep(Duration::from_secs(7)).await;
+            Ok(())
+        };
         self.phase(&mut run, &mut operator, "Routes", install).await?;
         run.expect("/apis/route.openshift.io/v1/routes", count, |_| true).await?;
         run.expect(INGRESSES, 0, |_| true).await?;

@@ -41,7 +41,9 @@ impl Tasks {
         task: impl Future<Output = ()> + Send + 'static,
     ) -> CancellationToken {
         let token = self.stop.child_token();
-        let until_cancelled = token.clone().run_until_cancelled_owned(Box::pin(task));
+        // The token comes first, or at the stop a watch would report the closing of its connection as a failure.
+        let until_cancelled =
+            futures::future::select(Box::pin(token.clone().cancelled_owned()), Box::pin(task));
         self.spawn_self_ending(name, until_cancelled.map(drop));
         token
     }
@@ -110,5 +112,25 @@ impl Tasks {
 
     pub async fn ended(&self) {
         self.tracker.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_task_sees_what_the_stop_does_to_another() {
+        let (tasks, has_seen) = (Tasks::new(), Arc::new(AtomicBool::new(false)));
+        let ((connection, closed), seen) = (futures::channel::oneshot::channel::<()>(), has_seen.clone());
+        tasks.spawn("a watch", closed.map(move |_| seen.store(true, Relaxed)));
+        tasks.start();
+        tokio::task::yield_now().await;
+        tasks.stop();
+        drop(connection);
+        tasks.ended().await;
+        assert!(!has_seen.load(Relaxed));
     }
 }

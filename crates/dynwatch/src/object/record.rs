@@ -113,6 +113,8 @@ pub(super) enum Flag {
     Kept = 8,
     /// By the built-in rules.
     Ready = 16,
+    /// The decoded object stays until it is read.
+    Due = 32,
 }
 
 /// Shared by the cache and every reader, so it holds nothing that is particular to one controller.
@@ -124,7 +126,7 @@ pub(super) struct Stored {
     deleting: bool,
     /// How many summaries end the text. It fits in padding, so other objects are no larger for it.
     pub appliers: u8,
-    flags: AtomicU8,
+    pub flags: AtomicU8,
     /// The last list that held the object.
     listed: AtomicU32,
     pub decoded: Mutex<Option<Decoded>>,

@@ -161,7 +161,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         scope: &Scope,
         cx: Context<K>,
     ) -> Result<Action, Setback> {
-        let controller = &self.controller;
+        let (controller, is_repeat) = (&self.controller, record.was_read());
         // The record has logged the failure. Retrying cannot help until the object changes.
         let Ok(object) = record.decode(handle.reading.keep_decoded) else {
             return Ok(Action::done());
@@ -185,11 +185,10 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if annotated::lacks_finalizer(&controller.writer, record) {
             Box::pin(finalizer::set(scope, &controller.writer.children_finalizer, true)).await?;
         }
-        // It may go cold during a long pass. One that is not shared stays the reconciler's alone.
-        let hot = (Arc::strong_count(&object) > 1).then(|| object.clone());
+        let shared = is_repeat.then(|| object.clone());
         let action = guard(controller, async { self.reconciler.reconcile(object, cx).await }).await?;
-        if let Some(object) = hot.filter(|_| action.requeue_after.is_some_and(|delay| delay <= SOON)) {
-            record.keep_hot(object);
+        if let Some(object) = shared.filter(|_| action.requeue_after.is_some_and(|delay| delay <= SOON)) {
+            record.keep_for_next_read(object);
         }
         if action.prune {
             Box::pin(prune::prune(scope, &prune::owned_kinds(scope)?)).await?;
