@@ -17,20 +17,29 @@ struct Recipes;
 #[doc = include_str!("../docs/claims.md")]
 struct Claims;
 
-use std::{io::Write, process::ExitCode};
+#[cfg(doctest)]
+#[doc = include_str!("../docs/explaining.md")]
+struct Explaining;
 
-use dynwatch::{Manager, Rbac};
+use std::{
+    io::Write,
+    net::SocketAddr,
+    process::{ExitCode, Termination},
+};
+
+use anyhow::Context;
+use dynwatch::{Callers, Manager, ManagerBuilder, Rbac};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 /// Runs a program with logs on standard error, at `level` unless `RUST_LOG` says otherwise.
 #[tokio::main]
-pub async fn run(level: &str, program: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+pub async fn run(level: &str, program: impl Future<Output = anyhow::Result<impl Termination>>) -> ExitCode {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into());
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
     match program.await {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(ending) => ending.report(),
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -47,6 +56,43 @@ pub fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// The options of a running operator's HTTP port.
+#[derive(clap::Args)]
+pub struct Port {
+    /// Serves /healthz, /readyz, /metrics and /debug/watches there, as in 0.0.0.0:8080.
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// Also serves each object's last passes at /debug/history, to callers on loopback.
+    #[arg(long, requires = "listen")]
+    history: bool,
+}
+
+impl Port {
+    pub fn prepare(&self, builder: ManagerBuilder) -> ManagerBuilder {
+        if self.history { builder.history(16, 10_000) } else { builder }
+    }
+
+    /// For a manager whose builder was [prepared](Self::prepare).
+    pub fn open(&self, manager: &Manager) -> anyhow::Result<()> {
+        if self.history {
+            manager.serve_history(Callers::Loopback)?;
+        }
+        if let Some(address) = self.listen {
+            let bound = manager.serve(address).with_context(|| format!("cannot listen on {address}"))?;
+            tracing::info!("listening on {bound}");
+        }
+        Ok(())
+    }
+}
+
+/// Prints what a planning manager would do, and gives the exit status for that.
+pub async fn print_plan(manager: Manager, as_json: bool) -> anyhow::Result<ExitCode> {
+    let plan = manager.plan().await?;
+    let text = if as_json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
+    writeln!(std::io::stdout(), "{text}")?;
+    Ok(plan.exit_code())
 }
 
 /// Prints manifests as a YAML stream.

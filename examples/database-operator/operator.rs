@@ -111,7 +111,10 @@ impl Reconciler<Database> for Databases {
 
     /// The garbage collector deletes the children. The volumes stay, as those of any StatefulSet do, and their
     /// password.
-    async fn cleanup(&self, database: Arc<Database>, _: Context<Database>) -> Result<Action, Failure> {
+    async fn cleanup(&self, database: Arc<Database>, cx: Context<Database>) -> Result<Action, Failure> {
+        if cx.is_planning() {
+            return Ok(Action::done());
+        }
         let id = match database.status.clone().unwrap_or_default() {
             DatabaseStatus { bucket_id: None, bucket_tag: Some(tag), .. } => self.buckets.find(&tag).await?,
             status => status.bucket_id,
@@ -131,6 +134,10 @@ impl Databases {
         let tag = status.bucket_tag.get_or_insert_with(children::random_text).clone();
         cx.set_status(&*status);
         cx.write_status().await?;
+        if cx.is_planning() {
+            status.bucket_id = Some("(a new bucket)".into());
+            return Ok(());
+        }
         status.bucket_id = Some(match self.buckets.find(&tag).await? {
             Some(id) => id,
             None => self.buckets.create(&tag).await?,

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context as _, Result, bail};
 use clap::Parser;
-use dynwatch::{Action, Controller, Manager};
+use dynwatch::{Action, Controller, Effect, History, Key, Manager, Reconciler};
 use dynwatch_examples::webapp::{NAME, WebApp, WebAppSpec, WebApps};
 use dynwatch_testkit::{Cluster, Crd, eventually, read_manifests};
 use kube::CustomResourceExt;
@@ -59,6 +59,7 @@ fn crds(folder: Option<&Path>) -> Result<[Value; 2]> {
 
 struct Story<'a> {
     cluster: &'a Cluster,
+    manager: Manager,
     operator: WebApps,
     tree: watch::Receiver<String>,
     began: Instant,
@@ -86,7 +87,7 @@ impl Story<'_> {
         };
         self.then(&format!("{type_}={status}"), |operator| Ok(find(operator)?.is_some())).await?;
         if let Some(condition) = find(&self.operator)?.filter(|condition| !condition.message.is_empty()) {
-            println!("{:22}{}", "", condition.message);
+            show(&condition.message);
         }
         Ok(())
     }
@@ -105,6 +106,32 @@ impl Story<'_> {
         self.then("Certificate created", |operator| Ok(operator.certificates.get(NAMESPACE, APP)?.is_some()))
             .await?;
         self.then_condition("DependenciesReady", "True").await
+    }
+
+    async fn plan_next_version(&self) -> Result<()> {
+        let next = Manager::builder(self.cluster.config(), NAME).planning().build()?;
+        let (operator, controller) = WebApps::describe(&next, None, None)?;
+        next.add_fn(controller, operator, |app, cx, operator| async move {
+            let mut app = WebApp::clone(&app);
+            app.spec.replicas = app.spec.replicas.max(Some(2));
+            operator.reconcile(app.into(), cx).await
+        })?;
+        show(&next.plan().await?);
+        Ok(())
+    }
+
+    /// Shows the history, with only the last pass that has created something.
+    async fn show_last_creation(&self) -> Result<()> {
+        let find = || -> Option<History> {
+            let histories = self.manager.history(&Key::new(NAMESPACE, APP)).ok()?;
+            let mut history = histories.into_iter().find(|history| history.controller == "webapp")?;
+            history.passes.retain(|pass| pass.writes.iter().any(|write| write.effect == Effect::Create));
+            history.passes = vec![history.passes.pop()?];
+            history.passes[0].writes.iter().any(|write| write.kind == "Ingress").then_some(history)
+        };
+        eventually("the end of that pass", || async { find().is_some() }).await?;
+        show(&find().context("the pass is no longer on record")?);
+        Ok(())
     }
 
     async fn tell(&mut self, [routes, certificates]: &[Value; 2]) -> Result<()> {
@@ -137,11 +164,16 @@ impl Story<'_> {
         actors::play(self.cluster, &self.operator).await?;
         self.then_condition("Ready", "True").await?;
         eventually("a ready tree", || async { self.tree.borrow().matches("(ready)").count() == 6 }).await?;
-        self.tree.borrow().lines().for_each(|line| println!("{:22}{line}", ""));
+        show(&*self.tree.borrow());
+
+        self.act("Plan a next version, which runs at least two Pods, beside this one");
+        self.plan_next_version().await?;
 
         self.act("Remove Routes");
         self.cluster.delete(routes).await?;
         self.then("Ingress is back", has_ingress).await?;
+        self.act("Ask the history of `shop` why");
+        self.show_last_creation().await?;
         self.act("Remove cert-manager");
         self.cluster.delete(certificates).await?;
         self.then_condition("DependenciesReady", "False").await?;
@@ -151,6 +183,10 @@ impl Story<'_> {
         self.act("Done: one process, no restart");
         Ok(())
     }
+}
+
+fn show(text: &impl ToString) {
+    text.to_string().lines().for_each(|line| println!("{:22}{line}", ""));
 }
 
 fn has_ingress(operator: &WebApps) -> Result<bool> {
@@ -179,11 +215,17 @@ async fn demo(args: Args) -> Result<()> {
     let crds = crds(args.crds.as_deref())?;
     println!("Starting etcd and kube-apiserver on loopback");
     let cluster = Cluster::start().await?;
-    let manager = Manager::builder(cluster.config(), NAME).build()?;
+    let manager = Manager::builder(cluster.config(), NAME).history(16, 100).build()?;
     let operator = WebApps::add(&manager, None, None)?;
     let tree = follow_tree(&manager, &operator)?;
-    let mut story =
-        Story { cluster: &cluster, operator, tree, began: Instant::now(), last_act: Instant::now() };
+    let mut story = Story {
+        cluster: &cluster,
+        manager: manager.clone(),
+        operator,
+        tree,
+        began: Instant::now(),
+        last_act: Instant::now(),
+    };
     let mut result = Ok(());
     let telling = async {
         story.tell(&crds).await?;

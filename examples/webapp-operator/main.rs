@@ -1,10 +1,9 @@
-use std::{net::SocketAddr, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use anyhow::Context;
 use clap::{Args, Parser};
 use dynwatch::{LeaderElection, Manager, ManagerBuilder};
 use dynwatch_examples::{
-    print_roles, print_yaml, shutdown_signal,
+    Port, print_plan, print_roles, print_yaml, shutdown_signal,
     webapp::{NAME, WebApp, WebApps},
 };
 use kube::{Config, CustomResourceExt};
@@ -26,6 +25,14 @@ enum Command {
         #[arg(long)]
         no_crds: bool,
     },
+    /// Prints what `run` would do, and changes nothing. Exits with 0 for no change, 3 for changes and 1 for a failure.
+    Plan {
+        #[command(flatten)]
+        scope: Scope,
+        /// Prints JSON.
+        #[arg(long)]
+        json: bool,
+    },
     /// Runs against the current kubeconfig, until SIGTERM or Ctrl-C.
     Run {
         #[command(flatten)]
@@ -33,9 +40,8 @@ enum Command {
         /// Reconciles only while holding the Lease `webapp-operator`, or `webapp-operator-SHARD`.
         #[arg(long)]
         leader_elect: bool,
-        /// Serves /healthz, /readyz, /metrics and /debug/watches there, as in 0.0.0.0:8080.
-        #[arg(long, value_name = "ADDR")]
-        listen: Option<SocketAddr>,
+        #[command(flatten)]
+        port: Port,
         /// How long a kind must seem gone before that is believed without proof, as for an aggregated API.
         #[arg(long, value_name = "SECONDS", default_value_t = 60)]
         verdict_delay: u64,
@@ -70,29 +76,33 @@ impl Scope {
 }
 
 fn main() -> ExitCode {
-    dynwatch_examples::run("info", async {
-        match Command::parse() {
-            Command::Crd => print_yaml(&[WebApp::crd()]),
+    let command = Command::parse();
+    // A pass logs what it has created, which would mislead in a plan.
+    let level = if matches!(command, Command::Plan { .. }) { "warn" } else { "info" };
+    dynwatch_examples::run(level, async {
+        match command {
+            Command::Crd => print_yaml(&[WebApp::crd()])?,
             Command::Rbac { scope, operator_namespace, no_crds } => {
                 let home = operator_namespace
                     .or(scope.namespace.clone())
                     .unwrap_or("default".into())
                     .trim()
                     .to_lowercase();
-                print_roles(&scope.manager(Manager::offline(&home, NAME), true)?, &home, NAME, !no_crds)
+                print_roles(&scope.manager(Manager::offline(&home, NAME), true)?, &home, NAME, !no_crds)?;
             }
-            Command::Run { scope, leader_elect, listen, verdict_delay } => {
+            Command::Plan { scope, json } => {
+                let builder = Manager::builder(Config::infer().await?, NAME).planning();
+                return print_plan(scope.manager(builder, false)?, json).await;
+            }
+            Command::Run { scope, leader_elect, port, verdict_delay } => {
                 let shutdown = shutdown_signal()?;
                 let builder = Manager::builder(Config::infer().await?, NAME)
                     .verdict_delay(Duration::from_secs(verdict_delay));
-                let manager = scope.manager(builder, leader_elect)?;
-                if let Some(address) = listen {
-                    let bound =
-                        manager.serve(address).with_context(|| format!("cannot listen on {address}"))?;
-                    tracing::info!("listening on {bound}");
-                }
-                Ok(manager.run(shutdown).await?)
+                let manager = scope.manager(port.prepare(builder), leader_elect)?;
+                port.open(&manager)?;
+                manager.run(shutdown).await?;
             }
         }
+        Ok(ExitCode::SUCCESS)
     })
 }

@@ -129,6 +129,17 @@ impl WebApps {
 
     /// Adds the operator to a manager. Without a shard, it takes the WebApps that have no shard label.
     pub fn add(manager: &Manager, namespace: Option<&str>, shard: Option<&str>) -> Result<Self, Error> {
+        let (operator, controller) = Self::describe(manager, namespace, shard)?;
+        manager.add(controller, operator.clone())?;
+        Ok(operator)
+    }
+
+    /// Starts the watches, and gives the reconciler and its controller.
+    pub fn describe(
+        manager: &Manager,
+        namespace: Option<&str>,
+        shard: Option<&str>,
+    ) -> Result<(Self, Controller<WebApp>), Error> {
         fn child<K: Decodable>(
             manager: &Manager,
             watch: Watch<K>,
@@ -161,8 +172,7 @@ impl WebApps {
             .owns(&operator.routes)
             .owns(&operator.certificates)
             .may_read(within(Watch::<Secret>::typed(), namespace));
-        manager.add(controller, operator.clone())?;
-        Ok(operator)
+        Ok((operator, controller))
     }
 }
 

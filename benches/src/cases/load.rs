@@ -57,7 +57,10 @@ impl Bench {
         let metadata =
             self.replay("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", count).await?;
 
-        for name in [&RUST[..], &["dynwatch, metadata", "kube metadata"]].concat().repeat(self.size(3, 1)) {
+        for name in [&RUST[..], &["dynwatch, history", "dynwatch, metadata", "kube metadata"]]
+            .concat()
+            .repeat(self.size(3, 1))
+        {
             let replay = if name.ends_with("metadata") { &metadata } else { &whole };
             let proxy = Proxy::start(self.cluster.config()).await?;
             let mut contender = self.programs.spawn(

@@ -85,7 +85,9 @@ fn run_webapps(manager: Manager) -> Result<()> {
 }
 
 pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -> Result<()> {
-    let manager = Manager::builder(config, "bench").build()?;
+    let builder = Manager::builder(config, "bench");
+    let manager =
+        if contender.ends_with("history") { builder.history(16, 10_000) } else { builder }.build()?;
     let certificates = || {
         manager.watch(stored_as(
             contender,

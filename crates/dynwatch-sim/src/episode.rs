@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Failure, Summary,
     apps::{APPS, AWAY, controller_of},
+    checks::check_planning,
     model::uid,
     network::{self, Rights},
     replica,
@@ -90,6 +91,7 @@ async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
         wait_for(shared, settled, tidy).await?;
     }
     shared.lock().count_slipped_schemas();
+    check_planning(shared).await?;
 
     shared.lock().delete_all(|key, _| key.plural == APPS);
     while !shared.lock().running().is_empty() {

@@ -7,8 +7,8 @@
 use std::{sync::Arc, time::Duration};
 
 use dynwatch::{
-    Action, ChangeType, Condition, Context, Controller, Failure, Key, Manager, Partial, Presence, Reconciler,
-    World, WorldController, WorldReconciler,
+    Action, Causes, ChangeType, Condition, Context, Controller, Failure, Key, Manager, Partial, Presence,
+    Reconciler, World, WorldController, WorldReconciler,
 };
 use kube::{api::PropagationPolicy, core::DynamicObject};
 use serde_json::{Value, json};
@@ -82,6 +82,11 @@ impl Operator {
     fn enter(&self, hook: &'static str, key: &str) -> Running<'_> {
         self.shared.lock().hook_begins(self.replica, hook, key);
         Running(self, key.into())
+    }
+
+    fn enter_pass(&self, hook: &'static str, key: &str, causes: &Causes) -> Running<'_> {
+        self.shared.lock().check_causes(self.replica, key, causes);
+        self.enter(hook, key)
     }
 
     async fn lead(self) -> Result<(), Failure> {
@@ -203,20 +208,20 @@ impl Operator {
 
 impl Reconciler<DynamicObject> for Operator {
     async fn reconcile(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
-        let _running = self.enter("reconcile", cx.key().name());
+        let _running = self.enter_pass("reconcile", cx.key().name(), cx.causes());
         self.converge(&json!(*app), &cx).await?;
         Ok(Action::done().prune())
     }
 
     async fn cleanup(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
-        let _running = self.enter("cleanup", cx.key().name());
+        let _running = self.enter_pass("cleanup", cx.key().name(), cx.causes());
         self.shared.lock().check_cleanup(self.replica, &json!(*app));
         self.work().await?;
         Ok(Action::done())
     }
 
     async fn deleted(&self, cx: Cx) -> Result<Action, Failure> {
-        let _running = self.enter("deleted", cx.key().name());
+        let _running = self.enter_pass("deleted", cx.key().name(), cx.causes());
         self.shared.lock().check_deleted(self.replica, cx.key().name());
         self.work().await?;
         Ok(Action::done())
@@ -225,7 +230,7 @@ impl Reconciler<DynamicObject> for Operator {
 
 impl WorldReconciler for Operator {
     async fn reconcile(&self, world: World) -> Result<(), Failure> {
-        let (_running, apps) = (self.enter("reconcile", WORLD), &self.watches[APPS]);
+        let (_running, apps) = (self.enter_pass("reconcile", WORLD, world.causes()), &self.watches[APPS]);
         let deletions = world.changes().iter().filter(|change| change.type_() == ChangeType::Deleted);
         for key in deletions.filter(|change| change.is_of(apps)).filter_map(|change| change.key()) {
             self.shared.lock().check_deleted(self.replica, key.name());

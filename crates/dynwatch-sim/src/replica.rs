@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub const NAME: &str = "sim";
+/// Passes per object, and in all.
+pub const HISTORY: (usize, usize) = (3, 7);
 
 pub type Watches = BTreeMap<&'static str, Handle<DynamicObject>>;
 
@@ -66,6 +68,9 @@ fn start(shared: &Shared) -> Result<(), dynwatch::Error> {
         Manager::with_client(network::client(shared, number), NAME).watch_crds(setup.watches_crds);
     if setup.replicas > 1 {
         options = options.leader_election(LeaderElection::new().identity(&identity(number)));
+    }
+    if setup.keeps_history {
+        options = options.history(HISTORY.0, HISTORY.1);
     }
     let (manager, mut watches) = (options.build()?, Watches::new());
     for (plural, _) in KINDS {

@@ -15,6 +15,7 @@ pub struct Setup {
     pub has_claims: bool,
     /// Its watches compress, and one more watch trims the Parts.
     pub has_smaller_objects: bool,
+    pub keeps_history: bool,
     pub watches_crds: bool,
     pub apps: u8,
     pub longest_page: Option<usize>,
@@ -40,6 +41,7 @@ impl Setup {
             longest_page: rng.bool().then(|| rng.usize(1..5)),
             slow_passes: [0, 3, 20][rng.usize(..3)],
             long_pauses: [2, 10, 30][rng.usize(..3)],
+            keeps_history: rng.u8(..4) == 0,
         }
     }
 }

@@ -42,6 +42,7 @@
 //! | read or own a kind that was not declared | [`Context::get`], [`Context::list`], [`Context::owns`] |
 //! | write children, others' objects and status | [`Context`], [`Apply`], [`Children`], [`Owner`] |
 //! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
+//! | learn why a pass ran, or what a new version would do | [`Causes`], [`Manager::history`], [`Manager::plan`] |
 //! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`] |
 //!
 //! # Features
@@ -63,12 +64,14 @@ mod cache;
 mod claims;
 mod controller;
 mod discovery;
+mod history;
 mod informer;
 mod lease;
 mod manager;
 mod memory;
 mod object;
 mod per_object;
+mod plan;
 mod queue;
 mod server;
 #[cfg(test)]
@@ -82,13 +85,19 @@ pub use availability::Availability;
 pub use cache::Cache;
 pub use claims::Presence;
 pub use controller::{Action, Child, Children, Context, Failure, Terminal};
+pub use history::{History, PastPass, PastWrite};
 pub use informer::NamespaceSet;
 pub use kube;
 pub use lease::LeaderElection;
+#[cfg(feature = "server")]
+pub use manager::Callers;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
 pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
 pub use per_object::{Controller, Reconciler};
+pub use plan::{FieldChange, Plan, PlanFailure, PlannedChange};
 pub use values::{
+    cause::{Cause, CauseType, Causes},
+    effect::Effect,
     error::{ApiError, Error, OwnershipError},
     key::Key,
     kind::Kind,

@@ -1,13 +1,15 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
-//! writes that guard state, and `claims` for the kinds that passes name.
+//! writes that guard state, `claims` for the kinds that passes name, and `explaining` for causes, histories and plans.
 
 mod claims;
+mod explaining;
 mod history;
 mod running;
 mod settled;
 mod stateful;
 
+pub use explaining::check_planning;
 pub use history::History;
 pub use running::Seen;
 

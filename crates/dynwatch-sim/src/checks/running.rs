@@ -63,7 +63,7 @@ pub struct Seen {
     /// The keys for which a hook is running.
     running: BTreeSet<String>,
     /// By key, when each of its hooks began.
-    hooks: BTreeMap<String, Vec<Tick>>,
+    pub(super) hooks: BTreeMap<String, Vec<Tick>>,
     /// By name, the last pass over each App whose deletion has not been told.
     pub last_pass: BTreeMap<String, Pass>,
     /// By the App's UID, the last pass that gave it an ID.
@@ -81,7 +81,7 @@ impl Seen {
 }
 
 impl State {
-    fn is_alive(&self, replica: usize) -> bool {
+    pub(super) fn is_alive(&self, replica: usize) -> bool {
         self.replicas[replica].process.is_some()
     }
 

@@ -62,6 +62,9 @@ impl State {
             self.check_task_runs(leader)?;
         }
         self.check_no_leak(leader)?;
+        if let Some(process) = self.replicas[leader].process.as_ref().filter(|_| self.setup.keeps_history) {
+            self.check_history(leader, &process.manager)?;
+        }
         if !self.is_served(APPS) {
             return Ok(());
         }

@@ -200,6 +200,8 @@ impl Model {
             return Err(conflict(&key));
         }
         let (mut new, mut finalizers) = (old.clone(), items(&old["metadata"]["finalizers"]).to_vec());
+        // With options in the body, the server reads none from the URL.
+        let is_dry = request.body["dryRun"][0] == "All";
         if let Some(policy) = request.body["propagationPolicy"].as_str() {
             for (finalizer, its_policy) in [(ORPHAN, "Orphan"), (FOREGROUND, "Foreground")] {
                 finalizers.retain(|name| name != finalizer);
@@ -216,7 +218,9 @@ impl Model {
                 return Err(conflict(&key));
             }
             let details = json!({"name": key.name, "uid": uid(old)});
-            self.etcd.remove(&key);
+            if !is_dry {
+                self.etcd.remove(&key);
+            }
             return Ok(Answer::ok(json!({"kind": "Status", "status": "Success", "details": details})));
         }
         new["metadata"]["finalizers"] = finalizers.into();
@@ -224,6 +228,9 @@ impl Model {
             new["metadata"]["deletionTimestamp"] = self.timestamp();
             new["metadata"]["deletionGracePeriodSeconds"] = 0.into();
             count_generation(&mut new);
+        }
+        if is_dry {
+            return Ok(Answer::ok(kind.show(&new, &request.version, false)));
         }
         if new != *old {
             self.etcd.put(key, new);

@@ -4,10 +4,16 @@
 //! removed controller or watch go with it.
 
 use prometheus::{
-    Histogram, TextEncoder,
+    Histogram, HistogramOpts, TextEncoder,
     core::Metric as _,
     proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
+
+/// `buckets` are sorted.
+pub(crate) fn new_histogram(buckets: &[f64]) -> Histogram {
+    Histogram::with_opts(HistogramOpts::new("unnamed", "named at each scrape").buckets(buckets.into()))
+        .expect("the buckets are sorted")
+}
 
 #[derive(Default)]
 pub(crate) struct Scrape(std::collections::BTreeMap<&'static str, MetricFamily>);

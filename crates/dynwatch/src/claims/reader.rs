@@ -129,8 +129,14 @@ impl Reader {
 
     /// The taps on children of an API group that are claimed now.
     pub fn child_taps(&self, group: &str) -> Vec<Arc<Tap>> {
-        let taps = Vec::from_iter(self.child_taps.lock().iter().filter_map(Weak::upgrade));
-        taps.into_iter().filter(|tap| tap.informer().identity.kind.group() == group).collect()
+        self.all_child_taps()
+            .into_iter()
+            .filter(|tap| tap.informer().identity.kind.group() == group)
+            .collect()
+    }
+
+    pub fn all_child_taps(&self) -> Vec<Arc<Tap>> {
+        Vec::from_iter(self.child_taps.lock().iter().filter_map(Weak::upgrade))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Listens to one watch for all who have claims on it, and answers their questions.
 
 use std::{
+    cell::LazyCell,
     collections::BTreeSet,
     sync::{
         Arc,
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{Question, fetcher::Fetcher, topics::Topics};
 use crate::{
-    Kind,
+    Cause, CauseType, Key, Kind,
     base::clock,
     informer::{Event, Informer, InformerGuard, Listeners, Origin, Subscription, View},
     object::Record,
@@ -31,7 +32,7 @@ pub(crate) enum Reason {
     Input,
 }
 
-pub(crate) type WakeListener = dyn Fn(&Work, Reason) + Send + Sync;
+pub(crate) type WakeListener = dyn Fn(&Work, Reason, &Cause) + Send + Sync;
 
 /// Wakes the keys of one controller.
 pub(crate) struct Alarm {
@@ -47,9 +48,10 @@ struct Claimant {
     reason: Reason,
 }
 
-fn wake(claimants: Vec<Claimant>) {
+fn wake(claimants: Vec<Claimant>, cause: impl FnOnce() -> Cause) {
+    let cause = LazyCell::new(cause);
     for Claimant { alarm, work, reason } in claimants {
-        alarm.listeners.current().iter().for_each(|listener| listener(&work, reason));
+        alarm.listeners.current().iter().for_each(|listener| listener(&work, reason, &cause));
     }
 }
 
@@ -101,7 +103,7 @@ impl Drop for Abandons<'_> {
 impl Tap {
     pub(super) fn new(guard: InformerGuard, fetcher: Arc<Fetcher>) -> Self {
         let topics = Arc::<Mutex<Topics<_>>>::default();
-        let told = topics.clone();
+        let (told, informer) = (topics.clone(), guard.informer.clone());
         let _listening = guard.informer.listeners.add(Arc::new(move |event| {
             let woken = match *event {
                 Event::Availability { new_answer: true, .. } => told.lock().all_changed(),
@@ -110,7 +112,7 @@ impl Tap {
                 | Event::Object { origin: Origin::Listed | Origin::Replayed, .. } => return,
                 Event::Object { old, new, .. } => told.lock().changed(old.into_iter().chain(new)),
             };
-            wake(woken);
+            wake(woken, || informer.cause_of(event));
         }));
         Self { guard: guard.into(), topics, began: clock::now(), fetcher, _listening }
     }
@@ -170,7 +172,8 @@ impl Tap {
         // A new view, since the version may have changed while this waited for its turn.
         let answer = self.fetcher.fetch(question, &self.informer().view()).await?;
         let woken = self.topics.lock().end_fetch(topic, answer.clone());
-        wake(woken);
+        let key = || Key::new(&question.namespace, question.only_name().unwrap_or("*"));
+        wake(woken, || Cause::of_object(CauseType::Updated, &self.informer().identity.kind, key()));
         Ok(answer)
     }
 

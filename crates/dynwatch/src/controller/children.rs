@@ -14,7 +14,7 @@ use crate::{
     object::{Record, Verdict},
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
-    writes::{Scope, named_kinds},
+    writes::Scope,
 };
 
 /// Keeps a condition's message readable when a Deployment has a thousand Pods.
@@ -82,15 +82,16 @@ pub struct Children {
 }
 
 impl Children {
-    pub(crate) fn find(scope: &Scope, sources: &[ErasedSource]) -> Result<Self> {
-        let (root, named) = (scope.object()?, named_kinds::watches(scope)?);
+    /// `named` are the watches of kinds that passes have named.
+    pub(crate) fn find(scope: &Scope, sources: &[ErasedSource], named: &[Arc<ErasedHandle>]) -> Result<Self> {
+        let root = scope.object()?;
         let (mut stores, mut doubts) = (Vec::<(&ErasedHandle, Arc<Store>)>::new(), Vec::new());
         for unknown in sources.iter().filter_map(|source| source.check_enumerated().err()) {
             doubts.push(unknown.to_string());
             scope.wait_for(unknown.wait);
         }
         let members: Vec<_> = sources.iter().flat_map(ErasedSource::members).collect();
-        for handle in members.iter().chain(&named) {
+        for handle in members.iter().chain(named) {
             let view = handle.view();
             let lanes = scope.lanes_with_children(&view);
             let states: Vec<State> = lanes
@@ -201,15 +202,33 @@ impl Children {
     }
 }
 
-impl fmt::Display for Children {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&one_line(&self.root))?;
-        let mut rails: Vec<&str> = Vec::new();
+impl Children {
+    fn lines(&self, describe: impl Fn(&Child) -> String) -> Vec<String> {
+        let (mut lines, mut rails) = (vec![one_line(&self.root)], Vec::<&str>::new());
         for child in &self.tree {
             rails.truncate((child.depth - 1).min(DEEPEST_INDENT));
-            write!(f, "\n{}{} {child}", rails.concat(), if child.is_last { "└─" } else { "├─" })?;
+            lines.push(format!(
+                "{}{} {}",
+                rails.concat(),
+                if child.is_last { "└─" } else { "├─" },
+                describe(child)
+            ));
             rails.push(if child.is_last { "   " } else { "│  " });
         }
-        self.doubts.iter().try_for_each(|doubt| write!(f, "\n(incomplete: {doubt})"))
+        lines.extend(self.doubts.iter().map(|doubt| format!("(incomplete: {doubt})")));
+        lines
+    }
+
+    /// The tree without the reasons why children are not ready, which quote their fields.
+    pub(crate) fn outline(&self) -> Vec<String> {
+        self.lines(|Child { entry, readiness, .. }| {
+            format!("{} {} ({})", entry.kind(), one_line(entry.name()), readiness.word())
+        })
+    }
+}
+
+impl fmt::Display for Children {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.lines(Child::to_string).join("\n"))
     }
 }

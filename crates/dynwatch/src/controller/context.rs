@@ -8,8 +8,8 @@ use super::{ControllerState, Role, Settings, reads};
 #[cfg(doc)]
 use crate::Error;
 use crate::{
-    Adoption, AdoptionReport, Applied, Apply, Cache, Children, Condition, Decodable, Desired, Entry, Handle,
-    Key, Kind, Owner, Presence, State, Watch,
+    Adoption, AdoptionReport, Applied, Apply, Cache, Causes, Children, Condition, Decodable, Desired, Entry,
+    Handle, Key, Kind, Owner, Presence, State, Watch,
     base::skips::Skipped,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
@@ -72,8 +72,19 @@ impl<K> Context<K> {
         self.pass.handle.kind()
     }
 
+    /// Why this pass runs. In a world, it is why the world's pass does.
+    pub fn causes(&self) -> &Causes {
+        &self.pass.scope.trail.causes
+    }
+
+    /// Whether this pass is part of a [plan](crate::Manager::plan). Its writes to the cluster are then dry runs, but
+    /// dynwatch knows nothing of your other systems, so ask this before you change one.
+    pub fn is_planning(&self) -> bool {
+        self.pass.controller.writer.is_planning
+    }
+
     /// The manager's client, for anything else. Its writes have none of this context's guards, and
-    /// reach the caches only with their events.
+    /// reach the caches only with their events. In a plan they are dry runs too.
     pub fn client(&self) -> Client {
         self.pass.controller.client.clone()
     }
@@ -321,7 +332,7 @@ impl<K> Context<K> {
     pub fn children(&self) -> Result<Children> {
         let sources =
             Settings::distinct(self.pass.controller.settings.with(&[Role::Owned, Role::Descendant]));
-        Children::find(&self.pass.scope, &sources)
+        Children::find(&self.pass.scope, &sources, &named_kinds::watches(&self.pass.scope)?)
     }
 
     /// Like [`Handle::installed`], and notes for [`Self::dependencies_condition`] that this object needs

@@ -5,9 +5,13 @@ use std::{
     time::Duration,
 };
 
-use prometheus::{Histogram, HistogramOpts};
+use prometheus::Histogram;
 
-use crate::{base::scrape::Scrape, queue::QueueStats};
+use crate::{
+    CauseType, Causes,
+    base::scrape::{Scrape, new_histogram},
+    queue::QueueStats,
+};
 
 const RECONCILE_BUCKETS: [f64; 40] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.25,
@@ -31,6 +35,8 @@ pub(crate) enum Ending {
 
 pub(crate) struct ControllerMetrics {
     endings: [AtomicU64; 7],
+    causes: [AtomicU64; CauseType::ALL.len()],
+    more_causes: AtomicU64,
     reconcile_time: Histogram,
     queue_duration: Histogram,
     work_duration: Histogram,
@@ -38,17 +44,22 @@ pub(crate) struct ControllerMetrics {
 
 impl ControllerMetrics {
     pub fn new() -> Self {
-        let histogram = |buckets: &[f64]| {
-            Histogram::with_opts(
-                HistogramOpts::new("unnamed", "named at each scrape").buckets(buckets.into()),
-            )
-            .expect("the buckets are sorted")
-        };
         Self {
             endings: Default::default(),
-            reconcile_time: histogram(&RECONCILE_BUCKETS),
-            queue_duration: histogram(&QUEUE_BUCKETS),
-            work_duration: histogram(&QUEUE_BUCKETS),
+            causes: Default::default(),
+            more_causes: 0.into(),
+            reconcile_time: new_histogram(&RECONCILE_BUCKETS),
+            queue_duration: new_histogram(&QUEUE_BUCKETS),
+            work_duration: new_histogram(&QUEUE_BUCKETS),
+        }
+    }
+
+    pub fn count_causes(&self, causes: &Causes) {
+        for cause in causes.iter() {
+            self.causes[cause.type_() as usize].fetch_add(1, Relaxed);
+        }
+        if causes.more() > 0 {
+            self.more_causes.fetch_add(causes.more() as u64, Relaxed);
         }
     }
 
@@ -92,6 +103,16 @@ impl ControllerMetrics {
             ),
         ] {
             scrape.counter(metric, help, &[controller], total);
+        }
+        let causes = CauseType::ALL.map(CauseType::word).into_iter().zip(&self.causes);
+        for (cause, total) in causes.chain([("more", &self.more_causes)]) {
+            let labels = [("cause", cause), controller];
+            scrape.counter(
+                "dynwatch_reconcile_causes_total",
+                "Why reconciles ran.",
+                &labels,
+                total.load(Relaxed),
+            );
         }
         scrape.histogram(
             "controller_runtime_reconcile_time_seconds",

@@ -1,12 +1,17 @@
 //! What every pass goes through: it is guarded, judged and counted.
 
-use std::{panic::AssertUnwindSafe, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    time::{Duration, Instant, SystemTime},
+};
 
 use futures::FutureExt;
 
 use super::{ControllerState, Failure, metrics::Ending};
 use crate::{
+    Cause, CauseType, Causes, PastPass,
     base::{backoff::Backoff, clock, text::one_line},
+    history::Trail,
     memory::Loan,
     object::hash,
     queue::Outcome,
@@ -44,6 +49,8 @@ pub(crate) struct Attempt {
     pub requeue_after: Option<Duration>,
     /// The watches for which some work was put off.
     pub waits: Vec<Wait>,
+    /// Another pass is due at once for this, whose event was held back.
+    pub held_back: Option<Box<Cause>>,
 }
 
 /// Does something when a pass ends in any way, cancellation included.
@@ -76,9 +83,12 @@ pub(crate) async fn run_pass(
     controller: &ControllerState,
     loan: &Loan,
     queued_for: Duration,
+    trail: &Trail,
     pass: impl Future<Output = Attempt> + Unpin,
 ) -> Outcome {
     let started = clock::now();
+    controller.metrics.count_causes(&trail.causes);
+    let mut filing = trail.is_kept().then(|| Box::new(Filing::new(controller, loan, queued_for, trail)));
     let attempt = controller.panics.catch("a pass", pass).await.unwrap_or_else(|| {
         loan.memory.lock().forget_writes();
         let setback = Setback { failure: "dynwatch panicked".into(), ending: Ending::Panic };
@@ -86,13 +96,89 @@ pub(crate) async fn run_pass(
     });
     let ending = log_ending(&attempt, loan);
     controller.metrics.record(ending, queued_for, clock::since(started));
-    schedule(controller, attempt, loan)
+    if let Some(filing) = &mut filing {
+        filing.ending = describe_ending(ending, &attempt);
+    }
+    let mut outcome = schedule(controller, attempt, loan);
+    // Pruning comes after the reconciler, which has judged with those children still there.
+    outcome.is_outdated |= controller.writer.is_planning && trail.has_pruned();
+    outcome
+}
+
+/// Puts a pass in the history when it is dropped, so also one that is cancelled.
+struct Filing<'a> {
+    controller: &'a ControllerState,
+    loan: &'a Loan,
+    trail: &'a Trail,
+    began: (SystemTime, Instant),
+    waited: Duration,
+    ending: String,
+}
+
+impl<'a> Filing<'a> {
+    fn new(controller: &'a ControllerState, loan: &'a Loan, waited: Duration, trail: &'a Trail) -> Self {
+        Self {
+            controller,
+            loan,
+            trail,
+            began: (clock::wall(), clock::now()),
+            waited,
+            ending: "was cancelled".into(),
+        }
+    }
+}
+
+impl Drop for Filing<'_> {
+    fn drop(&mut self) {
+        let (writes, more_writes) = self.trail.take_writes();
+        let pass = PastPass {
+            began: self.began.0,
+            waited: self.waited,
+            ran: clock::since(self.began.1),
+            causes: self.trail.causes.clone(),
+            writes,
+            more_writes,
+            ending: std::mem::take(&mut self.ending),
+        };
+        if let Some(archive) = &self.controller.archive {
+            archive.lock().add(self.controller.subject(&self.loan.work), pass);
+        }
+    }
+}
+
+/// Without the text of a failure, which may quote anything.
+fn describe_ending(ending: Ending, attempt: &Attempt) -> String {
+    let is_waiting = attempt.setbacks.iter().any(|setback| setback.failure.wait().is_some());
+    match ending {
+        Ending::Success | Ending::RequeueAfter => match attempt.requeue_after {
+            Some(delay) => return format!("succeeded, to run again in {delay:.0?}"),
+            None => "succeeded",
+        },
+        Ending::Requeue if is_waiting => "was put off until a watch changes",
+        Ending::Requeue => "was put off, since the cluster has changed meanwhile",
+        Ending::Error => "failed",
+        Ending::Terminal => "failed, and is not retried",
+        Ending::Panic => "panicked",
+        Ending::Timeout => "timed out",
+    }
+    .into()
 }
 
 fn schedule(controller: &ControllerState, attempt: Attempt, loan: &Loan) -> Outcome {
-    let Attempt { setbacks, requeue_after, waits } = attempt;
+    let Attempt { setbacks, requeue_after, waits, held_back } = attempt;
     let mut outcome = Outcome { requeue_after, waits, ..Outcome::default() };
+    if let Some(cause) = held_back {
+        (outcome.requeue_after, outcome.carried) = (Some(Duration::ZERO), Causes::of(*cause));
+    }
+    let worst = setbacks.iter().min_by_key(|setback| setback.ending == Ending::Requeue);
+    if let Some(Setback { failure, ending }) = worst.filter(|_| controller.writer.is_planning) {
+        outcome.failure = Some(failure.to_string());
+        outcome.is_outdated = *ending == Ending::Requeue && failure.wait().is_none();
+    }
     for Setback { failure, ending } in setbacks {
+        if ending != Ending::Terminal && failure.wait().is_none() {
+            outcome.carried.add(&CauseType::Retry.into());
+        }
         match failure.wait() {
             _ if ending == Ending::Terminal => {}
             Some(wait) => outcome.waits.push(wait),
@@ -133,5 +219,9 @@ fn log_ending(attempt: &Attempt, loan: &Loan) -> Ending {
     if loan.memory.lock().logged_failure.take().is_some() {
         tracing::info!("reconcile succeeds again");
     }
-    if attempt.requeue_after.is_some() { Ending::RequeueAfter } else { Ending::Success }
+    if attempt.requeue_after.is_some() || attempt.held_back.is_some() {
+        Ending::RequeueAfter
+    } else {
+        Ending::Success
+    }
 }

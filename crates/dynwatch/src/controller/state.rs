@@ -7,13 +7,16 @@ use std::{
 };
 
 use kube::Client;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::DropGuard;
 
 use super::{Role, Settings, metrics::ControllerMetrics};
 use crate::{
+    Cause, Causes, Key, PastPass,
     base::{clock, panics::Panics, scrape::Scrape, skips::Skipped},
     claims::{Pool, Reader},
+    history::{Archive, Subject, Trail},
     informer::{Registry, Subscription},
     memory::{DELETION_BACKLOG, Fight, Memories},
     queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
@@ -34,6 +37,8 @@ pub(crate) struct Runtime {
     pub dispatcher: Arc<Dispatcher>,
     pub gate: Arc<Gate>,
     pub start_timeout: Duration,
+    pub archive: Option<Arc<Mutex<Archive<PastPass>>>>,
+    pub is_planning: bool,
 }
 
 /// A controller that has been added. Dropping it stops its triggers.
@@ -50,6 +55,7 @@ pub(crate) struct ControllerState {
     pub writer: Arc<Writer>,
     pub client: Client,
     pub panics: Arc<Panics>,
+    pub(super) archive: Option<Arc<Mutex<Archive<PastPass>>>>,
     pub(super) metrics: ControllerMetrics,
     start_timeout: Duration,
     dispatcher: Weak<Dispatcher>,
@@ -79,15 +85,16 @@ impl ControllerState {
             scaled: settings.with(&[Role::Scaled]).cloned().collect(),
             declared: settings.sources(),
             has_cleanup: settings.finalizer.is_some(),
+            is_planning: runtime.is_planning,
             world_limit: settings.world_writes.map(|limit| Semaphore::new(limit.min(Semaphore::MAX_PERMITS))),
             events: Events::new(format!("{}/{}", runtime.name, settings.slug())),
             tasks: runtime.registry.tasks.clone(),
             lookouts: Semaphore::new(lookout::CONNECTIONS).into(),
-            wake: Arc::new(move |work| {
+            wake: Arc::new(move |work, cause| {
                 dispatcher
                     .upgrade()
                     .into_iter()
-                    .for_each(|dispatcher| dispatcher.add(id, work.clone(), Priority::High))
+                    .for_each(|dispatcher| dispatcher.add(id, work.clone(), Priority::High, cause))
             }),
         };
         Arc::new(Self {
@@ -97,6 +104,7 @@ impl ControllerState {
             writer: writer.into(),
             client: runtime.client.clone(),
             panics: runtime.registry.tasks.panics.clone(),
+            archive: runtime.archive.clone(),
             metrics: ControllerMetrics::new(),
             start_timeout: runtime.start_timeout,
             dispatcher: Arc::downgrade(&runtime.dispatcher),
@@ -112,6 +120,17 @@ impl ControllerState {
         }
     }
 
+    pub fn trail(&self, causes: &Causes) -> Trail {
+        Trail::new(causes.clone(), self.archive.is_some() || self.writer.is_planning)
+    }
+
+    /// What a key's passes are filed under.
+    pub fn subject(&self, work: &Work) -> Subject {
+        let watch = work.handle.as_ref().map(|handle| handle.id());
+        let key = watch.map_or_else(|| Key::new("", &self.settings.name), |_| work.key.clone());
+        Subject { key, controller: self.id, watch }
+    }
+
     /// Lets its keys run.
     pub fn open(&self) {
         if let Some(dispatcher) = self.dispatcher.upgrade() {
@@ -119,9 +138,15 @@ impl ControllerState {
         }
     }
 
-    pub fn enqueue(&self, work: Work, priority: Priority) {
+    pub fn enqueue(&self, work: Work, priority: Priority, cause: &Cause) {
         if let Some(dispatcher) = self.dispatcher.upgrade() {
-            dispatcher.add(self.id, work, priority);
+            dispatcher.add(self.id, work, priority, cause);
+        }
+    }
+
+    pub fn enqueue_for(&self, work: Work, priority: Priority, causes: &Causes) {
+        if let Some(dispatcher) = self.dispatcher.upgrade() {
+            dispatcher.add_for(self.id, work, priority, causes);
         }
     }
 

@@ -5,6 +5,7 @@
 //! through a `sink`, and a `switch` moves it to another version. Lanes publish a `View` for readers, and tell listeners
 //! of each `event`. On request, objects go through `compression` first.
 
+mod cause;
 mod compression;
 mod driver;
 mod event;
@@ -22,6 +23,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+pub(crate) use cause::changed_fields;
 use compression::Compression;
 pub(crate) use event::{Event, Listener, Origin};
 pub(crate) use listeners::{Listeners, Subscription};
@@ -66,10 +68,12 @@ pub(crate) struct Informer {
     /// Some store may have objects that are still to be indexed.
     indexing_due: Notify,
     compression: Option<Compression>,
+    /// The cause that an update gives has the paths of its fields.
+    names_fields: bool,
 }
 
 impl Informer {
-    fn new(identity: Identity, panics: Arc<Panics>) -> Self {
+    fn new(identity: Identity, panics: Arc<Panics>, names_fields: bool) -> Self {
         let view = View::new(identity.kind.clone());
         Self {
             id: view.wait.watch,
@@ -77,6 +81,7 @@ impl Informer {
             compression: identity.selection.compress.then(Compression::new).flatten(),
             identity,
             panics,
+            names_fields,
             counters: Counters::default(),
             stated_plural: OnceLock::new(),
             listeners: Listeners::default(),

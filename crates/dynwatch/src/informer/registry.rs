@@ -60,6 +60,7 @@ pub(crate) struct Registry {
     pub discovery: Arc<Discovery>,
     /// How long evidence that is no proof must last.
     pub verdict_delay: Duration,
+    names_fields: bool,
     pub(super) state_log: Arc<StateLog>,
     informers: DashMap<Identity, Shared>,
     observer: Observer,
@@ -71,6 +72,7 @@ impl Registry {
         tasks: Arc<Tasks>,
         discovery: Arc<Discovery>,
         verdict_delay: Duration,
+        names_fields: bool,
         observer: Observer,
     ) -> Arc<Self> {
         let state_log = StateLog::start(&tasks);
@@ -79,6 +81,7 @@ impl Registry {
             tasks,
             discovery,
             verdict_delay,
+            names_fields,
             state_log,
             informers: DashMap::new(),
             observer,
@@ -90,7 +93,7 @@ impl Registry {
         let shared = self.informers.entry(identity.clone()).or_insert_with(|| {
             is_new = true;
             Shared {
-                informer: Informer::new(identity, self.tasks.panics.clone()).into(),
+                informer: Informer::new(identity, self.tasks.panics.clone(), self.names_fields).into(),
                 holders: Latest::new(0),
             }
         });

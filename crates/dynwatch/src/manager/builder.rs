@@ -5,15 +5,17 @@ use kube::{Client, Config};
 
 use super::{Core, Manager};
 use crate::{
-    Error, LeaderElection, Watch,
+    Cause, Error, LeaderElection, Watch,
     base::{names::check_label, tasks::Tasks},
     claims::Pool,
     controller::Runtime,
     discovery::Discovery,
+    history::Archive,
     informer::{Event, Informer, Namespaces, Registry},
     lease::Campaign,
+    plan::Rehearsal,
     queue::Dispatcher,
-    server::{Limits, Transport, Wire},
+    server::{Limits, RequestMetrics, Transport, Wire},
     values::error::Result,
     writes::Gate,
 };
@@ -28,6 +30,13 @@ pub(super) enum Connection {
 }
 
 impl Connection {
+    /// Empty where a user's client hides it.
+    fn host(&self) -> String {
+        let Self::Config(config) = self else { return String::new() };
+        let (url, host) = (&config.cluster_url, config.cluster_url.host().unwrap_or_default());
+        url.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"))
+    }
+
     fn into_wire(self, tasks: &Arc<Tasks>) -> Result<Wire> {
         let config = match self {
             Self::Client(client) => return Ok(client.into()),
@@ -56,6 +65,9 @@ pub struct ManagerBuilder {
     start_timeout: Duration,
     shutdown_grace: Duration,
     leader_election: Option<LeaderElection>,
+    /// Passes per object, and in all.
+    history: Option<(usize, usize)>,
+    is_planning: bool,
 }
 
 impl ManagerBuilder {
@@ -76,6 +88,8 @@ impl ManagerBuilder {
             start_timeout: Duration::from_secs(10),
             shutdown_grace: Duration::from_secs(30),
             leader_election: None,
+            history: None,
+            is_planning: false,
         }
     }
 
@@ -159,7 +173,30 @@ impl ManagerBuilder {
         self
     }
 
+    /// Keeps the last `per_object` passes of each object, and at most `in_all`, for [`Manager::history`]. The first may
+    /// be up to 1,000 and the second up to a million; 16 and 10,000 suit most operators.
+    ///
+    /// It is off by default, and then costs nothing. While it is on, each update that causes a pass is parsed.
+    pub fn history(mut self, per_object: usize, in_all: usize) -> Self {
+        self.history = Some((per_object, in_all));
+        self
+    }
+
+    /// Makes a manager for [`Manager::plan`], which cannot [run](Manager::run). Every write becomes a dry run, also
+    /// through [its client](Manager::client), and what has no dry run, such as `exec`, is refused. It takes no Lease,
+    /// starts no leader's task, and uses a connection for each watch.
+    pub fn planning(mut self) -> Self {
+        self.is_planning = true;
+        self
+    }
+
     fn check(&self) -> Result<()> {
+        let is_fit =
+            |&(each, all): &(usize, usize)| (1..=1000).contains(&each) && (1..=1_000_000).contains(&all);
+        if let Some((each, all)) = self.history.filter(|limits| !is_fit(limits)) {
+            let reason = "keep 1 to 1,000 passes per object, and 1 to a million in all";
+            return Err(Error::invalid("size of the history", &format!("{each}, {all}"), reason));
+        }
         check_label(&self.name)
             .map_err(|why| Error::invalid("manager name", &self.name, format!("it {why}")))?;
         let tick = Duration::from_millis(10);
@@ -209,14 +246,18 @@ impl ManagerBuilder {
         self.check()?;
         let is_offline = matches!(self.connection, Connection::Offline(_));
         let tasks = Arc::new(Tasks::new());
+        let metrics = Arc::new(RequestMetrics::new(self.connection.host()));
         let wire = self.connection.into_wire(&tasks)?;
-        let client = wire.client.clone();
+        let rehearsal = self.is_planning.then(|| Rehearsal::new(wire.client.clone()));
+        let wire = rehearsal.as_ref().map_or(wire, |rehearsal| rehearsal.client().into());
+        let client = metrics.around(&wire.client);
         let election = self
             .leader_election
             .map(|options| options.resolve(&self.name, client.default_namespace()))
             .transpose()?
+            .filter(|_| !self.is_planning)
             .map(Arc::new);
-        let transport = Arc::new(Transport::new(wire, self.limits, tasks.skips.clone()));
+        let transport = Arc::new(Transport::new(wire, self.limits, tasks.skips.clone(), metrics));
         let discovery =
             Discovery::start(transport.clone(), tasks.clone(), self.poll_interval, self.watch_crds);
         let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);
@@ -226,6 +267,7 @@ impl ManagerBuilder {
             tasks,
             discovery,
             self.verdict_delay,
+            self.history.is_some(),
             Box::new(move |informer| wake_parked(&waker, informer)),
         );
         let gate = Arc::new(if election.is_some() { Gate::Until(None.into()) } else { Gate::NoElection });
@@ -238,8 +280,13 @@ impl ManagerBuilder {
             dispatcher,
             gate,
             start_timeout: self.start_timeout,
+            archive: self
+                .history
+                .map(|(per_object, in_all)| Arc::new(Archive::new(per_object, in_all).into())),
+            is_planning: self.is_planning,
         };
-        let manager = Manager::new(Core::new(runtime, election.clone(), self.shutdown_grace, is_offline));
+        let manager =
+            Manager::new(Core::new(runtime, election.clone(), rehearsal, self.shutdown_grace, is_offline));
         if let Some(election) = election {
             let name = format!("metadata.name={}", election.name);
             let lease =
@@ -263,7 +310,7 @@ fn wake_parked(dispatcher: &Arc<Dispatcher>, informer: &Informer) -> Box<dyn Sen
     let waker = dispatcher.clone();
     let listening = informer.listeners.add(Arc::new(move |event| {
         if let Event::Availability { view, .. } = event {
-            waker.wake(view.wait);
+            waker.wake(view.wait, &Cause::of_kind(view.availability.kind(), view.state()));
         }
     }));
     Box::new((listening, Forgets(dispatcher.clone(), informer.id())))

@@ -15,6 +15,7 @@ use crate::{
     Error, Handle,
     controller::{Attached, ControllerState, Runtime, Settings},
     lease::{Campaign, Election},
+    plan::Rehearsal,
     queue::ControllerId,
     values::error::Result,
     watch::Set,
@@ -23,6 +24,9 @@ use crate::{
 pub(super) struct Core {
     pub runtime: Runtime,
     pub election: Option<Arc<Election>>,
+    pub rehearsal: Option<Arc<Rehearsal>>,
+    #[cfg(feature = "server")]
+    pub history_callers: Mutex<Option<super::Callers>>,
     pub additions: Additions,
     pub sets: Mutex<Vec<Weak<Set>>>,
     /// Set once every watch has had a verdict. One that starts later does not make the manager unready.
@@ -40,6 +44,7 @@ impl Core {
     pub fn new(
         runtime: Runtime,
         election: Option<Arc<Election>>,
+        rehearsal: Option<Arc<Rehearsal>>,
         shutdown_grace: Duration,
         is_offline: bool,
     ) -> Self {
@@ -47,6 +52,9 @@ impl Core {
             is_offline,
             runtime,
             election,
+            rehearsal,
+            #[cfg(feature = "server")]
+            history_callers: Mutex::default(),
             additions: Additions::default(),
             sets: Mutex::default(),
             has_synced: AtomicBool::new(false),
@@ -117,7 +125,7 @@ impl Core {
             });
         }
         let halts = Halts(self);
-        if self.election.is_none() {
+        if self.election.is_none() && !self.runtime.is_planning {
             dispatcher.begin_term();
         }
         shutdown.await;

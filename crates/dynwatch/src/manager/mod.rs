@@ -1,12 +1,16 @@
 //! The entry point: it owns the watches, the queue and the controllers.
 //!
 //! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
-//! controllers. The other files report on them.
+//! controllers, and `plan` runs them once with dry runs. The other files report on them.
 
 mod additions;
 mod builder;
 mod core;
 mod health;
+mod history;
+#[cfg(feature = "server")]
+mod history_page;
+mod plan;
 mod rbac;
 mod scrape;
 #[cfg(feature = "server")]
@@ -23,18 +27,20 @@ use std::{
 use builder::Connection;
 pub use builder::ManagerBuilder;
 pub use health::NotReady;
+#[cfg(feature = "server")]
+pub use history_page::Callers;
 use kube::{Client, Config};
 pub use rbac::{Rbac, Roles};
 use tokio_util::task::TaskTracker;
 pub use watch_status::WatchStatus;
 
 use self::core::Core;
-#[cfg(doc)]
-use crate::Error;
 use crate::{
-    Action, Adoption, AdoptionReport, Context, Controller, Decodable, Failure, Handle, IntoSelector, Kind,
-    KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
+    Action, Adoption, AdoptionReport, CauseType, Context, Controller, Decodable, Error, Failure, Handle,
+    IntoSelector, Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController,
+    WorldReconciler,
     base::sealed::Token,
+    history::Trail,
     per_object::FromFn,
     queue::ControllerId,
     values::error::Result,
@@ -149,7 +155,9 @@ impl Manager {
     ) -> Result<KindSet<K>> {
         let (core, dispatcher) = (self.core(), self.core().runtime.dispatcher.clone());
         core.check_not_stopping()?;
-        let set = KindSet::start(&core.runtime.registry, kinds, describe, move |wait| dispatcher.wake(wait))?;
+        let set = KindSet::start(&core.runtime.registry, kinds, describe, move |wait| {
+            dispatcher.wake(wait, &CauseType::Availability.into())
+        })?;
         let mut sets = core.sets.lock();
         sets.retain(|set| set.strong_count() > 0);
         sets.push(Arc::downgrade(&set.set));
@@ -278,6 +286,7 @@ impl Manager {
             gate: &runtime.gate,
             ended: &AtomicBool::new(false),
             limit: None,
+            trail: &Trail::default(),
         };
         let is_our_mark =
             |mark: &str| mark.split_once('/').is_some_and(|(manager, _)| manager == runtime.name);
@@ -290,8 +299,11 @@ impl Manager {
     /// releases the Lease, ends its tasks and drops the reconcilers. Dropping the future ends all at once.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if the manager is running or is offline; [`Error::Stopped`] if it has run.
+    /// [`Error::Invalid`] if the manager is running, offline or built for planning; [`Error::Stopped`] if it has run.
     pub async fn run(self, shutdown: impl Future) -> Result<()> {
+        if self.core().runtime.is_planning {
+            return Err(Error::invalid("call", "run", "the manager is built for planning, so call `plan`"));
+        }
         self.core().run(shutdown).await
     }
 }

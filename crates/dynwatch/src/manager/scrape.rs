@@ -37,6 +37,7 @@ impl Core {
         }
         self.runtime.registry.declared().iter().for_each(|informer| report(&mut scrape, informer));
         self.report_claimed(&mut scrape);
+        self.runtime.registry.transport.metrics.report(&mut scrape);
         self.runtime.registry.tasks.panics.report(&mut scrape);
         self.runtime.registry.tasks.skips.report(&mut scrape);
         scrape.into_text() + &own

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     io,
-    net::{SocketAddr, TcpListener},
+    net::{IpAddr, SocketAddr, TcpListener},
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use futures::{
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
-use super::{Core, Manager, NotReady};
+use super::{Core, Manager, NotReady, history_page};
 use crate::base::skips::Skipped;
 
 /// Past this, the oldest connection is closed. Waiting for a free place would let idle clients delay a probe.
@@ -25,7 +25,11 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Each connection serves one request, so a slow client cannot hold a place for longer.
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const TASK: &str = "the HTTP server";
-const TEXT: &str = "text/plain; charset=utf-8";
+pub(super) const TEXT: &str = "text/plain; charset=utf-8";
+pub(super) const JSON: &str = "application/json";
+
+/// With its content type.
+pub(super) type Page = (StatusCode, &'static str, String);
 
 impl Manager {
     /// Listens on `address` now, and serves plain HTTP there while the manager runs. Gives the address, which
@@ -37,6 +41,7 @@ impl Manager {
     /// | `/readyz` | 200, or 503 with the reasons from [`Self::check_ready`] |
     /// | `/metrics` | [`Self::metrics`] |
     /// | `/debug/watches` | [`Self::watch_statuses`] as JSON |
+    /// | `/debug/history` | 404, unless [`Self::serve_history`] has turned it on |
     ///
     /// Nobody is authenticated, so keep the port inside the cluster. A connection gets one request of up to 16 KiB, and
     /// 10 s. With 64 open, a new one closes the oldest.
@@ -72,13 +77,13 @@ async fn accept(listener: &tokio::net::TcpListener, core: &Core) {
             biased;
             Some(ended) = connections.next() => drop(open.remove(&ended)),
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => {
+                Ok((stream, caller)) => {
                     if let Some((_, oldest)) = (open.len() >= MAX_CONNECTIONS).then(|| open.pop_first()).flatten() {
                         oldest.abort();
                         let line = || format!("more than {MAX_CONNECTIONS} HTTP connections are open, so the oldest are closed");
                         core.runtime.registry.tasks.skips.note(Skipped::Connection, 1, line);
                     }
-                    let (serving, abort) = abortable(serve_one(stream, core));
+                    let (serving, abort) = abortable(serve_one(stream, caller.ip(), core));
                     open.insert(number, abort);
                     connections.push(serving.map(move |_| number));
                 }
@@ -89,21 +94,22 @@ async fn accept(listener: &tokio::net::TcpListener, core: &Core) {
     }
 }
 
-async fn serve_one(stream: tokio::net::TcpStream, core: &Core) {
-    let service =
-        hyper::service::service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(core, &request))));
+async fn serve_one(stream: tokio::net::TcpStream, caller: IpAddr, core: &Core) {
+    let service = hyper::service::service_fn(|request| {
+        std::future::ready(Ok::<_, Infallible>(answer(core, &request, caller)))
+    });
     let mut server = hyper::server::conn::http1::Builder::new();
     server.timer(TokioTimer::new()).keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
     let _ =
         tokio::time::timeout(CONNECTION_TIME, server.serve_connection(TokioIo::new(stream), service)).await;
 }
 
-fn answer<B>(core: &Core, request: &Request<B>) -> Response<String> {
+fn answer<B>(core: &Core, request: &Request<B>, caller: IpAddr) -> Response<String> {
     let probe = |check: Result<(), NotReady>| match check {
         Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
         Err(reasons) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reasons}\n")),
     };
-    let (status, content_type, body) = match request.uri().path() {
+    let (status, content_type, body): Page = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
         }
@@ -111,8 +117,9 @@ fn answer<B>(core: &Core, request: &Request<B>) -> Response<String> {
         "/readyz" => probe(core.check_ready()),
         "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, core.metrics()),
         "/debug/watches" => {
-            (StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(core.watch_statuses())))
+            (StatusCode::OK, JSON, format!("{:#}\n", serde_json::json!(core.watch_statuses())))
         }
+        "/debug/history" => history_page::page(core, request.uri().query().unwrap_or_default(), caller),
         _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /debug/watches\n".into()),
     };
     let mut response = Response::new(body);

@@ -112,6 +112,10 @@ impl Memories {
         self.table.lock().scan(|_, memory| memory.fight(now))
     }
 
+    pub fn fight(&self, work: &Work, now: Instant) -> Option<Fight> {
+        self.table.lock().edit_existing(work, |memory| memory.fight(now))?
+    }
+
     /// How many objects something is remembered of.
     pub fn len(&self) -> usize {
         self.table.lock().len()

@@ -4,7 +4,10 @@
 //! answers someone else's answer to its status, or rewrites a child only because it has rewritten it. New children and
 //! news from children are no turns.
 
-use std::time::{Duration, Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use serde_json::Value;
 
@@ -22,6 +25,12 @@ pub(crate) struct Fight {
     pub object: String,
     pub field: String,
     pub manager: String,
+}
+
+impl fmt::Display for Fight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} keeps being changed by {}", self.field, self.object, self.manager)
+    }
 }
 
 pub(crate) struct Pace {

@@ -76,6 +76,16 @@ impl Readiness {
         })
     }
 
+    pub(crate) fn word(&self) -> &'static str {
+        match self {
+            Ready => "ready",
+            Progressing(_) => "progressing",
+            Failed(_) => "failed",
+            Self::Terminating => "terminating",
+            Self::Unknown(_) => "unknown",
+        }
+    }
+
     fn by(object: &impl Serialize, rule: impl FnOnce(&Value) -> Self) -> Self {
         serde_json::to_value(object)
             .map_or_else(|_| Self::Unknown("it is not JSON".into()), |object| rule(&object))
@@ -85,11 +95,10 @@ impl Readiness {
 impl fmt::Display for Readiness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Ready => f.write_str("ready"),
-            Progressing(why) => write!(f, "progressing: {}", one_line(why)),
-            Failed(why) => write!(f, "failed: {}", one_line(why)),
-            Self::Terminating => f.write_str("terminating"),
-            Self::Unknown(why) => write!(f, "unknown: {}", one_line(why)),
+            Ready | Self::Terminating => f.write_str(self.word()),
+            Progressing(why) | Failed(why) | Self::Unknown(why) => {
+                write!(f, "{}: {}", self.word(), one_line(why))
+            }
         }
     }
 }

@@ -192,7 +192,9 @@ impl<K: Decodable> Controller<K> {
     }
 
     pub(crate) fn attach(self, runtime: &Runtime, reconciler: impl Reconciler<K>) -> Attached {
-        let Self { settings, primary, mappers, filters, streams, indexes, .. } = self;
+        let Self { settings, primary, mappers, filters, mut streams, indexes, .. } = self;
+        // Their keys may be meant for the replica that runs.
+        streams.retain(|_| !runtime.is_planning);
         let controller = runtime.dispatcher.add_controller(settings.concurrency, |id| {
             let controller = ControllerState::new(runtime, settings, id, vec![primary.clone()]);
             (

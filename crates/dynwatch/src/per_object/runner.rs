@@ -7,9 +7,10 @@ use kube::core::SelectorExt;
 use tracing::Instrument;
 
 use crate::{
-    Action, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
+    Action, Cause, CauseType, Causes, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
     base::clock,
     controller::{Attempt, ControllerState, OnDrop, Role, Setback, guard, run_pass},
+    history::Trail,
     informer::View,
     memory::{Loan, spec_mark},
     object::Record,
@@ -17,7 +18,7 @@ use crate::{
     server::{Query, Selection},
     values::selector::Fields,
     watch::{ErasedHandle, ErasedSource},
-    writes::{Scope, annotated, finalizer, prune, status},
+    writes::{Scope, annotated, finalizer, prune, refresh, status},
 };
 
 /// An object that is due again this soon stays decoded, if there is room.
@@ -31,12 +32,19 @@ pub(super) struct ObjectRunner<K, R> {
 }
 
 impl<K: Decodable, R: Reconciler<K>> Runner for ObjectRunner<K, R> {
-    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome> {
+    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration, causes: &'a Causes) -> BoxFuture<'a, Outcome> {
         let Some(handle) = &work.handle else { return Box::pin(std::future::ready(Outcome::default())) };
         let controller = &self.controller.settings.name;
-        let span =
-            tracing::info_span!("reconcile", controller, kind = handle.kind().name(), object = %work.key);
-        Box::pin(self.run_key(handle, work, queued_for).instrument(span))
+        let kind = handle.kind().name();
+        let span = tracing::info_span!("reconcile", controller, kind, object = %work.key, %causes);
+        Box::pin(self.run_key(handle, work, queued_for, causes).instrument(span))
+    }
+
+    fn all_work(&self) -> Vec<Work> {
+        let mut all = Vec::new();
+        self.primary
+            .each(|handle| all.extend(handle.view().readable().map(|object| Work::object(handle, &object))));
+        all
     }
 }
 
@@ -45,18 +53,32 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         Self { controller, primary, reconciler, reconciles: PhantomData }
     }
 
-    async fn run_key(&self, handle: &Arc<ErasedHandle>, work: &Work, queued_for: Duration) -> Outcome {
+    async fn run_key(
+        &self,
+        handle: &Arc<ErasedHandle>,
+        work: &Work,
+        queued_for: Duration,
+        causes: &Causes,
+    ) -> Outcome {
         let loan = self.controller.memories.lend(work);
+        if self.controller.writer.is_planning && causes.iter().any(|cause| cause.type_() == CauseType::Retry)
+        {
+            // No event tells of what the plan has written by another way than this watch. A failure shows in the pass.
+            let _ =
+                Box::pin(refresh(&self.scope(None, &loan, 0, &Trail::default()), handle, &work.key)).await;
+        }
+        let put_off = || Outcome { carried: causes.clone(), ..Outcome::default() };
         let object = match self.look_up(handle, &work.key) {
             Ok(None) if !loan.has_deletion() => return Outcome::default(),
             Ok(object) => object,
-            Err(unavailable) => return Outcome { waits: vec![unavailable.wait], ..Outcome::default() },
+            Err(unavailable) => return Outcome { waits: vec![unavailable.wait], ..put_off() },
         };
         if let Some(pause) = object.as_ref().and_then(|object| pause(&loan, object)) {
-            return Outcome { requeue_after: Some(pause), ..Outcome::default() };
+            return Outcome { requeue_after: Some(pause), ..put_off() };
         }
-        let pass = pin!(self.pass(handle, &work.key, object.clone(), &loan));
-        let outcome = run_pass(&self.controller, &loan, queued_for, pass).await;
+        let trail = self.controller.trail(causes);
+        let pass = pin!(self.pass(handle, &work.key, object.clone(), &loan, &trail));
+        let outcome = run_pass(&self.controller, &loan, queued_for, &trail, pass).await;
         let is_over = !outcome.retry && outcome.requeue_after.is_none() && outcome.waits.is_empty();
         // A pass over a namesake also settles the deletion: `deleted` is not called then.
         if object.is_some() || is_over {
@@ -85,14 +107,16 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         key: &Key,
         mut object: Option<Record>,
         loan: &Loan,
+        trail: &Trail,
     ) -> Attempt {
+        let held_back = || Cause::of_object(CauseType::Updated, handle.kind(), key.clone()).into();
         let (mut attempt, answers) = (Attempt::default(), self.controller.writer.answers());
         if let Some(object) = object.as_mut().filter(|_| loan.memory.lock().unsent.is_some()) {
-            attempt.requeue_after =
-                Box::pin(self.resend_status(handle, object, loan)).await.then_some(Duration::ZERO);
+            attempt.held_back =
+                Box::pin(self.resend_status(handle, object, loan, trail)).await.then(held_back);
         }
         let object = object.as_ref();
-        let scope = Arc::new(self.scope(object.cloned(), loan, answers));
+        let scope = Arc::new(self.scope(object.cloned(), loan, answers, trail));
         let _refuses_later_writes = OnDrop(|| scope.end());
         let cx = Context::new(self.controller.clone(), scope.clone(), handle.clone(), key.clone());
         // The rarer paths are boxed here and below, which keeps the future of an ordinary pass small.
@@ -105,11 +129,11 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         };
         let complete = result.is_ok();
         match result {
-            Ok(action) => attempt.requeue_after = attempt.requeue_after.or(action.requeue_after),
+            Ok(action) => attempt.requeue_after = action.requeue_after,
             Err(setback) => attempt.setbacks.push(setback),
         }
         match status::write(&scope).await {
-            Ok(true) => attempt.requeue_after = Some(Duration::ZERO),
+            Ok(true) => attempt.held_back = Some(held_back()),
             Ok(false) => {}
             Err(error) => attempt.setbacks.push(error.into()),
         }
@@ -124,8 +148,14 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
 
     /// Sends the status that an earlier pass has left, and makes `object` what this pass is to see. True if another
     /// pass is due. A failure shows at the end of the pass, which tries again.
-    async fn resend_status(&self, handle: &Arc<ErasedHandle>, object: &mut Record, loan: &Loan) -> bool {
-        let scope = self.scope(Some(object.clone()), loan, 0);
+    async fn resend_status(
+        &self,
+        handle: &Arc<ErasedHandle>,
+        object: &mut Record,
+        loan: &Loan,
+        trail: &Trail,
+    ) -> bool {
+        let scope = self.scope(Some(object.clone()), loan, 0, trail);
         let is_due = status::write(&scope).await.unwrap_or(false);
         let latest = status::latest(&scope).await.unwrap_or(object.clone());
         // A write that fails has held back the events that came meanwhile, so this pass must see them.
@@ -138,8 +168,15 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         is_due
     }
 
-    fn scope(&self, object: Option<Record>, loan: &Loan, answers: u64) -> Scope {
-        Scope::new(self.controller.writer.clone(), loan.work.clone(), object, loan.memory.clone(), answers)
+    fn scope(&self, object: Option<Record>, loan: &Loan, answers: u64, trail: &Trail) -> Scope {
+        Scope::new(
+            self.controller.writer.clone(),
+            loan.work.clone(),
+            object,
+            loan.memory.clone(),
+            answers,
+            trail.clone(),
+        )
     }
 
     fn manages_deletion(&self) -> bool {
@@ -154,6 +191,12 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             .map(|handle| handle.view())
     }
 
+    /// For an object that does not decode. The record has logged that, and retrying cannot help until it changes.
+    fn pass_over(&self, record: &Record, scope: &Scope, error: Error) -> Result<Action, Setback> {
+        scope.note_skip_of(record, "it does not decode");
+        if self.controller.writer.is_planning { Err(error.into()) } else { Ok(Action::done()) }
+    }
+
     async fn reconcile(
         &self,
         handle: &ErasedHandle,
@@ -162,9 +205,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         cx: Context<K>,
     ) -> Result<Action, Setback> {
         let (controller, is_repeat) = (&self.controller, record.was_read());
-        // The record has logged the failure. Retrying cannot help until the object changes.
-        let Ok(object) = record.decode(handle.reading.keep_decoded) else {
-            return Ok(Action::done());
+        let object = match record.decode(handle.reading.keep_decoded) {
+            Ok(object) => object,
+            Err(error) => return self.pass_over(record, scope, error),
         };
         let mut blocked = false;
         for view in self.required().filter(|view| !view.state().is_readable()) {
@@ -209,8 +252,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             for view in self.required() {
                 view.installed(&view.availability)?;
             }
-            let Ok(object) = record.decode::<K>(handle.reading.keep_decoded) else {
-                return Ok(Action::done());
+            let object = match record.decode::<K>(handle.reading.keep_decoded) {
+                Ok(object) => object,
+                Err(error) => return self.pass_over(record, scope, error),
             };
             let action = guard(controller, async { self.reconciler.cleanup(object, cx).await }).await?;
             if action.requeue_after.is_some() {

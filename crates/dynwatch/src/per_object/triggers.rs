@@ -1,12 +1,20 @@
 //! Turns events into keys on the queue.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{
+    cell::LazyCell,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
-use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
+use futures::{Stream, StreamExt, stream::BoxStream};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
-    Key,
+    Cause, CauseType, Causes, Key,
     base::{
         clock::{self, after, sleep_until},
         random::HashSet,
@@ -24,6 +32,9 @@ pub(super) const TASK: &str = "a controller's triggers";
 pub(super) type Mapper = Box<dyn Fn(&ErasedHandle, &Record) -> Vec<Key> + Send + Sync>;
 pub(super) type Filter = Box<dyn Fn(&ErasedHandle, &Record, &Record) -> bool + Send + Sync>;
 
+/// Most events wake nothing, and need none.
+type LazyCause<'a> = LazyCell<Cause, &'a dyn Fn() -> Cause>;
+
 pub(super) struct Triggers {
     controller: Arc<ControllerState>,
     primary: ErasedSource,
@@ -33,8 +44,12 @@ pub(super) struct Triggers {
     filters: Vec<(ErasedSource, Filter)>,
     /// For each member of the primary, so that no mapper has to build one.
     indexes: Vec<Arc<Index>>,
-    /// A watch's answer has changed, so every object is due.
-    all_due: Notify,
+    /// Why every object is due, as when a watch's answer has changed.
+    all_due: Mutex<Causes>,
+    all_became_due: Notify,
+    is_open: AtomicBool,
+    /// The primary's availability has changed since the start, so that is why its objects are listed.
+    is_past_start: AtomicBool,
 }
 
 impl Triggers {
@@ -46,7 +61,18 @@ impl Triggers {
         indexes: Vec<Arc<Index>>,
     ) -> Self {
         let family = Settings::distinct(controller.settings.with(&[Role::Owned, Role::Descendant]));
-        Self { controller, primary, family, mappers, filters, indexes, all_due: Notify::new() }
+        Self {
+            controller,
+            primary,
+            family,
+            mappers,
+            filters,
+            indexes,
+            all_due: Mutex::default(),
+            all_became_due: Notify::new(),
+            is_open: false.into(),
+            is_past_start: false.into(),
+        }
     }
 
     pub fn listen(self: &Arc<Self>) -> Vec<Subscription> {
@@ -55,8 +81,12 @@ impl Triggers {
             vec![self.primary.join(Arc::new(move |handle, event| triggers.on_primary(handle, event)))];
         self.primary.members().iter().for_each(|handle| self.add_indexes(handle));
         let triggers = self.clone();
-        subscriptions
-            .push(self.controller.writer.reader.listen(Arc::new(move |work, _| triggers.stir(work.clone()))));
+        subscriptions.push(
+            self.controller
+                .writer
+                .reader
+                .listen(Arc::new(move |work, _, cause| triggers.stir(work.clone(), cause))),
+        );
         let secondaries = self.controller.settings.uses.iter().filter(|(role, _)| *role != Role::Primary);
         for source in Settings::distinct(secondaries.map(|(_, source)| source)) {
             let (triggers, sender) = (self.clone(), source.clone());
@@ -70,7 +100,8 @@ impl Triggers {
     pub async fn supervise(self: Arc<Self>, streams: Vec<BoxStream<'static, Key>>) {
         self.controller.first_verdicts().await;
         // Joining the primary has queued every object, so the verdicts so far need no second round.
-        let _ = self.all_due.notified().now_or_never();
+        drop(std::mem::take(&mut *self.all_due.lock()));
+        self.is_open.store(true, Relaxed);
         self.controller.open();
         let panics = &self.controller.panics;
         let until_panic = |keys: BoxStream<'static, Key>| {
@@ -83,7 +114,7 @@ impl Triggers {
         let mut restarts = panics.restarts(TASK);
         while restarts.panicked(self.run(&mut keys)).await {
             // Some key may have been lost.
-            self.all_due.notify_one();
+            self.make_all_due(&CauseType::Resync.into());
             restarts.pause().await;
         }
     }
@@ -96,17 +127,21 @@ impl Triggers {
             loop {
                 tokio::select! {
                     biased;
-                    () = self.all_due.notified() => break,
+                    () = self.all_became_due.notified() => break,
                     () = sleep_until(Some(resync)) => {
                         resync = after(clock::now(), self.controller.settings.resync);
+                        self.all_due.lock().add(&CauseType::Resync.into());
                         break;
                     }
-                    Some(key) = keys.next() => self.trigger(&key),
+                    Some(key) = keys.next() => self.trigger(&key, || CauseType::Trigger.into()),
                 }
                 tokio::task::consume_budget().await;
             }
-            for handle in self.primary.members() {
-                handle.view().readable().for_each(|object| self.enqueue(&handle, &object, Priority::Low));
+            let causes = std::mem::take(&mut *self.all_due.lock());
+            for handle in self.primary.members().iter().filter(|_| !causes.is_empty()) {
+                for object in handle.view().readable() {
+                    self.controller.enqueue_for(Work::object(handle, &object), Priority::Low, &causes);
+                }
             }
             tokio::task::yield_now().await;
         }
@@ -126,22 +161,23 @@ impl Triggers {
         *before = now;
     }
 
-    fn enqueue(&self, handle: &Arc<ErasedHandle>, object: &Record, priority: Priority) {
-        self.controller.enqueue(Work::object(handle, object), priority);
+    fn make_all_due(&self, cause: &Cause) {
+        self.all_due.lock().add(cause);
+        self.all_became_due.notify_one();
     }
 
     /// Queues an object because something else has changed.
-    fn stir(&self, work: Work) {
+    fn stir(&self, work: Work, cause: &Cause) {
         self.controller.memories.stirred(&work);
-        self.controller.enqueue(work, Priority::High);
+        self.controller.enqueue(work, Priority::High, cause);
     }
 
     /// Queues a key only if its object exists, which bounds the queue by the cache. One that is not there
     /// yet is queued by its own event.
-    fn trigger(&self, key: &Key) {
+    fn trigger(&self, key: &Key, cause: impl Fn() -> Cause) {
         for handle in self.primary.members() {
             if let Some(object) = handle.view().find(key.namespace(), key.name()) {
-                self.stir(Work::object(&handle, &object));
+                self.stir(Work::object(&handle, &object), &cause());
             }
         }
     }
@@ -167,47 +203,58 @@ impl Triggers {
     }
 
     fn on_primary(&self, handle: &Arc<ErasedHandle>, event: &Event<'_>) {
-        let Event::Object { old, new, origin } = *event else { return self.add_indexes(handle) };
+        let Event::Object { old, new, origin } = *event else {
+            if matches!(event, Event::Availability { new_answer: true, .. }) && self.is_open.load(Relaxed) {
+                self.is_past_start.store(true, Relaxed);
+            }
+            return self.add_indexes(handle);
+        };
+        let cause = || match origin {
+            Origin::Listed if !self.is_past_start.load(Relaxed) => CauseType::Start.into(),
+            _ => handle.informer().cause_of(event),
+        };
         let Some(work) = new.or(old).map(|object| Work::object(handle, object)) else { return };
-        let Some(new) = new else { return self.on_removal(work, origin) };
+        let Some(new) = new else { return self.on_removal(work, origin, &cause()) };
         let memories = &self.controller.memories;
         if old.is_none() && origin != Origin::Replayed {
             memories.arrived(&work);
         }
         memories.observe(&work, new);
         if origin != Origin::Changed {
-            self.controller.enqueue(work, Priority::Low);
+            self.controller.enqueue(work, Priority::Low, &cause());
         } else if !memories.absorbs(&work, new) && self.is_wanted(&self.primary, handle, old, Some(new)) {
-            self.controller.enqueue(work, Priority::High);
+            self.controller.enqueue(work, Priority::High, &cause());
         }
     }
 
-    fn on_removal(&self, work: Work, origin: Origin) {
+    fn on_removal(&self, work: Work, origin: Origin, cause: &Cause) {
         if origin == Origin::Left {
             self.controller.memories.left(&work);
-            return self.dequeue(work);
+            return self.dequeue(work, cause);
         }
         let dropped = self.controller.memories.deleted(&work);
-        self.controller.enqueue(work, Priority::High);
+        self.controller.enqueue(work, Priority::High, cause);
         self.controller.dropped_deletions(dropped.iter().count());
-        dropped.into_iter().for_each(|work| self.dequeue(work));
+        dropped.into_iter().for_each(|work| self.dequeue(work, cause));
     }
 
     /// Takes a key that has no object off the queue. That needs no pass, so it also works on a standby.
-    fn dequeue(&self, work: Work) {
+    fn dequeue(&self, work: Work, cause: &Cause) {
         let was_idle = self.controller.dequeue(&work);
         // Checked afterwards, because the key may just have been queued for a namesake.
         let is_due =
             self.controller.memories.is_cached(&work) || self.controller.memories.has_deletion(&work);
         // A running key may ask for a timer. One more pass finds no object, and clears that.
         if !was_idle || is_due {
-            self.controller.enqueue(work, Priority::Low);
+            self.controller.enqueue(work, Priority::Low, cause);
         }
     }
 
     fn on_secondary(&self, source: &ErasedSource, handle: &ErasedHandle, event: &Event<'_>) {
+        let describe = || handle.informer().cause_of(event);
+        let cause: &LazyCause<'_> = &LazyCell::new(&describe);
         match *event {
-            Event::Availability { new_answer: true, .. } => self.all_due.notify_one(),
+            Event::Availability { new_answer: true, .. } => self.make_all_due(cause),
             // Replayed objects need no routing: the change of availability has queued every primary already.
             Event::Availability { .. } | Event::Object { origin: Origin::Listed | Origin::Replayed, .. } => {}
             Event::Object { old, new, .. } if !self.is_wanted(source, handle, old, new) => {}
@@ -215,7 +262,7 @@ impl Triggers {
                 if self.family.iter().any(|relative| relative.is_same(source)) {
                     // Most updates leave the owners as they are, and then the old state needs no look of its own.
                     let same_owners = old.zip(new).is_some_and(|(old, new)| old.owners().eq(new.owners()));
-                    self.wake_roots(old.filter(|_| !same_owners).into_iter().chain(new));
+                    self.wake_roots(old.filter(|_| !same_owners).into_iter().chain(new), cause);
                 }
                 for (_, mapper) in self.mappers.iter().filter(|(mapped, _)| mapped.is_same(source)) {
                     old.into_iter()
@@ -227,30 +274,30 @@ impl Triggers {
                                 .contain("a mapper", object, || mapper(handle, object))
                                 .unwrap_or_default()
                         })
-                        .for_each(|key| self.trigger(&key));
+                        .for_each(|key| self.trigger(&key, || Cause::clone(cause)));
                 }
             }
         }
     }
 
     /// Follows owners upwards, through the watched kinds, to the primaries.
-    fn wake_roots<'a>(&self, changed: impl Iterator<Item = &'a Record>) {
+    fn wake_roots<'a>(&self, changed: impl Iterator<Item = &'a Record>, cause: &LazyCause<'_>) {
         let (mut above, mut seen) = (Vec::new(), HashSet::default());
-        changed.for_each(|child| self.wake_owners(child, &mut above));
+        changed.for_each(|child| self.wake_owners(child, &mut above, cause));
         while let Some(parent) = above.pop() {
             if seen.insert(parent.uid().to_owned()) {
-                self.wake_owners(&parent, &mut above);
+                self.wake_owners(&parent, &mut above, cause);
             }
         }
     }
 
-    fn wake_owners(&self, child: &Record, above: &mut Vec<Record>) {
+    fn wake_owners(&self, child: &Record, above: &mut Vec<Record>, cause: &LazyCause<'_>) {
         for owner in child.owners() {
             // By name, not UID: a deleted owner's child can block a new owner of that name, which must run when it
             // goes.
             self.primary.each_of_group(owner.group, |handle| {
                 if let Some(root) = find(&handle.view(), &owner) {
-                    self.stir(Work::object(handle, &root));
+                    self.stir(Work::object(handle, &root), cause);
                 }
             });
             for source in self.family.iter().filter(|_| owner.link != Link::Annotation) {

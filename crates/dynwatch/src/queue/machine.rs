@@ -3,7 +3,7 @@
 //! A key is queued at most once, never runs twice at a time, and runs again if it was added while it
 //! ran. Controllers take turns.
 //!
-//! It knows only when keys are to run. All else about a key, its backoff too, is in `memory`.
+//! It knows only when keys are to run, and why. All else about a key, its backoff too, is in `memory`.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -12,6 +12,7 @@ use std::{
 };
 
 use crate::{
+    Cause, CauseType, Causes,
     base::{clock::after, random::HashMap},
     values::state::Wait,
 };
@@ -42,6 +43,28 @@ pub(crate) struct Outcome {
     pub requeue_after: Option<Duration>,
     /// When any of these watches changes.
     pub waits: Vec<Wait>,
+    /// Causes of the next run, whatever queues it. With any, `requeue_after` is no cause of its own.
+    pub carried: Causes,
+    /// For a plan: the text of the run's failure.
+    pub failure: Option<String>,
+    /// For a plan: another run would end otherwise, since this one has met a conflict or has pruned.
+    pub is_outdated: bool,
+}
+
+/// A key that begins to run.
+pub(crate) struct Started<K> {
+    pub controller: ControllerId,
+    pub key: K,
+    pub queued_for: Duration,
+    pub causes: Causes,
+}
+
+/// Where a key stands.
+pub(crate) enum Position {
+    Idle,
+    Queued(Causes),
+    Running(Duration),
+    Waiting { left: Duration, causes: Causes, watches: Box<[u64]> },
 }
 
 #[derive(Debug, Default)]
@@ -56,13 +79,19 @@ pub(crate) struct QueueStats {
 enum Phase {
     Queued { priority: Priority, ticket: u64, since: Instant },
     Running { again: Option<Priority>, since: Instant },
-    Waiting { timer: (Instant, u64), watches: Box<[u64]> },
+    Waiting { timer: (Instant, u64), watches: Box<[u64]>, is_requeue: bool },
+}
+
+struct Item {
+    phase: Phase,
+    /// Of its next run.
+    causes: Causes,
 }
 
 struct ControllerQueue<K> {
     concurrency: usize,
     /// A key that is idle, with nothing to wait for, is not here.
-    items: HashMap<K, Phase>,
+    items: HashMap<K, Item>,
     /// The queued keys by ticket: low, then high.
     queued: [BTreeMap<u64, K>; 2],
     running: usize,
@@ -80,11 +109,20 @@ pub(crate) struct Queue<K> {
     timers: BTreeMap<(Instant, u64), (ControllerId, K)>,
     /// The keys that wait for a watch, by watch.
     parked: HashMap<u64, BTreeSet<(ControllerId, K)>>,
-    /// How many changes each watch has gone through.
-    epochs: HashMap<u64, u64>,
+    /// How many changes each watch has gone through, and the last.
+    epochs: HashMap<u64, (u64, Cause)>,
     running: usize,
     concurrency: usize,
     tickets: u64,
+}
+
+impl Item {
+    fn cause_of_timer(&self) -> Option<CauseType> {
+        match self.phase {
+            Phase::Waiting { is_requeue: true, .. } => self.causes.is_empty().then_some(CauseType::Timer),
+            _ => Some(CauseType::Retry),
+        }
+    }
 }
 
 impl<K> ControllerQueue<K> {
@@ -141,15 +179,32 @@ impl<K: Clone + Ord + Hash> Queue<K> {
 
     /// Its running keys must still be finished.
     pub fn remove_controller(&mut self, id: ControllerId) {
-        for (key, phase) in self.controllers.remove(&id).into_iter().flat_map(|controller| controller.items) {
-            self.stop_waiting(id, &key, &phase);
+        for (key, item) in self.controllers.remove(&id).into_iter().flat_map(|controller| controller.items) {
+            self.stop_waiting(id, &key, &item.phase);
         }
     }
 
-    pub fn add(&mut self, id: ControllerId, key: K, priority: Priority, now: Instant) {
+    pub fn add(&mut self, id: ControllerId, key: K, priority: Priority, cause: &Cause, now: Instant) {
+        self.add_with(id, key, priority, now, |causes| causes.add(cause));
+    }
+
+    /// `note` must leave the key with some cause.
+    pub fn add_with(
+        &mut self,
+        id: ControllerId,
+        key: K,
+        priority: Priority,
+        now: Instant,
+        note: impl FnOnce(&mut Causes),
+    ) {
         let Some(controller) = self.controllers.get_mut(&id) else { return };
-        let mut since = now;
-        match controller.items.get_mut(&key) {
+        let (mut since, mut first_causes) = (now, Causes::default());
+        let (phase, causes) = match controller.items.get_mut(&key) {
+            Some(Item { phase, causes }) => (Some(phase), causes),
+            None => (None, &mut first_causes),
+        };
+        note(causes);
+        match phase {
             Some(Phase::Queued { priority: queued, .. }) if *queued >= priority => return,
             Some(&mut Phase::Queued { priority, ticket, since: first }) => {
                 controller.queued[priority as usize].remove(&ticket);
@@ -159,22 +214,23 @@ impl<K: Clone + Ord + Hash> Queue<K> {
             Some(Phase::Waiting { .. }) | None => controller.adds += 1,
         }
         self.tickets += 1;
-        let before =
-            controller.items.insert(key.clone(), Phase::Queued { priority, ticket: self.tickets, since });
+        let (phase, causes) =
+            (Phase::Queued { priority, ticket: self.tickets, since }, std::mem::take(causes));
+        let before = controller.items.insert(key.clone(), Item { phase, causes });
         controller.queued[priority as usize].insert(self.tickets, key.clone());
         controller.take_turn(id, &mut self.turns);
         if let Some(before) = before {
-            self.stop_waiting(id, &key, &before);
+            self.stop_waiting(id, &key, &before.phase);
         }
     }
 
     /// Drops a key that is not running. False if it is.
     pub fn forget(&mut self, id: ControllerId, key: &K) -> bool {
         let Some(controller) = self.controllers.get_mut(&id) else { return true };
-        if matches!(controller.items.get(key), Some(Phase::Running { .. })) {
+        if matches!(controller.items.get(key), Some(Item { phase: Phase::Running { .. }, .. })) {
             return false;
         }
-        match controller.items.remove(key) {
+        match controller.items.remove(key).map(|item| item.phase) {
             Some(Phase::Queued { priority, ticket, .. }) => {
                 _ = controller.queued[priority as usize].remove(&ticket)
             }
@@ -185,7 +241,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
     }
 
     fn stop_waiting(&mut self, id: ControllerId, key: &K, phase: &Phase) {
-        let Phase::Waiting { timer, watches } = phase else { return };
+        let Phase::Waiting { timer, watches, .. } = phase else { return };
         self.timers.remove(timer);
         for watch in watches {
             if let Some(keys) = self.parked.get_mut(watch) {
@@ -197,8 +253,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         }
     }
 
-    /// Starts the next key, and tells how long it was queued.
-    pub fn start(&mut self, now: Instant) -> Option<(ControllerId, K, Duration)> {
+    pub fn start(&mut self, now: Instant) -> Option<Started<K>> {
         while self.running < self.concurrency {
             let id = self.turns.pop_front()?;
             let Some(controller) = self.controllers.get_mut(&id) else { continue };
@@ -207,20 +262,26 @@ impl<K: Clone + Ord + Hash> Queue<K> {
                 continue;
             }
             let [low, high] = &controller.queued;
-            let has_aged =
-                |key| matches!(controller.items[key], Phase::Queued { since, .. } if now >= since + AGED);
+            let has_aged = |key| matches!(controller.items[key].phase, Phase::Queued { since, .. } if now >= since + AGED);
             let lows_turn = high.is_empty()
                 || (controller.last_ran == Priority::High && low.values().next().is_some_and(has_aged));
             controller.last_ran = if lows_turn { Priority::Low } else { Priority::High };
             let (_, key) = controller.queued[controller.last_ran as usize].pop_first()?;
-            let running = Phase::Running { again: None, since: now };
-            let Phase::Queued { since, .. } = std::mem::replace(controller.items.get_mut(&key)?, running)
+            let running =
+                Item { phase: Phase::Running { again: None, since: now }, causes: Causes::default() };
+            let Item { phase: Phase::Queued { since, .. }, causes } =
+                std::mem::replace(controller.items.get_mut(&key)?, running)
             else {
                 continue;
             };
             (controller.running, self.running) = (controller.running + 1, self.running + 1);
             controller.take_turn(id, &mut self.turns);
-            return Some((id, key, now.saturating_duration_since(since)));
+            return Some(Started {
+                controller: id,
+                key,
+                queued_for: now.saturating_duration_since(since),
+                causes,
+            });
         }
         None
     }
@@ -228,11 +289,19 @@ impl<K: Clone + Ord + Hash> Queue<K> {
     pub fn finish(&mut self, id: ControllerId, key: K, outcome: Outcome, now: Instant) {
         self.running -= 1;
         // The watch has changed during the pass, so the key runs again: at once, or after its backoff if it has one.
-        let missed = outcome.backoff.is_none() && self.has_changed(&outcome.waits);
+        let (mut causes, missed) = (outcome.carried, self.missed(&outcome.waits).cloned());
+        if causes.is_empty() && outcome.requeue_after == Some(Duration::ZERO) {
+            causes.add(&CauseType::Timer.into());
+        }
+        missed.iter().for_each(|cause| causes.add(cause));
+        let missed = outcome.backoff.is_none() && missed.is_some();
         let Some(controller) = self.controllers.get_mut(&id) else { return };
-        let Some(Phase::Running { again, .. }) = controller.items.remove(&key) else {
+        let Some(Item { phase: Phase::Running { again, .. }, causes: meanwhile }) =
+            controller.items.remove(&key)
+        else {
             return;
         };
+        causes.merge(&meanwhile);
         controller.running -= 1;
         controller.retries += u64::from(outcome.retry);
         controller.take_turn(id, &mut self.turns);
@@ -251,26 +320,33 @@ impl<K: Clone + Ord + Hash> Queue<K> {
                 for &watch in &watches {
                     self.parked.entry(watch).or_default().insert((id, key.clone()));
                 }
-                controller.items.insert(key.clone(), Phase::Waiting { timer, watches });
+                let phase =
+                    Phase::Waiting { timer, watches, is_requeue: Some(delay) == outcome.requeue_after };
+                controller.items.insert(key.clone(), Item { phase, causes: std::mem::take(&mut causes) });
             }
             None if controller.items.is_empty() => controller.items.shrink_to(KEPT_CAPACITY),
             None => {}
         }
         if let Some(priority) = again {
-            self.add(id, key, priority, now);
+            self.add_with(id, key, priority, now, |noted| noted.merge(&causes));
         }
     }
 
     /// Whether any of these watches has changed since it was looked at.
     pub fn has_changed(&self, waits: &[Wait]) -> bool {
-        waits.iter().any(|wait| self.epochs.get(&wait.watch).is_some_and(|&epoch| epoch > wait.epoch))
+        self.missed(waits).is_some()
+    }
+
+    fn missed(&self, waits: &[Wait]) -> Option<&Cause> {
+        let later = |wait: &Wait| self.epochs.get(&wait.watch).filter(|(epoch, _)| *epoch > wait.epoch);
+        waits.iter().find_map(later).map(|(_, cause)| cause)
     }
 
     /// A watch has changed, and is now at `wait.epoch`.
-    pub fn wake(&mut self, wait: Wait, now: Instant) {
-        self.epochs.insert(wait.watch, wait.epoch);
+    pub fn wake(&mut self, wait: Wait, cause: &Cause, now: Instant) {
+        self.epochs.insert(wait.watch, (wait.epoch, cause.clone()));
         for (id, key) in self.parked.remove(&wait.watch).into_iter().flatten() {
-            self.add(id, key, Priority::Low, now);
+            self.add(id, key, Priority::Low, cause, now);
         }
     }
 
@@ -285,13 +361,41 @@ impl<K: Clone + Ord + Hash> Queue<K> {
     pub fn fire_timers(&mut self, now: Instant) {
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let (id, key) = timer.remove();
-            self.add(id, key, Priority::High, now);
+            let cause = self.item(id, &key).and_then(Item::cause_of_timer);
+            self.add_with(id, key, Priority::High, now, |causes| {
+                cause.iter().for_each(|&cause| causes.add(&cause.into()))
+            });
         }
+    }
+
+    fn item(&self, id: ControllerId, key: &K) -> Option<&Item> {
+        self.controllers.get(&id)?.items.get(key)
+    }
+
+    pub fn position(&self, id: ControllerId, key: &K, now: Instant) -> Position {
+        let Some(item) = self.item(id, key) else { return Position::Idle };
+        match &item.phase {
+            Phase::Queued { .. } => Position::Queued(item.causes.clone()),
+            Phase::Running { since, .. } => Position::Running(now.saturating_duration_since(*since)),
+            Phase::Waiting { timer, watches, .. } => {
+                let mut causes = item.causes.clone();
+                item.cause_of_timer().into_iter().for_each(|cause| causes.add(&cause.into()));
+                Position::Waiting {
+                    left: timer.0.saturating_duration_since(now),
+                    causes,
+                    watches: watches.clone(),
+                }
+            }
+        }
+    }
+
+    pub fn concurrency(&self) -> usize {
+        self.concurrency
     }
 
     pub fn stats(&self, id: ControllerId, now: Instant) -> QueueStats {
         let Some(controller) = self.controllers.get(&id) else { return QueueStats::default() };
-        let running_for = |phase: &Phase| match *phase {
+        let running_for = |item: &Item| match item.phase {
             Phase::Running { since, .. } => Some(now.saturating_duration_since(since)),
             _ => None,
         };

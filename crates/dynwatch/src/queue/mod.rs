@@ -15,14 +15,15 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use machine::Queue;
-pub(crate) use machine::{ControllerId, Outcome, Priority, QueueStats};
+pub(crate) use machine::{ControllerId, Outcome, Position, Priority, QueueStats};
+use machine::{Queue, Started};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub(crate) use work::Work;
 
 use crate::{
+    Cause, Causes,
     base::{clock, clock::sleep_until, tasks::Tasks},
     values::state::Wait,
 };
@@ -32,7 +33,10 @@ const TASK: &str = "the queue";
 
 /// Runs one controller's passes.
 pub(crate) trait Runner: Send + Sync {
-    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome>;
+    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration, causes: &'a Causes) -> BoxFuture<'a, Outcome>;
+
+    /// For a plan: every key that there is now.
+    fn all_work(&self) -> Vec<Work>;
 }
 
 struct Slot {
@@ -46,6 +50,7 @@ struct Job {
     controller: ControllerId,
     work: Work,
     queued_for: Duration,
+    causes: Causes,
     runner: Arc<dyn Runner>,
     cancel: CancellationToken,
     _counted: [tokio_util::task::task_tracker::TaskTrackerToken; 2],
@@ -101,13 +106,14 @@ impl Dispatcher {
         let result = edit(&mut state, now);
         let Shared { queue, slots, term, draining, alarm } = &mut *state;
         while let Some(term) = term.as_ref().filter(|_| !*draining)
-            && let Some((controller, work, queued_for)) = queue.start(now)
+            && let Some(Started { controller, key: work, queued_for, causes }) = queue.start(now)
             && let Some(slot) = slots.get_mut(&controller)
         {
             jobs.push(Job {
                 controller,
                 work,
                 queued_for,
+                causes,
                 cancel: slot.cancel.get_or_insert_with(|| term.child_token()).clone(),
                 _counted: [self.running.token(), slot.running.token()],
                 runner: slot.runner.clone(),
@@ -129,8 +135,10 @@ impl Dispatcher {
         while let Some(job) = next {
             let outcome = tokio::select! {
                 biased;
-                () = job.cancel.cancelled() => Outcome { requeue_after: Some(Duration::ZERO), ..Outcome::default() },
-                outcome = job.runner.run(&job.work, job.queued_for) => outcome,
+                () = job.cancel.cancelled() => {
+                    Outcome { requeue_after: Some(Duration::ZERO), carried: job.causes.clone(), ..Outcome::default() }
+                }
+                outcome = job.runner.run(&job.work, job.queued_for, &job.causes) => outcome,
             };
             let ((), mut jobs) =
                 self.change_and_take(|state, now| state.queue.finish(job.controller, job.work, outcome, now));
@@ -192,8 +200,32 @@ impl Dispatcher {
         }
     }
 
-    pub fn add(self: &Arc<Self>, controller: ControllerId, work: Work, priority: Priority) {
-        self.change(|state, now| state.queue.add(controller, work, priority, now));
+    pub fn add(self: &Arc<Self>, controller: ControllerId, work: Work, priority: Priority, cause: &Cause) {
+        self.change(|state, now| state.queue.add(controller, work, priority, cause, now));
+    }
+
+    pub fn add_for(
+        self: &Arc<Self>,
+        controller: ControllerId,
+        work: Work,
+        priority: Priority,
+        causes: &Causes,
+    ) {
+        self.change(|state, now| {
+            state.queue.add_with(controller, work, priority, now, |noted| noted.merge(causes))
+        });
+    }
+
+    pub fn runner(&self, controller: ControllerId) -> Option<Arc<dyn Runner>> {
+        Some(self.state.lock().slots.get(&controller)?.runner.clone())
+    }
+
+    pub fn concurrency(&self) -> usize {
+        self.state.lock().queue.concurrency()
+    }
+
+    pub fn position(&self, controller: ControllerId, work: &Work) -> Position {
+        self.state.lock().queue.position(controller, work, clock::now())
     }
 
     /// False if the key is running.
@@ -205,8 +237,8 @@ impl Dispatcher {
         self.state.lock().queue.has_changed(waits)
     }
 
-    pub fn wake(self: &Arc<Self>, wait: Wait) {
-        self.change(|state, now| state.queue.wake(wait, now));
+    pub fn wake(self: &Arc<Self>, wait: Wait, cause: &Cause) {
+        self.change(|state, now| state.queue.wake(wait, cause, now));
     }
 
     pub fn forget_watch(&self, watch: u64) {

@@ -8,7 +8,7 @@ use std::{
 use proptest::prelude::*;
 
 use super::machine::*;
-use crate::{base::clock, testing::seeded, values::state::Wait};
+use crate::{CauseType, Causes, base::clock, testing::seeded, values::state::Wait};
 
 const EACH: usize = 2;
 const OVERALL: usize = 3;
@@ -45,14 +45,21 @@ fn step() -> impl Strategy<Value = Step> {
 #[derive(Default)]
 struct Model {
     dirty: BTreeSet<Key>,
+    /// Of each key's next run.
+    causes: BTreeMap<Key, BTreeSet<&'static str>>,
     /// With the watch's epoch when the run began.
     running: BTreeMap<Key, u64>,
-    due: BTreeMap<Key, Instant>,
+    /// With whether the run has asked for that time.
+    due: BTreeMap<Key, (Instant, bool)>,
     parked: BTreeSet<Key>,
     epoch: u64,
 }
 
 impl Model {
+    fn note(&mut self, key: Key, cause: CauseType) {
+        self.causes.entry(key).or_default().insert(cause.word());
+    }
+
     fn add(&mut self, key: Key) {
         self.due.remove(&key);
         self.parked.remove(&key);
@@ -84,7 +91,10 @@ proptest! {
         for step in steps {
             match step {
                 Step::Add(controller, key, high) => {
-                    queue.add(controllers[controller], key, if high { Priority::High } else { Priority::Low }, now);
+                    let (priority, cause) =
+                        if high { (Priority::High, CauseType::Trigger) } else { (Priority::Low, CauseType::Resync) };
+                    queue.add(controllers[controller], key, priority, &cause.into(), now);
+                    model.note((controllers[controller], key), cause);
                     model.add((controllers[controller], key));
                 }
                 Step::Forget(controller, key) => {
@@ -93,10 +103,13 @@ proptest! {
                     if !model.running.contains_key(&key) {
                         model.add(key);
                         model.dirty.remove(&key);
+                        model.causes.remove(&key);
                     }
                 }
                 Step::Start => match queue.start(now) {
-                    Some((controller, key, _)) => {
+                    Some(Started { controller, key, causes, .. }) => {
+                        let causes = BTreeSet::from_iter(causes.iter().map(|cause| cause.type_().word()));
+                        prop_assert_eq!(Some(causes), model.causes.remove(&(controller, key)));
                         prop_assert!(model.may_start(&(controller, key)));
                         model.dirty.remove(&(controller, key));
                         model.running.insert((controller, key), model.epoch);
@@ -108,12 +121,22 @@ proptest! {
                     let epoch = model.running.remove(&key).unwrap();
                     let (requeue_after, waits) = (after.map(Duration::from_millis), Vec::from_iter(park.then_some(Wait { watch: 7, epoch })));
                     let backoff = backoff.map(Duration::from_millis);
-                    queue.finish(key.0, key.1, Outcome { retry: false, backoff, requeue_after, waits }, now);
+                    let carried = backoff.map(|_| Causes::of(CauseType::Retry)).unwrap_or_default();
+                    let outcome = Outcome { backoff, requeue_after, waits, carried, ..Outcome::default() };
+                    queue.finish(key.0, key.1, outcome, now);
+                    match backoff {
+                        Some(_) => model.note(key, CauseType::Retry),
+                        None if after == Some(0) => model.note(key, CauseType::Timer),
+                        None => {}
+                    }
+                    if park && epoch < model.epoch {
+                        model.note(key, CauseType::Availability);
+                    }
 
                     let missed = park && epoch < model.epoch && backoff.is_none();
                     if !model.dirty.contains(&key) {
                         let delay = [backoff, requeue_after, park.then_some(PARKED_RETRY)].into_iter().flatten().min();
-                        model.due.extend(delay.map(|delay| (key, now + delay)));
+                        model.due.extend(delay.map(|delay| (key, (now + delay, Some(delay) == requeue_after))));
                         model.parked.extend(park.then_some(key));
                         if missed || delay == Some(Duration::ZERO) {
                             model.add(key);
@@ -123,13 +146,21 @@ proptest! {
                 Step::Finish { .. } => {}
                 Step::Wake => {
                     model.epoch += 1;
-                    queue.wake(Wait { watch: 7, epoch: model.epoch }, now);
-                    model.parked.clone().into_iter().for_each(|key| model.add(key));
+                    queue.wake(Wait { watch: 7, epoch: model.epoch }, &CauseType::Availability.into(), now);
+                    for key in model.parked.clone() {
+                        model.add(key);
+                        model.note(key, CauseType::Availability);
+                    }
                 }
                 Step::Wait(millis) => {
                     now += Duration::from_millis(millis);
                     queue.fire_timers(now);
-                    model.due.clone().into_iter().filter(|(_, at)| *at <= now).for_each(|(key, _)| model.add(key));
+                    for (key, (_, is_requeue)) in model.due.clone().into_iter().filter(|(_, due)| due.0 <= now) {
+                        model.add(key);
+                        if !model.causes.contains_key(&key) {
+                            model.note(key, if is_requeue { CauseType::Timer } else { CauseType::Retry });
+                        }
+                    }
                 }
             }
             prop_assert_eq!(queue.next_timer().is_some(), !model.due.is_empty());
@@ -140,7 +171,7 @@ proptest! {
 }
 
 fn run_next(queue: &mut Queue<u8>, now: Instant) -> u8 {
-    let (controller, key, _) = queue.start(now).unwrap();
+    let Started { controller, key, .. } = queue.start(now).unwrap();
     queue.finish(controller, key, Outcome::default(), now);
     key
 }
@@ -148,8 +179,8 @@ fn run_next(queue: &mut Queue<u8>, now: Instant) -> u8 {
 #[test]
 fn changes_go_first_until_the_backlog_has_aged() {
     let ((mut queue, [controller, _]), now) = (open_queue(1), clock::now());
-    (0..3).for_each(|key| queue.add(controller, key, Priority::Low, now));
-    (10..16).for_each(|key| queue.add(controller, key, Priority::High, now));
+    (0..3).for_each(|key| queue.add(controller, key, Priority::Low, &CauseType::Start.into(), now));
+    (10..16).for_each(|key| queue.add(controller, key, Priority::High, &CauseType::Start.into(), now));
     assert_eq!([(); 2].map(|()| run_next(&mut queue, now)), [10, 11]);
     assert_eq!([(); 7].map(|()| run_next(&mut queue, now + AGED)), [0, 12, 1, 13, 2, 14, 15]);
     assert!(queue.is_empty());
@@ -158,7 +189,7 @@ fn changes_go_first_until_the_backlog_has_aged() {
 #[test]
 fn controllers_take_turns() {
     let ((mut queue, [busy, quiet]), now) = (open_queue(1), clock::now());
-    (0..4).for_each(|key| queue.add(busy, key, Priority::High, now));
-    (10..12).for_each(|key| queue.add(quiet, key, Priority::High, now));
+    (0..4).for_each(|key| queue.add(busy, key, Priority::High, &CauseType::Start.into(), now));
+    (10..12).for_each(|key| queue.add(quiet, key, Priority::High, &CauseType::Start.into(), now));
     assert_eq!([(); 6].map(|()| run_next(&mut queue, now)), [0, 10, 1, 11, 2, 3]);
 }

@@ -10,6 +10,7 @@ mod feed;
 #[cfg(feature = "rustls-tls")]
 mod http2;
 mod lines;
+mod metrics;
 mod query;
 mod reach;
 mod transport;
@@ -19,6 +20,7 @@ mod witness;
 pub(crate) use cursor::Report;
 pub(crate) use fault::Fault;
 pub(crate) use feed::{Delivery, Feed};
+pub(crate) use metrics::RequestMetrics;
 pub(crate) use query::{Query, Selection};
 pub(crate) use transport::{Limits, Transport};
 pub(crate) use wire::{Traffic, Wire};

@@ -7,7 +7,7 @@ use kube::core::Status;
 use parking_lot::{Mutex, RwLock};
 
 use super::{
-    Fault, Traffic, Wire,
+    Fault, RequestMetrics, Traffic, Wire,
     reach::Reach,
     wire::{Body, Line, broken, quietly},
 };
@@ -30,11 +30,12 @@ pub(crate) struct Transport {
     pub limits: Limits,
     pub skips: Arc<Skips>,
     pub reach: Reach,
+    pub metrics: Arc<RequestMetrics>,
     writes: Option<Mutex<Throttle>>,
 }
 
 impl Transport {
-    pub fn new(wire: Wire, limits: Limits, skips: Arc<Skips>) -> Self {
+    pub fn new(wire: Wire, limits: Limits, skips: Arc<Skips>, metrics: Arc<RequestMetrics>) -> Self {
         let throttle = |(rate, burst): (u32, u32)| {
             Throttle::new(burst - 1, Duration::from_secs(1) / rate, clock::now()).into()
         };
@@ -43,6 +44,7 @@ impl Transport {
             limits,
             skips,
             reach: Reach::default(),
+            metrics,
             writes: limits.write_rate.map(throttle),
         }
     }
@@ -124,8 +126,13 @@ impl Transport {
         let wire = self.wire.read().clone().ok_or_else(|| Fault::broken("the manager has stopped".into()))?;
         let mut line = Line::Exclusive(None);
         // Boxed, or each idle watch would have room for it.
-        let asking =
-            Box::pin(async { take(wire.send(request.map(Into::into), traffic, &mut line).await?).await });
+        let asking = Box::pin(async {
+            let mut counted = self.metrics.begin(&request);
+            let response = wire.send(request.map(Into::into), traffic, &mut line).await?;
+            counted.code = Some(response.status());
+            drop(counted);
+            take(response).await
+        });
         match tokio::time::timeout(limit, quietly(asking)).await {
             Ok(answer) => Ok((answer?, line)),
             Err(_) => {

@@ -12,7 +12,14 @@ pub struct Key {
 impl Key {
     /// `namespace` is `""` for a cluster-scoped object.
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self { text: [namespace, "/", name].concat().into(), slash: namespace.len() }
+        // Each event makes some, so a short one is put together on the stack.
+        let (slash, mut buffer) = (namespace.len(), [b'/'; 96]);
+        let short = buffer.get_mut(..slash + 1 + name.len()).and_then(|text| {
+            text[..slash].copy_from_slice(namespace.as_bytes());
+            text[slash + 1..].copy_from_slice(name.as_bytes());
+            str::from_utf8(text).ok()
+        });
+        Self { text: short.map_or_else(|| [namespace, "/", name].concat().into(), Arc::from), slash }
     }
 
     /// The key of an object.
@@ -35,6 +42,13 @@ impl Key {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(if self.slash == 0 { self.name() } else { &self.text })
+    }
+}
+
+/// As it prints.
+impl serde::Serialize for Key {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 

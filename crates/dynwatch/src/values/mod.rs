@@ -1,5 +1,8 @@
 //! The plain values that every other module speaks of.
 
+pub mod cause;
+pub mod difference;
+pub mod effect;
 pub mod error;
 pub mod key;
 pub mod kind;

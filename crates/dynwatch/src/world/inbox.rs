@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 
 use super::{ChangeType, change::Batch};
 use crate::{
+    Cause, CauseType, Causes,
     base::clock::{self, after, sleep_until},
     claims::Reason,
     controller::ControllerState,
@@ -30,6 +31,8 @@ pub(super) struct Inbox {
     fresh: Mutex<Batch>,
     /// The keys for which something claimed has changed since then.
     woken: Mutex<BTreeMap<Work, Reason>>,
+    /// Why the next pass is queued.
+    causes: Mutex<Causes>,
     changed: Notify,
     /// When a timer has asked for a pass in which every step runs. An earlier pass does not count as that one.
     full_pass_due: Mutex<Option<Instant>>,
@@ -42,6 +45,7 @@ impl Inbox {
             debounce,
             fresh: Mutex::default(),
             woken: Mutex::default(),
+            causes: Mutex::default(),
             changed: Notify::new(),
             full_pass_due: Mutex::default(),
         }
@@ -53,18 +57,29 @@ impl Inbox {
             source.join(Arc::new(move |handle, event| inbox.on_event(&sender, handle, event)))
         };
         let inbox = self.clone();
-        let claims =
-            self.controller.writer.reader.listen(Arc::new(move |work, reason| inbox.on_claim(work, reason)));
+        let claims = self
+            .controller
+            .writer
+            .reader
+            .listen(Arc::new(move |work, reason, cause| inbox.on_claim(work, reason, cause)));
         self.controller.settings.sources().into_iter().map(join).chain([claims]).collect()
     }
 
-    fn on_claim(&self, work: &Work, reason: Reason) {
+    /// Makes the next pass like a first one, with every object among its changes. A plan has no events to go by.
+    pub fn catch_up(&self) {
+        self.ask_for_full_pass(clock::now());
+        for source in self.controller.settings.sources() {
+            source.each(|handle| handle.informer().replay(&|event| self.on_event(&source, handle, event)));
+        }
+    }
+
+    fn on_claim(&self, work: &Work, reason: Reason, cause: &Cause) {
         self.woken
             .lock()
             .entry(work.clone())
             .and_modify(|noted| *noted = reason.max(*noted))
             .or_insert(reason);
-        self.wake();
+        self.wake(cause);
     }
 
     pub fn take_woken(&self) -> BTreeMap<Work, Reason> {
@@ -101,11 +116,12 @@ impl Inbox {
         let dropped = std::mem::take(&mut fresh.dropped);
         drop(fresh);
         self.controller.dropped_deletions(dropped);
-        self.wake();
+        self.wake(&handle.informer().cause_of(event));
     }
 
     /// Asks for a pass after the debounce.
-    pub fn wake(&self) {
+    pub fn wake(&self, cause: &Cause) {
+        self.causes.lock().add(cause);
         self.changed.notify_one();
     }
 
@@ -136,9 +152,11 @@ impl Inbox {
 
     pub async fn supervise(self: Arc<Self>) {
         self.controller.first_verdicts().await;
+        *self.causes.lock() = Causes::of(CauseType::Start);
         self.controller.open();
         let mut restarts = self.controller.panics.restarts(TASK);
         while restarts.panicked(self.run()).await {
+            self.causes.lock().add(&CauseType::Resync.into());
             restarts.pause().await;
         }
     }
@@ -149,11 +167,15 @@ impl Inbox {
         loop {
             // The pass about to be queued covers what has been noted so far.
             let _ = self.changed.notified().now_or_never();
-            controller.enqueue(Work::world(), Priority::High);
+            let causes = std::mem::take(&mut *self.causes.lock());
+            if !causes.is_empty() {
+                controller.enqueue_for(Work::world(), Priority::High, &causes);
+            }
             tokio::select! {
                 biased;
                 () = sleep_until(Some(resync)) => {
                     self.ask_for_full_pass(resync);
+                    self.causes.lock().add(&CauseType::Resync.into());
                     resync = after(clock::now(), controller.settings.resync);
                 }
                 () = self.changed.notified() => {

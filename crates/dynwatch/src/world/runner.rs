@@ -13,9 +13,11 @@ use tracing::Instrument;
 
 use super::{World, WorldReconciler, change::Batch, inbox::Inbox, snapshot::Snapshot};
 use crate::{
+    Cause, CauseType, Causes,
     base::clock::{self, after},
     claims::Reason,
     controller::{Attempt, OnDrop, Role, Setback, guard, run_pass},
+    history::Trail,
     object::{Link, Record},
     queue::{Outcome, Runner, Work},
     values::error::Result,
@@ -45,13 +47,22 @@ pub(super) struct WorldRunner<R> {
 }
 
 impl<R: WorldReconciler> Runner for WorldRunner<R> {
-    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration) -> BoxFuture<'a, Outcome> {
+    fn run<'a>(&'a self, work: &'a Work, queued_for: Duration, causes: &'a Causes) -> BoxFuture<'a, Outcome> {
         let controller = &self.inbox.controller;
         let run = async move {
-            let loan = controller.memories.lend(work);
-            run_pass(controller, &loan, queued_for, pin!(self.pass())).await
+            if controller.writer.is_planning {
+                self.inbox.catch_up();
+            }
+            let (loan, trail) = (controller.memories.lend(work), controller.trail(causes));
+            run_pass(controller, &loan, queued_for, &trail, pin!(self.pass(&trail))).await
         };
-        Box::pin(run.instrument(tracing::info_span!("reconcile", controller = controller.settings.name)))
+        Box::pin(
+            run.instrument(tracing::info_span!("reconcile", controller = controller.settings.name, %causes)),
+        )
+    }
+
+    fn all_work(&self) -> Vec<Work> {
+        vec![Work::world()]
     }
 }
 
@@ -61,7 +72,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
     }
 
     /// The batch is taken first, so that the snapshot holds every change in it.
-    fn begin(&self) -> World {
+    fn begin(&self, trail: &Trail) -> World {
         let (controller, mut backlog) = (self.inbox.controller.clone(), self.backlog.lock());
         let (woken, mut changes) =
             (self.inbox.take_woken(), backlog.unhandled.absorb(self.inbox.take_changes()));
@@ -101,6 +112,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         World(Arc::new(Snapshot {
             controller,
             changes,
+            trail: trail.clone(),
             is_full,
             answers,
             is_stirred,
@@ -122,7 +134,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
     }
 
     /// Sends the statuses that earlier passes have left, and gives the objects that had one.
-    async fn resend_statuses(&self) -> Vec<Work> {
+    async fn resend_statuses(&self, trail: &Trail) -> Vec<Work> {
         let controller = &self.inbox.controller;
         let all_sent = std::mem::take(&mut self.backlog.lock().all_sent);
         let unsent = if all_sent { Vec::new() } else { controller.memories.with_unsent_status() };
@@ -133,7 +145,14 @@ impl<R: WorldReconciler> WorldRunner<R> {
             };
             self.write_status(
                 work,
-                &Scope::new(controller.writer.clone(), work.clone(), Some(object), loan.memory.clone(), 0),
+                &Scope::new(
+                    controller.writer.clone(),
+                    work.clone(),
+                    Some(object),
+                    loan.memory.clone(),
+                    0,
+                    trail.clone(),
+                ),
             )
             .await
         };
@@ -154,9 +173,9 @@ impl<R: WorldReconciler> WorldRunner<R> {
         }
     }
 
-    async fn pass(&self) -> Attempt {
-        let unsent = self.resend_statuses().await;
-        let world = self.begin();
+    async fn pass(&self, trail: &Trail) -> Attempt {
+        let unsent = self.resend_statuses(trail).await;
+        let world = self.begin(trail);
         let _refuses_later_writes = OnDrop(|| drop(world.end()));
         self.show_unsent(&world, &unsent);
         let result =
@@ -203,7 +222,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         if setbacks.is_empty() {
             backlog.unhandled = Batch::default();
         }
-        Attempt { setbacks, requeue_after: self.inbox.until_full_pass(), waits }
+        Attempt { setbacks, requeue_after: self.inbox.until_full_pass(), waits, held_back: None }
     }
 
     /// If a step of a workflow did not run, its children would look unwanted. Pruning then waits for a pass in which
@@ -281,7 +300,10 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let revisits = OnDrop(|| self.inbox.revisit(work));
         if status::write(scope).await? {
             drop(revisits);
-            self.inbox.wake();
+            let cause = |handle: &Arc<ErasedHandle>| {
+                Cause::of_object(CauseType::Updated, handle.kind(), work.key.clone())
+            };
+            work.handle.iter().for_each(|handle| self.inbox.wake(&cause(handle)));
         } else {
             std::mem::forget(revisits);
         }

@@ -13,9 +13,10 @@ use serde::Serialize;
 
 use super::Change;
 use crate::{
-    Applied, Apply, Cache, Context, Decodable, Desired, Entry, Error, Handle, KindSet, Presence, Unavailable,
-    Watch,
+    Applied, Apply, Cache, Causes, Context, Decodable, Desired, Entry, Error, Handle, KindSet, Presence,
+    Unavailable, Watch,
     controller::{ControllerState, reads, undeclared},
+    history::Trail,
     informer::View,
     memory::Loan,
     object::Record,
@@ -51,6 +52,7 @@ pub(super) struct Writes {
 pub(super) struct Snapshot {
     pub controller: Arc<ControllerState>,
     pub changes: Vec<Change>,
+    pub trail: Trail,
     /// Every step is to run, whatever has changed: this is the first pass, a retry, or one that a timer asked for.
     pub is_full: bool,
     /// `Writer::answers`, from before the snapshot was taken.
@@ -76,6 +78,16 @@ impl World {
     /// least as new. In the first pass, every object is `Added`.
     pub fn changes(&self) -> &[Change] {
         &self.0.changes
+    }
+
+    /// Why this pass runs. Unlike [`Self::changes`], they are not complete, and are only for people.
+    pub fn causes(&self) -> &Causes {
+        &self.0.trail.causes
+    }
+
+    /// As [`Context::is_planning`].
+    pub fn is_planning(&self) -> bool {
+        self.0.controller.writer.is_planning
     }
 
     pub(super) fn view(&self, handle: &ErasedHandle) -> Result<&View> {
@@ -148,7 +160,14 @@ impl World {
         let (controller, mut writes) = (&self.0.controller, self.0.writes.lock());
         let open = |memory| {
             let subject = subject.map(|(_, object)| object.clone());
-            Arc::new(Scope::new(controller.writer.clone(), work.clone(), subject, memory, self.0.answers))
+            Arc::new(Scope::new(
+                controller.writer.clone(),
+                work.clone(),
+                subject,
+                memory,
+                self.0.answers,
+                self.0.trail.clone(),
+            ))
         };
         if writes.ended {
             let scope = open(Arc::default());

@@ -7,7 +7,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::{
-    Scope, desired,
+    Scope, desired, noting,
     request::{Place, as_manager},
     series::{Series, Turn},
     writer::OWNERSHIP_ANNOTATIONS,
@@ -102,6 +102,7 @@ impl<'a> Editor<'a> {
             existing = stored.filter(|stored| stored.uid() == object.uid()).ok_or_else(gone)?;
         }
         if series.is_applied(digest, &existing) {
+            self.scope.note_skip(&place, noting::AS_WANTED);
             return Ok((existing, ApplyOutcome::Unchanged));
         }
         let turn = series.begin(&body, digest, Some(&existing)).await?;
@@ -190,12 +191,14 @@ impl<'a> Editor<'a> {
         let mut body = json!({"spec": {"replicas": replicas}});
         let (digest, existing) = (Digest::of(&body), latest(&place, object));
         if series.is_untouched(digest, &existing) {
+            self.scope.note_skip(&place, noting::AS_WANTED);
             return Ok(());
         }
         let gone = || Error::not_now(place.doing("scale"), "it has been deleted");
         let scale = requests.get_scale(&place).await?;
         let scale = scale.filter(|scale| scale["metadata"]["uid"] == object.uid()).ok_or_else(gone)?;
         if scale["spec"]["replicas"].as_i64().unwrap_or_default() == i64::from(replicas) {
+            self.scope.note_skip(&place, noting::AS_WANTED);
             series.remember(digest, &existing, &existing);
             return Ok(());
         }

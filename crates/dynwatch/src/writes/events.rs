@@ -18,7 +18,7 @@ use serde_json::json;
 
 use super::Scope;
 use crate::{
-    Error,
+    Effect, Error, Key, PastWrite,
     base::{clock, random, text::cut},
     object::hash,
     values::error::Result,
@@ -90,6 +90,10 @@ pub async fn publish(scope: &Scope, type_: &str, reason: &str, note: String) -> 
             Series { name, count: 1, last_seen: now }
         }
     };
+    let effect = if series.count == 1 { Effect::Create } else { Effect::Update };
+    scope
+        .trail
+        .note(|| PastWrite::new(effect, "Event", Key::new(namespace.unwrap_or("default"), &series.name)));
     let mut all = events.series.lock();
     if all.len() >= REMEMBERED_SERIES {
         all.clear();

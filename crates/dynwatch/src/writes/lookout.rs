@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Scope, request::Place};
 use crate::{
+    Cause, CauseType,
     base::skips::Skipped,
     informer::Event,
     object::Record,
@@ -28,7 +29,11 @@ pub(super) fn post(scope: &Scope, handle: &ErasedHandle, place: &Place, obstacle
         subject.map_or_else(Work::world, |subject| Work::object(&subject.handle, &subject.given)),
         writer.wake.clone(),
     );
-    let wake = move || queue(work.clone());
+    let (kind, key) = (handle.kind().clone(), obstacle.key());
+    let wake = move |now: Option<&Record>| {
+        let type_ = if now.is_some() { CauseType::Updated } else { CauseType::Deleted };
+        queue(work.clone(), &Cause::of_object(type_, &kind, key.clone()));
+    };
 
     let lookout: Box<dyn Send + Sync> = if place.cached().is_some() {
         let (watched, wake_later) = (obstacle.clone(), wake.clone());
@@ -37,11 +42,11 @@ pub(super) fn post(scope: &Scope, handle: &ErasedHandle, place: &Place, obstacle
                 && old.uid() == watched.uid()
                 && !still_stands(&watched, *new)
             {
-                wake_later();
+                wake_later(*new);
             }
         }));
         if place.cached().is_none() {
-            wake();
+            wake(None);
         }
         Box::new(listening)
     } else if let Ok(permit) = writer.lookouts.clone().try_acquire_owned() {
@@ -53,9 +58,9 @@ pub(super) fn post(scope: &Scope, handle: &ErasedHandle, place: &Place, obstacle
         let watching = async move {
             let _permit = permit;
             let mut take = |delivery: Delivery<'_>| match delivery {
-                Delivery::Page(found) if !still_stands(&obstacle, found.first()) => wake(),
-                Delivery::Changed(now) if !still_stands(&obstacle, Some(&now)) => wake(),
-                Delivery::Deleted(_) => wake(),
+                Delivery::Page(found) if !still_stands(&obstacle, found.first()) => wake(found.first()),
+                Delivery::Changed(now) if !still_stands(&obstacle, Some(&now)) => wake(Some(&now)),
+                Delivery::Deleted(_) => wake(None),
                 _ => {}
             };
             loop {

@@ -41,9 +41,8 @@ pub(super) async fn count_turn(scope: &Scope, fight: Option<Fight>) {
         }
         fight.filter(|_| pace.fight.is_none()).inspect(|fight| pace.fight = Some(fight.clone()))
     };
-    let Some(Fight { object, field, manager }) = fight else { return };
-    let note =
-        one_line(&format!("{field} of {object} keeps being changed by {manager}, so writes are slowed down"));
+    let Some(fight) = fight else { return };
+    let note = one_line(&format!("{fight}, so writes are slowed down"));
     tracing::warn!("{note}");
     // The operator need not have the right to publish Events, and a world's write need not have an owner.
     if let Err(error) = events::publish(scope, "Warning", "WriteLoop", note).await {

@@ -6,7 +6,7 @@
 //!
 //! `series` tells which applies and edits are needless, `loops` paces and names fights, and `lookout` waits for an
 //! object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of kinds
-//! that no declaration has.
+//! that no declaration has. `noting` describes writes for the history.
 
 mod adopt;
 pub(crate) mod annotated;
@@ -22,6 +22,7 @@ mod gate;
 pub(crate) mod lookout;
 mod loops;
 pub(crate) mod named_kinds;
+mod noting;
 mod ownership;
 pub(crate) mod prune;
 mod request;
@@ -44,4 +45,5 @@ pub(crate) use gate::Gate;
 pub use ownership::{Ownable, Owner};
 pub(crate) use request::Requests;
 pub(crate) use scope::Scope;
+pub(crate) use subject::refresh;
 pub(crate) use writer::Writer;

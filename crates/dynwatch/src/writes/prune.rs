@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::{Scope, named_kinds, request::Place};
 use crate::{
-    Error, State,
+    Effect, Error, State,
     base::skips::Skipped,
     memory::ChildId,
     object::Record,
@@ -24,10 +24,15 @@ pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<Erased
             format!("not pruning the children of {owner}, because an apply has failed or was never awaited")
         };
         scope.writer.tasks.skips.note(Skipped::Prune, 1, line);
+        scope.note_skip_of(
+            owner,
+            "its children are not pruned, since an apply has failed or was never awaited",
+        );
         return Ok(unwanted);
     }
     // The stored form of a child whose apply was put off may still need what the new form does not.
     if scope.resume_at().is_some() {
+        scope.note_skip_of(scope.object()?, "its children are not pruned while a write is put off");
         return Ok(unwanted);
     }
     for handle in kinds.iter().flat_map(ErasedSource::members) {
@@ -62,6 +67,9 @@ pub(super) fn is_no_copy(scope: &Scope, child: &Record) -> bool {
         )
     };
     writer.tasks.skips.note(Skipped::Prune, usize::from(!is_ours), line);
+    if !is_ours {
+        scope.note_skip_of(child, "it is not deleted, since this controller has never applied it");
+    }
     is_ours
 }
 
@@ -81,15 +89,19 @@ async fn delete_unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<()> {
     if unwanted.is_empty() {
         return Ok(());
     }
-    check_owner_is_current(scope, "prune the children of").await?;
+    let spare = |reason| unwanted.iter().for_each(|(_, child)| scope.note_skip_of(child, reason));
+    let checked = check_owner_is_current(scope, "prune the children of").await;
+    checked.inspect_err(|_| spare("it is not pruned yet, since its owner may have changed"))?;
     // After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
     if scope.writer.answers() != scope.answers || scope.has_new_answers() {
+        spare("it is not pruned yet, since a kind has come, gone or changed meanwhile");
         return Err(outdated_answers(scope));
     }
     let mut first_error = None;
     for (handle, child) in unwanted {
         first_error =
-            first_error.or(delete(scope, &handle, &child, PropagationPolicy::Background).await.err());
+            first_error
+                .or(remove(scope, &handle, &child, PropagationPolicy::Background, Effect::Prune).await.err());
     }
     first_error.map_or(Ok(()), Err)
 }
@@ -150,12 +162,22 @@ pub async fn delete(
     object: &Record,
     propagation: PropagationPolicy,
 ) -> Result<()> {
+    remove(scope, handle, object, propagation, Effect::Delete).await
+}
+
+async fn remove(
+    scope: &Scope,
+    handle: &ErasedHandle,
+    object: &Record,
+    propagation: PropagationPolicy,
+    effect: Effect,
+) -> Result<()> {
     scope.check_owned(handle)?;
     let place = match Place::of(handle, object) {
         Err(Error::Unavailable(unavailable)) if unavailable.state() == State::Absent => return Ok(()),
         place => place?,
     };
-    scope.requests().delete(&place, object, propagation).await?;
+    scope.requests().delete(&place, object, propagation, effect).await?;
     // Making it again would be no turn of a loop.
     scope.memory.lock().applied.remove(&ChildId::of(object));
     tracing::info!("deleted {object:?}");

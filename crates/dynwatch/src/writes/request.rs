@@ -13,10 +13,11 @@ use kube::{
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::Gate;
+use super::{Gate, noting};
 use crate::{
-    Error, Key, State,
+    Effect, Error, Key, State,
     cache::Store,
+    history::Trail,
     informer::Informer,
     object::{Record, Scanner},
     server::{Fault, Selection, Transport},
@@ -121,6 +122,7 @@ pub(crate) struct Requests<'a> {
     pub ended: &'a AtomicBool,
     /// On the requests that are under way at once.
     pub limit: Option<&'a Semaphore>,
+    pub trail: &'a Trail,
 }
 
 impl Requests<'_> {
@@ -138,7 +140,12 @@ impl Requests<'_> {
         request: Result<http::Request<Vec<u8>>, request::Error>,
     ) -> Result<Vec<u8>> {
         let request = request.map_err(|why| Error::invalid("object name", place.key.name(), why))?;
-        self.send_request(request, || place.doing(verb)).await
+        let noted = self.trail.is_kept().then(|| Some((intent(&request)?, place.cached()))).flatten();
+        let answer = self.send_request(request, || place.doing(verb)).await;
+        if let Some((intent, before)) = noted {
+            self.trail.note(|| noting::describe(place, intent, before.as_ref(), &answer));
+        }
+        Ok(answer?.into_body())
     }
 
     /// `doing` names the request for an error.
@@ -146,7 +153,7 @@ impl Requests<'_> {
         &self,
         mut request: http::Request<Vec<u8>>,
         doing: impl Fn() -> String,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<http::Response<Vec<u8>>> {
         escape_for_yaml(request.body_mut());
         let (_place, mut retries) =
             (OptionFuture::from(self.limit.map(Semaphore::acquire)).await, 0..THROTTLED_RETRIES);
@@ -160,7 +167,7 @@ impl Requests<'_> {
                 Err(fault) if !fault.retry_after().is_zero() && retries.next().is_some() => {
                     tokio::time::sleep(fault.retry_after()).await;
                 }
-                answer => return Ok(answer.map_err(|fault| fault.during(doing()))?.into_body()),
+                answer => return answer.map_err(|fault| fault.during(doing())),
             }
         }
     }
@@ -233,6 +240,8 @@ impl Requests<'_> {
         patch: Patch<&Value>,
     ) -> Result<Vec<u8>> {
         let request = place.request().patch_subresource(subresource, place.key.name(), params, &patch);
+        let request =
+            meant_as(if subresource == "status" { Effect::Status } else { Effect::Update }, request);
         self.send(place, &format!("write the {subresource} of"), request).await
     }
 
@@ -262,12 +271,13 @@ impl Requests<'_> {
         }
     }
 
-    /// Deletes exactly this state of the object. One that is gone already is no error.
+    /// Deletes exactly this state of the object. One that is gone already is no error. `effect` tells why.
     pub(super) async fn delete(
         &self,
         place: &Place,
         record: &Record,
         propagation: PropagationPolicy,
+        effect: Effect,
     ) -> Result<()> {
         let preconditions = Preconditions {
             uid: Some(record.uid().into()),
@@ -275,9 +285,9 @@ impl Requests<'_> {
         };
         let params = DeleteParams { propagation_policy: Some(propagation), ..DeleteParams::default() }
             .preconditions(preconditions);
+        let request = meant_as(effect, place.request().delete(record.name(), &params));
         // The answer is the object while finalizers hold it, and a status or the object once it is gone.
-        let lingering = match self.send(place, "delete", place.request().delete(record.name(), &params)).await
-        {
+        let lingering = match self.send(place, "delete", request).await {
             Ok(body) => place.record(&body).ok().filter(Record::is_deleting),
             Err(error) if error.is_object_gone() => None,
             Err(error) => return Err(error),
@@ -288,6 +298,23 @@ impl Requests<'_> {
         }
         Ok(())
     }
+}
+
+/// Tells the history and a plan what a request is for.
+fn meant_as<E>(
+    effect: Effect,
+    request: Result<http::Request<Vec<u8>>, E>,
+) -> Result<http::Request<Vec<u8>>, E> {
+    let mut request = request?;
+    request.extensions_mut().insert(effect);
+    Ok(request)
+}
+
+/// `None` for a read or a dry run.
+fn intent(request: &http::Request<Vec<u8>>) -> Option<Effect> {
+    let is_dry = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "dryRun=All"));
+    (request.method() != http::Method::GET && !is_dry)
+        .then(|| request.extensions().get().copied().unwrap_or(Effect::Update))
 }
 
 /// For patches that are not applies.

@@ -16,6 +16,7 @@ use crate::{
     Error,
     base::{clock, random::HashSet},
     claims::Tally,
+    history::Trail,
     informer::{LaneView, View},
     memory::{ChildId, Draft, SharedMemory, Unsent},
     object::Record,
@@ -77,6 +78,7 @@ pub(crate) struct Scope {
     pub(super) answers: u64,
     /// Something other than the object itself has changed since the last pass.
     pub(super) is_stirred: bool,
+    pub trail: Trail,
     ended: AtomicBool,
 }
 
@@ -87,6 +89,7 @@ impl Scope {
         subject: Option<Record>,
         memory: SharedMemory,
         answers: u64,
+        trail: Trail,
     ) -> Self {
         let (is_stirred, lookouts) = {
             let memory = &mut *memory.lock();
@@ -96,6 +99,7 @@ impl Scope {
         Self {
             answers,
             is_stirred,
+            trail,
             writer,
             subject: work.handle.clone().zip(subject).map(|(handle, given)| Subject {
                 handle,
@@ -115,6 +119,7 @@ impl Scope {
             gate: &self.writer.gate,
             ended: &self.ended,
             limit: self.writer.world_limit.as_ref(),
+            trail: &self.trail,
         }
     }
 

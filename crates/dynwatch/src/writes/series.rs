@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Scope, loops, request::Place};
+use super::{Scope, loops, noting, request::Place};
 use crate::{
     ApplyOutcome,
     memory::{ChildId, Fight, LastApply, Receipt},
@@ -82,6 +82,7 @@ impl<'a> Series<'a> {
     pub async fn begin_turn(&self, body: &Value, digest: Digest) -> Result<Turn> {
         let Some(last) = self.last else { return Ok(Turn::None) };
         if loops::puts_off_turn(self.scope) {
+            self.scope.note_skip(self.place, noting::IN_A_LOOP);
             return Ok(Turn::PutOff);
         }
         if !loops::wants_report(self.scope) {

@@ -14,7 +14,7 @@ use super::{
     Scope,
     condition::check_type,
     desired::json_object,
-    loops,
+    loops, noting,
     request::{Place, as_manager},
 };
 use crate::{
@@ -34,6 +34,7 @@ use crate::{
 };
 
 const CONFLICT_RETRIES: usize = 5;
+const STATUS_AS_WANTED: &str = "its status is as wanted";
 
 /// What this manager has to send again so that nothing is lost.
 fn to_carry(object: &Value, manager: &str) -> Value {
@@ -258,11 +259,13 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent>
         memory.unsent.take_if(|unsent| unsent.draft == draft).into_iter().for_each(|unsent| unsent.settle());
     };
     if let Some(last) = last.filter(|last| last.0 == Receipt::new(&draft, &stored)) {
+        scope.note_skip(place, STATUS_AS_WANTED);
         settle(last);
         return Ok(Sent::All);
     }
     let (before, change) = plan(scope, &draft, place, &stored).await?;
     let Some((status, sent)) = change else {
+        scope.note_skip(place, STATUS_AS_WANTED);
         settle((Receipt::new(&draft, &stored), hash(&before)));
         return Ok(Sent::All);
     };
@@ -270,6 +273,7 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent>
     // Nothing but someone else's change of the status has led to this one.
     let is_turn = !scope.is_stirred && last.is_some_and(|last| last.1 != hash(&before));
     if is_turn && loops::puts_off_turn(scope) {
+        scope.note_skip(place, noting::IN_A_LOOP);
         return Ok(Sent::All);
     }
     let fight = if is_turn && loops::wants_report(scope) { name_fight(scope, place).await? } else { None };

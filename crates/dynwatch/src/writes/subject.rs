@@ -7,9 +7,14 @@ use super::{
     Scope,
     request::{Place, as_manager},
 };
-use crate::{object::Record, values::error::Result};
+use crate::{Key, object::Record, values::error::Result, watch::ErasedHandle};
 
 const CONFLICT_RETRIES: usize = 4;
+
+/// Reads an object into its cache.
+pub(crate) async fn refresh(scope: &Scope, handle: &ErasedHandle, key: &Key) -> Result<()> {
+    scope.requests().get_record(&Place::find(handle, key.clone())?).await.map(drop)
+}
 
 /// `change` gives the fields of the metadata to set, or `None` if the object is as wanted.
 ///

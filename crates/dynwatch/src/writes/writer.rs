@@ -6,7 +6,7 @@ use tokio::sync::Semaphore;
 
 use super::{Gate, events::Events};
 use crate::{
-    Error,
+    Cause, Error,
     base::tasks::Tasks,
     claims::Reader,
     object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, hash, managed::APPLIED_BY},
@@ -18,6 +18,8 @@ use crate::{
 
 /// All that a child loses when it is released.
 pub(super) const OWNERSHIP_ANNOTATIONS: [&str; 4] = [OWNER_KEY, OWNER_KIND, OWNER_UID, APPLIED_BY];
+
+type Wake = dyn Fn(Work, &Cause) + Send + Sync;
 
 /// What one controller writes with.
 pub(crate) struct Writer {
@@ -35,6 +37,7 @@ pub(crate) struct Writer {
     pub declared: Vec<ErasedSource>,
     pub reader: Reader,
     pub has_cleanup: bool,
+    pub is_planning: bool,
     /// For a world controller: how many of its requests may be under way at once.
     pub world_limit: Option<Semaphore>,
     pub events: Events,
@@ -42,7 +45,7 @@ pub(crate) struct Writer {
     /// Limits the lookouts that need a connection of their own.
     pub lookouts: Arc<Semaphore>,
     /// Queues a key.
-    pub wake: Arc<dyn Fn(Work) + Send + Sync>,
+    pub wake: Arc<Wake>,
 }
 
 impl Writer {

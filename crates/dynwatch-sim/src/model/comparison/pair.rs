@@ -152,7 +152,11 @@ impl Pair {
         let before = self.seen.get(name).and_then(|states| states.last()).cloned().unwrap_or_default();
         let what = format!("{} {} {} {}\nbefore: {before}", ask.method, ask.uri, ask.media_type, ask.body);
         let object = self.agree(&what, real, model)?["body"].take();
-        if object["metadata"]["resourceVersion"].is_string() && !ask.uri.contains("dryRun") {
+        let is_dry = match ask.method {
+            http::Method::DELETE => ask.body["dryRun"].is_array(),
+            _ => ask.uri.contains("dryRun"),
+        };
+        if object["metadata"]["resourceVersion"].is_string() && !is_dry {
             self.seen.entry(name.into()).or_default().push(object);
         }
         *self.outcomes.entry((ask.method.to_string(), code)).or_default() += 1;

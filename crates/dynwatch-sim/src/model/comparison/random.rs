@@ -76,8 +76,14 @@ impl Pair {
                     Some("Orphan"),
                     Some("Foreground"),
                 ]);
-                let options = json!({"preconditions": conditional["metadata"], "propagationPolicy": policy});
-                Ask::new(Method::DELETE, format!("{collection}/{name}"), options)
+                let mut options =
+                    json!({"preconditions": conditional["metadata"], "propagationPolicy": policy});
+                // The server ignores the one in the URL.
+                let query = if rng.u8(..3) == 0 { "?dryRun=All" } else { "" };
+                if !query.is_empty() && rng.bool() {
+                    options["dryRun"] = json!(["All"]);
+                }
+                Ask::new(Method::DELETE, format!("{collection}/{name}{query}"), options)
             }
             (15, Some(copy)) if copy["metadata"]["managedFields"][1].is_object() => {
                 let entries = &copy["metadata"]["managedFields"].as_array().unwrap()[1..];

@@ -16,7 +16,7 @@ use crate::{
     values::error::Result,
     watch::ErasedHandle,
     writes::{
-        Scope, desired, finalizer, lookout, named_kinds,
+        Scope, desired, finalizer, lookout, named_kinds, noting,
         request::Place,
         series::{Series, Turn},
     },
@@ -103,6 +103,7 @@ impl Application<'_> {
             self.claim.settle_mark(&mut body, existing.as_ref());
             let digest = Digest::of(&self.initial.without(&body));
             if let Some(unchanged) = existing.take_if(|existing| self.is_applied(&body, digest, existing)) {
+                self.scope.note_skip(self.place, noting::AS_WANTED);
                 return Ok((unchanged, ApplyOutcome::Unchanged));
             }
             if !std::mem::take(&mut looks_first) {
@@ -140,7 +141,10 @@ impl Application<'_> {
     }
 
     pub fn check_claim(&self, existing: &Record) -> Result<()> {
-        Ok(self.claim.check(existing).inspect_err(|_| self.look_out_for(existing))?)
+        Ok(self.claim.check(existing).inspect_err(|refusal| {
+            self.scope.note_skip(self.place, &refusal.to_string());
+            self.look_out_for(existing);
+        })?)
     }
 
     pub fn check_creatable(&self) -> Result<()> {
@@ -242,7 +246,7 @@ impl Application<'_> {
             let succeeds =
                 is_new_to_us && !appliers.is_empty() && self.claim.has_marked(existing) == Some(true);
             if succeeds || appliers.is_untidy() {
-                takeover.inherit(body, succeeds).await?;
+                takeover.inherit(body, succeeds, self.scope.writer.is_planning).await?;
             }
             if is_new_to_us {
                 takeover.take_fields(body).await?;

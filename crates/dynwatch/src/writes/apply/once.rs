@@ -39,7 +39,10 @@ impl Application<'_> {
     async fn keep(&self, existing: Record) -> Result<(Record, ApplyOutcome)> {
         self.check_claim(&existing)?;
         let kept = match self.missing_ownership(&existing)? {
-            None => (existing, ApplyOutcome::Unchanged),
+            None => {
+                self.scope.note_skip(self.place, "it is made only once");
+                (existing, ApplyOutcome::Unchanged)
+            }
             Some(patch) => {
                 self.hold_owner().await?;
                 let params = as_manager(&self.claim.field_manager);

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::application::Application;
 use crate::{
-    Error,
+    Effect, Error,
     object::{Digest, Record},
     values::error::Result,
     writes::{prune, series::Turn},
@@ -37,7 +37,7 @@ impl Application<'_> {
         if matches!(turn, Turn::PutOff) {
             return Err(Error::not_now(self.place.doing("replace"), "it keeps being replaced"));
         }
-        match requests.delete(self.place, old, propagation).await {
+        match requests.delete(self.place, old, propagation, Effect::Delete).await {
             Err(error) if error.has_code(409) => return Ok(()),
             deleted => deleted?,
         }

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use super::repair;
 use crate::{
     Error,
+    base::text::some_of,
     object::managed,
-    values::error::Result,
+    values::{difference::differences, error::Result},
     writes::{
         Requests,
         request::{Place, as_manager},
@@ -55,12 +56,32 @@ impl Takeover<'_> {
     }
 
     /// Takes over what was applied on our behalf; see [`managed::with_inheritance`].
-    pub async fn inherit(&self, body: &mut Value, succeeds: bool) -> Result<()> {
+    pub async fn inherit(&self, body: &mut Value, succeeds: bool, is_planning: bool) -> Result<()> {
         let stored = self.read(body).await?;
-        match managed::with_inheritance(&stored, self.manager, succeeds) {
-            Some(entries) => self.set_entries(body, &stored, entries).await,
-            None => Ok(()),
+        let Some(entries) = managed::with_inheritance(&stored, self.manager, succeeds) else { return Ok(()) };
+        if is_planning {
+            self.check_nothing_hidden(body, &stored, &entries)?;
         }
+        self.set_entries(body, &stored, entries).await
+    }
+
+    /// A dry run of the apply would keep the inherited fields that the real one removes, so a plan must not pass for
+    /// complete.
+    fn check_nothing_hidden(&self, body: &Value, stored: &Value, entries: &[Value]) -> Result<()> {
+        let dropped = |object: &Value| {
+            let held = managed::applied_by(object, self.manager, "").map(|set| managed::extract(stored, set));
+            let fields = differences(held.as_ref(), Some(body)).into_iter();
+            Vec::from_iter(fields.filter(|field| field.after.is_none()).map(|field| field.path))
+        };
+        let (shown, mut hidden) =
+            (dropped(stored), dropped(&json!({"metadata": {"managedFields": entries}})));
+        hidden.retain(|path| !shown.contains(path));
+        let reason =
+            || format!("a real run would also remove {}, which no dry run shows", some_of(&hidden, 8, ", "));
+        hidden
+            .is_empty()
+            .then_some(())
+            .ok_or_else(|| Error::invalid("plan to", &self.place.doing("apply"), reason()))
     }
 
     /// Takes the fields that `body` sets from their other managers.

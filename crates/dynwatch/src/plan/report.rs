@@ -1,0 +1,111 @@
+//! A plan as users get it, and how it prints.
+
+use std::{collections::BTreeMap, fmt, process::ExitCode};
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Effect, Key, base::text::one_line};
+
+/// What a manager would do to the cluster. It comes from [`Manager::plan`](crate::Manager::plan), prints as a diff with
+/// a summary, and serializes as JSON.
+///
+/// The data and annotations of a Secret show as `(hidden)`. All other values are shown.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Sorted by namespace, name and kind. Events are left out.
+    pub changes: Vec<PlannedChange>,
+    /// With any of these, the changes may not be all.
+    pub failures: Vec<PlanFailure>,
+    /// How many objects and worlds were reconciled.
+    pub reconciled: usize,
+}
+
+/// The sum of all writes to one object in a [`Plan`], or of those to its status.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedChange {
+    /// What would happen to it.
+    pub effect: Effect,
+    /// The name of its kind.
+    pub kind: String,
+    /// The object.
+    pub key: Key,
+    /// Empty if the object would go.
+    pub fields: Vec<FieldChange>,
+}
+
+/// One field of a [`PlannedChange`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FieldChange {
+    /// As in `spec.containers[web].image`.
+    pub path: String,
+    /// `None` if the field would be added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<Value>,
+    /// `None` if it would be removed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<Value>,
+}
+
+/// A pass that has failed in a [`Plan`], or a watch that could not be read.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlanFailure {
+    /// The controller's name.
+    pub controller: String,
+    /// The object; `None` for a watch or a world.
+    pub key: Option<Key>,
+    /// The text of the error.
+    pub reason: String,
+}
+
+impl Plan {
+    /// 0 if nothing would change, 3 if something would, and 1 if anything has failed. So an error from `main` counts as
+    /// a failure too, and 2 is left for a wrong command line.
+    pub fn exit_code(&self) -> ExitCode {
+        match (self.failures.is_empty(), self.changes.is_empty()) {
+            (false, _) => ExitCode::FAILURE,
+            (true, false) => 3.into(),
+            (true, true) => ExitCode::SUCCESS,
+        }
+    }
+}
+
+impl fmt::Display for PlannedChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.effect, one_line(&format!("{} {}", self.kind, self.key)))?;
+        for FieldChange { path, before, after } in &self.fields {
+            for (sign, value) in [('-', before), ('+', after)] {
+                // JSON leaves some control characters as they are.
+                let shown = value.as_ref().map(|value| value.to_string().replace(char::is_control, " "));
+                shown.map_or(Ok(()), |value| write!(f, "\n  {sign} {path}: {value}"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for PlanFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key =
+            self.key.as_ref().map(|key| format!(" for {}", one_line(&key.to_string()))).unwrap_or_default();
+        write!(f, "failure of the controller {}{key}: {}", self.controller, self.reason)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut counts = BTreeMap::<Effect, usize>::new();
+        for change in &self.changes {
+            *counts.entry(change.effect).or_default() += 1;
+            writeln!(f, "{change}")?;
+        }
+        self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
+        let counts = Vec::from_iter(counts.iter().map(|(effect, count)| format!("{count} {effect}")));
+        let changes = if counts.is_empty() { "none".into() } else { counts.join(", ") };
+        write!(f, "Reconciled: {}. Failures: {}. Changes: {changes}.", self.reconciled, self.failures.len())
+    }
+}
