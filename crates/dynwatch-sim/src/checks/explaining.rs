@@ -7,7 +7,7 @@ use dynwatch::{Action, CauseType, Causes, Controller, Effect, Manager, Partial, 
 use futures::{StreamExt, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::settled::{Check, ensure};
 use crate::{
@@ -82,7 +82,10 @@ fn direct_client(shared: &Shared) -> kube::Client {
                 state.trace.broken(format!("a plan has carried out {request}"), None);
             }
             let (code, chunks) = match answer {
-                Some(Answer { code, body }) => (code, stream::iter([Bytes::from(body.to_string())]).boxed()),
+                Some(Answer { code, body }) => {
+                    let text = if let Value::String(text) = body { text } else { body.to_string() };
+                    (code, stream::iter([Bytes::from(text)]).boxed())
+                }
                 None => (200, stream::pending().boxed()),
             };
             let frames = chunks.map(|chunk| io::Result::Ok(Frame::data(chunk)));
