@@ -151,7 +151,9 @@ async fn many_dropped_watches_show_the_gap_and_come_back_spread_out() -> Result<
     let (stall, before) =
         (rig.proxy.inject(Fault::stall(), about("widgets")), rig.proxy.count(about("widgets")));
     rig.proxy.cut();
-    until("the gap", || watches.iter().all(|watch| watch.availability().state() == State::Stale)).await?;
+    // Only the primary's state makes the manager unready.
+    let is_stale = |watch: &Dynamic| watch.availability().state() == State::Stale;
+    until("the gap", || watches.iter().chain([&rig.widgets]).all(is_stale)).await?;
     assert!(rig.manager.check_ready().unwrap_err().to_string().contains("Widget is Stale"));
     assert_eq!(names(&watches[0]).unwrap(), ["a", "b"]);
 
