@@ -8,6 +8,7 @@ pub mod database;
 pub mod gateway_policy;
 #[path = "webapp-operator/operator.rs"]
 pub mod webapp;
+mod webhook_options;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/recipes.md")]
@@ -21,6 +22,14 @@ struct Claims;
 #[doc = include_str!("../docs/explaining.md")]
 struct Explaining;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/webhooks.md")]
+struct Webhooks;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/crds.md")]
+struct Crds;
+
 use std::{
     io::Write,
     net::SocketAddr,
@@ -32,6 +41,7 @@ use dynwatch::{Callers, Manager, ManagerBuilder, Rbac};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
+pub use webhook_options::{WebhookAddress, WebhookPort};
 
 /// Runs a program with logs on standard error, at `level` unless `RUST_LOG` says otherwise.
 #[tokio::main]

@@ -19,7 +19,7 @@ pub async fn printed(args: &[&str]) -> Result<Vec<Value>> {
     Process::yaml(OPERATOR, args).await
 }
 
-fn deploy_folder() -> PathBuf {
+pub fn deploy_folder() -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "examples", "webapp-operator", "deploy"].iter().collect()
 }
 
@@ -186,10 +186,20 @@ async fn readiness_says_what_to_grant() -> Result<()> {
 async fn the_manifests_to_copy_are_current_and_the_server_accepts_them() -> Result<()> {
     let read = |name: &str| read_manifests(deploy_folder().join(name));
     assert_eq!(read("crd.yaml")?, printed(&["crd"]).await?);
-    assert_eq!(read("rbac.yaml")?, printed(&["rbac", "--operator-namespace", "webapp-operator"]).await?);
+    assert_eq!(
+        read("rbac.yaml")?,
+        printed(&["rbac", "--operator-namespace", "webapp-operator", "--webhook-service", "webapp-operator"])
+            .await?
+    );
     let cluster = Scene::new().await?.cluster;
-    for manifest in
-        [read("namespace.yaml")?, read("crd.yaml")?, read("rbac.yaml")?, read("deployment.yaml")?].concat()
+    for manifest in [
+        read("namespace.yaml")?,
+        read("crd.yaml")?,
+        read("rbac.yaml")?,
+        read("service.yaml")?,
+        read("deployment.yaml")?,
+    ]
+    .concat()
     {
         cluster.apply(&manifest).await?;
     }

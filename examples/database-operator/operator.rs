@@ -5,6 +5,8 @@
 mod buckets;
 #[path = "children.rs"]
 mod children;
+#[path = "v1alpha1.rs"]
+pub mod v1alpha1;
 
 use std::{collections::BTreeMap, sync::Arc};
 

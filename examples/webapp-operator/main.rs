@@ -1,9 +1,11 @@
+mod validation;
+
 use std::{process::ExitCode, time::Duration};
 
 use clap::{Args, Parser};
 use dynwatch::{LeaderElection, Manager, ManagerBuilder};
 use dynwatch_examples::{
-    Port, print_plan, print_roles, print_yaml, shutdown_signal,
+    Port, WebhookAddress, WebhookPort, print_plan, print_roles, print_yaml, shutdown_signal,
     webapp::{NAME, WebApp, WebApps},
 };
 use kube::{Config, CustomResourceExt};
@@ -24,6 +26,8 @@ enum Command {
         /// Leaves out the right to watch CRDs, so that new kinds are noticed by polling alone.
         #[arg(long)]
         no_crds: bool,
+        #[command(flatten)]
+        webhook: WebhookAddress,
     },
     /// Prints what `run` would do, and changes nothing. Exits with 0 for no change, 3 for changes and 1 for a failure.
     Plan {
@@ -42,6 +46,8 @@ enum Command {
         leader_elect: bool,
         #[command(flatten)]
         port: Port,
+        #[command(flatten)]
+        webhook: WebhookPort,
         /// How long a kind must seem gone before that is believed without proof, as for an aggregated API.
         #[arg(long, value_name = "SECONDS", default_value_t = 60)]
         verdict_delay: u64,
@@ -59,7 +65,12 @@ struct Scope {
 }
 
 impl Scope {
-    fn manager(&self, mut builder: ManagerBuilder, leader_elect: bool) -> anyhow::Result<Manager> {
+    fn manager(
+        &self,
+        mut builder: ManagerBuilder,
+        leader_elect: bool,
+        webhook: Option<&WebhookPort>,
+    ) -> anyhow::Result<Manager> {
         let shard = self.shard.as_deref().map(str::trim);
         if leader_elect {
             let name = shard.map_or(NAME.into(), |shard| format!("{NAME}-{shard}"));
@@ -70,7 +81,13 @@ impl Scope {
             });
         }
         let manager = builder.build()?;
-        WebApps::add(&manager, self.namespace.as_deref(), shard)?;
+        let operator = WebApps::add(&manager, self.namespace.as_deref(), shard)?;
+        if let Some(port) = webhook
+            && let Some(mut webhooks) = port.address.webhooks(&manager)?
+        {
+            validation::add(&mut webhooks, &operator, self.namespace.as_deref())?;
+            port.open(webhooks)?;
+        }
         Ok(manager)
     }
 }
@@ -82,23 +99,28 @@ fn main() -> ExitCode {
     dynwatch_examples::run(level, async {
         match command {
             Command::Crd => print_yaml(&[WebApp::crd()])?,
-            Command::Rbac { scope, operator_namespace, no_crds } => {
+            Command::Rbac { scope, operator_namespace, no_crds, webhook } => {
                 let home = operator_namespace
                     .or(scope.namespace.clone())
                     .unwrap_or("default".into())
                     .trim()
                     .to_lowercase();
-                print_roles(&scope.manager(Manager::offline(&home, NAME), true)?, &home, NAME, !no_crds)?;
+                let manager = scope.manager(
+                    Manager::offline(&home, NAME),
+                    true,
+                    Some(&WebhookPort::unopened(webhook)),
+                )?;
+                print_roles(&manager, &home, NAME, !no_crds)?;
             }
             Command::Plan { scope, json } => {
                 let builder = Manager::builder(Config::infer().await?, NAME).planning();
-                return print_plan(scope.manager(builder, false)?, json).await;
+                return print_plan(scope.manager(builder, false, None)?, json).await;
             }
-            Command::Run { scope, leader_elect, port, verdict_delay } => {
+            Command::Run { scope, leader_elect, port, webhook, verdict_delay } => {
                 let shutdown = shutdown_signal()?;
                 let builder = Manager::builder(Config::infer().await?, NAME)
                     .verdict_delay(Duration::from_secs(verdict_delay));
-                let manager = scope.manager(port.prepare(builder), leader_elect)?;
+                let manager = scope.manager(port.prepare(builder), leader_elect, Some(&webhook))?;
                 port.open(&manager)?;
                 manager.run(shutdown).await?;
             }

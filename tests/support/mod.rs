@@ -122,6 +122,20 @@ impl Scene {
         Ok(self.cluster.user(&self.ns, "operator").await?)
     }
 
+    /// The settings of an operator in the scene's namespace that has just the role which `declare` needs.
+    pub async fn under_derived_role<T>(&self, declare: impl FnOnce(&Manager) -> Result<T>) -> Result<Config> {
+        let (offline, ns) = (Manager::offline(&self.ns, "test").build()?, &self.ns);
+        let _declared = declare(&offline)?;
+        for manifest in offline.rbac(Rbac::new(ns, ns))? {
+            self.cluster.apply(&manifest).await?;
+        }
+        let user = self.cluster.user(ns, ns).await?;
+        // Roles take effect in order, so this harmless one shows when the others have.
+        user.grant(None, &format!("nothings.{}", self.group), &["get"]).await?;
+        user.grant(Some(ns), &format!("nothings.{}", self.group), &["list"]).await?;
+        Ok(user.config())
+    }
+
     pub async fn other_namespace(&self, suffix: &str) -> Result<String> {
         let name = format!("{}-{suffix}", self.ns);
         self.cluster.create_namespace(&name).await?;
@@ -255,6 +269,12 @@ impl Running {
     pub async fn stop(self) -> Result<()> {
         drop(self.stop);
         Ok(self.task.await??)
+    }
+
+    /// Ends it at once, with no clean-up.
+    pub async fn crash(self) {
+        self.task.abort();
+        assert!(self.task.await.unwrap_err().is_cancelled());
     }
 }
 

@@ -98,11 +98,15 @@ impl Process {
         Ok(status)
     }
 
+    /// The address that the process logs after these words.
+    pub async fn address_after(&self, words: &str) -> Result<std::net::SocketAddr> {
+        self.logs(words).await?;
+        Ok(self.err().split(words).nth(1).and_then(|rest| rest.lines().next()).unwrap().parse()?)
+    }
+
     /// The status and body of a GET from the port that the process says it listens on.
     pub async fn get(&self, path: &str) -> Result<(u16, String)> {
-        self.logs("listening on ").await?;
-        let address =
-            self.err().split("listening on ").nth(1).and_then(|rest| rest.lines().next()).unwrap().to_owned();
+        let address = self.address_after("listening on ").await?;
         let (mut stream, mut answer) = (tokio::net::TcpStream::connect(address).await?, String::new());
         stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: test\r\n\r\n").as_bytes()).await?;
         stream.read_to_string(&mut answer).await?;

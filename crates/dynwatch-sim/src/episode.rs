@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Failure, Summary,
     apps::{APPS, AWAY, controller_of},
-    checks::check_planning,
+    checks::{check_own_crd, check_planning},
     model::uid,
     network::{self, Rights},
     replica,
@@ -104,7 +104,7 @@ async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
         };
         wait_for(shared, has_ended, || ()).await?;
     }
-    Ok(())
+    check_own_crd(shared).await
 }
 
 /// Fails with what `check` has said last, or at once if another promise is broken meanwhile.

@@ -26,6 +26,7 @@ use crate::{
     manifest::text,
     quiet::get_text,
     relay::{self, Body},
+    webhooks::loopback_service,
     within,
 };
 
@@ -66,13 +67,7 @@ impl Cluster {
         let names = Arc::new(Names { group, backing_group, version });
         let mut api = AggregatedApi { cluster: self.clone(), names, port: free_port()?, running: None };
         api.listen().await?;
-        self.apply(&json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": {"namespace": "default", "name": format!("aggregated-{}", api.port)},
-            "spec": {"type": "ExternalName", "externalName": "localhost"},
-        }))
-        .await?;
+        self.apply(&loopback_service("default", &format!("aggregated-{}", api.port))).await?;
         self.apply(&api.api_service()).await?;
         api.start().await?;
         Ok(api)

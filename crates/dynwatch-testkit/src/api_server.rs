@@ -34,7 +34,7 @@ impl Cluster {
     /// # Errors
     /// As [`Self::start_api_server`].
     pub async fn add_api_server(&self) -> Result<ApiServer> {
-        let link = Tunnel::start(self.etcd_port()).await?;
+        let link = Tunnel::start(vec![self.etcd_port()]).await?;
         let server =
             ApiServer { instance: self.add_instance(link.address.port())?, cluster: self.clone(), link };
         server.start().await?;

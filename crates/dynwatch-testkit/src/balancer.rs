@@ -44,7 +44,7 @@ impl Balancer {
     /// # Errors
     /// [`Error::Setup`] if it cannot listen, or `config` does not name a test cluster's API server.
     pub async fn start(mut config: Config) -> Result<Self> {
-        let tunnel = Tunnel::start(port(&config)?).await?;
+        let tunnel = Tunnel::start(vec![port(&config)?]).await?;
         config.cluster_url = format!("https://{}", tunnel.address).parse().doing("form a URL")?;
         Ok(Self { config, tunnel })
     }

@@ -37,6 +37,7 @@ mod relay;
 mod tunnel;
 mod user;
 mod wait;
+mod webhooks;
 
 pub use aggregated::AggregatedApi;
 pub use api_server::{ApiServer, EtcdHold};
@@ -50,3 +51,4 @@ pub use manifest::read_manifests;
 pub use proxy::{Fault, FaultGuard, Proxy, Request};
 pub use user::User;
 pub use wait::{eventually, within};
+pub use webhooks::{DryRun, WebhookService};

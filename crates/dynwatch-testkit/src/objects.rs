@@ -15,14 +15,14 @@ use crate::{
     manifest::{text, to_value},
 };
 
-struct Located {
-    api: Api<DynamicObject>,
-    name: String,
-    manifest: Value,
+pub(crate) struct Located {
+    pub api: Api<DynamicObject>,
+    pub name: String,
+    pub manifest: Value,
 }
 
 impl Cluster {
-    async fn locate(&self, manifest: &impl Serialize) -> Result<Located> {
+    pub(crate) async fn locate(&self, manifest: &impl Serialize) -> Result<Located> {
         let manifest = to_value(manifest)?;
         let field = |pointer: &str| match manifest.pointer(pointer).map(text) {
             None | Some("") => Err(Error::Manifest(format!("the manifest has no {pointer}"))),

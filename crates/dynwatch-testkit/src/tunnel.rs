@@ -31,10 +31,10 @@ pub(crate) struct Tunnel {
 }
 
 impl Tunnel {
-    pub async fn start(port: u16) -> Result<Self> {
+    pub async fn start(ports: Vec<u16>) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen")?;
         let (address, stop) = (listener.local_addr().doing("listen")?, CancellationToken::new());
-        let routes = Arc::new(Mutex::new(Routes { ports: vec![port], cut: CancellationToken::new() }));
+        let routes = Arc::new(Mutex::new(Routes { ports, cut: CancellationToken::new() }));
         let (holds, held) = watch::channel(0);
         let (shared, stopped) = (routes.clone(), stop.clone());
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {

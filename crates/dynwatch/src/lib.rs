@@ -43,7 +43,7 @@
 //! | write children, others' objects and status | [`Context`], [`Apply`], [`Children`], [`Owner`] |
 //! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
 //! | learn why a pass ran, or what a new version would do | [`Causes`], [`Manager::history`], [`Manager::plan`] |
-//! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`] |
+//! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`], [`Manager::install_crd`] |
 //!
 //! # Features
 //!
@@ -63,6 +63,7 @@ mod base;
 mod cache;
 mod claims;
 mod controller;
+mod crd;
 mod discovery;
 mod history;
 mod informer;
@@ -91,6 +92,8 @@ pub use kube;
 pub use lease::LeaderElection;
 #[cfg(feature = "server")]
 pub use manager::Callers;
+#[doc(hidden)]
+pub use manager::extension as __private;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
 pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
 pub use per_object::{Controller, Reconciler};

@@ -36,6 +36,27 @@ rules:
   - patch
   - watch
 - apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - webapp-operator.webapp-operator
+  resources:
+  - mutatingwebhookconfigurations
+  verbs:
+  - delete
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - webapp-operator.webapp-operator
+  resources:
+  - validatingwebhookconfigurations
+  verbs:
+  - create
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
   - apiextensions.k8s.io
   resources:
   - customresourcedefinitions
@@ -140,6 +161,18 @@ metadata:
   name: webapp-operator
   namespace: webapp-operator
 rules:
+- apiGroups:
+  - ""
+  resourceNames:
+  - webapp-operator-webhook-ca
+  resources:
+  - secrets
+  verbs:
+  - create
+  - get
+  - list
+  - patch
+  - watch
 - apiGroups:
   - coordination.k8s.io
   resources:

@@ -1,18 +1,15 @@
 //! Each pass has a cause, a history keeps its limits, and a plan changes nothing.
 
-use std::{collections::BTreeSet, io};
+use std::collections::BTreeSet;
 
-use bytes::Bytes;
 use dynwatch::{Action, CauseType, Causes, Controller, Effect, Manager, Partial, Plan};
-use futures::{StreamExt, stream};
-use http_body_util::StreamBody;
-use hyper::body::Frame;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::settled::{Check, ensure};
 use crate::{
     apps::{APPS, HOME, KINDS, PARTS, SPARES, controller_of, watch_of},
     model::{Answer, Request, is_deleting, uid},
+    network::{client_from, plain_response},
     operator::WORLD,
     replica::{HISTORY, NAME},
     state::{Shared, State},
@@ -66,33 +63,18 @@ impl State {
 /// Straight to the model, with watches that stay silent.
 fn direct_client(shared: &Shared) -> kube::Client {
     let shared = shared.clone();
-    let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-        let shared = shared.clone();
-        async move {
-            let (head, body) = request.into_parts();
-            let body = body.collect_bytes().await.map_err(io::Error::other)?;
-            let (request, state) =
-                (Request::parse(&http::Request::from_parts(head, body)), &mut *shared.lock());
-            let before = state.model.etcd.revision;
-            let answer = match request.uri.path() {
-                "/readyz" => Some(Answer::ok("ok".into())),
-                _ => (!request.is_watch()).then(|| state.model.answer_with(&state.catalog, &request)),
-            };
-            if state.model.etcd.revision != before {
-                state.trace.broken(format!("a plan has carried out {request}"), None);
-            }
-            let (code, chunks) = match answer {
-                Some(Answer { code, body }) => {
-                    let text = if let Value::String(text) = body { text } else { body.to_string() };
-                    (code, stream::iter([Bytes::from(text)]).boxed())
-                }
-                None => (200, stream::pending().boxed()),
-            };
-            let frames = chunks.map(|chunk| io::Result::Ok(Frame::data(chunk)));
-            http::Response::builder().status(code).body(StreamBody::new(frames)).map_err(io::Error::other)
+    client_from(move |request: Request| {
+        let state = &mut *shared.lock();
+        let before = state.model.etcd.revision;
+        let answer = match request.uri.path() {
+            "/readyz" => Some(Answer::ok("ok".into())),
+            _ => (!request.is_watch()).then(|| state.model.answer_with(&state.catalog, &request)),
+        };
+        if state.model.etcd.revision != before {
+            state.trace.broken(format!("a plan has carried out {request}"), None);
         }
-    });
-    kube::Client::new(service, HOME)
+        std::future::ready(plain_response(answer))
+    })
 }
 
 /// Plans a version of the operator that wants one new Part for each App, and none of the children that it has.

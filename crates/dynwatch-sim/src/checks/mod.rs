@@ -1,16 +1,19 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
 //! writes that guard state, `claims` for the kinds that passes name, and `explaining` for causes, histories and plans.
+//! `own_crd` plays releases of an operator that installs its CRD.
 
 mod claims;
 mod explaining;
 mod history;
+mod own_crd;
 mod running;
 mod settled;
 mod stateful;
 
 pub use explaining::check_planning;
 pub use history::History;
+pub use own_crd::check_own_crd;
 pub use running::Seen;
 
 /// The documented limits of the promises. A case that one covers is counted under its text, and is no failure.

@@ -75,15 +75,35 @@ impl From<Answer> for Reply {
 
 pub fn client(shared: &Shared, replica: usize) -> kube::Client {
     let shared = shared.clone();
+    client_from(move |request| exchange(shared.clone(), replica, request))
+}
+
+pub fn client_from<F>(exchange: impl Fn(Request) -> F + Clone + Send + 'static) -> kube::Client
+where
+    F: Future<Output = io::Result<Response<Body>>> + Send + 'static,
+{
     let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-        let shared = shared.clone();
+        let exchange = exchange.clone();
         async move {
             let (head, body) = request.into_parts();
             let body = body.collect_bytes().await.map_err(io::Error::other)?;
-            exchange(shared, replica, Request::parse(&http::Request::from_parts(head, body))).await
+            exchange(Request::parse(&http::Request::from_parts(head, body))).await
         }
     });
     kube::Client::new(service, crate::apps::HOME)
+}
+
+/// With nothing going wrong. `None` is a watch that stays silent.
+pub fn plain_response(answer: Option<Answer>) -> io::Result<Response<Body>> {
+    let (code, chunks) = match answer {
+        Some(Answer { code, body }) => {
+            let text = if let Value::String(text) = body { text } else { body.to_string() };
+            (code, futures::stream::iter([Bytes::from(text)]).boxed())
+        }
+        None => (200, futures::stream::pending().boxed()),
+    };
+    let frames = chunks.map(|chunk| Ok(Frame::data(chunk))).boxed();
+    Response::builder().status(code).body(StreamBody::new(frames)).map_err(io::Error::other)
 }
 
 /// Wall time is the one input that no seed sets, so the times that a replica has read from it are replaced.

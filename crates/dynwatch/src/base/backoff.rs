@@ -8,13 +8,13 @@ use super::random;
 
 /// Doubling delays that never run out.
 #[derive(Debug)]
-pub(crate) struct Backoff {
+pub struct Backoff {
     builder: ExponentialBuilder,
     delays: Option<ExponentialBackoff>,
 }
 
 impl Backoff {
-    pub fn new(first: Duration, last: Duration) -> Self {
+    pub(crate) fn new(first: Duration, last: Duration) -> Self {
         Self {
             builder: ExponentialBuilder::new().with_min_delay(first).with_max_delay(last).without_max_times(),
             delays: None,
@@ -26,15 +26,18 @@ impl Backoff {
         Self { builder: Self::new(first, last).builder.with_jitter(), delays: None }
     }
 
+    /// The delay before the next try.
+    #[expect(clippy::should_implement_trait, reason = "it never runs out")]
     pub fn next(&mut self) -> Duration {
         let build = || self.builder.with_jitter_seed(random::number(..)).build();
         self.delays.get_or_insert_with(build).next().unwrap_or_default()
     }
 
-    pub fn is_fresh(&self) -> bool {
+    pub(crate) fn is_fresh(&self) -> bool {
         self.delays.is_none()
     }
 
+    /// Begins again with the first delay.
     pub fn reset(&mut self) {
         self.delays = None;
     }

@@ -1,7 +1,7 @@
 //! Kubernetes' rules for names.
 
 /// An RFC 1123 label, such as a namespace.
-pub(crate) fn check_label(text: &str) -> Result<(), String> {
+pub fn check_label(text: &str) -> Result<(), String> {
     check(text, 63, is_lower_case_or_dash)
 }
 
@@ -10,7 +10,7 @@ fn is_lower_case_or_dash(c: char) -> bool {
 }
 
 /// An RFC 1123 subdomain, such as an API group. Unlike DNS, Kubernetes limits only its total length.
-pub(crate) fn check_subdomain(text: &str) -> Result<(), String> {
+pub fn check_subdomain(text: &str) -> Result<(), String> {
     if text.len() > 253 {
         return Err("is longer than 253 characters".into());
     }

@@ -21,9 +21,11 @@ pub enum Skipped {
     Lookout,
     Withdrawal,
     Metrics,
+    Crd,
+    Webhook,
 }
 
-const LABELS: [&str; 11] = [
+const LABELS: [&str; 13] = [
     "discovery_entry",
     "list_item",
     "deletion",
@@ -35,6 +37,8 @@ const LABELS: [&str; 11] = [
     "lookout",
     "withdrawal",
     "metrics",
+    "crd",
+    "webhook",
 ];
 
 #[derive(Default)]

@@ -11,7 +11,7 @@ pub(crate) fn cut(mut text: String, limit: usize) -> String {
 
 /// Text from a server or a user as one bounded line, so that it cannot forge a log line. A long one loses its middle,
 /// because the cause of an error comes last.
-pub(crate) fn one_line(text: &str) -> String {
+pub fn one_line(text: &str) -> String {
     const LIMIT: usize = 1000;
     let (text, visible) = (text.trim(), |part: &str| part.replace(char::is_control, " "));
     if text.len() <= LIMIT {
@@ -46,7 +46,7 @@ pub(crate) fn some_of(items: &[String], limit: usize, separator: &str) -> String
 }
 
 /// What serde expected, without the value that it found: that could be a secret.
-pub(crate) fn without_values(error: &serde_json::Error) -> String {
+pub fn without_values(error: &serde_json::Error) -> String {
     let text = error.to_string();
     let text = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
     if !error.is_data() || text.starts_with("missing field") {

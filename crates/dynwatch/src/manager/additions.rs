@@ -6,7 +6,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::Manager;
+use super::{Core, Manager};
 use crate::{
     Error, Failure,
     base::{
@@ -24,8 +24,8 @@ type Callback<T> = Arc<dyn Fn() -> Result<T, Failure> + Send + Sync>;
 pub(super) struct Additions {
     metrics: Mutex<Vec<Callback<String>>>,
     checks: Mutex<Vec<(String, Callback<()>)>>,
-    tasks: TaskTracker,
-    ends_tasks: CancellationToken,
+    pub tasks: TaskTracker,
+    pub ends_tasks: CancellationToken,
     task_failures: Arc<Mutex<BTreeMap<String, u64>>>,
 }
 
@@ -133,16 +133,22 @@ impl Manager {
     where
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        let core = self.core();
-        core.check_not_stopping()?;
-        let (additions, tasks) = (&core.additions, &core.runtime.registry.tasks);
-        let task = LeaderTask {
-            name: check_name("name of a task", name)?,
-            panics: tasks.panics.clone(),
-            failures: additions.task_failures.clone(),
-        };
+        self.core().check_not_stopping()?;
+        self.core().add_leader_task(check_name("name of a task", name)?, start);
+        Ok(())
+    }
+}
+
+impl Core {
+    pub fn add_leader_task<F>(&self, name: String, start: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let (additions, tasks) = (&self.additions, &self.runtime.registry.tasks);
+        let task =
+            LeaderTask { name, panics: tasks.panics.clone(), failures: additions.task_failures.clone() };
         task.failures.lock().entry(task.name.clone()).or_default();
-        let dispatcher = core.runtime.dispatcher.clone();
+        let dispatcher = self.runtime.dispatcher.clone();
         let in_each_term = async move {
             loop {
                 let term = dispatcher.term().await;
@@ -156,7 +162,6 @@ impl Manager {
         };
         let until_shutdown = additions.ends_tasks.clone().run_until_cancelled_owned(in_each_term);
         tasks.spawn(TASK, additions.tasks.track_future(until_shutdown).map(drop));
-        Ok(())
     }
 }
 

@@ -112,6 +112,8 @@ impl ManagerBuilder {
     ///
     /// There is no proof if `/readyz` is closed to the operator, or if a kind goes without its objects being deleted,
     /// as an aggregated API does. Rights on CRDs give proof for custom resources in both cases.
+    ///
+    /// A [storage migration](Manager::install_crd) waits as long, for every API server to learn of the new version.
     pub fn verdict_delay(mut self, delay: Duration) -> Self {
         self.verdict_delay = delay;
         self

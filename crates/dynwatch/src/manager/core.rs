@@ -10,14 +10,15 @@ use k8s_openapi::api::coordination::v1::Lease;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::additions::Additions;
+use super::{additions::Additions, rbac::Rules};
 use crate::{
     Error, Handle,
     controller::{Attached, ControllerState, Runtime, Settings},
+    crd::Installations,
     lease::{Campaign, Election},
     plan::Rehearsal,
     queue::ControllerId,
-    values::error::Result,
+    values::{error::Result, served::Served},
     watch::Set,
 };
 
@@ -31,8 +32,14 @@ pub(super) struct Core {
     pub sets: Mutex<Vec<Weak<Set>>>,
     /// Set once every watch has had a verdict. One that starts later does not make the manager unready.
     pub has_synced: AtomicBool,
+    pub installations: Installations,
+    pub has_webhooks: AtomicBool,
+    /// The kinds that this manager's webhooks convert.
+    pub converted: Mutex<Vec<Served>>,
+    /// The rights that CRDs and webhooks need.
+    pub further_rules: Mutex<Rules>,
     pub stopping: CancellationToken,
-    is_offline: bool,
+    pub is_offline: bool,
     /// By slug, since two names with one slug would share a finalizer.
     controllers: Mutex<BTreeMap<String, Attached>>,
     shutdown_grace: Duration,
@@ -58,6 +65,10 @@ impl Core {
             additions: Additions::default(),
             sets: Mutex::default(),
             has_synced: AtomicBool::new(false),
+            installations: Installations::default(),
+            has_webhooks: AtomicBool::new(false),
+            converted: Mutex::default(),
+            further_rules: Mutex::default(),
             stopping: CancellationToken::new(),
             controllers: Mutex::default(),
             shutdown_grace,
@@ -72,7 +83,10 @@ impl Core {
             campaign.supervise(lease, gate.clone(), dispatcher.clone(), self.resign.clone()),
             self.resigned.clone().drop_guard(),
         );
+        let (installations, resign) = (self.installations.clone(), self.resign.clone());
         registry.tasks.spawn(crate::lease::TASK, async move {
+            // A replica that cannot work yet must leave the Lease to one that can.
+            resign.run_until_cancelled(installations.done()).await;
             running.await;
             drop(resigned);
         });
@@ -125,10 +139,16 @@ impl Core {
             });
         }
         let halts = Halts(self);
-        if self.election.is_none() && !self.runtime.is_planning {
+        let leading_alone = async {
+            self.installations.done().await;
             dispatcher.begin_term();
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            () = leading_alone, if self.election.is_none() && !self.runtime.is_planning => {}
+            _ = shutdown => {}
         }
-        shutdown.await;
 
         // The caches and the Lease are kept up until the last reconcile has ended.
         self.stopping.cancel();

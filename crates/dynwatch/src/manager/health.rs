@@ -30,8 +30,9 @@ impl Manager {
     /// # Errors
     /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is
     /// forbidden, the Lease is forbidden or its namespace is missing, a primary or required kind is `Stale` or
-    /// `Failing`, or a [check of yours](Self::add_ready_check) fails. An absent kind, a failing optional one, a watch
-    /// that only passes have asked for, and being a standby are no reasons.
+    /// `Failing`, its [own CRD](Self::install_crd) is not installed yet, or a [check of yours](Self::add_ready_check)
+    /// fails. An absent kind, a failing optional one, one that its own webhook converts, a watch that only passes have
+    /// asked for, and being a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
         self.core().check_ready()
     }
@@ -57,13 +58,18 @@ impl Core {
             .collect();
         let unknown_sets: Vec<_> =
             self.sets().iter().filter_map(|set| set.check_enumerated().err()).collect();
-        let is_synced =
-            unknown_sets.is_empty() && informers.iter().all(|informer| informer.view().had_verdict);
+        // Such a watch needs a conversion, and a Service sends those only to Pods that are ready.
+        let converted = self.converted.lock().clone();
+        let needs_us =
+            |informer: &Informer| converted.iter().any(|kind| kind.is_named_by(&informer.identity.kind));
+        let is_synced = unknown_sets.is_empty()
+            && informers.iter().all(|informer| informer.view().had_verdict || needs_us(informer));
         let has_synced = self.has_synced.fetch_or(is_synced, Relaxed) || is_synced;
         let reason = |informer: &Arc<Informer>| {
             let view = informer.view();
             let matters = match view.state() {
                 State::Forbidden => true,
+                _ if needs_us(informer) => false,
                 State::Stale | State::Failing => essential.contains(&informer.id()),
                 _ => !has_synced && !view.had_verdict,
             };
@@ -77,6 +83,7 @@ impl Core {
                 .filter(|fault| matches!(fault.code(), Some(403 | 404)))
                 .map(|fault| format!("cannot hold the Lease: {fault}")),
         );
+        reasons.extend(self.installations.all().iter().filter_map(|crd| crd.obstacle()));
         reasons.extend(self.additions.failed_checks(&self.runtime.registry.tasks.panics));
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
     }

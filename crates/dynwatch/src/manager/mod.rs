@@ -1,11 +1,14 @@
 //! The entry point: it owns the watches, the queue and the controllers.
 //!
 //! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
-//! controllers, and `plan` runs them once with dry runs. The other files report on them.
+//! controllers, `crds` installs their CRDs, and `extension` serves the webhook crate. `plan` runs the controllers once
+//! with dry runs. The other files report on them.
 
 mod additions;
 mod builder;
 mod core;
+mod crds;
+pub mod extension;
 mod health;
 mod history;
 #[cfg(feature = "server")]

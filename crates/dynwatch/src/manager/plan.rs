@@ -50,6 +50,7 @@ impl Manager {
         };
         let mut plan = Plan { changes: Vec::new(), failures: Vec::new(), reconciled: 0 };
         let planning = async {
+            core.plan_crds(&mut plan).await;
             let mut controllers = core.controllers();
             controllers.sort_by_key(|controller| controller.id);
             for controller in controllers {
@@ -73,6 +74,15 @@ fn doubt(informer: &Informer) -> Option<String> {
 }
 
 impl Core {
+    async fn plan_crds(&self, plan: &mut Plan) {
+        for installation in self.installations.all() {
+            if let Err(error) = installation.try_once().await {
+                let (key, reason) = (Some(installation.key.clone()), one_line(&error.to_string()));
+                plan.failures.push(PlanFailure { controller: String::new(), key, reason });
+            }
+        }
+    }
+
     async fn plan_controller(&self, controller: &ControllerState, plan: &mut Plan) {
         let Some(runner) = self.runtime.dispatcher.runner(controller.id) else { return };
         let failure = |key, reason: String| PlanFailure {

@@ -9,7 +9,7 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::core::DynamicObject;
 use serde_json::{Value, json};
 
-use super::Manager;
+use super::{Core, Manager};
 use crate::{
     Error, Kind,
     base::names::check_subdomain,
@@ -184,7 +184,7 @@ impl Target {
         has_routes.then(|| Self { plural: "routes/custom-host".into(), ..self.unnamed() })
     }
 
-    /// A create cannot be limited to a name.
+    /// A plain create cannot be limited to a name.
     fn unnamed(&self) -> Self {
         Self { name: None, ..self.clone() }
     }
@@ -194,8 +194,8 @@ impl Target {
 type Verbs = BTreeMap<(String, String, Option<String>), BTreeSet<&'static str>>;
 
 /// By namespace, the derived rules and the user's own.
-#[derive(Default)]
-struct Rules(BTreeMap<String, (Verbs, Vec<Value>)>);
+#[derive(Clone, Default)]
+pub(super) struct Rules(BTreeMap<String, (Verbs, Vec<Value>)>);
 
 impl Rules {
     fn allow(&mut self, target: &Target, verbs: &[&'static str]) {
@@ -241,9 +241,25 @@ impl Rules {
     }
 }
 
+impl Core {
+    /// Adds to the derived role. `namespace` is `""` for all.
+    pub fn allow(
+        &self,
+        namespace: &str,
+        group: &str,
+        plural: &str,
+        name: Option<&str>,
+        verbs: &[&'static str],
+    ) {
+        let (namespaces, name) = ([namespace.into()].into(), name.map(Into::into));
+        let target = Target { namespaces, group: group.into(), plural: plural.into(), name };
+        self.further_rules.lock().allow(&target, verbs);
+    }
+}
+
 impl Manager {
-    /// The least roles and bindings for the watches, controllers and Lease declared so far, named after the
-    /// service account. It needs no cluster. Watches over fixed namespaces get Roles, and the rest a
+    /// The least roles and bindings for the watches, controllers, CRDs, webhooks and Lease declared so far, named after
+    /// the service account. It needs no cluster. Watches over fixed namespaces get Roles, and the rest a
     /// ClusterRole.
     ///
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
@@ -266,7 +282,7 @@ impl Manager {
     /// [`Error::Invalid`] for a dynamic watch without a [plural](crate::Watch::plural), a set of kinds that
     /// is not a group, or a malformed name or rule.
     pub fn rbac(&self, options: Rbac) -> Result<Roles> {
-        let (core, mut rules) = (self.core(), Rules::default());
+        let (core, mut rules) = (self.core(), self.core().further_rules.lock().clone());
         let (namespace, account) = (Namespaces::check_one(&options.namespace)?, &options.service_account);
         check_subdomain(account)
             .map_err(|why| Error::invalid("service account", account, format!("it {why}")))?;

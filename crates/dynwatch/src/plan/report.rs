@@ -50,11 +50,11 @@ pub struct FieldChange {
     pub after: Option<Value>,
 }
 
-/// A pass that has failed in a [`Plan`], or a watch that could not be read.
+/// A pass that has failed in a [`Plan`], a watch that could not be read, or a CRD that could not be installed.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PlanFailure {
-    /// The controller's name.
+    /// The controller's name. It is empty for a CRD.
     pub controller: String,
     /// The object; `None` for a watch or a world.
     pub key: Option<Key>,
@@ -92,7 +92,10 @@ impl fmt::Display for PlanFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let key =
             self.key.as_ref().map(|key| format!(" for {}", one_line(&key.to_string()))).unwrap_or_default();
-        write!(f, "failure of the controller {}{key}: {}", self.controller, self.reason)
+        match self.controller.as_str() {
+            "" => write!(f, "failure{key}: {}", self.reason),
+            controller => write!(f, "failure of the controller {controller}{key}: {}", self.reason),
+        }
     }
 }
 

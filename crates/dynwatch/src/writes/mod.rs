@@ -6,7 +6,7 @@
 //!
 //! `series` tells which applies and edits are needless, `loops` paces and names fights, and `lookout` waits for an
 //! object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of kinds
-//! that no declaration has. `noting` describes writes for the history.
+//! that no declaration has. `noting` describes writes for the history. `remote` is for objects that no cache holds.
 
 mod adopt;
 pub(crate) mod annotated;
@@ -25,6 +25,7 @@ pub(crate) mod named_kinds;
 mod noting;
 mod ownership;
 pub(crate) mod prune;
+mod remote;
 mod request;
 mod scope;
 mod series;
@@ -43,6 +44,7 @@ pub use desired::{Desired, Partial};
 pub(crate) use edit::Editor;
 pub(crate) use gate::Gate;
 pub use ownership::{Ownable, Owner};
+pub use remote::Remote;
 pub(crate) use request::Requests;
 pub(crate) use scope::Scope;
 pub(crate) use subject::refresh;

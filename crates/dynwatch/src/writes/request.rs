@@ -215,7 +215,7 @@ impl Requests<'_> {
         self.send(place, verb, place.request().patch(place.key.name(), params, &patch)).await
     }
 
-    /// `operations` is a JSON Patch, which kube would need another crate for.
+    /// `operations` is a JSON Patch.
     pub(super) async fn json_patch(
         &self,
         place: &Place,

@@ -1,0 +1,95 @@
+//! What the server shows in a handshake.
+//!
+//! Either each replica signs a certificate for itself with a shared `authority`, which `rotation` replaces in time, or
+//! it reads `files`.
+
+mod authority;
+mod files;
+mod rotation;
+
+use std::sync::Arc;
+
+use dynwatch::Failure;
+pub(crate) use files::Files;
+use parking_lot::Mutex;
+pub(crate) use rotation::{Authorities, Next};
+use tokio::sync::watch;
+use tokio_rustls::rustls::{
+    RootCertStore, ServerConfig,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+};
+
+pub(crate) use self::authority::Authority;
+
+/// The server's side of TLS.
+pub(crate) struct Identity {
+    /// `None` until there is a certificate.
+    pub config: watch::Sender<Option<Arc<ServerConfig>>>,
+    /// Why there is none yet.
+    pub obstacle: Mutex<String>,
+    clients: Arc<dyn ClientCertVerifier>,
+}
+
+#[allow(
+    deprecated,
+    reason = "it is dynwatch's default too, and a second provider in a program makes rustls panic"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    tokio_rustls::rustls::crypto::ring::default_provider().into()
+}
+
+/// The error never quotes the text, which might be a key by mistake.
+fn certificates_in(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, &'static str> {
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
+    certificates.ok().filter(|all| !all.is_empty()).ok_or("it holds no certificate in PEM form")
+}
+
+impl Identity {
+    pub fn new(client_ca: Option<&[u8]>) -> Result<Self, Failure> {
+        let clients = match client_ca {
+            None => WebPkiClientVerifier::no_client_auth(),
+            Some(pem) => {
+                let mut roots = RootCertStore::empty();
+                certificates_in(pem)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
+                // API servers never show a certificate for a conversion, so it is the router that demands one.
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
+                    .allow_unauthenticated()
+                    .build()?
+            }
+        };
+        Ok(Self { config: watch::Sender::new(None), obstacle: Mutex::new("it is starting".into()), clients })
+    }
+
+    pub fn asks_clients(&self) -> bool {
+        self.clients.offer_client_auth()
+    }
+
+    /// Fails if the key is not the certificate's.
+    pub fn show(
+        &self,
+        chain: Vec<CertificateDer<'static>>,
+        key: PrivateKeyDer<'static>,
+    ) -> Result<(), Failure> {
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(self.clients.clone())
+            .with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        self.config.send_replace(Some(config.into()));
+        Ok(())
+    }
+
+    /// Waits until there is a certificate.
+    pub async fn shown(&self) {
+        let _ = self.config.subscribe().wait_for(Option::is_some).await;
+    }
+
+    pub fn check_ready(&self) -> Result<(), Failure> {
+        match self.config.borrow().is_some() {
+            true => Ok(()),
+            false => Err(format!("there is no certificate yet: {}", self.obstacle.lock()).into()),
+        }
+    }
+}

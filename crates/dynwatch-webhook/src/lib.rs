@@ -1,0 +1,48 @@
+//! Admission and conversion webhooks for a [`dynwatch::Manager`], with nothing else to install. They make and rotate
+//! their own certificates, and register themselves.
+//!
+//! ```no_run
+//! use dynwatch::Manager;
+//! use dynwatch_webhook::{Address, Hook, Webhooks};
+//! use k8s_openapi::api::apps::v1::Deployment;
+//!
+//! # async fn main_() -> Result<(), Box<dyn std::error::Error>> {
+//! let manager = Manager::builder(kube::Config::infer().await?, "my-operator").build()?;
+//! let mut webhooks = Webhooks::new(&manager, Address::service("my-operator", 443)?);
+//! webhooks.validate(Hook::<Deployment>::typed().labels("team"), (), |deployment, _, ()| async move {
+//!     match deployment.spec.and_then(|spec| spec.replicas) {
+//!         Some(100..) => Err("spec.replicas must be less than 100".into()),
+//!         _ => Ok(()),
+//!     }
+//! })?;
+//! webhooks.serve("0.0.0.0:9443".parse()?)?;
+//! manager.run(std::future::pending::<()>()).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | refuse an object, or warn about it | [`Webhooks::validate`], [`Admission`] |
+//! | fill in defaults | [`Webhooks::set_defaults`] |
+//! | serve several versions of a CRD | [`Webhooks::convert`], [`Conversion`] |
+//! | use certificates that someone else renews | [`Webhooks::certificate_files`] |
+//! | register by hand | [`Webhooks::register`], [`Webhooks::manifests`] |
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+// In the order of `docs/architecture.md`, a module uses only those before it.
+mod address;
+mod admission;
+mod certificates;
+mod conversion;
+mod metrics;
+mod refusal;
+mod server;
+mod upkeep;
+mod webhooks;
+
+pub use address::Address;
+pub use admission::{Admission, Hook};
+pub use conversion::Conversion;
+pub use kube::core::admission::Operation;
+pub use webhooks::Webhooks;

@@ -1,0 +1,305 @@
+//! The entry point: it gathers hooks and options, and hands the server and its upkeep to the manager.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use dynwatch::{
+    __private::{Host, invalid},
+    Error, Failure, Key, Manager,
+};
+use futures::FutureExt;
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::Secret,
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::CustomResourceExt;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::Notify};
+
+use crate::{
+    Address, Admission, Conversion, Hook,
+    address::Endpoint,
+    admission::{Phase, Reviewer},
+    certificates::{Files, Identity},
+    conversion::Converter,
+    metrics::Metrics,
+    server::{Router, Server},
+    upkeep::{Duty, SharedSecret, Target, Upkeep},
+};
+
+const YEAR: Duration = Duration::from_secs(365 * 86400);
+
+/// A manager's webhooks. Choose the options, add the hooks, and call [`Self::serve`].
+///
+/// Every replica answers, also a standby. [`Manager::rbac`] includes the rights that they need, each limited to a name.
+#[must_use]
+pub struct Webhooks {
+    manager: Manager,
+    endpoint: Endpoint,
+    /// By path.
+    reviewers: BTreeMap<String, Reviewer>,
+    converters: Vec<Converter>,
+    registers: bool,
+    ca_lifetime: Duration,
+    files: Option<Files>,
+    client_ca: Option<Vec<u8>>,
+}
+
+impl Webhooks {
+    /// With no hook yet.
+    pub fn new(manager: &Manager, address: Address) -> Self {
+        Self {
+            manager: manager.clone(),
+            endpoint: address.in_namespace(Host::of(manager).namespace()),
+            reviewers: BTreeMap::new(),
+            converters: Vec::new(),
+            registers: true,
+            ca_lifetime: YEAR,
+            files: None,
+            client_ca: None,
+        }
+    }
+
+    /// Whether the leader creates, updates and deletes the webhook configurations. On by default. Off, apply
+    /// [`Self::manifests`] yourself; their `caBundle` is still kept right.
+    pub fn register(mut self, enabled: bool) -> Self {
+        self.registers = enabled;
+        self
+    }
+
+    /// How long a generated CA is valid: from 30 s to 20 years, and a year by default. It is replaced after half of that.
+    pub fn ca_lifetime(mut self, lifetime: Duration) -> Self {
+        self.ca_lifetime = lifetime;
+        self
+    }
+
+    /// Uses PEM files that someone else renews, instead of a generated CA. They are read again every second.
+    ///
+    /// With `ca`, the leader puts that file into each `caBundle`. Without, that is left to someone else too.
+    pub fn certificate_files(
+        mut self,
+        certificate: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+        ca: Option<&Path>,
+    ) -> Self {
+        self.files = Some(Files { certificate: certificate.into(), key: key.into(), ca: ca.map(Into::into) });
+        self
+    }
+
+    /// Validates and defaults only for callers with a certificate from one of the CAs in `pem`. API servers show one only
+    /// if their admission configuration says so. They never do for a conversion, so that stays open to all.
+    pub fn require_client_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.client_ca = Some(pem.into());
+        self
+    }
+
+    /// Has `validate` judge objects before they are stored. An error refuses the request, and its sender sees the text.
+    /// Each call gets a clone of `state`, such as a handle of a watch, or `()`.
+    ///
+    /// An update that changes nothing but finalizers or `managedFields` is allowed without a call. So an object from
+    /// before a new rule can still be deleted and migrated.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a malformed hook, or a second one for the kind and version.
+    pub fn validate<K, S, F>(
+        &mut self,
+        hook: Hook<K>,
+        state: S,
+        validate: impl Fn(K, Admission<K>, S) -> F + Send + Sync + 'static,
+    ) -> Result<(), Error>
+    where
+        K: DeserializeOwned,
+        S: Clone + Send + Sync + 'static,
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let call = move |object, admission| validate(object, admission, state.clone());
+        self.add(Reviewer::validating(hook.checked(Phase::Validating)?, call))
+    }
+
+    /// Has `set_defaults` change objects before they are validated. Only what it changes is patched, so fields that `K`
+    /// does not know survive. Otherwise it is like [`Self::validate`].
+    ///
+    /// # Errors
+    /// As [`Self::validate`].
+    pub fn set_defaults<K, S, F>(
+        &mut self,
+        hook: Hook<K>,
+        state: S,
+        set_defaults: impl Fn(K, Admission<K>, S) -> F + Send + Sync + 'static,
+    ) -> Result<(), Error>
+    where
+        K: DeserializeOwned + Serialize,
+        S: Clone + Send + Sync + 'static,
+        F: Future<Output = Result<K, Failure>> + Send + 'static,
+    {
+        let call = move |object, admission| set_defaults(object, admission, state.clone());
+        self.add(Reviewer::defaulting(hook.checked(Phase::Mutating)?, call))
+    }
+
+    fn add(&mut self, reviewer: Reviewer) -> Result<(), Error> {
+        let path = reviewer.rule.path(reviewer.phase);
+        if self.reviewers.contains_key(&path) {
+            return Err(invalid(
+                "hook",
+                &reviewer.rule.name(),
+                "there is one already; do both in one function",
+            ));
+        }
+        self.reviewers.insert(path, reviewer);
+        Ok(())
+    }
+
+    /// Converts between the versions of a CRD. Gives the CRD that has them all and calls this webhook, for
+    /// [`Manager::install_crd`] or to print. Watches of the kind no longer hold the manager's readiness back.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the versions are not of one kind, one is given twice, the storage version is not among
+    /// them, or the kind has a conversion already.
+    pub fn convert<Hub>(&mut self, conversion: Conversion<Hub>) -> Result<CustomResourceDefinition, Error>
+    where
+        Hub: CustomResourceExt + DeserializeOwned + Serialize,
+    {
+        let (converter, crd) = conversion.checked(&self.endpoint)?;
+        if self.converters.iter().any(|other| other.crd_name() == converter.crd_name()) {
+            return Err(invalid("conversion", Hub::crd_name(), "there is one already; give it all versions"));
+        }
+        self.converters.push(converter);
+        Ok(crd)
+    }
+
+    /// The configurations for the validating and defaulting hooks so far, without a `caBundle`. It needs no cluster.
+    pub fn manifests(&self) -> Vec<Value> {
+        [Phase::Mutating, Phase::Validating].into_iter().filter_map(|phase| self.manifest(phase)).collect()
+    }
+
+    /// With the namespace, since an operator can be installed in several.
+    fn configuration_name(&self) -> String {
+        format!("{}.{}", Host::of(&self.manager).name(), self.endpoint.namespace)
+    }
+
+    fn manifest(&self, phase: Phase) -> Option<Value> {
+        let reviewers = self.reviewers.values().filter(|reviewer| reviewer.phase == phase);
+        let hooks = Vec::from_iter(reviewers.map(|reviewer| reviewer.rule.manifest(phase, &self.endpoint)));
+        (!hooks.is_empty()).then(|| {
+            json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": phase.configuration_kind(),
+                "metadata": {"name": self.configuration_name()},
+                "webhooks": hooks,
+            })
+        })
+    }
+
+    /// Listens on `listen` now, and answers there while the manager runs. Gives the address, which tells the port if 0
+    /// was asked for. The manager is not ready until there is a certificate.
+    ///
+    /// A manager that is offline or plans does not listen, and only learns which rights are needed.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for an option out of range, an address that cannot be bound, or a manager that serves webhooks
+    /// already; [`Error::Stopped`].
+    ///
+    /// # Panics
+    /// Outside a tokio runtime with I/O.
+    pub fn serve(self, listen: SocketAddr) -> Result<SocketAddr, Error> {
+        let host = Host::of(&self.manager);
+        if !(Duration::from_secs(30)..=20 * YEAR).contains(&self.ca_lifetime) {
+            let lifetime = format!("{:?}", self.ca_lifetime);
+            return Err(invalid("lifetime of the CA", &lifetime, "it must be from 30 s to 20 years"));
+        }
+        let identity =
+            Identity::new(self.client_ca.as_deref()).map_err(|why| invalid("client CA", "", why))?;
+        let listening = host.can_run().then(|| bind(listen)).transpose();
+        let listening = listening.map_err(|why| invalid("address to listen on", &listen.to_string(), why))?;
+        host.reserve_for_webhooks()?;
+        let upkeep = Arc::new(self.upkeep(&host, identity.into())?);
+        let Some((listener, bound)) = listening else { return Ok(listen) };
+
+        let (identity, metrics) = (upkeep.identity.clone(), upkeep.metrics.clone());
+        self.converters.iter().for_each(|converter| host.converts(&converter.hub));
+        let router = Router::new(host.clone(), self.reviewers, self.converters, metrics.clone());
+        let server = Arc::new(Server { host: host.clone(), listener, identity: identity.clone(), router });
+        self.manager.add_metrics(move || metrics.text())?;
+        self.manager.add_ready_check("webhooks", move || identity.check_ready())?;
+        host.spawn("the webhooks' server", move |stop| server.clone().run(stop));
+        host.spawn("the webhooks' upkeep", move |stop| {
+            stop.run_until_cancelled_owned(upkeep.clone().run()).map(drop)
+        });
+        Ok(bound)
+    }
+
+    fn upkeep(&self, host: &Host, identity: Arc<Identity>) -> Result<Upkeep, Error> {
+        let has_bundle = self.files.as_ref().is_none_or(|files| files.ca.is_some());
+        let configuration = |(phase, remote): (Phase, _)| {
+            let duty = match (self.manifest(phase), self.registers) {
+                (Some(manifest), true) => Duty::Register(manifest),
+                (Some(_), false) => Duty::KeepBundle,
+                (None, true) => Duty::Remove,
+                (None, false) => return None,
+            };
+            let key = Key::new("", &self.configuration_name());
+            Some(Target { remote, key, kind: phase.configuration_kind(), duty })
+        };
+        let crd = |converter: &Converter| {
+            let (remote, key) =
+                (host.remote::<CustomResourceDefinition>(), Key::new("", &converter.crd_name()));
+            Target { remote, key, kind: "CRD", duty: Duty::KeepBundle }
+        };
+        let configurations = [
+            (Phase::Mutating, host.remote::<MutatingWebhookConfiguration>()),
+            (Phase::Validating, host.remote::<ValidatingWebhookConfiguration>()),
+        ];
+        let targets =
+            configurations.into_iter().filter_map(configuration).chain(self.converters.iter().map(crd));
+        let targets =
+            Vec::from_iter(targets.filter(|target| has_bundle || !matches!(target.duty, Duty::KeepBundle)));
+        let secret = self.files.is_none().then(|| SharedSecret {
+            remote: host.remote::<Secret>(),
+            key: Key::new(&self.endpoint.namespace, &format!("{}-webhook-ca", host.name())),
+            lifetime: self.ca_lifetime,
+        });
+
+        let changed = Arc::new(Notify::new());
+        targets.iter().for_each(|target| host.allow(&target.remote, &target.key, target.duty.verbs()));
+        secret.iter().for_each(|secret| host.allow(&secret.remote, &secret.key, &["get", "patch", "create"]));
+        let kept = targets.iter().filter(|target| !matches!(target.duty, Duty::Remove));
+        let kept = kept.map(|target| (&target.remote, &target.key));
+        let kept = kept.chain(secret.iter().map(|secret| (&secret.remote, &secret.key)));
+        let watches = kept.map(|(remote, key)| host.follow(remote, key, changed.clone()));
+        Ok(Upkeep {
+            _watches: watches.collect::<Result<_, _>>()?,
+            host: host.clone(),
+            endpoint: self.endpoint.clone(),
+            identity,
+            metrics: Metrics::new(),
+            secret,
+            files: self.files.clone(),
+            ca_from_file: None.into(),
+            targets,
+            changed,
+        })
+    }
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<(TcpListener, SocketAddr)> {
+    let listener = std::net::TcpListener::bind(address)?;
+    listener.set_nonblocking(true)?;
+    let bound = listener.local_addr()?;
+    Ok((TcpListener::from_std(listener)?, bound))
+}
+
+impl fmt::Debug for Webhooks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Webhooks({})", self.endpoint.host())
+    }
+}

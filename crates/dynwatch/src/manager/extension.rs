@@ -1,0 +1,178 @@
+//! What `dynwatch-webhook` needs of a manager. It is no part of the public API, so that crate asks for this exact
+//! version of this one.
+
+use std::{
+    any::Any,
+    fmt::Display,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use futures::FutureExt;
+use kube::{
+    Resource,
+    core::{ApiResource, Selector},
+};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::{Core, Manager};
+use crate::{
+    Error, Failure, IntoSelector, Key, Kind, Watch,
+    base::{sealed::Token, skips::Skipped},
+    informer::Namespaces,
+    values::{error::Result, served::Served},
+    writes::Gate,
+};
+pub use crate::{
+    base::{
+        backoff::Backoff,
+        names::{check_label, check_subdomain},
+        text::{one_line, without_values},
+    },
+    writes::Remote,
+};
+
+/// A manager, as its webhooks see it. Unlike a [`Manager`], it does not keep that from stopping.
+#[derive(Clone)]
+pub struct Host(Arc<Core>);
+
+impl std::fmt::Debug for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Host({})", self.name())
+    }
+}
+
+fn served(resource: &ApiResource) -> Served {
+    let ApiResource { group, version, kind, plural, .. } = resource.clone();
+    Served { group, version, kind, plural, namespaced: true, ..Served::default() }
+}
+
+impl Host {
+    /// The host of this manager's webhooks.
+    pub fn of(manager: &Manager) -> Self {
+        Self(manager.core().clone())
+    }
+
+    /// The manager's name.
+    pub fn name(&self) -> &str {
+        &self.0.runtime.name
+    }
+
+    /// Where the operator runs.
+    pub fn namespace(&self) -> &str {
+        self.0.runtime.client.default_namespace()
+    }
+
+    /// False for a manager that is offline or plans.
+    pub fn can_run(&self) -> bool {
+        !self.0.is_offline && !self.0.runtime.is_planning
+    }
+
+    /// Fails the second time, since the names of what webhooks store come from the manager's.
+    pub fn reserve_for_webhooks(&self) -> Result<()> {
+        self.0.check_not_stopping()?;
+        match self.0.has_webhooks.swap(true, Relaxed) {
+            true => Err(Error::invalid("call", "serve", "the manager serves webhooks already")),
+            false => Ok(()),
+        }
+    }
+
+    /// Gives a token that is cancelled when this replica's term as the leader ends.
+    pub async fn term(&self) -> CancellationToken {
+        self.0.runtime.dispatcher.term().await
+    }
+
+    /// A standby can write through it too.
+    pub fn remote<K: Resource<DynamicType = ()>>(&self) -> Remote {
+        Remote {
+            served: served(&ApiResource::erase::<K>(&())),
+            transport: self.0.runtime.registry.transport.clone(),
+            gate: Gate::NoElection.into(),
+            field_manager: self.name().into(),
+        }
+    }
+
+    /// Adds `verbs` on one object to the derived role.
+    pub fn allow(&self, remote: &Remote, key: &Key, verbs: &[&'static str]) {
+        self.0.allow(key.namespace(), &remote.served.group, &remote.served.plural, Some(key.name()), verbs);
+    }
+
+    /// Notifies `changed` of each change of one object, until the result is dropped.
+    pub fn follow(
+        &self,
+        remote: &Remote,
+        key: &Key,
+        changed: Arc<Notify>,
+    ) -> Result<Box<dyn Any + Send + Sync>> {
+        let Served { kind, plural, .. } = &remote.served;
+        if self.0.runtime.is_planning {
+            return Ok(Box::new(()));
+        }
+        let kind: Kind = format!("{}/{kind}", remote.served.api_version()).parse()?;
+        let mut watch = Watch::metadata(kind).plural(plural).fields(&format!("metadata.name={}", key.name()));
+        if !key.namespace().is_empty() {
+            watch = watch.namespaces([key.namespace()]);
+        }
+        let watch = watch.start(&self.0.runtime.registry)?;
+        let listening = watch.erased.informer().listeners.add(Arc::new(move |_| changed.notify_one()));
+        Ok(Box::new((listening, watch)))
+    }
+
+    /// Keeps the watches of this kind from holding readiness back, since they need a replica that is ready.
+    pub fn converts(&self, resource: &ApiResource) {
+        self.0.converted.lock().push(served(resource));
+    }
+
+    /// Runs a task on every replica, and again after a panic. Its token is cancelled at shutdown, after the last
+    /// reconcile, and the manager then waits for its end.
+    pub fn spawn<F: Future<Output = ()> + Send>(
+        &self,
+        name: &'static str,
+        start: impl Fn(CancellationToken) -> F + Send + Sync + 'static,
+    ) {
+        let (additions, tasks) = (&self.0.additions, &self.0.runtime.registry.tasks);
+        let (panics, stop) = (tasks.panics.clone(), additions.ends_tasks.clone());
+        let supervised = async move {
+            let mut restarts = panics.restarts(name);
+            while restarts.panicked(start(stop.clone())).await && !stop.is_cancelled() {
+                restarts.pause().await;
+            }
+        };
+        tasks.spawn(name, additions.tasks.track_future(supervised).map(drop));
+    }
+
+    /// Counts what has failed or was dropped, and logs each distinct line once.
+    pub fn skipped(&self, line: String) {
+        self.0.runtime.registry.tasks.skips.note(Skipped::Webhook, 1, || line);
+    }
+
+    /// Counts a panic in a user's `callback`, and logs it once.
+    pub fn panicked(&self, callback: &str, object: impl Display) {
+        self.0.runtime.registry.tasks.panics.in_user_code(callback, object);
+    }
+}
+
+/// An [`Error::Invalid`].
+pub fn invalid(what: &'static str, input: &str, reason: impl Display) -> Error {
+    Error::invalid(what, input, reason)
+}
+
+/// Whether a write has met another state of its object.
+pub fn is_conflict(error: &Error) -> bool {
+    error.has_code(409)
+}
+
+/// Whether it comes from a watch that has no answer right now.
+pub fn is_unavailable(failure: &Failure) -> bool {
+    failure.wait().is_some()
+}
+
+/// The name, cleaned and checked.
+pub fn namespace(name: &str) -> Result<String> {
+    Namespaces::check_one(name)
+}
+
+/// The selector, checked.
+pub fn selector(selector: impl IntoSelector) -> Result<Selector> {
+    selector.into_selector(Token)
+}
