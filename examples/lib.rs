@@ -10,25 +10,15 @@ pub mod gateway_policy;
 pub mod webapp;
 mod webhook_options;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/recipes.md")]
-struct Recipes;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/claims.md")]
-struct Claims;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/explaining.md")]
-struct Explaining;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/webhooks.md")]
-struct Webhooks;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/crds.md")]
-struct Crds;
+/// Makes each page's Rust a doctest.
+macro_rules! compile_pages {
+    ($($page:ident)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+compile_pages!(children claims crds explaining guide migrating operations recipes status testing webhooks world);
 
 use std::{
     io::Write,

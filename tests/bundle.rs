@@ -105,9 +105,12 @@ async fn a_manifest_that_cannot_be_applied_is_named_and_costs_no_object() -> Res
     for (broken, why) in [
         (
             merged(map("m"), json!({"metadata": {"namespace": "default"}})),
-            "InvalidManifest resources[1]: its namespace is",
+            "InvalidManifest resources[1]: invalid child \"v1/ConfigMap\": its namespace is another",
         ),
-        (merged(map("m"), json!({"kind": ""})), "InvalidManifest resources[1]: it has no kind"),
+        (
+            merged(map("m"), json!({"kind": ""})),
+            "InvalidManifest resources[1]: invalid manifest \"m\": it has no kind",
+        ),
         (merged(map("m"), json!({"metadata": "m"})), "InvalidManifest resources[1]: it has no metadata.name"),
         (merged(map("m"), json!({"apiVersion": "apps"})), "must name one version"),
         (merged(map("m"), json!({"metadata": {"labels": "a"}})), "metadata is malformed"),

@@ -42,9 +42,7 @@ async fn each_sort_of_cause_reaches_the_context_the_span_and_the_metric() -> Res
             cx.apply(&maps, named("child")).await?;
             cx.get(Watch::<k8s_openapi::api::core::v1::Secret>::typed(), cx.key().namespace(), "read")
                 .await?;
-            let ending = endings
-                .lock()
-                .pop_if(|_| cx.causes().iter().any(|cause| cause.type_() == CauseType::Trigger));
+            let ending = endings.lock().pop_if(|_| cx.causes().to_string().contains("trigger"));
             notes.note(cx.causes());
             ending.unwrap_or(Ok(Action::done()))
         }

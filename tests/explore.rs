@@ -9,7 +9,7 @@ use std::{
 };
 
 use dynwatch_examples::webapp::{NAME, WebApp, WebApps};
-use dynwatch_testkit::{Error as KitError, Exploration, Report};
+use dynwatch_testkit::{Error as KitError, Exploration, ExplorationReport};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
 use kube::CustomResourceExt;
@@ -47,21 +47,22 @@ async fn operate<K: Decodable, F: Future<Output = Result<Action, Failure>> + Sen
 }
 
 /// The report of an exploration that must find something.
-async fn findings(exploration: Exploration<'_>) -> Result<Report> {
+async fn findings(exploration: Exploration<'_>) -> Result<ExplorationReport> {
     match exploration.quiet(QUIET).patience(Duration::from_secs(5)).run().await {
         Err(KitError::Differs(report)) => Ok(report),
         other => anyhow::bail!("no difference: {other:?}"),
     }
 }
 
-fn lines(report: &Report) -> Vec<String> {
-    let of_plan =
-        |(plan, lines): (&str, &[String])| Vec::from_iter(lines.iter().map(|line| format!("{plan}: {line}")));
-    report.differences().flat_map(of_plan).collect()
+fn lines(report: &ExplorationReport) -> Vec<String> {
+    let of_trial = |(trial, lines): (&str, &[String])| {
+        Vec::from_iter(lines.iter().map(|line| format!("{trial}: {line}")))
+    };
+    report.differences().flat_map(of_trial).collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_webapp_operator_ends_alike_under_every_plan() -> Result<()> {
+async fn the_webapp_operator_ends_alike_under_every_trial() -> Result<()> {
     let cluster = Cluster::start().await?;
     let (routes, certificates) = (crd("route.openshift.io", "Route"), crd("cert-manager.io", "Certificate"));
     tokio::try_join!(cluster.install(&routes), cluster.install(&certificates))?;
@@ -91,7 +92,7 @@ async fn the_webapp_operator_ends_alike_under_every_plan() -> Result<()> {
         .await?;
     println!("{report}");
     // Four children are made, one is changed and one is pruned; and each step has a status and some watches.
-    assert!(report.plans() - report.unreached().count() >= 3 * 8 + 6 + 4, "{report}");
+    assert!(report.trials() - report.unreached().count() >= 3 * 8 + 6 + 4, "{report}");
     assert_eq!(cluster.get(&app).await?, None);
     Ok(())
 }
@@ -121,8 +122,8 @@ async fn a_password_that_is_made_again_after_a_crash_is_caught() -> Result<()> {
     let report = findings(explore(true)).await?;
     let expected = "crash after PATCH secrets default/password (#1): \
         secrets default/password: data.password was given 2 values, and 1 in a clean run";
-    assert_eq!((report.plans(), lines(&report)), (2, vec![expected.into()]));
-    assert_eq!(explore(false).quiet(QUIET).run().await?.plans(), 2);
+    assert_eq!((report.trials(), lines(&report)), (2, vec![expected.into()]));
+    assert_eq!(explore(false).quiet(QUIET).run().await?.trials(), 2);
     Ok(())
 }
 
@@ -245,20 +246,20 @@ async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<
             .ignore("status.noise")
             .only(only)
     };
-    let plan = "lose the answer to PATCH secrets default/* (#1)";
+    let trial = "lose the answer to PATCH secrets default/* (#1)";
     let expected = [
-        "1 of 1 plans differ from the clean runs",
+        "1 of 1 trials differ from the clean runs",
         "",
-        plan,
+        trial,
         "  after step 1, secrets default/*: there are 2, and 1 in a clean run",
         "  after step 1, secrets default/token: data.token is a secret value, and a secret value in a clean run",
         "  after step 1, widgets.explore.test default/a: status.made is false, and true in a clean run",
         "",
-        &format!("To run one again, add .only({plan:?})"),
+        &format!("To run one again, add .only({trial:?})"),
     ];
-    assert_eq!(format!("{:?}", findings(explore(plan)).await?), expected.join("\n"));
+    assert_eq!(format!("{:?}", findings(explore(trial)).await?), expected.join("\n"));
     assert_eq!(
-        explore("remove and install gadgets.explore.test (step 1)").quiet(QUIET).run().await?.plans(),
+        explore("remove and install gadgets.explore.test (step 1)").quiet(QUIET).run().await?.trials(),
         1
     );
 
@@ -308,5 +309,19 @@ async fn an_exploration_that_would_test_nothing_is_refused() -> Result<()> {
         let error = exploration.run().await.unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_step_waits_for_the_crd_that_the_operator_installs() -> Result<()> {
+    let (cluster, config) = cluster_with_operator().await?;
+    let operator = async |config| {
+        let manager = builder(config).build()?;
+        manager.install_crd(serde_json::from_value(json!(crd(GROUP, "Widget")))?, "1.0.0")?;
+        anyhow::Ok(manager.run(std::future::pending::<()>()).await?)
+    };
+    let exploration =
+        cluster.explore(config, operator).step(async |cluster| cluster.apply(&widget(json!({}))).await);
+    assert_eq!(exploration.only("PATCH customresourcedefinitions").quiet(QUIET).run().await?.trials(), 3);
     Ok(())
 }

@@ -243,3 +243,21 @@ async fn a_record_means_nothing_to_a_controller_that_may_own_no_kind() -> Result
     want(&scene, &[&scene.object("Part", "p")]).await?;
     journal.failed("a", "no `may_own_any`").await
 }
+
+#[tokio::test]
+async fn a_history_shows_no_doubt_about_a_kind_that_only_another_owner_names() -> Result<()> {
+    let scene = scene().await?;
+    let user = scene.user().await?;
+    user.grant(None, &format!("*.{}", scene.group), OPERATE).await?;
+    let manager = builder(user.config()).history(1, 10).build()?;
+    add(&manager, Controller::new("apps", &scene.watch(&manager, "App")).may_own_any(), async |app, cx| {
+        Ok(converge(&app.data["spec"], &cx).await.map(|()| Action::done())?)
+    });
+    let _running = run(&manager);
+    want(&scene, &[&scene.object("Part", "p")]).await?;
+    scene.create_with("App", "b", json!({"spec": {"children": [scene.object("ConfigMap", "m")]}})).await?;
+    scene.until("App", "a", |app| condition(app, "Ready")["status"] == "True").await?;
+    scene.until("App", "b", |app| condition(app, "Ready")["status"] == "Unknown").await?;
+    assert_eq!(manager.history(&Key::new(&scene.ns, "a"))?[0].children[1..], ["└─ Part p (ready)"]);
+    Ok(())
+}

@@ -20,23 +20,12 @@ pub fn schema(_: &mut SchemaGenerator) -> Schema {
 }
 
 /// Each manifest with its kind, or what is wrong with it.
-pub fn check<'a>(resources: &'a [Value], namespace: &str) -> Vec<Result<Manifest<'a>, String>> {
+pub fn check<'a>(resources: &'a [Value]) -> Vec<Result<Manifest<'a>, String>> {
     let mut seen = BTreeSet::new();
     let check_one = |body: &'a Value| {
-        let text = |pointer: &str| {
-            let text = body.pointer(pointer).and_then(Value::as_str).filter(|text| !text.trim().is_empty());
-            text.ok_or_else(|| format!("it has no {}", pointer[1..].replace('/', ".")))
-        };
-        let (api_version, name) = (text("/apiVersion")?, text("/metadata/name")?);
-        let kind: Kind =
-            format!("{api_version}/{}", text("/kind")?).parse().map_err(|why| format!("{why}"))?;
-        if kind.versions().len() != 1 {
-            return Err(format!("its apiVersion {api_version:?} must name one version"));
-        }
-        let own = &body["metadata"]["namespace"];
-        if !(own.is_null() || own == "" || own == namespace) {
-            return Err(format!("its namespace is {own}, and a Bundle reaches only its own"));
-        }
+        let kind = Kind::of_manifest(body).map_err(|why| why.to_string())?;
+        let name = body["metadata"]["name"].as_str().filter(|name| !name.trim().is_empty());
+        let name = name.ok_or("it has no metadata.name")?;
         if !seen.insert((kind.group().to_owned(), kind.name().to_ascii_lowercase(), name)) {
             return Err(format!("{} {name} is in the Bundle twice", kind.name()));
         }

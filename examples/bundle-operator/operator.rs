@@ -73,7 +73,7 @@ pub fn add(manager: &Manager, namespace: Option<&str>) -> Result<(), Error> {
 }
 
 async fn reconcile(bundle: Arc<Bundle>, cx: Context<Bundle>, (): ()) -> Result<Action, Failure> {
-    let manifests = manifests::check(&bundle.spec.resources, cx.key().namespace());
+    let manifests = manifests::check(&bundle.spec.resources);
     // Side by side, so that a kind which takes a moment to be looked up holds up no other.
     let applied = join_all(manifests.into_iter().map(|manifest| apply(manifest, &cx))).await;
     let problems = Vec::from_iter((0..).zip(applied).filter_map(|(at, result)| Some((at, result.err()?))));
@@ -107,10 +107,10 @@ async fn reconcile(bundle: Arc<Bundle>, cx: Context<Bundle>, (): ()) -> Result<A
 async fn apply(manifest: Result<Manifest<'_>, String>, cx: &Context<Bundle>) -> Result<(), Problem> {
     let Manifest { kind, body } = manifest.map_err(Problem::Refused)?;
     let children = cx.owns(Watch::dynamic(kind)).await?.ok_or(Problem::NotInstalled)?;
-    if !children.installed()?.ok_or(Problem::NotInstalled)?.is_namespaced() {
-        return Err(Problem::Refused(format!("{} is cluster-scoped", children.kind())));
+    match cx.apply(&children, Partial::new(body.clone())).in_owners_namespace().await {
+        Err(error @ Error::Invalid { .. }) => Err(Problem::Refused(error.to_string())),
+        applied => Ok(applied.map(drop)?),
     }
-    Ok(cx.apply(&children, Partial::new(body.clone())).await.map(drop)?)
 }
 
 fn not_ready(problems: &[(usize, Problem)]) -> Condition {

@@ -164,7 +164,7 @@ async fn remove_pods_and_claims(cluster: &Cluster) -> Result<(), dynwatch_testki
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs kube-controller-manager"]
-async fn no_plan_changes_the_password_makes_a_second_bucket_or_loses_the_pods() -> Result<()> {
+async fn no_trial_changes_the_password_makes_a_second_bucket_or_loses_the_pods() -> Result<()> {
     let (real, config, fakes) = prepare().await?;
     let (shop, monitors, url) =
         (database(json!({})), crd("monitoring.coreos.com", "ServiceMonitor"), fakes.buckets_url.clone());
@@ -223,7 +223,7 @@ async fn no_plan_changes_the_password_makes_a_second_bucket_or_loses_the_pods() 
         .run()
         .await?;
     println!("{report}");
-    assert!(report.plans() - report.unreached().count() >= 3 * 15, "{report}");
+    assert!(report.trials() - report.unreached().count() >= 3 * 15, "{report}");
     Ok(())
 }
 

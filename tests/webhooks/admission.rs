@@ -75,7 +75,7 @@ async fn defaults_leave_alone_what_the_type_does_not_know() -> Result<()> {
     let _replica = stage
         .start(|manager| {
             let mut webhooks = stage.webhooks(manager);
-            webhooks.set_defaults(stage.hook::<Widget>(), 3, |mut widget, _, size| async move {
+            webhooks.mutate(stage.hook::<Widget>(), 3, |mut widget, _, size| async move {
                 widget.spec.size.get_or_insert(size);
                 widget.spec.parts.iter_mut().for_each(|part| part.count = part.count.or(Some(1)));
                 widget.spec.parts.retain(|part| part.name != "retired");
@@ -217,7 +217,7 @@ async fn malformed_hooks_and_options_are_refused_at_once() -> Result<()> {
     let manager = Manager::offline("operators", "test").build()?;
     let new = || Webhooks::new(&manager, Address::service("hooks", 443).unwrap());
     let (hook, mut webhooks) = (Hook::<ConfigMap>::typed, new());
-    let mut add = |hook| webhooks.set_defaults(hook, (), |map, _, ()| async { Ok(map) });
+    let mut add = |hook| webhooks.mutate(hook, (), |map, _, ()| async { Ok(map) });
     add(hook())?;
     for (malformed, cause) in [
         (hook(), "there is one already"),
@@ -231,7 +231,9 @@ async fn malformed_hooks_and_options_are_refused_at_once() -> Result<()> {
         assert!(refusal(add(malformed)).contains(cause), "{cause}");
     }
     assert!(refusal(Address::service("a.b", 443)).contains("may not contain '.'"));
-    assert!(refusal(new().ca_lifetime(Duration::MAX).serve(LOOPBACK.into())).contains("20 years"));
+    let with = |certificates| refusal(new().certificates(certificates).serve(LOOPBACK.into()));
+    assert!(with(Certificates::generated(Duration::MAX)).contains("20 years"));
+    assert!(with(Certificates::default().ca_file("ca.crt")).contains("their own CA"));
     assert!(
         refusal(new().require_client_certificate("text").serve(LOOPBACK.into())).contains("no certificate")
     );

@@ -54,8 +54,11 @@ async fn two_replicas_that_start_together_end_with_one_ca_and_the_standby_answer
 #[tokio::test]
 async fn rotations_under_load_fail_no_request() -> Result<()> {
     let stage = Stage::new().await?;
-    let declare =
-        |manager: &Manager| stage.with_witness(stage.webhooks(manager).ca_lifetime(Duration::from_secs(36)));
+    let declare = |manager: &Manager| {
+        stage.with_witness(
+            stage.webhooks(manager).certificates(Certificates::generated(Duration::from_secs(36))),
+        )
+    };
     let (cluster, config) = (stage.scene.cluster, role_with_lease(&stage, declare).await?);
     let start = |identity| Replica::start(elected(builder(config.clone()), identity)?, declare);
     let replicas = [start("a")?, start("b")?];
@@ -129,12 +132,8 @@ async fn files_are_read_again_when_they_are_renewed_and_broken_ones_change_nothi
     let (file, host) = (|name: &str| folder.path().join(name), format!("hooks.{}.svc", stage.scene.ns));
     let replica = stage
         .start(|manager| {
-            let webhooks = stage.webhooks(manager).certificate_files(
-                file("tls.crt"),
-                file("tls.key"),
-                Some(&file("ca.crt")),
-            );
-            stage.with_witness(webhooks)
+            let files = Certificates::files(file("tls.crt"), file("tls.key")).ca_file(file("ca.crt"));
+            stage.with_witness(stage.webhooks(manager).certificates(files))
         })
         .await?;
     until("the reason", || {

@@ -10,7 +10,7 @@ mod server;
 use std::net::SocketAddr;
 
 use dynwatch_testkit::WebhookService;
-use dynwatch_webhook::{Address, Hook, Operation, Webhooks};
+use dynwatch_webhook::{Address, Certificates, Hook, Operation, Webhooks};
 use kube::core::{ApiResource, GroupVersionKind};
 
 use crate::support::*;

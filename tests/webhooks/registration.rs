@@ -99,7 +99,7 @@ async fn every_right_is_limited_to_a_name() -> Result<()> {
     let offline = Manager::offline(ns, "test").build()?;
     declare(&offline)?
         .register(false)
-        .certificate_files("tls.crt", "tls.key", None)
+        .certificates(Certificates::files("tls.crt", "tls.key"))
         .serve(LOOPBACK.into())?;
     assert_eq!(offline.rbac(Rbac::new(ns, ns))?.iter().count(), 0);
     Ok(())

@@ -106,7 +106,7 @@ async fn only_an_api_server_with_a_client_certificate_is_answered_if_one_is_requ
                 Webhooks::new(manager, Address::url(&service.url())?).require_client_certificate(pem.clone());
             // The other phase has no certificate to show.
             let hook = || Hook::<ConfigMap>::typed();
-            webhooks.set_defaults(hook().labels("default"), (), |map, _, ()| async { Ok(map) })?;
+            webhooks.mutate(hook().labels("default"), (), |map, _, ()| async { Ok(map) })?;
             webhooks.validate(hook(), (), |_, _, ()| async { Err("it has been judged".into()) })?;
             Ok(webhooks)
         })?;

@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 
 use crate::{
     apps::{
-        APPS, EXTRAS, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input, names_extras,
-        reads, theirs, wants_edit, watch_of,
+        APPS, AWAY, EXTRAS, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input,
+        names_extras, reads, theirs, wants_edit, watch_of,
     },
     replica::Watches,
     setup::Setup,
@@ -153,6 +153,7 @@ impl Operator {
                 let metadata = json!({"namespace": child.key.namespace, "name": child.key.name});
                 let body = Partial::new(json!({"metadata": metadata, "spec": child.spec}));
                 let apply = cx.apply(watch, body);
+                let apply = if child.key.namespace == HOME { apply.in_owners_namespace() } else { apply };
                 match Making::of(&child.key) {
                     Making::Plain if child.is_shared => apply.shared(),
                     Making::Plain => apply,
@@ -169,6 +170,13 @@ impl Operator {
             self.edit_theirs(cx, wants_edit(app).then_some(n)).await?;
         }
         self.work().await
+    }
+
+    /// Applies a user's manifest for another namespace. Only a pass that has failed does, since a refusal stops pruning.
+    async fn stray(&self, cx: &Cx) {
+        let body = Partial::new(json!({"metadata": {"namespace": AWAY, "name": "stray"}}));
+        let outcome = cx.apply(&self.watches[SPARES], body).in_owners_namespace().await;
+        self.shared.lock().check_stray_is_refused(self.replica, outcome.is_err());
     }
 
     fn value_of(&self, key: &crate::model::Key, presence: Presence<DynamicObject>) -> Value {
@@ -209,7 +217,10 @@ impl Operator {
 impl Reconciler<DynamicObject> for Operator {
     async fn reconcile(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
         let _running = self.enter_pass("reconcile", cx.key().name(), cx.causes());
-        self.converge(&json!(*app), &cx).await?;
+        if let Err(failure) = self.converge(&json!(*app), &cx).await {
+            self.stray(&cx).await;
+            return Err(failure);
+        }
         Ok(Action::done().prune())
     }
 

@@ -205,6 +205,11 @@ impl Cluster {
         Self(self.0.clone(), Some(proxy.into()))
     }
 
+    /// Whether this is the cluster as an exploration gives it to its steps.
+    pub(crate) fn is_explored(&self) -> bool {
+        self.1.is_some()
+    }
+
     /// A new client with every right.
     ///
     /// # Errors

@@ -16,9 +16,9 @@ pub enum Error {
     /// A condition did not come true in time.
     #[error("timed out waiting for {0}")]
     TimedOut(String),
-    /// An [`Exploration`](crate::Exploration) has found plans that end otherwise than the clean runs.
+    /// An [`Exploration`](crate::Exploration) has found trials that end otherwise than the clean runs.
     #[error("{0}")]
-    Differs(crate::Report),
+    Differs(crate::ExplorationReport),
 }
 
 /// A result with the test kit's [`Error`].

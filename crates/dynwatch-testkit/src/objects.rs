@@ -1,5 +1,7 @@
 //! Writing and reading objects of any kind, named by their manifests.
 
+use std::time::Duration;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::{
     Api,
@@ -13,7 +15,10 @@ use serde_json::{Value, json};
 use crate::{
     Cluster, Error, Result, eventually,
     manifest::{text, to_value},
+    within,
 };
+
+const WAIT_FOR_KIND: Duration = Duration::from_secs(10);
 
 pub(crate) struct Located {
     pub api: Api<DynamicObject>,
@@ -59,6 +64,11 @@ impl Cluster {
     /// # Errors
     /// [`Error::Manifest`] without an `apiVersion`, a served `kind` or a name; else [`Error::Api`].
     pub async fn apply(&self, manifest: &impl Serialize) -> Result<Value> {
+        if self.is_explored() {
+            // The operator may be installing its CRD, as in each run anew. If not, the error below says more.
+            let is_served = || async { self.locate(manifest).await.is_ok() };
+            let _ = within(WAIT_FOR_KIND, "its kind", is_served).await;
+        }
         let Located { api, name, manifest } = self.locate(manifest).await?;
         to_value(&api.patch(&name, &PatchParams::apply("testkit").force(), &Patch::Apply(manifest)).await?)
     }

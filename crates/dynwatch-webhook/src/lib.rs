@@ -23,9 +23,9 @@
 //! | To | See |
 //! |---|---|
 //! | refuse an object, or warn about it | [`Webhooks::validate`], [`Admission`] |
-//! | fill in defaults | [`Webhooks::set_defaults`] |
+//! | fill in defaults | [`Webhooks::mutate`] |
 //! | serve several versions of a CRD | [`Webhooks::convert`], [`Conversion`] |
-//! | use certificates that someone else renews | [`Webhooks::certificate_files`] |
+//! | use certificates that someone else renews | [`Certificates::files`] |
 //! | register by hand | [`Webhooks::register`], [`Webhooks::manifests`] |
 
 #![warn(missing_docs, missing_debug_implementations)]
@@ -43,6 +43,7 @@ mod webhooks;
 
 pub use address::Address;
 pub use admission::{Admission, Hook};
+pub use certificates::Certificates;
 pub use conversion::Conversion;
 pub use kube::core::admission::Operation;
 pub use webhooks::Webhooks;

@@ -56,7 +56,7 @@ impl Metrics {
             refusals: by(
                 "dynwatch_webhook_refusals_total",
                 "Reviews that were answered with a refusal.",
-                "cause",
+                "reason",
             )?,
             ca_expiry: add(&registry, ca_expiry?)?,
             registry,

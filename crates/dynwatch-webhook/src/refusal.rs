@@ -12,7 +12,7 @@ use serde::{Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
+pub(crate) enum Reason {
     /// By the user's function.
     Denied,
     /// The function has read a watch that has no answer.
@@ -24,7 +24,7 @@ pub(crate) enum Cause {
     Timeout,
 }
 
-impl Cause {
+impl Reason {
     pub fn label(self) -> String {
         format!("{self:?}").to_lowercase()
     }
@@ -32,22 +32,22 @@ impl Cause {
 
 #[derive(Debug)]
 pub(crate) struct Refusal {
-    pub cause: Cause,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Refusal {
-    pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
-        Self { cause, message: one_line(message.as_ref()) }
+    pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self { reason, message: one_line(message.as_ref()) }
     }
 
     pub fn status(&self) -> Status {
-        let (code, reason) = match self.cause {
-            Cause::Denied => (403, "Forbidden"),
-            Cause::Unavailable => (503, "ServiceUnavailable"),
-            Cause::Undecodable => (400, "BadRequest"),
-            Cause::Unusable | Cause::Panic => (500, "InternalError"),
-            Cause::Timeout => (504, "Timeout"),
+        let (code, reason) = match self.reason {
+            Reason::Denied => (403, "Forbidden"),
+            Reason::Unavailable => (503, "ServiceUnavailable"),
+            Reason::Undecodable => (400, "BadRequest"),
+            Reason::Unusable | Reason::Panic => (500, "InternalError"),
+            Reason::Timeout => (504, "Timeout"),
         };
         Status::failure(&self.message, reason).with_code(code)
     }
@@ -56,7 +56,7 @@ impl Refusal {
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         Self::new(
-            if is_unavailable(&failure) { Cause::Unavailable } else { Cause::Denied },
+            if is_unavailable(&failure) { Reason::Unavailable } else { Reason::Denied },
             failure.to_string(),
         )
     }
@@ -70,8 +70,8 @@ pub(crate) async fn guarded<T>(
     match tokio::time::timeout(limit, AssertUnwindSafe(answer).catch_unwind()).await {
         Ok(Ok(answer)) => answer,
         // Its message may quote an object.
-        Ok(Err(_)) => Err(Refusal::new(Cause::Panic, "the webhook panicked; see the operator's log")),
-        Err(_) => Err(Refusal::new(Cause::Timeout, format!("the webhook did not finish in {limit:?}"))),
+        Ok(Err(_)) => Err(Refusal::new(Reason::Panic, "the webhook panicked; see the operator's log")),
+        Err(_) => Err(Refusal::new(Reason::Timeout, format!("the webhook did not finish in {limit:?}"))),
     }
 }
 
@@ -82,11 +82,11 @@ pub(crate) fn decode<'a, K: DeserializeOwned>(
     serde_path_to_error::deserialize(object).map_err(|error| {
         let why =
             format!("the object does not decode: {} at {}", without_values(error.inner()), error.path());
-        Refusal::new(Cause::Undecodable, why)
+        Refusal::new(Reason::Undecodable, why)
     })
 }
 
 pub(crate) fn encode(object: &impl Serialize) -> Result<Value, Refusal> {
     serde_json::to_value(object)
-        .map_err(|why| Refusal::new(Cause::Unusable, format!("the object does not encode: {why}")))
+        .map_err(|why| Refusal::new(Reason::Unusable, format!("the object does not encode: {why}")))
 }

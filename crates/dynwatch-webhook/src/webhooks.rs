@@ -1,13 +1,6 @@
 //! The entry point: it gathers hooks and options, and hands the server and its upkeep to the manager.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc};
 
 use dynwatch::{
     __private::{Host, invalid},
@@ -27,17 +20,15 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Notify};
 
 use crate::{
-    Address, Admission, Conversion, Hook,
+    Address, Admission, Certificates, Conversion, Hook,
     address::Endpoint,
     admission::{Phase, Reviewer},
-    certificates::{Files, Identity},
+    certificates::{Identity, Origin},
     conversion::Converter,
     metrics::Metrics,
     server::{Router, Server},
     upkeep::{Duty, SharedSecret, Target, Upkeep},
 };
-
-const YEAR: Duration = Duration::from_secs(365 * 86400);
 
 /// A manager's webhooks. Choose the options, add the hooks, and call [`Self::serve`].
 ///
@@ -50,8 +41,7 @@ pub struct Webhooks {
     reviewers: BTreeMap<String, Reviewer>,
     converters: Vec<Converter>,
     registers: bool,
-    ca_lifetime: Duration,
-    files: Option<Files>,
+    certificates: Certificates,
     client_ca: Option<Vec<u8>>,
 }
 
@@ -64,8 +54,7 @@ impl Webhooks {
             reviewers: BTreeMap::new(),
             converters: Vec::new(),
             registers: true,
-            ca_lifetime: YEAR,
-            files: None,
+            certificates: Certificates::default(),
             client_ca: None,
         }
     }
@@ -77,22 +66,9 @@ impl Webhooks {
         self
     }
 
-    /// How long a generated CA is valid: from 30 s to 20 years, and a year by default. It is replaced after half of that.
-    pub fn ca_lifetime(mut self, lifetime: Duration) -> Self {
-        self.ca_lifetime = lifetime;
-        self
-    }
-
-    /// Uses PEM files that someone else renews, instead of a generated CA. They are read again every second.
-    ///
-    /// With `ca`, the leader puts that file into each `caBundle`. Without, that is left to someone else too.
-    pub fn certificate_files(
-        mut self,
-        certificate: impl Into<PathBuf>,
-        key: impl Into<PathBuf>,
-        ca: Option<&Path>,
-    ) -> Self {
-        self.files = Some(Files { certificate: certificate.into(), key: key.into(), ca: ca.map(Into::into) });
+    /// Chooses where the certificates come from. By default they are generated.
+    pub fn certificates(mut self, certificates: Certificates) -> Self {
+        self.certificates = certificates;
         self
     }
 
@@ -126,23 +102,23 @@ impl Webhooks {
         self.add(Reviewer::validating(hook.checked(Phase::Validating)?, call))
     }
 
-    /// Has `set_defaults` change objects before they are validated. Only what it changes is patched, so fields that `K`
-    /// does not know survive. Otherwise it is like [`Self::validate`].
+    /// Has `mutate` change objects before they are validated, as to fill in defaults. Only what it changes is patched,
+    /// so fields that `K` does not know survive. Otherwise it is like [`Self::validate`].
     ///
     /// # Errors
     /// As [`Self::validate`].
-    pub fn set_defaults<K, S, F>(
+    pub fn mutate<K, S, F>(
         &mut self,
         hook: Hook<K>,
         state: S,
-        set_defaults: impl Fn(K, Admission<K>, S) -> F + Send + Sync + 'static,
+        mutate: impl Fn(K, Admission<K>, S) -> F + Send + Sync + 'static,
     ) -> Result<(), Error>
     where
         K: DeserializeOwned + Serialize,
         S: Clone + Send + Sync + 'static,
         F: Future<Output = Result<K, Failure>> + Send + 'static,
     {
-        let call = move |object, admission| set_defaults(object, admission, state.clone());
+        let call = move |object, admission| mutate(object, admission, state.clone());
         self.add(Reviewer::defaulting(hook.checked(Phase::Mutating)?, call))
     }
 
@@ -213,16 +189,13 @@ impl Webhooks {
     /// Outside a tokio runtime with I/O.
     pub fn serve(self, listen: SocketAddr) -> Result<SocketAddr, Error> {
         let host = Host::of(&self.manager);
-        if !(Duration::from_secs(30)..=20 * YEAR).contains(&self.ca_lifetime) {
-            let lifetime = format!("{:?}", self.ca_lifetime);
-            return Err(invalid("lifetime of the CA", &lifetime, "it must be from 30 s to 20 years"));
-        }
+        let origin = self.certificates.checked()?;
         let identity =
             Identity::new(self.client_ca.as_deref()).map_err(|why| invalid("client CA", "", why))?;
         let listening = host.can_run().then(|| bind(listen)).transpose();
         let listening = listening.map_err(|why| invalid("address to listen on", &listen.to_string(), why))?;
         host.reserve_for_webhooks()?;
-        let upkeep = Arc::new(self.upkeep(&host, identity.into())?);
+        let upkeep = Arc::new(self.upkeep(&host, origin, identity.into())?);
         let Some((listener, bound)) = listening else { return Ok(listen) };
 
         let (identity, metrics) = (upkeep.identity.clone(), upkeep.metrics.clone());
@@ -238,8 +211,12 @@ impl Webhooks {
         Ok(bound)
     }
 
-    fn upkeep(&self, host: &Host, identity: Arc<Identity>) -> Result<Upkeep, Error> {
-        let has_bundle = self.files.as_ref().is_none_or(|files| files.ca.is_some());
+    fn upkeep(&self, host: &Host, origin: Origin, identity: Arc<Identity>) -> Result<Upkeep, Error> {
+        let (ca_lifetime, files) = match origin {
+            Origin::Generated { ca_lifetime } => (Some(ca_lifetime), None),
+            Origin::Files(files) => (None, Some(files)),
+        };
+        let has_bundle = files.as_ref().is_none_or(|files| files.ca.is_some());
         let configuration = |(phase, remote): (Phase, _)| {
             let duty = match (self.manifest(phase), self.registers) {
                 (Some(manifest), true) => Duty::Register(manifest),
@@ -263,10 +240,10 @@ impl Webhooks {
             configurations.into_iter().filter_map(configuration).chain(self.converters.iter().map(crd));
         let targets =
             Vec::from_iter(targets.filter(|target| has_bundle || !matches!(target.duty, Duty::KeepBundle)));
-        let secret = self.files.is_none().then(|| SharedSecret {
+        let secret = ca_lifetime.map(|lifetime| SharedSecret {
             remote: host.remote::<Secret>(),
             key: Key::new(&self.endpoint.namespace, &format!("{}-webhook-ca", host.name())),
-            lifetime: self.ca_lifetime,
+            lifetime,
         });
 
         let changed = Arc::new(Notify::new());
@@ -283,7 +260,7 @@ impl Webhooks {
             identity,
             metrics: Metrics::new(),
             secret,
-            files: self.files.clone(),
+            files,
             ca_from_file: None.into(),
             targets,
             changed,

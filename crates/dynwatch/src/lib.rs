@@ -50,12 +50,22 @@
 //! - `rustls-tls` and `ring` (default) choose kube's TLS stack. For another, turn default features off and
 //!   enable it on `kube`. The manager then uses HTTP/1.1.
 //! - `server` adds `Manager::serve`, for health, metrics and debugging.
+//! - `crds` adds `Manager::install_crd`, which installs and upgrades your own CRDs.
+//! - `plan` adds `Manager::plan`, which shows what a new version would change.
 //! - `compress` adds `Watch::compress`. It builds zstd, which needs a C compiler.
 //! - `schemars` adds `conditions_schema`, for the status of your CRD.
 //!
 //! Your program must enable one Kubernetes version feature of `k8s-openapi`.
 
 #![warn(missing_docs, missing_debug_implementations)]
+#![cfg_attr(
+    not(all(feature = "crds", feature = "plan")),
+    allow(
+        dead_code,
+        rustdoc::broken_intra_doc_links,
+        reason = "the other modules serve these too, and link to them"
+    )
+)]
 
 // In the order of `docs/architecture.md`, a module uses only those before it.
 mod availability;
@@ -63,6 +73,7 @@ mod base;
 mod cache;
 mod claims;
 mod controller;
+#[cfg(feature = "crds")]
 mod crd;
 mod discovery;
 mod history;
@@ -72,6 +83,7 @@ mod manager;
 mod memory;
 mod object;
 mod per_object;
+#[cfg(feature = "plan")]
 mod plan;
 mod queue;
 mod server;
@@ -97,9 +109,10 @@ pub use manager::extension as __private;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
 pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
 pub use per_object::{Controller, Reconciler};
+#[cfg(feature = "plan")]
 pub use plan::{FieldChange, Plan, PlanFailure, PlannedChange};
 pub use values::{
-    cause::{Cause, CauseType, Causes},
+    cause::Causes,
     effect::Effect,
     error::{ApiError, Error, OwnershipError},
     key::Key,

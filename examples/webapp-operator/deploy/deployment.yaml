@@ -19,7 +19,7 @@ spec:
       containers:
         - name: operator
           # Replace this with the image that you built and pushed.
-          image: example.com/webapp-operator:0.1.0
+          image: example.com/webapp-operator:0.2.0
           args: [run, --leader-elect, --listen, "0.0.0.0:8080", --webhook, "0.0.0.0:9443", --webhook-service, webapp-operator]
           ports:
             - {name: http, containerPort: 8080}

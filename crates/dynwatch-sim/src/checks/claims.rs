@@ -30,6 +30,13 @@ impl State {
         }
     }
 
+    /// An apply `in_owners_namespace` never reaches another one.
+    pub fn check_stray_is_refused(&mut self, replica: usize, is_refused: bool) {
+        if !is_refused {
+            self.trace.broken(format!("r{replica} has applied a user's manifest in another namespace"), None);
+        }
+    }
+
     /// Notes what a pass was told, and counts the watches that this took.
     pub fn is_told(&mut self, replica: usize, reader: &str, told: Value) {
         let Some(process) = &self.replicas[replica].process else { return };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use dynwatch::{Action, CauseType, Causes, Controller, Effect, Manager, Partial, Plan};
+use dynwatch::{Action, Causes, Controller, Effect, Manager, Partial, Plan};
 use serde_json::json;
 
 use super::settled::{Check, ensure};
@@ -17,10 +17,11 @@ use crate::{
 
 impl State {
     pub fn check_causes(&mut self, replica: usize, key: &str, causes: &Causes) {
-        let is_start = causes.iter().any(|cause| cause.type_() == CauseType::Start);
+        let causes = causes.to_string();
+        let is_start = causes.split("; ").any(|cause| cause == "start");
         // Only a pass that was cancelled with its term, or put off, hands its causes on.
         let is_first = !self.replicas[replica].seen.hooks.contains_key(key);
-        if causes.iter().next().is_none() {
+        if causes.is_empty() {
             self.trace.broken(format!("r{replica} runs {key} for no cause"), None);
         } else if key == WORLD && is_start != is_first && self.setup.replicas == 1 && self.is_alive(replica) {
             self.trace.broken(format!("r{replica} runs the world because {causes}"), None);

@@ -1,16 +1,15 @@
 //! Runs a scenario again and again with one fault each time, and compares the outcomes with a clean run's.
 //!
-//! `tap` records what goes through a proxy, and springs the fault of a `plan`. `run` plays the scenario once, and
+//! `tap` records what goes through a proxy, and springs the fault of a `trial`. `run` plays the scenario once, and
 //! `outcome` compares what two runs have left.
 
 mod operator;
 mod outcome;
-mod plan;
 mod reinstall;
-mod report;
 mod run;
 mod tap;
 mod target;
+mod trial;
 mod undo;
 
 use std::{
@@ -22,23 +21,22 @@ use std::{
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use kube::Config;
-pub use report::Report;
 use serde::Serialize;
 use serde_json::Value;
 
 use self::{
     operator::Operator,
     outcome::Reference,
-    plan::Plan,
     run::{Clients, Run},
+    trial::Trial,
 };
-use crate::{Cluster, Error, Result, manifest::to_value};
+use crate::{Cluster, Error, ExplorationReport, Result, manifest::to_value};
 
 type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> + 'a>;
 
 /// Looks for an operator's faults, with no assertions to write. It comes from [`Cluster::explore`].
 ///
-/// It plays the steps twice without a fault, and then once for each *plan*:
+/// It plays the steps twice without a fault, and then once for each *trial*:
 ///
 /// - the operator crashes after one of its writes, and starts again;
 /// - the answer to one of its writes is lost;
@@ -46,7 +44,7 @@ type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> 
 /// - one of its watches is held back during one step;
 /// - an [optional](Self::optional) kind is removed after one step, and installed again.
 ///
-/// A plan *differs* if a step ends with other objects than in the clean runs, if the operator deletes more, or if a
+/// A trial *differs* if a step ends with other objects than in the clean runs, if the operator deletes more, or if a
 /// [check](Self::check) fails. A field that differs between the two clean runs, such as a generated password, is not
 /// compared by value, but may not change more often than it did there.
 ///
@@ -121,7 +119,8 @@ impl<'a> Exploration<'a> {
     /// Adds a step to the scenario. The next begins once the operator has settled.
     ///
     /// Write through the cluster that the step is given: those writes and the operator's are undone after each run. The
-    /// first step is the place to reset an external system.
+    /// first step is the place to reset an external system. An `apply` waits up to 10 s for its kind, since the operator may
+    /// be installing that.
     pub fn step<T>(mut self, step: impl AsyncFn(Cluster) -> Result<T> + 'a) -> Self {
         self.steps.push(callback(step));
         self
@@ -150,7 +149,7 @@ impl<'a> Exploration<'a> {
         self
     }
 
-    /// Runs only the plans whose names contain `text`, in any case. Give it a name from a report to run that again.
+    /// Runs only the trials whose names contain `text`, in any case. Give it a name from a report to run that again.
     pub fn only(mut self, text: &str) -> Self {
         self.only = text.trim().to_lowercase();
         self
@@ -165,18 +164,18 @@ impl<'a> Exploration<'a> {
     }
 
     /// How long a run may take to get where the clean ones did before it counts as different: 10 s by default, and at
-    /// most an hour. Only plans that differ wait so long.
+    /// most an hour. Only trials that differ wait so long.
     pub fn patience(mut self, time: Duration) -> Self {
         self.patience = time;
         self
     }
 
-    /// Runs the plans, and shows the progress on standard error.
+    /// Runs the trials, and shows the progress on standard error.
     ///
     /// # Errors
-    /// [`Error::Differs`] if any plan differs. [`Error::Setup`] if no fault strikes, an option is out of range,
+    /// [`Error::Differs`] if any trial differs. [`Error::Setup`] if no fault strikes, an option is out of range,
     /// or a clean run fails; and the errors of the steps in a clean run.
-    pub async fn run(mut self) -> Result<Report> {
+    pub async fn run(mut self) -> Result<ExplorationReport> {
         let optional: Vec<Value> = std::mem::take(&mut self.optional).into_iter().collect::<Result<_>>()?;
         self.check_options()?;
         show_progress(format_args!("two clean runs"));
@@ -184,21 +183,21 @@ impl<'a> Exploration<'a> {
         let clean =
             [Run::clean(&self, &clients, &optional).await?, Run::clean(&self, &clients, &optional).await?];
         let reference = Reference::new(&clean, self.ignored.clone());
-        let plans = self.choose(Plan::all(&clean, &reference, &optional)?)?;
+        let trials = self.choose(Trial::all(&clean, &reference, &optional)?)?;
 
-        let mut report = Report::default();
-        for (position, plan) in plans.iter().enumerate() {
+        let mut report = ExplorationReport::new();
+        for (position, trial) in trials.iter().enumerate() {
             let began = Instant::now();
-            let (has_struck, differences) = Run::with_fault(&self, &clients, plan, &reference).await?;
-            let verdict = report.add(plan.to_string(), has_struck, differences);
+            let (has_struck, differences) = Run::with_fault(&self, &clients, trial, &reference).await?;
+            let verdict = report.add(trial.to_string(), has_struck, differences);
             show_progress(format_args!(
-                "{}/{} {plan}: {verdict} ({:.1?})",
+                "{}/{} {trial}: {verdict} ({:.1?})",
                 position + 1,
-                plans.len(),
+                trials.len(),
                 began.elapsed()
             ));
         }
-        if report.unreached().count() == report.plans() {
+        if report.unreached().count() == report.trials() {
             return Err(Error::Setup(format!("no fault has struck, so nothing was tested: {report}")));
         }
         if report.differences().next().is_some() { Err(Error::Differs(report)) } else { Ok(report) }
@@ -217,14 +216,14 @@ impl<'a> Exploration<'a> {
         Err(Error::Setup(format!("cannot explore: {problem}")))
     }
 
-    fn choose(&self, all: Vec<Plan>) -> Result<Vec<Plan>> {
+    fn choose(&self, all: Vec<Trial>) -> Result<Vec<Trial>> {
         let (chosen, others): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|plan| plan.to_string().to_lowercase().contains(&self.only));
+            all.into_iter().partition(|trial| trial.to_string().to_lowercase().contains(&self.only));
         if !chosen.is_empty() {
             return Ok(chosen);
         }
-        let names = String::from_iter(others.iter().map(|plan| format!("\n  {plan}")));
-        Err(Error::Setup(format!("no plan has {:?} in its name; there are:{names}", self.only)))
+        let names = String::from_iter(others.iter().map(|trial| format!("\n  {trial}")));
+        Err(Error::Setup(format!("no trial has {:?} in its name; there are:{names}", self.only)))
     }
 }
 

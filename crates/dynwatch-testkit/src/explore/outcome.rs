@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
-use super::{plan::Write, target::Id};
+use super::{target::Id, trial::Write};
 
 /// The label that an unrelated edit adds.
 pub(super) const EDIT_LABEL: &str = "testkit.dynwatch/edited";

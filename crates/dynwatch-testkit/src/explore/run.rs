@@ -14,10 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Exploration,
     outcome::{Objects, Recording, Reference, changes},
-    plan::Plan,
     reinstall::{read_crd, reinstall},
     tap::{Caller, Tap, Trap},
     target::{LEASES, Target},
+    trial::Trial,
     undo::{Touched, call, remove, undo},
 };
 use crate::{Cluster, Error, Fault, Proxy, Result, manifest::text, relay};
@@ -74,18 +74,18 @@ impl<'a, 'b> Run<'a, 'b> {
     pub async fn with_fault(
         options: &'a Exploration<'b>,
         clients: &Clients,
-        plan: &Plan,
+        trial: &Trial,
         reference: &Reference,
     ) -> Result<(bool, Vec<String>)> {
-        let trap = match plan.clone() {
-            Plan::AtWrite { mishap, write, occurrence } => {
+        let trap = match trial.clone() {
+            Trial::AtWrite { mishap, write, occurrence } => {
                 Some(Trap { mishap, write, left: occurrence, names: reference.names.clone() })
             }
-            Plan::HoldWatch { .. } | Plan::Reinstall { .. } => None,
+            Trial::HoldWatch { .. } | Trial::Reinstall { .. } => None,
         };
         let run = Self::new(options, clients, trap).await?;
         let compare =
-            async { Ok(run.compare(plan, reference).await.unwrap_or_else(|error| vec![error.to_string()])) };
+            async { Ok(run.compare(trial, reference).await.unwrap_or_else(|error| vec![error.to_string()])) };
         let differences = run.with_operator(true, compare).await?;
         Ok((run.tap.log.lock().has_struck, differences))
     }
@@ -238,27 +238,29 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 
     /// It ends with the first step that leaves a difference, since the next might hide that.
-    async fn compare(&self, plan: &Plan, reference: &Reference) -> Result<Vec<String>> {
+    async fn compare(&self, trial: &Trial, reference: &Reference) -> Result<Vec<String>> {
         // Where the clean runs tell what to wait for and no fault is fresh, a brief silence is enough.
         let (quiet, brief, mut differences) = (self.options.quiet, self.options.quiet / 10, Vec::new());
         self.silence(brief).await?;
         for step in 1..=self.options.steps.len() {
             // A fault at a write that the operator makes as it starts counts with the first step.
             let had_struck = step > 1 && self.tap.log.lock().has_struck;
-            let hold = match plan {
-                Plan::HoldWatch { resource, step: held } if *held == step => {
+            let hold = match trial {
+                Trial::HoldWatch { resource, step: held } if *held == step => {
                     Some(self.hold_watch(resource.clone()))
                 }
                 _ => None,
             };
-            self.take_step(step).await?;
+            if let Err(error) = self.take_step(step).await {
+                return Ok(vec![format!("step {step} itself has failed: {error}")]);
+            }
             if let Some(hold) = hold {
                 self.silence(quiet).await?;
                 drop(hold);
                 self.tap.log.lock().stir();
             }
             differences = self.catch_up(step, brief, reference).await?;
-            if let Plan::Reinstall { crd, step: after } = plan
+            if let Trial::Reinstall { crd, step: after } = trial
                 && *after == step
                 && differences.is_empty()
             {

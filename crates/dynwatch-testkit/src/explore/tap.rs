@@ -19,8 +19,8 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     outcome::{EDIT_LABEL, Names, Recording, fields},
-    plan::{Mishap, Write},
     target::{CRDS, Id, Target},
+    trial::{Mishap, Write},
     undo::{Start, Touched, call, list},
 };
 use crate::{

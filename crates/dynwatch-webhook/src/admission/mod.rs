@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::refusal::{Cause, Refusal, decode, encode, guarded};
+use crate::refusal::{Reason, Refusal, decode, encode, guarded};
 
 /// The request that a validating or defaulting function is called for.
 pub struct Admission<K> {
@@ -147,7 +147,7 @@ impl Reviewer {
         let sent = encode(&object.as_ref().or(old_object.as_ref()))?;
         let Some(changed) = (self.function)(&sent, review.clone()).await? else { return Ok(allowed) };
         let patched = allowed.with_patch(json_patch::diff(&sent, &changed));
-        patched.map_err(|why| Refusal::new(Cause::Unusable, why.to_string()))
+        patched.map_err(|why| Refusal::new(Reason::Unusable, why.to_string()))
     }
 }
 

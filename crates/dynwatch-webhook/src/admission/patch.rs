@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::refusal::{Cause, Refusal, decode, encode};
+use crate::refusal::{Reason, Refusal, decode, encode};
 
 pub(super) fn merged<K: DeserializeOwned + Serialize>(
     sent: &Value,
     before: &Value,
     after: &Value,
 ) -> Result<Value, Refusal> {
-    let unusable = |why: &str| Refusal::new(Cause::Unusable, format!("the defaults cannot be set: {why}"));
+    let unusable = |why: &str| Refusal::new(Reason::Unusable, format!("the defaults cannot be set: {why}"));
     let merged = merge(sent, before, after, "").map_err(|list| {
         unusable(&format!(
             "items of {list} have unknown fields, and it is unclear which were changed and which replaced"

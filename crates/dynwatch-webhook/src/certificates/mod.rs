@@ -4,11 +4,14 @@
 //! it reads `files`.
 
 mod authority;
+mod choice;
 mod files;
 mod rotation;
 
 use std::sync::Arc;
 
+pub use choice::Certificates;
+pub(crate) use choice::Origin;
 use dynwatch::Failure;
 pub(crate) use files::Files;
 use parking_lot::Mutex;

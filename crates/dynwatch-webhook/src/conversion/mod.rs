@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::{
     address::Endpoint,
-    refusal::{Cause, Refusal, decode, encode, guarded},
+    refusal::{Reason, Refusal, decode, encode, guarded},
 };
 
 pub(crate) const PATH: &str = "/convert";
@@ -137,7 +137,7 @@ where
             let converted = encode(&converting.await?)?;
             if fixed_fields(&metadata).ne(fixed_fields(&converted["metadata"])) {
                 let why = "the function must pass `metadata` on, and may change only labels and annotations";
-                return Err(Refusal::new(Cause::Unusable, why));
+                return Err(Refusal::new(Reason::Unusable, why));
             }
             Ok(converted)
         };
@@ -163,7 +163,7 @@ fn decode_whole<K: DeserializeOwned>(object: &Value, schema: &Value) -> Result<K
     let decoded = decode(serde_ignored::Deserializer::new(object, &mut note))?;
     let refusal = |path| {
         Refusal::new(
-            Cause::Undecodable,
+            Reason::Undecodable,
             format!("this release does not know the field {path}; is the CRD a newer release's?"),
         )
     };
@@ -178,7 +178,7 @@ impl Converter {
     fn spoke(&self, api_version: &str) -> Result<Option<&(Step, Step)>, Refusal> {
         match self.spokes.get(api_version) {
             None if api_version != self.hub.api_version => {
-                Err(Refusal::new(Cause::Undecodable, format!("this release does not know {api_version}")))
+                Err(Refusal::new(Reason::Undecodable, format!("this release does not know {api_version}")))
             }
             spoke => Ok(spoke),
         }
@@ -218,10 +218,10 @@ async fn convert_all(
         let converter = converters.iter().find(|one| one.hub.group == group && Some(&*one.hub.kind) == kind);
         let answer = match converter {
             Some(converter) => converter.convert(object, wanted, on_partial).await,
-            None => Err(Refusal::new(Cause::Undecodable, "this release does not convert that kind")),
+            None => Err(Refusal::new(Reason::Undecodable, "this release does not convert that kind")),
         };
-        converted.push(answer.map_err(|Refusal { cause, message }| {
-            Refusal::new(cause, format!("cannot convert {which} to {wanted}: {message}"))
+        converted.push(answer.map_err(|Refusal { reason, message }| {
+            Refusal::new(reason, format!("cannot convert {which} to {wanted}: {message}"))
         })?);
         // A long list must not keep the thread from other requests, or from its own time-out.
         tokio::task::coop::consume_budget().await;

@@ -22,7 +22,7 @@ use crate::{
     admission::{Reviewer, refused},
     conversion::{self, Converter},
     metrics::Metrics,
-    refusal::{Cause, Refusal},
+    refusal::{Reason, Refusal},
 };
 
 pub(crate) struct Router {
@@ -141,14 +141,14 @@ impl Router {
     fn note(&self, path: &str, refusal: &Refusal) {
         let Metrics { refusals, admission_panics, conversion_panics, .. } = &self.metrics;
         let is_conversion = path == conversion::PATH;
-        refusals.with_label_values(&[path, &refusal.cause.label()]).inc();
-        match refusal.cause {
-            Cause::Panic => {
+        refusals.with_label_values(&[path, &refusal.reason.label()]).inc();
+        match refusal.reason {
+            Reason::Panic => {
                 if is_conversion { conversion_panics } else { admission_panics }.inc();
                 self.host.panicked("a webhook", path);
             }
             // That is the hook's job, and the sender is told.
-            Cause::Denied if !is_conversion => {}
+            Reason::Denied if !is_conversion => {}
             _ => self.host.skipped(format!("refused a request to {path}: {}", refusal.message)),
         }
     }
@@ -197,7 +197,7 @@ fn refuse_unread(
 
     let why = without_values(error);
     let Envelope { request } = serde_json::from_slice(body).map_err(|_| no_review(&why))?;
-    let refusal = Refusal::new(Cause::Undecodable, format!("the request does not decode: {why}"));
+    let refusal = Refusal::new(Reason::Undecodable, format!("the request does not decode: {why}"));
     let mut response = refused(AdmissionResponse::invalid(""), &refusal);
     response.uid = request.uid;
     Ok((response, Some(refusal)))

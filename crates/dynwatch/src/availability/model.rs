@@ -282,23 +282,25 @@ proptest! {
     }
 }
 
+fn lookup_at(now: Instant, is_served: bool, crd_generation: Option<i64>) -> Input {
+    let crd = |generation| ("widgets".into(), CrdStamp { uid: "uid".into(), generation, terminating: false });
+    Input::Lookup(Box::new(Lookup {
+        asked: now,
+        answered: now,
+        served: Vec::from_iter(is_served.then(|| widgets("v1").into())),
+        gap: None,
+        offer: String::new(),
+        in_other_versions: false,
+        ruled_out: false,
+        crds: Some(Crds::from_iter(crd_generation.map(crd)).into()),
+        evidence: None,
+    }))
+}
+
 #[test]
 fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_is_not() {
     let now = clock::now();
-    let lookup = |has_crd: bool| {
-        let stamp = CrdStamp { uid: "uid".into(), generation: 2, terminating: false };
-        Input::Lookup(Box::new(Lookup {
-            asked: now,
-            answered: now,
-            served: vec![widgets("v1").into()],
-            gap: None,
-            offer: String::new(),
-            in_other_versions: false,
-            ruled_out: false,
-            crds: Some(Crds::from_iter(has_crd.then(|| ("widgets".into(), stamp))).into()),
-            evidence: None,
-        }))
-    };
+    let lookup = |has_crd: bool| lookup_at(now, true, has_crd.then_some(2));
     let broken = || Input::WatchFailed(String::new());
     let mut machine = Machine::new(VERDICT_DELAY, now);
     let inputs = [lookup(false), Input::Watching, lookup(true), broken(), Input::Watching, broken()];
@@ -311,20 +313,7 @@ fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_
 #[test]
 fn a_deletion_that_the_crd_watch_has_shown_proves_nothing_once_a_list_has_succeeded_after_it() {
     let now = clock::now();
-    let lookup = |is_served: bool, has_crd: bool| {
-        let stamp = CrdStamp { uid: "uid".into(), generation: 1, terminating: false };
-        Input::Lookup(Box::new(Lookup {
-            asked: now,
-            answered: now,
-            served: Vec::from_iter(is_served.then(|| widgets("v1").into())),
-            gap: None,
-            offer: String::new(),
-            in_other_versions: false,
-            ruled_out: false,
-            crds: Some(Crds::from_iter(has_crd.then(|| ("widgets".into(), stamp))).into()),
-            evidence: None,
-        }))
-    };
+    let lookup = |is_served: bool, has_crd: bool| lookup_at(now, is_served, has_crd.then_some(1));
     for (between, expected) in
         [(Input::Timer, Order::Stop { deleted: true }), (Input::Listed, Order::Inquire)]
     {

@@ -139,11 +139,6 @@ impl<K> Cache<K> {
         Ok(self.gather(|store| store.indexed(index, value)))
     }
 
-    /// Whether objects of the kind live in namespaces.
-    pub fn is_namespaced(&self) -> bool {
-        self.stores.namespaced
-    }
-
     /// How many objects there are.
     pub fn len(&self) -> usize {
         self.stores().iter().map(|store| store.len(self.only.as_deref())).sum()

@@ -14,12 +14,15 @@ use parking_lot::Mutex;
 
 use super::{Question, fetcher::Fetcher, topics::Topics};
 use crate::{
-    Cause, CauseType, Key, Kind,
+    Key, Kind,
     base::clock,
     informer::{Event, Informer, InformerGuard, Listeners, Origin, Subscription, View},
     object::Record,
     queue::Work,
-    values::error::Result,
+    values::{
+        cause::{Cause, CauseType},
+        error::Result,
+    },
 };
 
 /// How long a pass waits for new watches before it is told "not known". Most are ready much sooner.

@@ -178,6 +178,8 @@ impl Children {
     /// The `Ready` condition: True if every object in the tree is ready, and else False, naming those
     /// that are not. It is Unknown while a watch is neither `Ready` nor `Absent`.
     ///
+    /// It judges only the children that exist. If a wanted one could not be applied, set `Ready` yourself.
+    ///
     /// Below a ready parent, a failed Pod or Job and anything being deleted do not count: a Job that
     /// succeeded on its second try is done. Nor does anything below a CronJob. The reason is
     /// `ChildrenReady`, `ChildrenNotReady`, `ChildrenFailed` or `ChildrenUnknown`.

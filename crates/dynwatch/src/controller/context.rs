@@ -4,12 +4,12 @@ use kube::{Client, api::PropagationPolicy};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::{ControllerState, Role, Settings, reads};
+use super::{ControllerState, Role, Settings, dependencies_condition, lacking, reads};
 #[cfg(doc)]
 use crate::Error;
 use crate::{
     Adoption, AdoptionReport, Applied, Apply, Cache, Causes, Children, Condition, Decodable, Desired, Entry,
-    Handle, Key, Kind, Owner, Presence, State, Watch,
+    Handle, Key, Kind, Owner, Presence, Watch,
     base::skips::Skipped,
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
@@ -424,23 +424,6 @@ impl<K> Context<K> {
                 .note(Skipped::Event, 1, || format!("an Event is lost: {error}"));
         }
     }
-}
-
-/// The availability of each watch that is not known to be installed.
-pub(crate) fn lacking<'a>(sources: impl IntoIterator<Item = &'a ErasedSource>) -> Vec<crate::Availability> {
-    let all =
-        sources.into_iter().flat_map(ErasedSource::members).map(|handle| handle.view().availability.clone());
-    all.filter(|availability| !availability.state().is_readable()).collect()
-}
-
-pub(crate) fn dependencies_condition(lacking: &[crate::Availability]) -> Condition {
-    let (status, reason) = match lacking.iter().any(|availability| availability.state() == State::Absent) {
-        true => (Some(false), "KindsMissing"),
-        false if lacking.is_empty() => (Some(true), "KindsInstalled"),
-        false => (None, "KindsUnknown"),
-    };
-    let causes: Vec<String> = lacking.iter().map(ToString::to_string).collect();
-    Condition::new("DependenciesReady", status, reason, causes.join("; "))
 }
 
 impl<K> Clone for Context<K> {

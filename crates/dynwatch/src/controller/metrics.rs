@@ -8,9 +8,10 @@ use std::{
 use prometheus::Histogram;
 
 use crate::{
-    CauseType, Causes,
+    Causes,
     base::scrape::{Scrape, new_histogram},
     queue::QueueStats,
+    values::cause::CauseType,
 };
 
 const RECONCILE_BUCKETS: [f64; 40] = [

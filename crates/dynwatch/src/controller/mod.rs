@@ -6,6 +6,7 @@
 
 mod children;
 mod context;
+mod dependencies;
 mod failure;
 mod metrics;
 mod pass;
@@ -15,7 +16,7 @@ mod state;
 
 pub use children::{Child, Children};
 pub use context::Context;
-pub(crate) use context::{dependencies_condition, lacking};
+pub(crate) use dependencies::{dependencies_condition, lacking};
 pub use failure::{Action, Failure, Terminal};
 pub(crate) use pass::{Attempt, OnDrop, Setback, guard, run_pass};
 pub(crate) use settings::{Role, Settings, shared_setters, undeclared};

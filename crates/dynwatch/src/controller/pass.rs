@@ -9,13 +9,17 @@ use futures::FutureExt;
 
 use super::{ControllerState, Failure, metrics::Ending};
 use crate::{
-    Cause, CauseType, Causes, PastPass,
+    Causes, PastPass,
     base::{backoff::Backoff, clock, text::one_line},
     history::Trail,
     memory::Loan,
     object::hash,
     queue::Outcome,
-    values::{error::Routine, state::Wait},
+    values::{
+        cause::{Cause, CauseType},
+        error::Routine,
+        state::Wait,
+    },
 };
 
 /// A child's namespace may be made again, which no watch of ours would tell.

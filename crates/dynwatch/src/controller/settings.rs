@@ -181,7 +181,8 @@ macro_rules! shared_setters {
         }
 
         /// Lets passes [own](crate::Context::owns) any kind, in the namespaces where the owner's kind is watched. If
-        /// users name the kinds, they can use all the operator's rights there. No derived role covers such children.
+        /// users name the kinds, they can use all the operator's rights, so apply their manifests
+        /// [`in_owners_namespace`](crate::Apply::in_owners_namespace). No derived role covers such children.
         pub fn may_own_any(mut self) -> Self {
             self.settings.permits.owns_any_kind = true;
             self

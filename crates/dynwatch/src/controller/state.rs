@@ -13,14 +13,14 @@ use tokio_util::sync::DropGuard;
 
 use super::{Role, Settings, metrics::ControllerMetrics};
 use crate::{
-    Cause, Causes, Key, PastPass,
+    Causes, Key, PastPass,
     base::{clock, panics::Panics, scrape::Scrape, skips::Skipped},
     claims::{Pool, Reader},
     history::{Archive, Subject, Trail},
     informer::{Registry, Subscription},
     memory::{DELETION_BACKLOG, Fight, Memories},
     queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
-    values::state::Wait,
+    values::{cause::Cause, state::Wait},
     watch::ErasedSource,
     writes::{Gate, Writer, events::Events, lookout},
 };

@@ -47,7 +47,7 @@ impl Installations {
         self.0.lock().clone()
     }
 
-    pub async fn done(&self) {
+    pub async fn done(self) {
         for installation in self.all() {
             installation.progress.follow().wait_for(|now| *now == Progress::Done).await;
         }

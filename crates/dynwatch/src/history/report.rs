@@ -14,15 +14,17 @@ use crate::{Causes, Effect, Key, base::text::one_line};
 /// [`Manager::history`](crate::Manager::history), prints as text and serializes as JSON.
 ///
 /// It holds names and the paths of fields, never their values. So it lacks the text of errors, which is in the log.
+/// What it says in words is for people, and may be reworded.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct History {
     /// The controller's name.
     pub controller: String,
-    /// The name of the object's kind; empty for a world.
-    pub kind: String,
+    /// The name of the object's kind; `None` for a world.
+    pub kind: Option<String>,
     /// The object, or for a world the controller's name.
+    #[serde(serialize_with = "Key::as_text")]
     pub key: Key,
     /// Oldest first.
     pub passes: Vec<PastPass>,
@@ -58,6 +60,7 @@ pub struct PastPass {
 
 /// What a [`PastPass`] has written, or has not.
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PastWrite {
     /// What came of it.
@@ -65,6 +68,7 @@ pub struct PastWrite {
     /// The name of the object's kind.
     pub kind: String,
     /// The object.
+    #[serde(serialize_with = "Key::as_text")]
     pub key: Key,
     /// The paths of the fields that it changed, or that the server refused. After 16, the last is `...`.
     pub fields: Vec<String>,
@@ -119,9 +123,9 @@ impl fmt::Display for PastPass {
 
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kind.as_str() {
-            "" => write!(f, "The world of the controller {}", self.controller)?,
-            kind => write!(
+        match &self.kind {
+            None => write!(f, "The world of the controller {}", self.controller)?,
+            Some(kind) => write!(
                 f,
                 "{kind} {}, under the controller {}",
                 one_line(&self.key.to_string()),

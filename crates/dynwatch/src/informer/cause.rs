@@ -3,7 +3,13 @@
 use serde_json::Value;
 
 use super::{Event, Informer, Origin};
-use crate::{Cause, CauseType, object::Record, values::difference::changed_paths};
+use crate::{
+    object::Record,
+    values::{
+        cause::{Cause, CauseType},
+        difference::changed_paths,
+    },
+};
 
 impl Informer {
     /// An object that is only listed or replayed is no news itself, so the cause is then the state of its kind.

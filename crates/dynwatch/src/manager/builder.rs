@@ -5,7 +5,7 @@ use kube::{Client, Config};
 
 use super::{Core, Manager};
 use crate::{
-    Cause, Error, LeaderElection, Watch,
+    Error, LeaderElection, Watch,
     base::{names::check_label, tasks::Tasks},
     claims::Pool,
     controller::Runtime,
@@ -13,10 +13,9 @@ use crate::{
     history::Archive,
     informer::{Event, Informer, Namespaces, Registry},
     lease::Campaign,
-    plan::Rehearsal,
     queue::Dispatcher,
     server::{Limits, RequestMetrics, Transport, Wire},
-    values::error::Result,
+    values::{cause::Cause, error::Result},
     writes::Gate,
 };
 
@@ -186,7 +185,8 @@ impl ManagerBuilder {
 
     /// Makes a manager for [`Manager::plan`], which cannot [run](Manager::run). Every write becomes a dry run, also
     /// through [its client](Manager::client), and what has no dry run, such as `exec`, is refused. It takes no Lease,
-    /// starts no leader's task, and uses a connection for each watch.
+    /// starts no leader's task, and uses a connection for each watch. It needs the feature `plan`.
+    #[cfg(feature = "plan")]
     pub fn planning(mut self) -> Self {
         self.is_planning = true;
         self
@@ -250,7 +250,9 @@ impl ManagerBuilder {
         let tasks = Arc::new(Tasks::new());
         let metrics = Arc::new(RequestMetrics::new(self.connection.host()));
         let wire = self.connection.into_wire(&tasks)?;
-        let rehearsal = self.is_planning.then(|| Rehearsal::new(wire.client.clone()));
+        #[cfg(feature = "plan")]
+        let rehearsal = self.is_planning.then(|| crate::plan::Rehearsal::new(wire.client.clone()));
+        #[cfg(feature = "plan")]
         let wire = rehearsal.as_ref().map_or(wire, |rehearsal| rehearsal.client().into());
         let client = metrics.around(&wire.client);
         let election = self
@@ -287,8 +289,14 @@ impl ManagerBuilder {
                 .map(|(per_object, in_all)| Arc::new(Archive::new(per_object, in_all).into())),
             is_planning: self.is_planning,
         };
-        let manager =
-            Manager::new(Core::new(runtime, election.clone(), rehearsal, self.shutdown_grace, is_offline));
+        let manager = Manager::new(Core::new(
+            runtime,
+            election.clone(),
+            #[cfg(feature = "plan")]
+            rehearsal,
+            self.shutdown_grace,
+            is_offline,
+        ));
         if let Some(election) = election {
             let name = format!("metadata.name={}", election.name);
             let lease =

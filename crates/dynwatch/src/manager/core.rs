@@ -14,9 +14,7 @@ use super::{additions::Additions, rbac::Rules};
 use crate::{
     Error, Handle,
     controller::{Attached, ControllerState, Runtime, Settings},
-    crd::Installations,
     lease::{Campaign, Election},
-    plan::Rehearsal,
     queue::ControllerId,
     values::{error::Result, served::Served},
     watch::Set,
@@ -25,14 +23,16 @@ use crate::{
 pub(super) struct Core {
     pub runtime: Runtime,
     pub election: Option<Arc<Election>>,
-    pub rehearsal: Option<Arc<Rehearsal>>,
+    #[cfg(feature = "plan")]
+    pub rehearsal: Option<Arc<crate::plan::Rehearsal>>,
     #[cfg(feature = "server")]
     pub history_callers: Mutex<Option<super::Callers>>,
     pub additions: Additions,
     pub sets: Mutex<Vec<Weak<Set>>>,
     /// Set once every watch has had a verdict. One that starts later does not make the manager unready.
     pub has_synced: AtomicBool,
-    pub installations: Installations,
+    #[cfg(feature = "crds")]
+    pub installations: crate::crd::Installations,
     pub has_webhooks: AtomicBool,
     /// The kinds that this manager's webhooks convert.
     pub converted: Mutex<Vec<Served>>,
@@ -51,7 +51,7 @@ impl Core {
     pub fn new(
         runtime: Runtime,
         election: Option<Arc<Election>>,
-        rehearsal: Option<Arc<Rehearsal>>,
+        #[cfg(feature = "plan")] rehearsal: Option<Arc<crate::plan::Rehearsal>>,
         shutdown_grace: Duration,
         is_offline: bool,
     ) -> Self {
@@ -59,13 +59,15 @@ impl Core {
             is_offline,
             runtime,
             election,
+            #[cfg(feature = "plan")]
             rehearsal,
             #[cfg(feature = "server")]
             history_callers: Mutex::default(),
             additions: Additions::default(),
             sets: Mutex::default(),
             has_synced: AtomicBool::new(false),
-            installations: Installations::default(),
+            #[cfg(feature = "crds")]
+            installations: Default::default(),
             has_webhooks: AtomicBool::new(false),
             converted: Mutex::default(),
             further_rules: Mutex::default(),
@@ -83,13 +85,20 @@ impl Core {
             campaign.supervise(lease, gate.clone(), dispatcher.clone(), self.resign.clone()),
             self.resigned.clone().drop_guard(),
         );
-        let (installations, resign) = (self.installations.clone(), self.resign.clone());
+        let (installed, resign) = (self.crds_installed(), self.resign.clone());
         registry.tasks.spawn(crate::lease::TASK, async move {
             // A replica that cannot work yet must leave the Lease to one that can.
-            resign.run_until_cancelled(installations.done()).await;
+            resign.run_until_cancelled(installed).await;
             running.await;
             drop(resigned);
         });
+    }
+
+    fn crds_installed(&self) -> impl Future<Output = ()> + use<> {
+        #[cfg(feature = "crds")]
+        return self.installations.clone().done();
+        #[cfg(not(feature = "crds"))]
+        std::future::ready(())
     }
 
     pub fn check_not_stopping(&self) -> Result<()> {
@@ -140,7 +149,7 @@ impl Core {
         }
         let halts = Halts(self);
         let leading_alone = async {
-            self.installations.done().await;
+            self.crds_installed().await;
             dispatcher.begin_term();
             std::future::pending().await
         };

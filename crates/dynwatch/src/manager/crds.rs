@@ -13,7 +13,7 @@ use crate::{
 
 impl Manager {
     /// Installs or upgrades one of the operator's own CRDs when the manager starts. `release` orders the replicas of a
-    /// rolling update, and must be a semantic version.
+    /// rolling update, and must be a semantic version. It needs the feature `crds`.
     ///
     /// ```
     /// # fn add<App: kube::CustomResourceExt>(manager: dynwatch::Manager) -> Result<(), dynwatch::Error> {

@@ -83,6 +83,7 @@ impl Core {
                 .filter(|fault| matches!(fault.code(), Some(403 | 404)))
                 .map(|fault| format!("cannot hold the Lease: {fault}")),
         );
+        #[cfg(feature = "crds")]
         reasons.extend(self.installations.all().iter().filter_map(|crd| crd.obstacle()));
         reasons.extend(self.additions.failed_checks(&self.runtime.registry.tasks.panics));
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }

@@ -11,7 +11,7 @@ use crate::{
     queue::{Position, Work},
     values::error::Result,
     watch::{ErasedHandle, ErasedSource},
-    writes::Scope,
+    writes::{Scope, named_kinds},
 };
 
 impl Manager {
@@ -60,7 +60,7 @@ impl Core {
         let is_cached = controller.memories.is_cached(work);
         (is_cached || !passes.is_empty()).then(|| History {
             controller: controller.settings.name.clone(),
-            kind: work.handle.as_ref().map(|handle| handle.kind().name().into()).unwrap_or_default(),
+            kind: work.handle.as_ref().map(|handle| handle.kind().name().into()),
             key: subject.key,
             passes,
             waits_for: self.waits_for(controller, work, is_cached),
@@ -98,7 +98,7 @@ fn children(controller: &ControllerState, work: &Work) -> Option<Vec<String>> {
     let scope = Scope::new(
         controller.writer.clone(),
         work.clone(),
-        Some(object),
+        Some(object.clone()),
         Arc::default(),
         0,
         Trail::default(),
@@ -107,8 +107,9 @@ fn children(controller: &ControllerState, work: &Work) -> Option<Vec<String>> {
     // Only the watches that are running anyway.
     let reader = &controller.writer.reader;
     let taps = reader.all_child_taps().into_iter();
-    let named = Vec::from_iter(
+    let mut named = Vec::from_iter(
         taps.map(|tap| ErasedHandle::sharing(tap.guard.clone(), reader.registry(), false, None)),
     );
+    named.retain(|handle| named_kinds::is_recorded(&scope, &object, handle));
     Some(Children::find(&scope, &sources, &named).ok()?.outline())
 }

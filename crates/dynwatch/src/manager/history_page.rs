@@ -19,7 +19,7 @@ use crate::{Causes, Key, base::text::one_line, values::error::Result};
 const LISTED: usize = 100;
 
 /// Who may see a page of [`Manager::serve`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Callers {
     /// Only 127.0.0.1 and ::1, which is how `kubectl port-forward` comes. The rest of 127.0.0.0/8 is refused, since a
@@ -30,9 +30,9 @@ pub enum Callers {
 }
 
 impl Callers {
-    fn include(self, caller: IpAddr) -> bool {
+    fn include(&self, caller: IpAddr) -> bool {
         let local: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-        self == Self::Anyone || local.contains(&caller.to_canonical())
+        *self == Self::Anyone || local.contains(&caller.to_canonical())
     }
 }
 
@@ -55,6 +55,7 @@ impl Manager {
 #[serde(rename_all = "camelCase")]
 struct Listed {
     controller: String,
+    #[serde(serialize_with = "Key::as_text")]
     key: Key,
     passes: usize,
     last_causes: Causes,
@@ -77,7 +78,7 @@ fn latest(core: &Core) -> Vec<Listed> {
 
 pub(super) fn page(core: &Core, query: &str, caller: IpAddr) -> Page {
     let refuse = |status, why: &str| (status, TEXT, format!("{}\n", one_line(why)));
-    match *core.history_callers.lock() {
+    match &*core.history_callers.lock() {
         None => {
             return refuse(StatusCode::NOT_FOUND, "this page is off; `Manager::serve_history` turns it on");
         }

@@ -7,12 +7,14 @@
 mod additions;
 mod builder;
 mod core;
+#[cfg(feature = "crds")]
 mod crds;
 pub mod extension;
 mod health;
 mod history;
 #[cfg(feature = "server")]
 mod history_page;
+#[cfg(feature = "plan")]
 mod plan;
 mod rbac;
 mod scrape;
@@ -39,14 +41,13 @@ pub use watch_status::WatchStatus;
 
 use self::core::Core;
 use crate::{
-    Action, Adoption, AdoptionReport, CauseType, Context, Controller, Decodable, Error, Failure, Handle,
-    IntoSelector, Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController,
-    WorldReconciler,
+    Action, Adoption, AdoptionReport, Context, Controller, Decodable, Error, Failure, Handle, IntoSelector,
+    Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
     base::sealed::Token,
     history::Trail,
     per_object::FromFn,
     queue::ControllerId,
-    values::error::Result,
+    values::{cause::CauseType, error::Result},
     watch::{ErasedHandle, ErasedSource, namespaces_matching},
     writes::{Direction, Requests, change_ownership},
 };

@@ -6,12 +6,12 @@ use futures::StreamExt;
 
 use super::{Core, Manager};
 use crate::{
-    CauseType, Causes, Error, Plan, PlanFailure, PlannedChange, State,
+    Causes, Error, Plan, PlanFailure, PlannedChange, State,
     base::text::one_line,
     controller::ControllerState,
     informer::Informer,
     queue::{Runner, Work},
-    values::error::Result,
+    values::{cause::CauseType, error::Result},
     watch::ErasedSource,
 };
 
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 impl Manager {
     /// Reconciles each object once, changes nothing, and tells what would have changed. The manager must be built with
-    /// [`planning`](crate::ManagerBuilder::planning), and is stopped afterwards.
+    /// [`planning`](crate::ManagerBuilder::planning), and is stopped afterwards. It needs the feature `plan`.
     ///
     /// ```no_run
     /// # use dynwatch::Manager;
@@ -60,7 +60,7 @@ impl Manager {
         };
         core.run(planning).await?;
         plan.changes.sort_by_cached_key(|PlannedChange { key, kind, effect, .. }| {
-            ([key.namespace(), key.name(), kind].map(String::from), *effect)
+            ([key.namespace(), key.name(), kind].map(String::from), *effect as u8)
         });
         Ok(plan)
     }
@@ -78,7 +78,7 @@ impl Core {
         for installation in self.installations.all() {
             if let Err(error) = installation.try_once().await {
                 let (key, reason) = (Some(installation.key.clone()), one_line(&error.to_string()));
-                plan.failures.push(PlanFailure { controller: String::new(), key, reason });
+                plan.failures.push(PlanFailure { controller: None, key, reason });
             }
         }
     }
@@ -86,7 +86,7 @@ impl Core {
     async fn plan_controller(&self, controller: &ControllerState, plan: &mut Plan) {
         let Some(runner) = self.runtime.dispatcher.runner(controller.id) else { return };
         let failure = |key, reason: String| PlanFailure {
-            controller: controller.settings.name.clone(),
+            controller: Some(controller.settings.name.clone()),
             key,
             reason: one_line(&reason),
         };

@@ -7,7 +7,7 @@ use kube::core::SelectorExt;
 use tracing::Instrument;
 
 use crate::{
-    Action, Cause, CauseType, Causes, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
+    Action, Causes, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
     base::clock,
     controller::{Attempt, ControllerState, OnDrop, Role, Setback, guard, run_pass},
     history::Trail,
@@ -16,7 +16,10 @@ use crate::{
     object::Record,
     queue::{Outcome, Runner, Work},
     server::{Query, Selection},
-    values::selector::Fields,
+    values::{
+        cause::{Cause, CauseType},
+        selector::Fields,
+    },
     watch::{ErasedHandle, ErasedSource},
     writes::{Scope, annotated, finalizer, prune, refresh, status},
 };

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
-    Cause, CauseType, Causes, Key,
+    Causes, Key,
     base::{
         clock::{self, after, sleep_until},
         random::HashSet,
@@ -24,6 +24,7 @@ use crate::{
     informer::{Event, Origin, Subscription, View},
     object::{Link, NamedOwner, Record},
     queue::{Priority, Work},
+    values::cause::{Cause, CauseType},
     watch::{ErasedHandle, ErasedSource},
 };
 

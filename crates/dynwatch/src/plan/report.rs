@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, process::ExitCode};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use crate::{Effect, Key, base::text::one_line};
@@ -12,6 +12,7 @@ use crate::{Effect, Key, base::text::one_line};
 ///
 /// The data and annotations of a Secret show as `(hidden)`. All other values are shown.
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Plan {
     /// Sorted by namespace, name and kind. Events are left out.
@@ -24,6 +25,7 @@ pub struct Plan {
 
 /// The sum of all writes to one object in a [`Plan`], or of those to its status.
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PlannedChange {
     /// What would happen to it.
@@ -31,6 +33,7 @@ pub struct PlannedChange {
     /// The name of its kind.
     pub kind: String,
     /// The object.
+    #[serde(serialize_with = "Key::as_text")]
     pub key: Key,
     /// Empty if the object would go.
     pub fields: Vec<FieldChange>,
@@ -38,6 +41,7 @@ pub struct PlannedChange {
 
 /// One field of a [`PlannedChange`].
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct FieldChange {
     /// As in `spec.containers[web].image`.
@@ -52,14 +56,20 @@ pub struct FieldChange {
 
 /// A pass that has failed in a [`Plan`], a watch that could not be read, or a CRD that could not be installed.
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PlanFailure {
-    /// The controller's name. It is empty for a CRD.
-    pub controller: String,
+    /// The controller's name; `None` for a CRD.
+    pub controller: Option<String>,
     /// The object; `None` for a watch or a world.
+    #[serde(serialize_with = "as_optional_text")]
     pub key: Option<Key>,
     /// The text of the error.
     pub reason: String,
+}
+
+fn as_optional_text<S: Serializer>(key: &Option<Key>, serializer: S) -> Result<S::Ok, S::Error> {
+    key.as_ref().map(Key::to_string).serialize(serializer)
 }
 
 impl Plan {
@@ -92,22 +102,22 @@ impl fmt::Display for PlanFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let key =
             self.key.as_ref().map(|key| format!(" for {}", one_line(&key.to_string()))).unwrap_or_default();
-        match self.controller.as_str() {
-            "" => write!(f, "failure{key}: {}", self.reason),
-            controller => write!(f, "failure of the controller {controller}{key}: {}", self.reason),
+        match &self.controller {
+            None => write!(f, "failure{key}: {}", self.reason),
+            Some(controller) => write!(f, "failure of the controller {controller}{key}: {}", self.reason),
         }
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut counts = BTreeMap::<Effect, usize>::new();
+        let mut counts = BTreeMap::new();
         for change in &self.changes {
-            *counts.entry(change.effect).or_default() += 1;
+            counts.entry(change.effect as u8).or_insert((change.effect, 0)).1 += 1;
             writeln!(f, "{change}")?;
         }
         self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
-        let counts = Vec::from_iter(counts.iter().map(|(effect, count)| format!("{count} {effect}")));
+        let counts = Vec::from_iter(counts.values().map(|(effect, count)| format!("{count} {effect}")));
         let changes = if counts.is_empty() { "none".into() } else { counts.join(", ") };
         write!(f, "Reconciled: {}. Failures: {}. Changes: {changes}.", self.reconciled, self.failures.len())
     }

@@ -12,9 +12,12 @@ use std::{
 };
 
 use crate::{
-    Cause, CauseType, Causes,
+    Causes,
     base::{clock::after, random::HashMap},
-    values::state::Wait,
+    values::{
+        cause::{Cause, CauseType},
+        state::Wait,
+    },
 };
 
 /// Low-priority work that has waited this long gets every other turn of its controller.

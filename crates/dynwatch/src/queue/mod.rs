@@ -23,9 +23,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub(crate) use work::Work;
 
 use crate::{
-    Cause, Causes,
+    Causes,
     base::{clock, clock::sleep_until, tasks::Tasks},
-    values::state::Wait,
+    values::{cause::Cause, state::Wait},
 };
 
 /// Passes catch their own panics. One in the queue itself may have lost keys, so it does not start again.

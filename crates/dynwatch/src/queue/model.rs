@@ -8,7 +8,12 @@ use std::{
 use proptest::prelude::*;
 
 use super::machine::*;
-use crate::{CauseType, Causes, base::clock, testing::seeded, values::state::Wait};
+use crate::{
+    Causes,
+    base::clock,
+    testing::seeded,
+    values::{cause::CauseType, state::Wait},
+};
 
 const EACH: usize = 2;
 const OVERALL: usize = 3;

@@ -16,8 +16,7 @@ const MAX_CAUSES: usize = 8;
 /// What sort of thing has caused a pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum CauseType {
+pub(crate) enum CauseType {
     /// The controller has started, and the object was there.
     Start,
     /// The controller's [resync](crate::Controller::resync) period is over.
@@ -53,7 +52,7 @@ impl CauseType {
 
 /// One reason for a pass. It prints as in `Service default/shop updated`, `Route is Absent` or `retry`.
 #[derive(Clone)]
-pub struct Cause {
+pub(crate) struct Cause {
     type_: CauseType,
     kind: Option<Kind>,
     key: Option<Key>,
@@ -80,29 +79,12 @@ impl Cause {
         Self { fields: Some(fields.into()), ..self }
     }
 
-    /// What has happened.
     pub fn type_(&self) -> CauseType {
         self.type_
     }
 
-    /// The kind that it has happened to, as its watch names it.
-    pub fn kind(&self) -> Option<&Kind> {
-        self.kind.as_ref()
-    }
-
-    /// The object that was added, updated or deleted.
-    pub fn key(&self) -> Option<&Key> {
-        self.key.as_ref()
-    }
-
-    /// The state that the kind has come to, for [`CauseType::Availability`].
-    pub fn state(&self) -> Option<State> {
-        self.state
-    }
-
-    /// The paths of the fields that have changed, if the manager keeps a [history](crate::ManagerBuilder::history).
-    /// After 16, the last is `...`.
-    pub fn fields(&self) -> &[String] {
+    /// The paths of the fields that have changed, if the manager keeps a history. After 16, the last is `...`.
+    fn fields(&self) -> &[String] {
         self.fields.as_deref().unwrap_or_default()
     }
 
@@ -137,7 +119,7 @@ impl Serialize for Cause {
         let mut cause = serializer.serialize_struct("Cause", 5)?;
         cause.serialize_field("type", &self.type_)?;
         cause.serialize_field("kind", &self.kind.as_ref().map(Kind::name))?;
-        cause.serialize_field("key", &self.key)?;
+        cause.serialize_field("key", &self.key.as_ref().map(Key::to_string))?;
         cause.serialize_field("state", &self.state)?;
         cause.serialize_field("fields", self.fields())?;
         cause.end()
@@ -160,15 +142,13 @@ impl List {
 
 /// All that has caused one pass, from [`Context::causes`](crate::Context::causes). It prints as one line.
 ///
-/// The first eight different causes are kept, and the rest counted. They are for people: a reconciler must do the same
-/// whatever they are, since a restart forgets them.
+/// The first eight different causes are kept, and the rest counted. They are for people, and may be reworded. A
+/// reconciler must do the same whatever they are, since a restart forgets them.
 ///
 /// ```
-/// # use dynwatch::{CauseType, Context, kube::core::DynamicObject};
+/// # use dynwatch::{Context, kube::core::DynamicObject};
 /// # fn reconcile(cx: Context<DynamicObject>) {
-/// if cx.causes().iter().any(|cause| cause.type_() == CauseType::Retry) {
-///     println!("{} runs again: {}", cx.key(), cx.causes());
-/// }
+/// println!("{} runs because: {}", cx.key(), cx.causes()); // as in `Service default/shop updated; retry`
 /// # }
 /// ```
 #[derive(Clone, Default)]
@@ -176,12 +156,12 @@ pub struct Causes(Option<Arc<List>>);
 
 impl Causes {
     /// In the order in which they first came. A pass has at least one.
-    pub fn iter(&self) -> impl Iterator<Item = &Cause> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Cause> {
         self.0.iter().flat_map(|list| &list.kept)
     }
 
     /// How many events have come past the limit.
-    pub fn more(&self) -> usize {
+    pub(crate) fn more(&self) -> usize {
         self.0.as_ref().map_or(0, |list| list.more)
     }
 

@@ -1,7 +1,7 @@
 use std::fmt;
 
 /// What a write has done to an object in a [`History`](crate::History), or would do in a [`Plan`](crate::Plan).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Effect {

@@ -1,6 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use kube::Resource;
+use serde::Serializer;
 
 /// Names an object within its kind. It prints as `namespace/name`, or `name` if cluster-scoped.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -37,18 +38,16 @@ impl Key {
     pub fn name(&self) -> &str {
         &self.text[self.slash + 1..]
     }
+
+    /// For reports. A public `Serialize` would fix this form for good.
+    pub(crate) fn as_text<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(if self.slash == 0 { self.name() } else { &self.text })
-    }
-}
-
-/// As it prints.
-impl serde::Serialize for Key {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use kube::{Resource, core::Version};
+use serde_json::Value;
 
 use crate::{
     base::names::{check_label, check_subdomain},
@@ -43,6 +44,26 @@ impl Kind {
     /// The kind of a Rust type, in that type's version.
     pub fn of<K: Resource<DynamicType = ()>>() -> Self {
         Self::new(&K::group(&()), &K::kind(&()), vec![K::version(&()).into()])
+    }
+
+    /// The kind of a manifest, in the version that it names.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if its `apiVersion` or `kind` is missing or malformed.
+    pub fn of_manifest(manifest: &Value) -> Result<Self> {
+        let invalid = |reason: &str| {
+            Error::invalid("manifest", manifest["metadata"]["name"].as_str().unwrap_or_default(), reason)
+        };
+        let field = |name: &str| {
+            let text = manifest[name].as_str().filter(|text| !text.trim().is_empty());
+            text.ok_or_else(|| invalid(&format!("it has no {name}")))
+        };
+        let (api_version, name) = (field("apiVersion")?, field("kind")?);
+        let kind: Self = format!("{api_version}/{name}").parse()?;
+        if kind.versions().len() != 1 || name.contains('/') {
+            return Err(invalid("its apiVersion must name one version, as in apps/v1, and its kind none"));
+        }
+        Ok(kind)
     }
 
     pub(crate) fn new(group: &str, name: &str, versions: Vec<String>) -> Self {
@@ -193,6 +214,25 @@ mod tests {
             ("example.com/stable/Widget", "example.com/stable/Widget"),
         ] {
             assert_eq!(text.parse::<Kind>().unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn a_manifest_gives_its_kind_or_what_it_lacks() {
+        let of = |api_version: Value, kind: &str| {
+            let manifest = serde_json::json!({"apiVersion": api_version, "kind": kind});
+            Kind::of_manifest(&manifest).map_or_else(|error| error.to_string(), |kind| kind.to_string())
+        };
+        assert_eq!(of(" Apps/V1".into(), "Deployment "), "apps/v1/Deployment");
+        assert_eq!(of("v1".into(), "Pod"), "v1/Pod");
+        for (api_version, kind, cause) in [
+            (1.into(), "Pod", "it has no apiVersion"),
+            ("v1".into(), " ", "it has no kind"),
+            ("apps".into(), "Deployment", "one version"),
+            ("apps/v1,v2".into(), "Deployment", "one version"),
+            ("apps".into(), "v1/Deployment", "one version"),
+        ] {
+            assert!(of(api_version, kind).contains(cause), "{cause}");
         }
     }
 

@@ -12,12 +12,13 @@ use tokio::sync::Notify;
 
 use super::{ChangeType, change::Batch};
 use crate::{
-    Cause, CauseType, Causes,
+    Causes,
     base::clock::{self, after, sleep_until},
     claims::Reason,
     controller::ControllerState,
     informer::{Event, Origin, Subscription},
     queue::{Priority, Work},
+    values::cause::{Cause, CauseType},
     watch::{ErasedHandle, ErasedSource},
 };
 

@@ -13,14 +13,17 @@ use tracing::Instrument;
 
 use super::{World, WorldReconciler, change::Batch, inbox::Inbox, snapshot::Snapshot};
 use crate::{
-    Cause, CauseType, Causes,
+    Causes,
     base::clock::{self, after},
     claims::Reason,
     controller::{Attempt, OnDrop, Role, Setback, guard, run_pass},
     history::Trail,
     object::{Link, Record},
     queue::{Outcome, Runner, Work},
-    values::error::Result,
+    values::{
+        cause::{Cause, CauseType},
+        error::Result,
+    },
     watch::{ErasedHandle, ErasedSource},
     writes::{Scope, annotated, finalizer, prune, status},
 };

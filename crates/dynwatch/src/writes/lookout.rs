@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use super::{Scope, request::Place};
 use crate::{
-    Cause, CauseType,
     base::skips::Skipped,
     informer::Event,
     object::Record,
     queue::Work,
     server::{Delivery, Feed, Query, Report, Selection},
-    values::selector::Fields,
+    values::{
+        cause::{Cause, CauseType},
+        selector::Fields,
+    },
     watch::ErasedHandle,
 };
 

@@ -71,13 +71,8 @@ impl NamedKinds {
 
     /// Whether a watch that the pass has asked for shows the children of this kind, or will.
     fn shows(&self, kind: &Kind) -> bool {
-        self.named.values().flat_map(|named| &named.handles).any(|handle| {
-            let view = handle.view();
-            let is_same =
-                name_of(handle.kind().group(), handle.kind().name()) == name_of(kind.group(), kind.name());
-            view.state() != State::Absent
-                && (is_same || view.served().is_some_and(|served| served.is_named_by(kind)))
-        })
+        let mut handles = self.named.values().flat_map(|named| &named.handles);
+        handles.any(|handle| handle.view().state() != State::Absent && is_of(handle, kind))
     }
 }
 
@@ -153,6 +148,16 @@ pub fn watches(scope: &Scope) -> Result<Vec<Arc<ErasedHandle>>> {
         scope.ledger.lock().kinds.recalled.insert(entry, handle);
     }
     Ok(scope.ledger.lock().kinds.handles().cloned().collect())
+}
+
+/// Whether the owner has this watch's kind on record.
+pub fn is_recorded(scope: &Scope, owner: &Record, handle: &ErasedHandle) -> bool {
+    recorded(scope, owner).iter().filter_map(|entry| parse(entry)).any(|kind| is_of(handle, &kind))
+}
+
+fn is_of(handle: &ErasedHandle, kind: &Kind) -> bool {
+    name_of(handle.kind().group(), handle.kind().name()) == name_of(kind.group(), kind.name())
+        || handle.view().served().is_some_and(|served| served.is_named_by(kind))
 }
 
 fn annotation(writer: &Writer) -> String {

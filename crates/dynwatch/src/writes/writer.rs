@@ -6,13 +6,13 @@ use tokio::sync::Semaphore;
 
 use super::{Gate, events::Events};
 use crate::{
-    Cause, Error,
+    Error,
     base::tasks::Tasks,
     claims::Reader,
     object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, hash, managed::APPLIED_BY},
     queue::Work,
     server::Transport,
-    values::error::Result,
+    values::{cause::Cause, error::Result},
     watch::{ErasedHandle, ErasedSource},
 };
 

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     ApplyOutcome, Error, Key, OwnershipError,
+    informer::Namespaces,
     memory::{ChildId, FOREGROUND},
     object::{Digest, Record},
     values::error::Result,
@@ -35,8 +36,15 @@ pub(super) async fn run(
 ) -> Result<(Record, ApplyOutcome)> {
     scope.requests().check()?;
     scope.check_owned(handle)?;
-    let place =
-        &place_of(scope, handle, body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str())?;
+    let (namespace, name) = (body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str());
+    if options.in_owners_namespace {
+        check_stays_home(scope, handle, namespace)?;
+    }
+    let place = &place_of(scope, handle, namespace, name)?;
+    // Only now is the kind's scope known.
+    if options.in_owners_namespace && !place.served.namespaced {
+        return Err(outside(handle, "it is cluster-scoped"));
+    }
     desired::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
     let initial = Initial::new(options.initial, &body, &place.served)?;
     let claim = &Claim::new(scope, options.relation, options.adopt);
@@ -65,6 +73,24 @@ pub(super) async fn run(
         true => Box::pin(application.make_once(body)).await,
         false => application.apply(body, options.replace).await,
     }
+}
+
+fn check_stays_home(scope: &Scope, handle: &ErasedHandle, namespace: Option<&str>) -> Result<()> {
+    match (scope.object().map_or("", Record::namespace), namespace.unwrap_or_default()) {
+        ("", _) => Err(outside(handle, "it has no owner with a namespace")),
+        (home, asked) if !asked.is_empty() && Namespaces::check_one(asked)? != home => {
+            Err(outside(handle, "its namespace is another"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn outside(handle: &ErasedHandle, why: &str) -> Error {
+    Error::invalid(
+        "child",
+        &handle.kind().to_string(),
+        format!("{why}, and it must be in its owner's namespace"),
+    )
 }
 
 pub(super) struct Application<'a> {
@@ -301,7 +327,7 @@ fn place_of(
                 "it has no metadata.namespace, and no owner to take one from",
             ));
         }
-        Some(namespace) => crate::informer::Namespaces::check_one(namespace)?,
+        Some(namespace) => Namespaces::check_one(namespace)?,
     };
     Place::find(handle, Key::new(&namespace, name))
 }

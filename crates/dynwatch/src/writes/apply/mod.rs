@@ -54,6 +54,7 @@ pub struct Apply<K> {
 struct Options {
     relation: Relation,
     adopt: bool,
+    in_owners_namespace: bool,
     once: bool,
     initial: Vec<FieldPath>,
     nulls: Vec<FieldPath>,
@@ -103,6 +104,13 @@ impl<K> Apply<K> {
     /// Gives the object no owner. It outlives the object being reconciled, and is never pruned.
     pub fn unowned(mut self) -> Self {
         self.options.relation = Relation::Unowned;
+        self
+    }
+
+    /// Refuses a body for another namespace than the owner's, and one of a cluster-scoped kind. Add this where users write
+    /// the body. Without it, they reach wherever the operator's role does.
+    pub fn in_owners_namespace(mut self) -> Self {
+        self.options.in_owners_namespace = true;
         self
     }
 

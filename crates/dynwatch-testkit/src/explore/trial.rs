@@ -28,13 +28,13 @@ pub(super) enum Mishap {
 
 /// Steps and writes are counted from 1.
 #[derive(Clone, Debug)]
-pub(super) enum Plan {
+pub(super) enum Trial {
     AtWrite { mishap: Mishap, write: Write, occurrence: usize },
     HoldWatch { resource: String, step: usize },
     Reinstall { crd: String, step: usize },
 }
 
-impl Plan {
+impl Trial {
     /// Only what has happened in both clean runs can be counted on to happen again.
     pub fn all(
         [first, second]: &[Recording; 2],
@@ -49,12 +49,12 @@ impl Plan {
                 "cannot explore: the operator wrote nothing in a clean run; {hint}"
             )));
         }
-        let (mut plans, mut counts) = (Vec::new(), BTreeMap::new());
+        let (mut trials, mut counts) = (Vec::new(), BTreeMap::new());
         for write in &writes {
             let occurrence = *counts.entry(write).and_modify(|count| *count += 1).or_insert(1);
             if again.iter().filter(|other| *other == write).count() >= occurrence {
                 let mishaps = [Mishap::Crash, Mishap::LostAnswer, Mishap::Edit];
-                plans.extend(mishaps.map(|mishap| Self::AtWrite {
+                trials.extend(mishaps.map(|mishap| Self::AtWrite {
                     mishap,
                     write: write.clone(),
                     occurrence,
@@ -62,22 +62,22 @@ impl Plan {
             }
         }
         for (step, resource) in first.events.intersection(&second.events).cloned() {
-            plans.push(Self::HoldWatch { resource, step });
+            trials.push(Self::HoldWatch { resource, step });
         }
         for crd in optional.iter().map(|crd| text(&crd["metadata"]["name"])) {
-            let (before, steps) = (plans.len(), first.installed.iter().filter(|(_, name)| name == crd));
-            plans.extend(steps.map(|(step, _)| Self::Reinstall { crd: crd.into(), step: *step }));
-            if plans.len() == before {
+            let (before, steps) = (trials.len(), first.installed.iter().filter(|(_, name)| name == crd));
+            trials.extend(steps.map(|(step, _)| Self::Reinstall { crd: crd.into(), step: *step }));
+            if trials.len() == before {
                 return Err(Error::Setup(format!(
                     "cannot explore: the optional CRD {crd:?} is never installed"
                 )));
             }
         }
-        Ok(plans)
+        Ok(trials)
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AtWrite { mishap, write: Write { method, id, subresource }, occurrence } => {
