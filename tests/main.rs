@@ -34,11 +34,16 @@ mod http2;
 mod limits;
 mod long_lists;
 mod loops;
+mod manual;
 mod odd_servers;
 mod own_crds;
 mod ownership;
 mod plans;
 mod released;
+#[path = "released/api_0_2.rs"]
+mod released_api_0_2;
+#[path = "released/stored_0_2.rs"]
+mod released_stored_0_2;
 mod replacing;
 mod replicas;
 mod requests;
