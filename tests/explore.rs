@@ -92,7 +92,7 @@ async fn the_webapp_operator_ends_alike_under_every_trial() -> Result<()> {
         .await?;
     println!("{report}");
     // Four children are made, one is changed and one is pruned; and each step has a status and some watches.
-    assert!(report.trials() - report.unreached().count() >= 3 * 8 + 6 + 4, "{report}");
+    assert!(report.trials() - report.unreached().count() >= 4 * 8 + 6 + 4, "{report}");
     assert_eq!(cluster.get(&app).await?, None);
     Ok(())
 }
@@ -165,6 +165,33 @@ async fn an_external_resource_that_is_made_twice_is_caught() -> Result<()> {
     let expected = "edit before PUT widgets.explore.test default/a/status (#1): a check fails: there are ";
     let lines = lines(&findings(exploration).await?);
     assert!(lines.len() == 1 && lines[0].starts_with(expected), "{lines:?}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_external_resource_that_is_made_before_it_is_recorded_is_caught() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    static BUCKETS: AtomicU32 = AtomicU32::new(0);
+    let pass = |widget: Arc<DynamicObject>, cx: Cx, _: Handle<Secret>| async move {
+        if widget.data["status"]["hasBucket"] != true {
+            BUCKETS.fetch_add(1, SeqCst);
+            cx.set_status(json!({"hasBucket": true}));
+        }
+        Ok(Action::done())
+    };
+    let exploration = cluster
+        .explore(config, move |config| operate(config, Watch::typed(), pass))
+        .step(async |cluster| {
+            BUCKETS.store(0, SeqCst);
+            cluster.apply(&widget(json!({}))).await
+        })
+        .check(async |_| if BUCKETS.load(SeqCst) == 1 { Ok(()) } else { Err("not one bucket".into()) })
+        .only("crash");
+    let expected = "1 of 2 trials differ from the clean runs\n\n\
+        crash before PATCH widgets.explore.test default/a/status (#1), which changes status.hasBucket\n  \
+        a check fails: not one bucket\n";
+    let report = findings(exploration).await?.to_string();
+    assert!(report.starts_with(expected), "{report}");
     Ok(())
 }
 
@@ -302,7 +329,7 @@ async fn an_exploration_that_would_test_nothing_is_refused() -> Result<()> {
         (explore(true).quiet(Duration::ZERO), "`quiet` must be more than zero"),
         (explore(true).patience(Duration::MAX), "`patience` must be at most an hour"),
         (explore(false), "the operator wrote nothing"),
-        (explore(true).only("earthquake"), "there are:\n  crash after PATCH configmaps default/data (#1)"),
+        (explore(true).only("earthquake"), "there are:\n  crash before PATCH configmaps default/data (#1)"),
         (explore(true).optional(&crd(GROUP, "Gadget")), "\"gadgets.explore.test\" is never installed"),
         (explore(true).patience(POLL).check(async |_| Err("no".into())), "in a clean run, a check fails: no"),
     ] {
@@ -315,13 +342,19 @@ async fn an_exploration_that_would_test_nothing_is_refused() -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_step_waits_for_the_crd_that_the_operator_installs() -> Result<()> {
     let (cluster, config) = cluster_with_operator().await?;
+    // The operator is so slow that the step always comes first.
+    static STEP_BEGINS: tokio::sync::Notify = tokio::sync::Notify::const_new();
     let operator = async |config| {
         let manager = builder(config).build()?;
         manager.install_crd(serde_json::from_value(json!(crd(GROUP, "Widget")))?, "1.0.0")?;
+        kube::Api::<ConfigMap>::default_namespaced(manager.client()).get_opt("first-request").await?;
+        STEP_BEGINS.notified().await;
         anyhow::Ok(manager.run(std::future::pending::<()>()).await?)
     };
-    let exploration =
-        cluster.explore(config, operator).step(async |cluster| cluster.apply(&widget(json!({}))).await);
-    assert_eq!(exploration.only("PATCH customresourcedefinitions").quiet(QUIET).run().await?.trials(), 3);
+    let exploration = cluster.explore(config, operator).step(async |cluster| {
+        STEP_BEGINS.notify_one();
+        cluster.apply(&widget(json!({}))).await
+    });
+    assert_eq!(exploration.only("lose the answer").quiet(QUIET).run().await?.trials(), 1);
     Ok(())
 }

@@ -1,15 +1,16 @@
 //! One operator, built on 0.1 and on the packages. Each takes the other's place, under the role that 0.1 has derived.
 
-use dynwatch_testkit::{Cluster, Crd};
-use futures::channel::oneshot;
+use dynwatch_testkit::{Cluster, Crd, eventually};
+use futures::{FutureExt, channel::oneshot, future::LocalBoxFuture};
 use serde_json::{Value, json};
+use tokio::task::JoinHandle;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const RELEASES: [(&str, Start); 3] = [("0.1", old::start), ("now", new::start), ("0.1", old::start)];
 
-/// Runs the operator until the receiver completes.
-type Start = fn(kube::Config, oneshot::Receiver<()>) -> Result<futures::future::BoxFuture<'static, bool>>;
+/// Gives the operator's task once it is ready. That runs until the receiver completes, and tells if it has ended well.
+type Start = fn(kube::Config, oneshot::Receiver<()>) -> LocalBoxFuture<'static, Result<JoinHandle<bool>>>;
 
 fn child(api_version: &str, kind: &str, namespace: &str, name: &str, mut fields: Value) -> Value {
     (fields["apiVersion"], fields["kind"]) = (api_version.into(), kind.into());
@@ -40,7 +41,6 @@ fn lasting_children() -> [Value; 6] {
 macro_rules! operator {
     ($module:ident, $dynwatch:ident, $release:literal) => {
         mod $module {
-            use futures::{FutureExt, future::BoxFuture};
             use $dynwatch::{Action, Controller, LeaderElection, Manager, Partial, Watch};
 
             use super::*;
@@ -70,8 +70,16 @@ macro_rules! operator {
                 Ok(manager)
             }
 
-            pub fn start(config: kube::Config, stop: oneshot::Receiver<()>) -> Result<BoxFuture<'static, bool>> {
-                Ok(manager(config)?.run(stop).map(|ending| ending.is_ok()).boxed())
+            pub fn start(
+                config: kube::Config,
+                stop: oneshot::Receiver<()>,
+            ) -> LocalBoxFuture<'static, Result<JoinHandle<bool>>> {
+                Box::pin(async {
+                    let manager = manager(config)?;
+                    let running = tokio::spawn(manager.clone().run(stop).map(|ending| ending.is_ok()));
+                    eventually("readiness", || async { manager.check_ready().is_ok() }).await?;
+                    Ok(running)
+                })
             }
         }
     };
@@ -106,15 +114,14 @@ async fn no_child_is_replaced_or_rolled_by_an_upgrade_or_by_going_back() -> Resu
     for (release, start) in RELEASES {
         // As in a rolling update, it starts beside the one before, and gets the Lease when that stops.
         let (stop, stopped) = oneshot::channel();
-        let running = tokio::spawn(start(config.clone(), stopped)?);
-        let is_done = cluster.wait_for(&app, |app| app["status"]["release"] == release);
+        let running = start(config.clone(), stopped).await?;
         if let Some((earlier, stop, running)) = before.replace((release, stop, running)) {
             drop(stop);
             assert!(running.await?, "{earlier} has not stopped cleanly");
             // Each prunes what only the other has wanted.
             cluster.wait_for(&map("default", earlier), Value::is_null).await?;
         }
-        let app = is_done.await?;
+        let app = cluster.wait_for(&app, |app| app["status"]["release"] == release).await?;
         let now = (
             stored_children(&cluster).await?,
             json!([app["metadata"]["finalizers"], app["status"]["conditions"]]),

@@ -223,7 +223,7 @@ async fn no_trial_changes_the_password_makes_a_second_bucket_or_loses_the_pods()
         .run()
         .await?;
     println!("{report}");
-    assert!(report.trials() - report.unreached().count() >= 3 * 15, "{report}");
+    assert!(report.trials() - report.unreached().count() >= 4 * 15, "{report}");
     Ok(())
 }
 

@@ -113,6 +113,17 @@ async fn an_operator_with_webhooks_claims_a_history_and_a_plan_works() -> Result
     let histories: Vec<History> = manager.history(&Key::new("default", "shop"))?;
     let mut writes = histories[0].passes.iter().flat_map(|pass| &pass.writes);
     assert!(writes.any(|write| (write.effect, &*write.kind) == (Effect::Create, "ConfigMap")));
+    let history = json!(histories[0]);
+    let has = |object: &Value, names: &[&str]| {
+        assert!(names.iter().all(|name| object.get(name).is_some()), "{object}")
+    };
+    has(&history, &["controller", "kind", "key", "passes", "waitsFor", "children"]);
+    has(
+        &history["passes"][0],
+        &["began", "waitedSeconds", "ranSeconds", "causes", "writes", "moreWrites", "ending"],
+    );
+    has(&history["passes"][0]["causes"], &["first", "more"]);
+    has(&history["passes"][0]["causes"]["first"][0], &["type", "kind", "key", "state", "fields"]);
     assert!(manager.watch_statuses().iter().any(|watch| watch.is_claimed() && watch.claims() == 1));
     assert!(manager.check_health().is_ok() && manager.metrics().contains("own_total 1"));
 
@@ -125,6 +136,21 @@ async fn an_operator_with_webhooks_claims_a_history_and_a_plan_works() -> Result
     assert_eq!(json!(plan)["changes"], json!([change]));
     drop(stop);
     Ok(running.await??)
+}
+
+/// In a rolling update, one release's replicas answer at the paths that another has registered.
+#[tokio::test]
+async fn the_webhooks_paths_stay() -> Result {
+    let manager = Manager::offline("default", "api").build()?;
+    let mut webhooks = Webhooks::new(&manager, Address::service("hooks", 443)?);
+    webhooks.mutate(Hook::<App>::typed(), (), |app, _, ()| async { Ok(app) })?;
+    webhooks.validate(Hook::<App>::typed(), (), |_, _, ()| async { Ok(()) })?;
+    let (crd, manifests) = (json!(webhooks.convert(Conversion::<App>::new())?), webhooks.manifests());
+    let hooks =
+        [&manifests[0]["webhooks"][0], &manifests[1]["webhooks"][0], &crd["spec"]["conversion"]["webhook"]];
+    let paths = hooks.map(|hook| &hook["clientConfig"]["service"]["path"]);
+    assert_eq!(paths, ["/mutate-api-test-v1-app", "/validate-api-test-v1-app", "/convert"]);
+    Ok(())
 }
 
 /// The rest is only compiled, which pins its names and types.
@@ -306,6 +332,7 @@ mod signatures {
             [report::<Causes>, report::<Effect>, report::<History>, report::<PastPass>, report::<PastWrite>];
         let _ = [report::<Plan>, report::<PlannedChange>, report::<PlanFailure>];
         same::<(Effect, Callers)>();
+        let _ = |exploration: Exploration<'_>| format!("{exploration:?}");
         default::<(Causes, Conversion<App>)>();
         let _ = |effect: Effect, report: ExplorationReport| ([effect; 2], report.to_string());
     }

@@ -6,16 +6,17 @@ use std::time::Duration;
 use anyhow::Result;
 use dynwatch::{Action, Controller, Manager, Partial, Watch, World, WorldController};
 use dynwatch_testkit::{Cluster, Crd, WebhookService, eventually, read_manifests};
-use dynwatch_webhook::{Address, Certificates, Hook, Webhooks};
+use dynwatch_webhook::{Address, Hook, Webhooks};
 use k8s_openapi::{
     ByteString,
-    api::core::v1::{ConfigMap, Secret, ServiceAccount},
+    api::{
+        core::v1::{ConfigMap, Secret, ServiceAccount},
+        rbac::v1::Role,
+    },
 };
 use serde_json::{Value, json};
 
-const TWENTY_YEARS: Duration = Duration::from_secs(20 * 365 * 86400);
-
-/// The fixture is from release 2.0.0 and `is_later: false`. Later, the operator names no kind, withdraws its edits, has
+/// The fixture is from release 2.0.0 and `is_later: false`. Later, the operator names fewer kinds, withdraws its edits, has
 /// other first values, and has no defaulting hook.
 fn operate(cluster: &Cluster, service: &WebhookService, release: &str, is_later: bool) -> Result<Manager> {
     let delay = Duration::from_secs(if is_later { 1 } else { 60 });
@@ -41,9 +42,14 @@ fn operate(cluster: &Cluster, service: &WebhookService, release: &str, is_later:
         let map = |name| Partial::new(json!({"metadata": {"name": name}, "data": {"a": value, "b": value}}));
         cx.apply(&maps, map("once")).once().await?;
         cx.apply(&maps, map("initial")).initial("data.a").await?;
+        let named = || Partial::new(json!({"metadata": {"name": "named"}}));
+        let accounts = cx.owns(Watch::<ServiceAccount>::typed()).await?.ok_or("no ServiceAccounts")?;
+        cx.apply(&accounts, named()).shared().await?;
         if !is_later {
+            let roles = cx.owns(Watch::<Role>::typed()).await?.ok_or("no Roles")?;
+            cx.apply(&roles, named()).await?;
             let secrets = cx.owns(Watch::<Secret>::typed()).await?.ok_or("no Secrets")?;
-            cx.apply(&secrets, Partial::new(json!({"metadata": {"name": "named"}}))).await?;
+            cx.apply(&secrets, named()).await?;
         }
         Ok(Action::done().prune())
     })?;
@@ -62,7 +68,7 @@ fn operate(cluster: &Cluster, service: &WebhookService, release: &str, is_later:
     })?;
 
     let address = Address::service("hooks", service.port())?;
-    let mut webhooks = Webhooks::new(&manager, address).certificates(Certificates::generated(TWENTY_YEARS));
+    let mut webhooks = Webhooks::new(&manager, address);
     let hook = || Hook::<ServiceAccount>::typed().labels("hooked");
     webhooks.validate(hook(), (), |_, admission, ()| async move {
         admission.warn("seen");
@@ -77,7 +83,8 @@ fn operate(cluster: &Cluster, service: &WebhookService, release: &str, is_later:
 
 /// Stores the objects with their field managers. Each gets a new UID, which those after it then name.
 async fn restore(cluster: &Cluster, fixture: Vec<Value>) -> Result<Vec<Value>> {
-    cluster.install(&Crd::new("released.test", "App", "apps")).await?;
+    // An App's `managedFields` name the version that the fixture's CRD drops.
+    cluster.install(&Crd::new("released.test", "App", "apps").versions(&["v1", "v1alpha1"])).await?;
     let (mut uids, mut restored) = (Vec::<[Value; 2]>::new(), Vec::new());
     for object in fixture {
         let renew = |text: String, [old, new]: &[Value; 2]| {
@@ -103,7 +110,7 @@ async fn named_kinds_edits_first_values_the_crd_and_the_webhooks_are_taken_over(
     let cluster = Cluster::start().await?;
     let service = cluster.webhook_service("default", "hooks").await?;
     let fixture = read_manifests(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/stored_0_2.yaml"))?;
-    let [crd, shop, _long_name, theirs, once, initial, named, ca, validating, mutating] =
+    let [shop, long_name, theirs, once, initial, secret, role, shared, ca, validating, mutating, crd] =
         &restore(&cluster, fixture).await?[..]
     else {
         anyhow::bail!("the fixture is not whole");
@@ -112,10 +119,14 @@ async fn named_kinds_edits_first_values_the_crd_and_the_webhooks_are_taken_over(
     let rolled_back = tokio::spawn(operate(&cluster, &service, "1.0.0", true)?.run(stopped));
 
     cluster.wait_for(theirs, |map| map["data"] == json!({"own": "kept"})).await?;
-    cluster.wait_for(named, Value::is_null).await?;
-    cluster.wait_for(shop, |app| app["metadata"]["annotations"].is_null()).await?;
+    cluster.wait_for(secret, Value::is_null).await?;
+    cluster.wait_for(role, Value::is_null).await?;
+    let record = json!({"kinds.released.dynwatch/all-apps": "ServiceAccount"});
+    cluster.wait_for(shop, |app| app["metadata"]["annotations"] == record).await?;
     cluster.wait_for(initial, |map| map["data"] == json!({"a": "first", "b": "later"})).await?;
-    assert_eq!(cluster.get(once).await?.as_ref(), Some(once));
+    for untouched in [once, shared] {
+        assert_eq!(cluster.get(untouched).await?.as_ref(), Some(untouched));
+    }
 
     cluster.wait_for(mutating, Value::is_null).await?;
     let metadata = json!({"namespace": "kube-public", "name": "a", "labels": {"hooked": ""}});
@@ -125,9 +136,8 @@ async fn named_kinds_edits_first_values_the_crd_and_the_webhooks_are_taken_over(
     eventually("a call of the hook", is_seen).await?;
     let now = cluster.get(validating).await?.unwrap();
     assert_eq!(now["metadata"]["uid"], validating["metadata"]["uid"]);
-    assert!(
-        decoded(&now["webhooks"][0]["clientConfig"]["caBundle"])?.contains(&decoded(&ca["data"]["ca.crt"])?)
-    );
+    let bundle = decoded(&now["webhooks"][0]["clientConfig"]["caBundle"])?;
+    assert_eq!((bundle.matches("BEGIN").count(), bundle), (3, decoded(&ca["data"]["ca.crt"])?));
 
     let annotations = json!({"dynwatch/release": "2.0.0", "dynwatch/dropped-version": "true"});
     assert_eq!(cluster.get(crd).await?.unwrap()["metadata"]["annotations"], annotations);
@@ -137,5 +147,10 @@ async fn named_kinds_edits_first_values_the_crd_and_the_webhooks_are_taken_over(
     cluster
         .wait_for(crd, |crd| crd["metadata"]["annotations"] == json!({"dynwatch/release": "2.0.0"}))
         .await?;
+    let entry = |app: &Value| {
+        ["apiVersion", "manager"].map(|field| app["metadata"]["managedFields"][0][field].clone())
+    };
+    assert_eq!(entry(long_name), ["released.test/v1alpha1", "testkit"]);
+    assert_eq!(entry(&cluster.get(long_name).await?.unwrap()), ["released.test/v1", "testkit"]);
     Ok(())
 }

@@ -7,7 +7,14 @@ use std::fmt;
 pub struct ExplorationReport {
     trials: usize,
     unreached: Vec<String>,
-    differing: Vec<(String, Vec<String>)>,
+    differing: Vec<Differing>,
+}
+
+#[derive(Clone)]
+struct Differing {
+    trial: String,
+    remark: String,
+    lines: Vec<String>,
 }
 
 impl ExplorationReport {
@@ -16,10 +23,16 @@ impl ExplorationReport {
     }
 
     /// Gives the verdict.
-    pub(crate) fn add(&mut self, trial: String, has_struck: bool, differences: Vec<String>) -> &'static str {
+    pub(crate) fn add(
+        &mut self,
+        trial: String,
+        remark: String,
+        has_struck: bool,
+        differences: Vec<String>,
+    ) -> &'static str {
         self.trials += 1;
         if !differences.is_empty() {
-            self.differing.push((trial, differences));
+            self.differing.push(Differing { trial, remark, lines: differences });
             "DIFFERS"
         } else if has_struck {
             "same"
@@ -36,7 +49,7 @@ impl ExplorationReport {
 
     /// The name of each trial that differs, with a line for each difference.
     pub fn differences(&self) -> impl Iterator<Item = (&str, &[String])> {
-        self.differing.iter().map(|(trial, lines)| (trial.as_str(), lines.as_slice()))
+        self.differing.iter().map(|Differing { trial, lines, .. }| (trial.as_str(), lines.as_slice()))
     }
 
     /// The trials that tested nothing, because the operator did not make their write that time.
@@ -48,8 +61,8 @@ impl ExplorationReport {
 impl fmt::Display for ExplorationReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of {} trials differ from the clean runs", self.differing.len(), self.trials)?;
-        for (trial, lines) in self.differences() {
-            write!(f, "\n\n{trial}")?;
+        for Differing { trial, remark, lines } in &self.differing {
+            write!(f, "\n\n{trial}{remark}")?;
             lines.iter().try_for_each(|line| write!(f, "\n  {line}"))?;
         }
         if let Some((trial, _)) = self.differences().next() {

@@ -38,7 +38,7 @@ type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> 
 ///
 /// It plays the steps twice without a fault, and then once for each *trial*:
 ///
-/// - the operator crashes after one of its writes, and starts again;
+/// - the operator crashes just before or just after one of its writes, and starts again;
 /// - the answer to one of its writes is lost;
 /// - someone adds a label just before one of its writes;
 /// - one of its watches is held back during one step;
@@ -46,7 +46,7 @@ type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> 
 ///
 /// A trial *differs* if a step ends with other objects than in the clean runs, if the operator deletes more, or if a
 /// [check](Self::check) fails. A field that differs between the two clean runs, such as a generated password, is not
-/// compared by value, but may not change more often than it did there.
+/// compared by value, but must not change more often than it did there.
 ///
 /// ```no_run
 /// # use dynwatch_testkit::{Cluster, Crd};
@@ -189,11 +189,12 @@ impl<'a> Exploration<'a> {
         for (position, trial) in trials.iter().enumerate() {
             let began = Instant::now();
             let (has_struck, differences) = Run::with_fault(&self, &clients, trial, &reference).await?;
-            let verdict = report.add(trial.to_string(), has_struck, differences);
+            let verdict = report.add(trial.to_string(), trial.remark(), has_struck, differences);
             show_progress(format_args!(
-                "{}/{} {trial}: {verdict} ({:.1?})",
+                "{}/{} {trial}{}: {verdict} ({:.1?})",
                 position + 1,
                 trials.len(),
+                trial.remark(),
                 began.elapsed()
             ));
         }

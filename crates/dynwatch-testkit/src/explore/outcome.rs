@@ -59,6 +59,13 @@ pub(super) fn fields(object: &Value) -> Fields {
     all
 }
 
+/// The paths that differ, each up to its first list, so that a condition counts once.
+pub(super) fn changed_paths(before: &Value, after: &Value) -> Vec<String> {
+    let [before, after] = [before, after].map(|object| BTreeSet::from_iter(fields(object)));
+    let paths = before.symmetric_difference(&after).filter_map(|(path, _)| path.split('[').next());
+    BTreeSet::from_iter(paths).into_iter().map(String::from).collect()
+}
+
 /// What a run has made of an object. `None` if that is nothing, or what was there before.
 pub(super) fn changes(original: Option<&Value>, object: Option<&Value>) -> Option<Fields> {
     let Some(original) = original else { return object.map(fields) };
@@ -80,6 +87,8 @@ pub(super) fn changes(original: Option<&Value>, object: Option<&Value>) -> Optio
 #[derive(Clone, Default)]
 pub(super) struct Recording {
     pub writes: Vec<Write>,
+    /// By position in `writes`, the paths that an update has changed.
+    pub changed: BTreeMap<usize, Vec<String>>,
     pub deletions: Vec<Id>,
     /// By object, UID and field, each value that a write has left.
     pub values: BTreeMap<(Id, String, String), BTreeSet<String>>,

@@ -78,7 +78,7 @@ impl<'a, 'b> Run<'a, 'b> {
         reference: &Reference,
     ) -> Result<(bool, Vec<String>)> {
         let trap = match trial.clone() {
-            Trial::AtWrite { mishap, write, occurrence } => {
+            Trial::AtWrite { mishap, write, occurrence, .. } => {
                 Some(Trap { mishap, write, left: occurrence, names: reference.names.clone() })
             }
             Trial::HoldWatch { .. } | Trial::Reinstall { .. } => None,

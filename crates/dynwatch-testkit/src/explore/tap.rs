@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
 use super::{
-    outcome::{EDIT_LABEL, Names, Recording, fields},
+    outcome::{EDIT_LABEL, Names, Recording, changed_paths, fields},
     target::{CRDS, Id, Target},
     trial::{Mishap, Write},
     undo::{Start, Touched, call, list},
@@ -96,8 +96,8 @@ impl Log {
             && self.last_activity.is_some_and(|last| last.elapsed() >= time)
     }
 
-    /// Notes a write of the operator, and gives what is to befall it.
-    fn begin_write(&mut self, write: Write) -> Option<Mishap> {
+    /// Notes a write of the operator. Gives its position, and what is to befall it.
+    fn begin_write(&mut self, write: Write) -> (usize, Option<Mishap>) {
         let is_awaited = |trap: &mut Trap| {
             trap.left -= usize::from(trap.names.of_write(&write) == trap.write);
             trap.left == 0
@@ -105,7 +105,7 @@ impl Log {
         let mishap = self.trap.take_if(is_awaited).map(|trap| trap.mishap);
         self.has_struck |= mishap.is_some();
         self.recording.writes.push(write);
-        mishap
+        (self.recording.writes.len() - 1, mishap)
     }
 
     fn stored(&mut self, target: Target, object: &Value, is_new: bool) {
@@ -189,7 +189,11 @@ impl Tap {
         let write =
             Write { method: method.clone(), id: target.id.clone(), subresource: target.subresource.clone() };
         let is_work = caller == Caller::Operator && target.id.is_compared();
-        let mishap = is_work.then(|| self.log.lock().begin_write(write)).flatten();
+        let (position, mishap) = is_work.then(|| self.log.lock().begin_write(write)).unzip();
+        let mishap = mishap.flatten();
+        if mishap == Some(Mishap::CrashBefore) {
+            return Err(self.crash(&mut self.log.lock()));
+        }
         let before = self.read_first(&target).await.map_err(io::Error::other)?;
         if method == Method::DELETE && target.id.name.is_empty() {
             for doomed in list(&self.admin, &request.uri().to_string()).await.map_err(io::Error::other)? {
@@ -220,20 +224,23 @@ impl Tap {
                     target.id.name = text(&object["metadata"]["name"]).into();
                 }
                 log.stored(target.clone(), &object, before.is_none());
+                log.recording
+                    .changed
+                    .extend(position.zip(before.map(|before| changed_paths(&before, &object))));
             }
             log.scenario_writes.extend((caller == Caller::Scenario).then_some((target.id, request)));
         }
         match mishap {
-            Some(Mishap::Crash) => {
-                log.is_dead = true;
-                self.crashed.notify_one();
-                Err(io::Error::other("the operator has crashed"))
-            }
+            Some(Mishap::CrashAfter) => Err(self.crash(log)),
             Some(Mishap::LostAnswer) => Err(io::Error::other("the answer is lost")),
-            Some(Mishap::Edit) | None => {
-                Ok(Response::from_parts(head, relay::whole(http::StatusCode::OK, body).into_body()))
-            }
+            _ => Ok(Response::from_parts(head, relay::whole(http::StatusCode::OK, body).into_body())),
         }
+    }
+
+    fn crash(&self, log: &mut Log) -> io::Error {
+        log.is_dead = true;
+        self.crashed.notify_one();
+        io::Error::other("the operator has crashed")
     }
 
     /// The object before a write. Its state before the run's first is kept, to be put back.

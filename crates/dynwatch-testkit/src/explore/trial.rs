@@ -11,6 +11,8 @@ use super::{
 };
 use crate::{Error, Result, manifest::text};
 
+const FIELDS_SHOWN: usize = 3;
+
 /// What a write of the operator is known by in every run. Its position is not enough, as passes run side by side.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Write {
@@ -21,7 +23,9 @@ pub(super) struct Write {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mishap {
-    Crash,
+    /// The write never arrives. This falls between a step outside the cluster and the write that records it.
+    CrashBefore,
+    CrashAfter,
     LostAnswer,
     Edit,
 }
@@ -29,7 +33,7 @@ pub(super) enum Mishap {
 /// Steps and writes are counted from 1.
 #[derive(Clone, Debug)]
 pub(super) enum Trial {
-    AtWrite { mishap: Mishap, write: Write, occurrence: usize },
+    AtWrite { mishap: Mishap, write: Write, occurrence: usize, changed: Vec<String> },
     HoldWatch { resource: String, step: usize },
     Reinstall { crd: String, step: usize },
 }
@@ -50,14 +54,15 @@ impl Trial {
             )));
         }
         let (mut trials, mut counts) = (Vec::new(), BTreeMap::new());
-        for write in &writes {
+        for (position, write) in writes.iter().enumerate() {
             let occurrence = *counts.entry(write).and_modify(|count| *count += 1).or_insert(1);
             if again.iter().filter(|other| *other == write).count() >= occurrence {
-                let mishaps = [Mishap::Crash, Mishap::LostAnswer, Mishap::Edit];
+                let mishaps = [Mishap::CrashBefore, Mishap::CrashAfter, Mishap::LostAnswer, Mishap::Edit];
                 trials.extend(mishaps.map(|mishap| Self::AtWrite {
                     mishap,
                     write: write.clone(),
                     occurrence,
+                    changed: first.changed.get(&position).cloned().unwrap_or_default(),
                 }));
             }
         }
@@ -75,14 +80,26 @@ impl Trial {
         }
         Ok(trials)
     }
+
+    /// Follows the name, to tell one write to an object from the next. It is no part of the name, since it may vary.
+    pub fn remark(&self) -> String {
+        match self {
+            Self::AtWrite { changed, .. } if !changed.is_empty() => {
+                let more = if changed.len() > FIELDS_SHOWN { " and more" } else { "" };
+                format!(", which changes {}{more}", changed[..changed.len().min(FIELDS_SHOWN)].join(", "))
+            }
+            _ => String::new(),
+        }
+    }
 }
 
 impl fmt::Display for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::AtWrite { mishap, write: Write { method, id, subresource }, occurrence } => {
+            Self::AtWrite { mishap, write: Write { method, id, subresource }, occurrence, .. } => {
                 let mishap = match mishap {
-                    Mishap::Crash => "crash after",
+                    Mishap::CrashBefore => "crash before",
+                    Mishap::CrashAfter => "crash after",
                     Mishap::LostAnswer => "lose the answer to",
                     Mishap::Edit => "edit before",
                 };

@@ -50,6 +50,7 @@ impl Manager {
         };
         let mut plan = Plan { changes: Vec::new(), failures: Vec::new(), reconciled: 0 };
         let planning = async {
+            #[cfg(feature = "crds")]
             core.plan_crds(&mut plan).await;
             let mut controllers = core.controllers();
             controllers.sort_by_key(|controller| controller.id);
@@ -74,6 +75,7 @@ fn doubt(informer: &Informer) -> Option<String> {
 }
 
 impl Core {
+    #[cfg(feature = "crds")]
     async fn plan_crds(&self, plan: &mut Plan) {
         for installation in self.installations.all() {
             if let Err(error) = installation.try_once().await {
