@@ -12,7 +12,6 @@ use dynwatch_webhook::{Address, Webhooks};
 pub struct WebhookAddress {
     /// The URL at which API servers reach the webhooks, as in https://192.0.2.7:9443.
     #[arg(long, value_name = "URL")]
-    #[expect(rustdoc::bare_urls, reason = "this is the text of --help")]
     webhook_url: Option<String>,
     /// The Service through which they do, in the operator's namespace. The default port is 443.
     #[arg(long, value_name = "NAME[:PORT]")]

@@ -307,8 +307,8 @@ mod signatures {
             Err(testkit::Error::Differs(report)) => report,
             other => other?,
         };
-        let _: (usize, Vec<(&str, &[String])>, Vec<&str>) =
-            (report.trials(), report.differences().collect(), report.unreached().collect());
+        let _: (usize, Vec<&str>) = (report.trials(), report.unreached().collect());
+        let _: Vec<(&str, &[String])> = report.differences().collect();
         Ok(())
     }
 

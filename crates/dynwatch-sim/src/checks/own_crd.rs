@@ -32,6 +32,7 @@ struct Site {
     /// The version that the server stores now.
     storage: String,
     stored_as: BTreeMap<Key, String>,
+    loses_answers: bool,
     violation: Option<String>,
 }
 
@@ -126,8 +127,9 @@ fn start(site: &Arc<Mutex<Site>>, release: u32) -> Result<JoinHandle<()>, Box<dy
         let site = site.clone();
         async move {
             let (delay, is_lost) = {
-                let rng = &mut site.lock().rng;
-                (if rng.u8(..4) == 0 { rng.u64(..8000) } else { rng.u64(..20) }, rng.u8(..12) == 0)
+                let Site { rng, loses_answers, .. } = &mut *site.lock();
+                let delay = if rng.u8(..4) == 0 { rng.u64(..8000) } else { rng.u64(..20) };
+                (delay, *loses_answers && rng.u8(..12) == 0)
             };
             sleep(Duration::from_millis(delay)).await;
             let answer = site.lock().answer(&request);
@@ -154,7 +156,14 @@ async fn follow_storage_version(site: Arc<Mutex<Site>>) {
 pub async fn check_own_crd(shared: &Shared) -> Check {
     let mut rng = shared.lock().rng.fork();
     let (model, storage, stored_as) = Default::default();
-    let site = Arc::new(Mutex::new(Site { model, rng: rng.fork(), storage, stored_as, violation: None }));
+    let site = Arc::new(Mutex::new(Site {
+        model,
+        rng: rng.fork(),
+        storage,
+        stored_as,
+        loses_answers: true,
+        violation: None,
+    }));
     let (server, mut replicas) = (tokio::spawn(follow_storage_version(site.clone())), Vec::new());
     let start =
         |release| start(&site, release).map_err(|error| format!("cannot start release {release}: {error}"));
@@ -168,7 +177,11 @@ pub async fn check_own_crd(shared: &Shared) -> Check {
     replicas.iter().for_each(JoinHandle::abort);
     for release in 1..=LAST_RELEASE {
         let replica = start(release)?;
-        sleep(Duration::from_secs(400)).await;
+        // Each lost answer costs a backoff, so there is a deadline only once they have ended.
+        for (loses_answers, seconds) in [(true, 150), (false, 400)] {
+            site.lock().loses_answers = loses_answers;
+            sleep(Duration::from_secs(seconds)).await;
+        }
         replica.abort();
     }
     server.abort();
