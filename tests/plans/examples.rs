@@ -36,6 +36,8 @@ async fn a_real_run_of_the_webapp_operator_does_exactly_what_was_planned() -> Re
     for manifest in printed(&["rbac"]).await? {
         cluster.apply(&manifest).await?;
     }
+    // Once that plugin has looked up one owner's kind, it learns of new kinds only every 30 s.
+    cluster.install(&Process::yaml(DATABASE_OPERATOR, &["crd"]).await?[0]).await?;
     cluster.install(&printed(&["crd"]).await?[0]).await?;
     let (config, app) = (cluster.user("default", NAME).await?.config(), app("default", "a"));
     let collections = in_default(&[
@@ -102,7 +104,6 @@ async fn a_real_run_of_the_webapp_operator_does_exactly_what_was_planned() -> Re
     let (code, printed) = plan_with(OPERATOR, &cluster, &without_rights, &[]).await?;
     assert!(code == 1 && printed.contains("WebApp is Forbidden"), "{code} {printed}");
 
-    cluster.install(&Process::yaml(DATABASE_OPERATOR, &["crd"]).await?[0]).await?;
     for manifest in Process::yaml(DATABASE_OPERATOR, &["rbac"]).await? {
         cluster.apply(&manifest).await?;
     }

@@ -98,6 +98,13 @@ mod tests {
         panic!("it does not come to rest");
     }
 
+    #[test]
+    fn an_overlap_that_release_0_2_has_begun_goes_on() {
+        let authority = r#"{"certificate": "", "key": "", "created": 0, "expires": 600}"#;
+        let stored = format!(r#"{{"current": {authority}, "next": {authority}, "trustedSince": 300}}"#);
+        assert_eq!(settle(&mut serde_json::from_str(&stored).unwrap(), 350, |_| true), 400);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             cases: 64,
