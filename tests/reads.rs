@@ -166,9 +166,7 @@ async fn idle_watches_of_built_in_and_custom_kinds_cost_only_the_poll() -> Resul
     let others = || proxy.count(|request| !is_poll(request) && !about("customresourcedefinitions")(request));
     let before = others();
     polls(&proxy, 10).await?;
-    // Without aggregated discovery, each of the two named groups takes two requests per poll.
-    let has_aggregated =
-        scene.cluster.client()?.list_api_groups_aggregated().await.is_ok_and(|list| !list.items.is_empty());
-    assert!(others() - before <= if has_aggregated { 0 } else { 4 * 12 }, "{} requests", others() - before);
+    let sent = others() - before;
+    assert!(sent <= 12 * requests_beside_a_poll(&scene.cluster, 2).await?, "{sent} requests");
     Ok(())
 }

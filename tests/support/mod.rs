@@ -378,6 +378,12 @@ pub async fn polls(proxy: &Proxy, count: usize) -> Result<()> {
     Ok(within(Duration::from_secs(120), "more polls", || async { proxy.count(is_poll) >= target }).await?)
 }
 
+/// Without aggregated discovery, each poll also asks for every watched named group, and for its one version.
+pub async fn requests_beside_a_poll(cluster: &Cluster, groups: usize) -> Result<usize> {
+    let aggregated = cluster.client()?.list_api_groups_aggregated().await;
+    Ok(if aggregated.is_ok_and(|list| !list.items.is_empty()) { 0 } else { 2 * groups })
+}
+
 /// The value of the one series whose line starts with `name{` and holds each of `labels`.
 pub fn metric(text: &str, name: &str, labels: &[&str]) -> Option<f64> {
     let is_it = |line: &&str| {
