@@ -262,7 +262,7 @@ async fn a_misspelled_or_forbidden_kind_costs_few_requests_and_no_readiness() ->
 
     polls(&rig.proxy, 5).await?;
     let others = || rig.proxy.count(|request| !is_poll(request));
-    let allowed = 10 + 22 * requests_beside_a_poll(&rig.scene.cluster, 2).await?;
+    let allowed = 10 + 22 * requests_beside_a_poll(rig.scene.cluster, 2).await?;
     let before = others();
     polls(&rig.proxy, 20).await?;
     assert!(others() - before < allowed, "{:?}", rig.proxy.requests());

@@ -167,6 +167,6 @@ async fn idle_watches_of_built_in_and_custom_kinds_cost_only_the_poll() -> Resul
     let before = others();
     polls(&proxy, 10).await?;
     let sent = others() - before;
-    assert!(sent <= 12 * requests_beside_a_poll(&scene.cluster, 2).await?, "{sent} requests");
+    assert!(sent <= 12 * requests_beside_a_poll(scene.cluster, 2).await?, "{sent} requests");
     Ok(())
 }
