@@ -1,5 +1,7 @@
 //! Children of kinds that a pass names.
 
+use std::sync::Arc;
+
 use crate::support::*;
 
 const RECORD: &str = "kinds.test.dynwatch/apps";
@@ -179,6 +181,47 @@ async fn a_record_that_someone_has_replaced_loses_no_child_and_fails_no_pass() -
     scene.until("Part", "p", Value::is_null).await?;
     has_record(&scene, "ConfigMap".into()).await?;
     assert_eq!(logged(&["malformed or too many", &scene.ns]).len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_child_is_created_once_the_record_has_gone_during_the_pass() -> Result<()> {
+    let scene = scene().await?;
+    let manager = manager(scene.config());
+    let apps = scene.watch(&manager, "App");
+    let [first, second] = ["p", "q"].map(|name| scene.object("Part", name));
+    let (go_on, may_go_on) = tokio::sync::watch::channel(false);
+    let outcomes = Arc::new(Mutex::new(Vec::new()));
+    let given = (first, second, may_go_on, outcomes.clone());
+    add(&manager, Controller::new("apps", &apps).may_own_any(), move |_, cx| {
+        let (first, second, mut may_go_on, outcomes) = given.clone();
+        async move {
+            let parts = cx
+                .owns(Watch::dynamic(Kind::of_manifest(&first)?))
+                .await?
+                .ok_or("Parts are not installed")?;
+            cx.apply(&parts, Partial::new(first)).await?;
+            may_go_on.wait_for(|may| *may).await?;
+            let applied = cx.apply(&parts, Partial::new(second)).await;
+            outcomes.lock().push(applied.as_ref().map(drop).map_err(ToString::to_string));
+            applied?;
+            Ok(Action::done())
+        }
+    });
+    let _running = run(&manager);
+    want(&scene, &[]).await?;
+    scene.until("Part", "p", exists).await?;
+
+    scene.patch("App", "a", json!({"metadata": {"annotations": {RECORD: null}}})).await?;
+    let cached = || apps.installed().ok()??.entry(&scene.ns, "a").ok()?;
+    eventually("the cache", || async { cached().is_some_and(|app| !app.annotations().contains_key(RECORD)) })
+        .await?;
+    go_on.send(true)?;
+
+    scene.until("Part", "q", exists).await?;
+    assert!(scene.get("App", "a").await?["metadata"]["annotations"][RECORD].is_string());
+    let refusal = outcomes.lock().first().cloned().and_then(Result::err).unwrap_or_default();
+    assert!(refusal.contains("the object has changed"), "{refusal}");
     Ok(())
 }
 

@@ -212,15 +212,18 @@ pub async fn record(scope: &Scope, served: &Served) -> Result<()> {
     Ok(())
 }
 
-/// Before a child is created. After a failover, the cached owner may have a kind that has been taken off since.
+/// Before a child is created. After a failover, the cached owner may have a kind that has been taken off since. And
+/// during a pass, an edit or a restore of etcd can take off one that was confirmed.
 pub(super) async fn confirm_record(scope: &Scope, served: &Served) -> Result<()> {
     let (entry, subject) = (group_kind(&served.group, &served.kind), scope.subject()?);
-    if scope.memory.lock().child_kinds.get(&entry) == Some(&true) {
+    let place = Place::find(&subject.handle, subject.given.key())?;
+    let has_entry = |owner: Record| recorded(scope, &owner).contains(&entry);
+    let was_confirmed = scope.memory.lock().child_kinds.get(&entry) == Some(&true);
+    let is_current = subject.handle.view().state() == State::Ready;
+    if was_confirmed && is_current && place.cached().is_some_and(has_entry) {
         return Ok(());
     }
-    let place = Place::find(&subject.handle, subject.given.key())?;
-    let stored = scope.requests().get_record(&place).await?;
-    if !stored.is_some_and(|stored| recorded(scope, &stored).contains(&entry)) {
+    if !scope.requests().get_record(&place).await?.is_some_and(has_entry) {
         return Err(Error::conflict(place.doing("create a child of")));
     }
     scope.memory.lock().child_kinds.insert(entry, true);
