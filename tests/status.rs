@@ -172,6 +172,24 @@ async fn each_pass_sees_the_last_ones_status_while_the_watch_lags() -> Result<()
     Ok(())
 }
 
+/// A list that replaces the watch shows only the status write, which causes no pass.
+#[tokio::test]
+async fn an_edit_that_a_finalizers_write_has_met_is_reconciled_without_its_event() -> Result<()> {
+    let rig = Rig::new().await?;
+    add(&rig.manager, Controller::new("apps", &rig.apps).finalizer("test.io/cleanup"), |app, cx| {
+        cx.set_status(json!({"step": app.data["spec"]["step"].as_u64().unwrap_or(0)}));
+        async { Ok(Action::done()) }
+    });
+    let held = rig.proxy.inject(Fault::stall(), Request::is_write);
+    let _running = run(&rig.manager);
+    until("the finalizer's write", || rig.proxy.count(Request::is_write) > 0).await?;
+    let _lag = rig.proxy.inject(Fault::stall(), watches_of("apps"));
+    rig.set_spec(json!({"step": 1})).await?;
+    drop(held);
+    rig.scene.until("App", "a", |app| app["status"]["step"] == 1).await?;
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_status_never_lands_on_a_namesake() -> Result<()> {
     let rig = Rig::new().await?;

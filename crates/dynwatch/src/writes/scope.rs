@@ -51,10 +51,18 @@ pub(super) struct Ledger {
     /// The status that the pass was given, and those that it has tried to write. It is empty unless one of these writes
     /// may have moved on to a state that the pass has not seen.
     pub known_statuses: Vec<Value>,
-    /// A status write has met someone else's change, and may have held back its event.
+    /// A write has met someone else's change, whose event may be held back or never come.
     pub has_held_event: bool,
     pub tally: Option<Box<Tally>>,
     pub kinds: NamedKinds,
+}
+
+impl Ledger {
+    /// A write goes on from someone else's change. Another pass is due, since a list that replaces the watch would show
+    /// only this pass's last write, and that of a status causes none.
+    pub fn skipped_a_change(&mut self) {
+        (self.is_outdated, self.has_held_event) = (true, true);
+    }
 }
 
 /// The object that a pass writes for.

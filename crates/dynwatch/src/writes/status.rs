@@ -228,8 +228,8 @@ async fn send_until_stored(scope: &Scope) -> Result<()> {
         let Some(stored) = stored.filter(|stored| stored.uid() == object.uid()) else {
             return Err(gone());
         };
-        let ledger = &mut *scope.ledger.lock();
-        (*object, ledger.is_outdated, ledger.has_held_event) = (stored, true, true);
+        *object = stored;
+        scope.ledger.lock().skipped_a_change();
     }
 }
 

@@ -43,7 +43,7 @@ pub(super) async fn patch_metadata(
                 *object = stored
                     .filter(|stored| stored.uid() == object.uid() && !stored.is_deleting())
                     .ok_or(error)?;
-                scope.ledger.lock().is_outdated = true;
+                scope.ledger.lock().skipped_a_change();
                 continue;
             }
             answer => place.wrote(&answer?)?,
