@@ -1,9 +1,14 @@
 //! The manager's own connections. Most other tests go over HTTP/2 as well.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
 use kube::Api;
+use tokio::{
+    io::{AsyncWriteExt, copy, copy_bidirectional, sink},
+    net::{TcpListener, TcpStream},
+};
+use tokio_rustls::{TlsAcceptor, rustls::ServerConfig};
 
 use crate::support::*;
 
@@ -122,6 +127,56 @@ async fn a_low_limit_on_streams_and_goaways_cost_no_request() -> Result<()> {
     cluster.apply(&crd.object("default", "a")).await?;
     until("a pass", || journal.passes("a") > 0).await?;
     assert_eq!(journal.calls()[0].error, None);
+    Ok(())
+}
+
+/// Leads to the server, but closes the first `count` connections as soon as TLS has agreed on HTTP/2.
+async fn hanging_up(mut config: Config, count: usize) -> Result<Config> {
+    let identity = rcgen::generate_simple_self_signed(["localhost".into()])?;
+    let key = identity.signing_key.serialize_der().try_into().map_err(anyhow::Error::msg)?;
+    #[allow(deprecated, reason = "ring is the one provider that is linked")]
+    let mut tls =
+        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![identity.cert.into()], key)?;
+    tls.alpn_protocols = vec!["h2".into()];
+    let (tls, listener) = (TlsAcceptor::from(Arc::new(tls)), TcpListener::bind("127.0.0.1:0").await?);
+    let server = config.cluster_url.authority().unwrap().to_string();
+    (config.cluster_url, config.accept_invalid_certs) =
+        (format!("https://{}", listener.local_addr()?).parse()?, true);
+    tokio::spawn(async move {
+        for number in 0.. {
+            let (Ok((mut client, _)), tls, server) = (listener.accept().await, tls.clone(), server.clone())
+            else {
+                return;
+            };
+            tokio::spawn(async move {
+                if number >= count {
+                    return copy_bidirectional(&mut client, &mut TcpStream::connect(server).await?)
+                        .await
+                        .map(drop);
+                }
+                let mut client = tls.accept(client).await?;
+                client.shutdown().await?;
+                // Unread data would turn the close into a reset.
+                copy(&mut client, &mut sink()).await.map(drop)
+            });
+        }
+    });
+    Ok(config)
+}
+
+#[tokio::test]
+async fn a_connection_that_is_closed_before_its_use_costs_no_request_unless_all_are() -> Result<()> {
+    let scene = Scene::new().await?;
+    let manager = manager(hanging_up(scene.config(), 4).await?);
+    let maps = scene.config_maps(&manager);
+    let (seen, _running) = (states(&maps), run(&manager));
+    reach(&maps, State::Ready).await?;
+    assert!(!seen.so_far().contains(&State::Failing), "{seen:?}");
+
+    let manager = self::manager(hanging_up(scene.config(), usize::MAX).await?);
+    let (maps, _running) = (scene.config_maps(&manager), run(&manager));
+    let failing = reach(&maps, State::Failing).await?.to_string();
+    assert!(failing.contains("the server has closed the connection"), "{failing}");
     Ok(())
 }
 

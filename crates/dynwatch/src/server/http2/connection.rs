@@ -42,7 +42,13 @@ pub(super) enum Phase {
     },
     /// The server does not speak HTTP/2.
     Declined,
+    /// The server has closed it in good order: after a GOAWAY, or when it is too busy to read our settings in time.
+    HungUp,
     Closed(Arc<dyn Error + Send + Sync>),
+}
+
+pub(super) fn hung_up() -> Fault {
+    broken(kube::Error::Service("the server has closed the connection".into()))
 }
 
 /// It is closed when dropped.
@@ -67,6 +73,7 @@ impl Connection {
     /// Once a connection is closed, all that its streams can tell is "broken pipe".
     pub fn explain(&self, error: h2::Error) -> Fault {
         broken(kube::Error::Service(match &*self.phase.read() {
+            Phase::HungUp if error.is_io() => return hung_up(),
             Phase::Closed(why) if error.is_io() => why.clone().into(),
             _ => error.into(),
         }))
@@ -151,8 +158,7 @@ impl Dialer {
             failed = pinging => failed,
         };
         // Before `moving` is dropped, which fails the streams.
-        ending
-            .with(Phase::Closed(ended.err().unwrap_or("the server has closed the connection".into()).into()));
+        ending.with(ended.map_or_else(|why| Phase::Closed(why.into()), |()| Phase::HungUp));
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use std::sync::{
 };
 
 use bytes::Bytes;
-use connection::{Connection, Dialer, Phase};
+use connection::{Connection, Dialer, Phase, hung_up};
 use h2::{Reason, RecvStream, client::SendRequest};
 use http::{Request, Response, header};
 use kube::{
@@ -120,6 +120,7 @@ impl Http2 {
         traffic: Traffic,
         line: &mut Line,
     ) -> Result<Option<(Seat<Connection>, SendRequest<Bytes>)>, Fault> {
+        let mut retries = 1..TRIES;
         loop {
             let seat = self.pool.lock().take(traffic, clock::now(), || self.dialer.dial(traffic));
             *line = Line::Shared(seat.is_given_up.clone());
@@ -134,6 +135,8 @@ impl Http2 {
                     self.is_declined.store(true, Relaxed);
                     return Ok(None);
                 }
+                Phase::HungUp if retries.next().is_some() => {}
+                Phase::HungUp => return Err(hung_up()),
                 Phase::Closed(why) => return Err(broken(kube::Error::Service(why.into()))),
                 Phase::Dialing => {}
             }
