@@ -219,14 +219,19 @@ async fn equal_watches_share_one_connection_until_the_last_is_dropped() -> Resul
     let first = scene.watch(&manager, "Widget");
     let _running = run(&manager);
     reach(&first, State::Ready).await?;
+    // The server's cache of a new kind can begin after our list. The first watch then meets a 410, and a list follows.
+    scene.create("Widget", "a").await?;
+    holds(&first, &["a"]).await?;
+    reach(&first, State::Ready).await?;
+    let lists = proxy.count(lists_of("widgets"));
     let second = scene.watch(&manager, "WIDGET");
     assert_eq!((second.availability().state(), manager.watch_statuses().len()), (State::Ready, 1));
 
     drop(first);
     polls(&proxy, 8).await?;
-    scene.create("Widget", "a").await?;
-    holds(&second, &["a"]).await?;
-    assert_eq!((proxy.count(lists_of("widgets")), open_watches(&proxy, "widgets")), (1, 1));
+    scene.create("Widget", "b").await?;
+    holds(&second, &["a", "b"]).await?;
+    assert_eq!((proxy.count(lists_of("widgets")), open_watches(&proxy, "widgets")), (lists, 1));
     assert!(manager.metrics().contains("Widget"));
 
     drop(second);
