@@ -114,7 +114,12 @@ impl Rig {
         let is_poked =
             |call: &Call| call.object.as_ref().is_some_and(|app| app.labels().get("poke") == Some(&mark));
         until("the poked pass", || journal.calls().iter().any(is_poked)).await?;
-        until("its writes", || {
+        self.idle().await
+    }
+
+    /// Waits until no pass runs. A write shows on the server before its answer is in, and a stall would hold that.
+    pub async fn idle(&self) -> Result<()> {
+        until("the pass to end", || {
             metric(&self.manager.metrics(), "controller_runtime_active_workers", &[]) == Some(0.0)
         })
         .await

@@ -244,6 +244,7 @@ async fn a_workload_is_scaled_once_and_again_after_drift_but_its_namesake_is_not
     assert_eq!((&app["status"]["seen"], scalings()), (&json!(0), 1));
     cluster.patch(&theirs, json!({"spec": {"replicas": 5}})).await?;
     cluster.wait_for(&theirs, |theirs| theirs["spec"]["replicas"] == 0).await?;
+    rig.idle().await?;
 
     let held = rig.proxy.inject(Fault::stall(), Request::is_write);
     rig.set_spec(json!(9)).await?;

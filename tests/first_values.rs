@@ -124,6 +124,7 @@ async fn replicas_are_handed_to_an_autoscaler_with_no_drop_and_no_fight() -> Res
         assert_eq!(rig.writes(), 1);
         rig.set_spec(spec(2, 2, true)).await?;
         assert_eq!(after(2).await?["spec"]["replicas"], 3);
+        rig.idle().await?;
 
         // The autoscaler comes between the read and the apply.
         let held = rig.proxy.inject(Fault::stall(), Request::is_write);

@@ -135,6 +135,7 @@ async fn an_apply_that_keeps_meeting_status_writes_fails_no_pass() -> Result<()>
     let (journal, _running) =
         (rig.add_mirror(rig.built_in("apps/v1/Deployment"), |controller| controller)?, run(&rig.manager));
     let stored = want(&rig, &deployment(&rig, json!({})), exists).await?;
+    rig.idle().await?;
     let (scaled, held) =
         (deployment(&rig, json!({"replicas": 3})), rig.proxy.inject(Fault::stall(), Request::is_write));
     rig.set_spec(json!({"children": [scaled]})).await?;
