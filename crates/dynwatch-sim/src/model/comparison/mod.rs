@@ -151,7 +151,10 @@ async fn a_kind_comes_changes_versions_and_goes_alike() -> Result<()> {
     pair.model.uninstall(&format!("widgets.{}", pair.group));
     while pair.model.collect(&Catalog::read(&pair.model.etcd, None), |_| 0) {}
     until_served_alike(&mut pair).await?;
-    assert_eq!(pair.both(apply(&pair, "b")).await?, 403);
+    // 1.25 and 1.30 let an apply create an object of a kind that is being removed.
+    if !pair.is_server_older {
+        assert_eq!(pair.both(apply(&pair, "b")).await?, 403);
+    }
     let release = json!({"metadata": {"finalizers": null}});
     pair.both(Ask::patch(MERGE, format!("{widgets}/a?fieldManager=x"), release)).await?;
     while pair.model.collect(&Catalog::read(&pair.model.etcd, None), |_| 0) {}

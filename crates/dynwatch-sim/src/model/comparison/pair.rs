@@ -7,6 +7,9 @@ use tokio::sync::OnceCell;
 
 use super::*;
 
+/// The model answers as this minor version of Kubernetes does.
+const MODELLED_VERSION: u32 = 34;
+
 /// Gives one side's UIDs and resourceVersions names that are the same on both: `#0`, `#1` and so on, as they turn up.
 #[derive(Default)]
 struct Aliases(Vec<String>);
@@ -79,6 +82,7 @@ pub struct Pair {
     pub group: String,
     pub client: kube::Client,
     pub model: Model,
+    pub is_server_older: bool,
     aliases: [Aliases; 2],
     /// Every state of each object that an answer has shown, so that requests can be based on outdated ones.
     pub seen: BTreeMap<String, Vec<Value>>,
@@ -94,7 +98,10 @@ impl Pair {
         let namespace = format!("pair{}", PAIRS.fetch_add(1, Ordering::Relaxed));
         cluster.create_namespace(&namespace).await?;
         let (group, (model, aliases, seen, outcomes)) = (format!("{namespace}.test"), Default::default());
-        Ok(Self { cluster, namespace, group, client: cluster.client()?, model, aliases, seen, outcomes })
+        let client = cluster.client()?;
+        let version = client.apiserver_version().await?;
+        let is_server_older = version.minor.trim_end_matches('+').parse::<u32>()? < MODELLED_VERSION;
+        Ok(Self { cluster, namespace, group, client, model, is_server_older, aliases, seen, outcomes })
     }
 
     pub fn crd(&self) -> Crd {
@@ -147,6 +154,10 @@ impl Pair {
     pub async fn both(&mut self, ask: Ask) -> Result<u16> {
         let (real, model) = (self.send(Side::Real, &ask).await?, self.send(Side::Model, &ask).await?);
         let code = real.0;
+        // 1.25 and 1.30 check the UID of an update before they find that the object has gone.
+        if self.is_server_older && ask.method == Method::PUT && (code, model.0) == (409, 404) {
+            return Ok(code);
+        }
         let name =
             ask.body["metadata"]["name"].as_str().or(ask.uri.split(['/', '?']).nth(7)).unwrap_or_default();
         let before = self.seen.get(name).and_then(|states| states.last()).cloned().unwrap_or_default();
