@@ -6,9 +6,12 @@
 mod connection;
 mod pool;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -29,7 +32,7 @@ use super::{
 };
 use crate::base::{clock, tasks::Tasks};
 
-/// For a request that the server has turned away unread, as it does with all that follow its GOAWAY.
+/// For a request that the server has not read: it came after a GOAWAY, or its connection was closed before use.
 const TRIES: usize = 8;
 
 /// kube's layers, which give a request its full URL, its credentials and the configured headers. It comes back as the
@@ -85,18 +88,19 @@ impl Http2 {
         traffic: Traffic,
         line: &mut Line,
     ) -> Result<Option<Response<Incoming>>, Fault> {
-        let mut tries = 0;
+        let mut retries = 1..TRIES;
         loop {
             let head = self.sign(request).await?;
-            let Some((seat, sender)) = self.take_seat(traffic, line).await? else { return Ok(None) };
-            tries += 1;
+            let Some((seat, sender)) = self.take_seat(traffic, line, &mut retries).await? else {
+                return Ok(None);
+            };
             match exchange(sender, head, request.body()).await {
                 Ok(response) => return Ok(Some(response.map(|stream| Incoming { stream, seat }))),
                 Err((error, was_read)) => {
                     if !was_read || !error.is_reset() {
                         line.give_up();
                     }
-                    if was_read || tries == TRIES {
+                    if was_read || retries.next().is_none() {
                         return Err(seat.explain(error));
                     }
                 }
@@ -119,8 +123,8 @@ impl Http2 {
         &self,
         traffic: Traffic,
         line: &mut Line,
+        retries: &mut Range<usize>,
     ) -> Result<Option<(Seat<Connection>, SendRequest<Bytes>)>, Fault> {
-        let mut retries = 1..TRIES;
         loop {
             let seat = self.pool.lock().take(traffic, clock::now(), || self.dialer.dial(traffic));
             *line = Line::Shared(seat.is_given_up.clone());
