@@ -3,6 +3,7 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::process::Signal;
@@ -30,11 +31,15 @@ fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 impl Cluster {
-    /// Copies etcd's data. etcd is paused meanwhile, and no connection is lost.
+    /// Copies etcd's data, with every write that has been answered. etcd is paused meanwhile, and no connection is lost.
     ///
     /// # Errors
-    /// [`Error::Setup`] if the files cannot be copied.
+    /// [`Error::Setup`] if etcd does not answer, or the files cannot be copied.
     pub fn save_etcd(&self) -> Result<EtcdCopy> {
+        // A lone etcd 3.4 can answer a write before it has logged it. A read of any key waits in line behind that.
+        let read = ureq::post(format!("http://127.0.0.1:{}/v3/kv/range", self.etcd_port())).config();
+        let read = read.proxy(None).timeout_global(Some(Duration::from_secs(60))).build();
+        read.send(r#"{"key": "AA=="}"#).doing("wait for etcd's log")?;
         let mut janitor = self.janitor();
         let copy = tempfile::tempdir_in(janitor.folder()).doing("make a folder")?.keep();
         janitor.signal(ETCD, Signal::STOP)?;
