@@ -19,6 +19,7 @@ mod faults;
 mod first_values;
 mod lifecycle;
 mod named_kinds;
+mod namesakes;
 mod namespaces;
 mod outages;
 mod outdated_caches;

@@ -23,7 +23,7 @@ fn collection(child: &Value) -> String {
     config_maps_in(child["metadata"]["namespace"].as_str().unwrap())
 }
 
-async fn delete_app(scene: &Scene, how: DeleteParams) -> Result<()> {
+pub async fn delete_app(scene: &Scene, how: DeleteParams) -> Result<()> {
     let apps = kube::core::Request::new(format!("/apis/{}/v1/namespaces/{}/apps", scene.group, scene.ns));
     Ok(scene.cluster.client()?.request_text(apps.delete("a", &how)?).await.map(drop)?)
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Requests,
-    request::{Place, as_manager},
+    request::{Place, as_manager, metadata_patch},
 };
 use crate::{
     Error, IntoSelector, Key, Owner, OwnershipError,
@@ -250,10 +250,7 @@ impl Transfer<'_> {
         let mut annotations: Map<String, Value> =
             before.annotations.into_iter().flatten().map(|(name, _)| (name, Value::Null)).collect();
         annotations.extend(after.annotations.into_iter().flatten().map(|(name, value)| (name, value.into())));
-        Ok(Some(json!({"metadata": {
-            "resourceVersion": object.resource_version(),
-            "ownerReferences": after.owner_references,
-            "annotations": annotations,
-        }})))
+        let metadata = json!({"ownerReferences": after.owner_references, "annotations": annotations});
+        Ok(Some(metadata_patch(object, metadata)))
     }
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::{
     Scope, Writer, finalizer,
     prune::{controlled_children, delete, is_no_copy, owned_kinds},
-    request::{Place, as_manager},
+    request::{Place, as_manager, metadata_patch},
     writer::OWNERSHIP_ANNOTATIONS,
 };
 use crate::{
@@ -93,8 +93,7 @@ async fn confirm_deletion(scope: &Scope) -> Result<()> {
 
 async fn disown(scope: &Scope, handle: &ErasedHandle, child: &Record) -> Result<()> {
     let annotations = Map::from_iter(OWNERSHIP_ANNOTATIONS.map(|name| (name.into(), Value::Null)));
-    let patch =
-        json!({"metadata": {"resourceVersion": child.resource_version(), "annotations": annotations}});
+    let patch = metadata_patch(child, json!({"annotations": annotations}));
     let (place, params) = (Place::find(handle, child.key())?, as_manager(&scope.writer.field_manager));
     place.wrote(&scope.requests().patch(&place, &params, Patch::Merge(&patch)).await?).map(drop)
 }

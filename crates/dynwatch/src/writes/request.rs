@@ -10,7 +10,7 @@ use kube::{
     api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
     core::{Request, SelectorExt, request},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::{Gate, noting};
@@ -315,6 +315,14 @@ fn intent(request: &http::Request<Vec<u8>>) -> Option<Effect> {
     let is_dry = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "dryRun=All"));
     (request.method() != http::Method::GET && !is_dry)
         .then(|| request.extensions().get().copied().unwrap_or(Effect::Update))
+}
+
+/// A merge patch of `metadata` that only this state of the object takes. The resourceVersion alone would not do: a
+/// restore of etcd can give it to a namesake.
+pub(super) fn metadata_patch(object: &Record, mut metadata: Value) -> Value {
+    metadata["uid"] = object.uid().into();
+    metadata["resourceVersion"] = object.resource_version().into();
+    json!({"metadata": metadata})
 }
 
 /// For patches that are not applies.

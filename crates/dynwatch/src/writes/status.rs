@@ -290,7 +290,14 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent>
         Sent::Removals => (as_manager(&scope.writer.field_manager), Patch::Merge(&body)),
     };
     let answer = scope.requests().patch_subresource(place, "status", &params, patch).await?;
-    *object = place.wrote(&answer)?;
+    let written = place.wrote(&answer)?;
+    // A restore of etcd can give a namesake the same resourceVersion.
+    if written.uid() != object.uid() {
+        let line = || format!("the status of {} {} has reached a namesake", place.served.kind, place.key);
+        scope.writer.tasks.skips.note(Skipped::Status, 1, line);
+        return Err(Error::conflict(place.doing("write the status of")));
+    }
+    *object = written;
     let has_held_event = scope.memory.lock().own_write.stored(object.version_number());
     scope.ledger.lock().has_held_event |= has_held_event;
     scope.ledger.lock().status_base = Some(object.clone());
@@ -356,7 +363,10 @@ async fn plan(
         }
     }
     let stored = scope.requests().get_json(place).await?;
-    let is_same = |stored: &Value| stored["metadata"]["resourceVersion"] == object.resource_version();
+    let is_same = |stored: &Value| {
+        let metadata = &stored["metadata"];
+        metadata["uid"] == object.uid() && metadata["resourceVersion"] == object.resource_version()
+    };
     let mut stored =
         stored.filter(is_same).ok_or_else(|| Error::conflict(place.doing("write the status of")))?;
     let carried = to_carry(&stored, &scope.writer.field_manager);

@@ -1,11 +1,11 @@
 //! Changes to the metadata of the object being reconciled.
 
 use kube::api::Patch;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     Scope,
-    request::{Place, as_manager},
+    request::{Place, as_manager, metadata_patch},
 };
 use crate::{Key, object::Record, values::error::Result, watch::ErasedHandle};
 
@@ -27,10 +27,9 @@ pub(super) async fn patch_metadata(
 ) -> Result<()> {
     let subject = scope.subject()?;
     let (mut object, mut retries) = (subject.latest.lock().await, 0..CONFLICT_RETRIES);
-    while let Some(mut metadata) = change(&object)? {
+    while let Some(metadata) = change(&object)? {
         let place = Place::find(&subject.handle, object.key())?;
-        metadata["resourceVersion"] = object.resource_version().into();
-        let patch = json!({"metadata": metadata});
+        let patch = metadata_patch(&object, metadata);
         let patched = match scope
             .requests()
             .patch(&place, &as_manager(&scope.writer.field_manager), Patch::Merge(&patch))

@@ -8,7 +8,7 @@ use crate::{
     ApplyOutcome,
     object::{Digest, Record, managed::APPLIED_BY},
     values::error::Result,
-    writes::request::as_manager,
+    writes::request::{as_manager, metadata_patch},
 };
 
 impl Application<'_> {
@@ -68,10 +68,9 @@ impl Application<'_> {
         let ownership = |metadata: &Value| {
             let mut annotations = metadata["annotations"].as_object().cloned().unwrap_or_default();
             annotations.remove(APPLIED_BY);
-            let version = existing.resource_version();
-            json!({"resourceVersion": version, "ownerReferences": metadata["ownerReferences"], "annotations": annotations})
+            json!({"ownerReferences": metadata["ownerReferences"], "annotations": annotations})
         };
         let wanted = ownership(&owned["metadata"]);
-        Ok((wanted != ownership(&metadata)).then(|| json!({"metadata": wanted})))
+        Ok((wanted != ownership(&metadata)).then(|| metadata_patch(existing, wanted)))
     }
 }
