@@ -66,3 +66,53 @@ async fn a_folder_without_binaries_is_an_error_that_says_so() -> Result<()> {
     assert_eq!(demo.err(), "error: KUBEBUILDER_ASSETS: no etcd in /nonexistent");
     Ok(())
 }
+
+#[tokio::test]
+async fn manifests_are_read_as_kubectl_reads_them_or_refused_with_their_place() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let read = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        read_manifests(&file)
+    };
+    // The values are what kubectl 1.34 makes of these.
+    for (written, value) in [
+        ("0644", json!(420)),
+        ("'0644'", json!("0644")),
+        ("0o644", json!(420)),
+        ("-0644", json!(-420)),
+        ("0", json!(0)),
+        ("0x1f", json!(31)),
+        ("1_000", json!(1000)),
+        ("1.10", json!(1.1)),
+        ("yes", json!(true)),
+        ("12:30", json!("12:30")),
+        ("2020-01-01", json!("2020-01-01")),
+    ] {
+        assert_eq!(
+            read(&format!("---\n---\nkind: A\na: [{written}]\n"))?,
+            [json!({"kind": "A", "a": [value]})]
+        );
+    }
+    for (text, place) in [
+        ("// a comment\n{\n  \"kind\":\"Secret\",\"data\":\"hunter2\"\n}\n", "line 1"),
+        ("// a comment: here\n", "line 1"),
+        ("kind: A\n---\n- hunter2\n", "line 3"),
+        ("kind: A\n---\n\nkind: Secret\ndata: {key: hunter2\n", "line "),
+    ] {
+        let refusal = read(text).unwrap_err().to_string();
+        let names_place = refusal.contains(file.path().to_str().unwrap()) && refusal.contains(place);
+        assert!(names_place && !refusal.contains("hunter2"), "{refusal}");
+    }
+
+    let scene = Scene::new().await?;
+    let volume = "{name: v, secret: {secretName: s, defaultMode: 0644}}";
+    let pod = format!(
+        "{{apiVersion: v1, kind: Pod, metadata: {{name: a, namespace: {}}}, spec: {{containers: [{{name: a, image: a}}], volumes: [{volume}]}}}}",
+        scene.ns
+    );
+    assert_eq!(
+        scene.cluster.apply(&read(&pod)?[0]).await?["spec"]["volumes"][0]["secret"]["defaultMode"],
+        420
+    );
+    Ok(())
+}

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde_json::Value;
+use serde_saphyr::Spanned;
 
 use crate::{Error, Result, error::Doing};
 
@@ -18,11 +19,23 @@ pub(crate) fn text(value: &Value) -> &str {
 /// Reads the manifests in a YAML or JSON file, for [`Cluster::install`](crate::Cluster::install) or
 /// [`Cluster::apply`](crate::Cluster::apply).
 ///
+/// As for kubectl, a leading zero makes a number octal, so `0644` is 420.
+///
 /// # Errors
-/// [`Error::Setup`] if the file cannot be read or parsed.
+/// [`Error::Setup`] if the file cannot be read or parsed, or a document in it is no object with a `kind`.
 pub fn read_manifests(path: impl AsRef<Path>) -> Result<Vec<Value>> {
     let step = format!("read {}", path.as_ref().display());
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple(&std::fs::read_to_string(path).doing(&step)?).doing(&step)?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+    // A snippet could show a Secret.
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
+    let documents: Vec<Spanned<Value>> =
+        serde_saphyr::from_multiple_with_options(&std::fs::read_to_string(path).doing(&step)?, options)
+            .doing(&step)?;
+    let check = |Spanned { value, referenced, .. }: Spanned<Value>| {
+        if text(&value["kind"]).is_empty() {
+            return Err(format!("the document at line {} is no object with a kind", referenced.line()))
+                .doing(&step);
+        }
+        Ok(value)
+    };
+    documents.into_iter().filter(|document| !document.value.is_null()).map(check).collect()
 }
