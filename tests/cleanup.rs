@@ -273,3 +273,40 @@ async fn children_are_spared_though_the_orphan_finalizer_is_gone_before_the_pass
     );
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "needs kube-controller-manager"]
+async fn children_are_spared_though_the_collector_has_come_and_gone_while_the_operator_was_down() -> Result<()>
+{
+    let scene = Scene::with_controller_manager().await?;
+    let far = config_map(&scene.other_namespace("elsewhere").await?, "far");
+    let start = || -> Result<Running> {
+        let manager = scene.manager();
+        let owners = manager.watch(Watch::dynamic("v1/Secret".parse()?).namespaces([&scene.ns]))?;
+        let (maps, body) = (manager.watch(Watch::<ConfigMap>::typed())?, Partial::new(far.clone()));
+        add(&manager, Controller::new("owners", &owners).owns(&maps), move |_, cx| {
+            let apply = cx.apply(&maps, body.clone());
+            async move { Ok(apply.await.map(|_| Action::done())?) }
+        });
+        Ok(run(&manager))
+    };
+    let (owner, running) = (merged(config_map(&scene.ns, "owner"), json!({"kind": "Secret"})), start()?);
+    scene.cluster.apply(&owner).await?;
+    scene.cluster.wait_for(&far, exists).await?;
+    running.stop().await?;
+
+    let secrets = kube::core::Request::new(format!("/api/v1/namespaces/{}/secrets", scene.ns));
+    scene
+        .cluster
+        .client()?
+        .request_text(secrets.delete("owner", &kube::api::DeleteParams::orphan())?)
+        .await?;
+    scene
+        .cluster
+        .wait_for(&owner, |owner| owner["metadata"]["finalizers"] == json!(["test.dynwatch/owners"]))
+        .await?;
+    let _running = start()?;
+    scene.cluster.wait_for(&owner, Value::is_null).await?;
+    assert!(scene.cluster.get(&far).await?.is_some());
+    Ok(())
+}

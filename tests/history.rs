@@ -11,7 +11,6 @@ use std::{
 
 use dynwatch_examples::webapp::{WebApp, WebApps};
 use kube::CustomResourceExt;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{support::*, webapp::app};
 
@@ -33,14 +32,8 @@ async fn shows(manager: &Manager, key: &Key, parts: &[&str]) -> Result<History> 
     Ok(found.into_inner().unwrap())
 }
 
-/// The status and the body, for a caller at `from`.
 async fn get(from: &str, address: SocketAddr, query: &str) -> Result<(u16, String)> {
-    let (socket, mut answer) = (tokio::net::TcpSocket::new_v4()?, String::new());
-    socket.bind((from.parse::<std::net::IpAddr>()?, 0).into())?;
-    let mut stream = socket.connect(address).await?;
-    stream.write_all(format!("GET /debug/history{query} HTTP/1.1\r\nhost: test\r\n\r\n").as_bytes()).await?;
-    stream.read_to_string(&mut answer).await?;
-    Ok((answer[9..12].parse()?, answer.split_once("\r\n\r\n").unwrap().1.into()))
+    fetch(from, address, &format!("/debug/history{query}")).await
 }
 
 #[tokio::test]

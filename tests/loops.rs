@@ -71,7 +71,8 @@ async fn fight(in_a_world: bool) -> Result<()> {
     );
     let notes = Vec::from_iter(events(&rig.scene).await?.into_iter().filter_map(|event| event.note));
     assert!(notes.len() == 1 && notes[0].starts_with(&says), "{notes:?}");
-    let labels = ["field=\"data.k\"", "manager=\"unknown\"", "/child\""];
+    let labels = ["field=\"data.k\"", "manager=\"unknown\"", "kind=\"ConfigMap\""];
+    assert!(!rig.manager.metrics().contains("/child"), "anyone can read the metrics");
     assert_eq!(metric(&rig.manager.metrics(), "dynwatch_write_loop", &labels), Some(1.0));
 
     // The last undo is repaired late, not never. After one more, the next repair is 16 s away, and an edit ends that.

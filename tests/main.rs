@@ -55,6 +55,7 @@ mod smaller_objects;
 mod status;
 mod status_now;
 mod testkit;
+mod trust;
 mod unsent_status;
 mod upgrades;
 mod upstream_crds;

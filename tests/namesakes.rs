@@ -102,3 +102,43 @@ async fn a_namesake_is_not_adopted() -> Result<()> {
     assert_eq!(rig.scene.get("ConfigMap", "prize").await?, stored);
     Ok(())
 }
+
+/// Reads of the ConfigMap `child` show it under another UID too, as if the restore came just before the write.
+async fn with_a_namesake_everywhere(rig: &Rig, stored: &Value) -> Result<impl Sized + use<>> {
+    let namesake = merged(stored.clone(), json!({"metadata": {"uid": "an-earlier-one"}}));
+    let is_read = |request: &Request| request.method() == "GET" && request.path().ends_with("/child");
+    let reads = rig.proxy.inject(Fault::body(200, namesake.to_string()), is_read);
+    Ok((reads, list_a_namesake(rig, "configmaps", stored).await?))
+}
+
+#[tokio::test]
+async fn a_namesake_keeps_its_managed_fields_when_they_would_be_inherited() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    rig.set_spec(json!({"children": [rig.scene.object("ConfigMap", "child")]})).await?;
+    rig.add_mirror(rig.built_in("v1/ConfigMap"), |controller| controller.field_manager("former"))?;
+    let running = run(&rig.manager);
+    let stored = rig.scene.until("ConfigMap", "child", exists).await?;
+    running.stop().await?;
+    rig.renew();
+    let _faults = with_a_namesake_everywhere(&rig, &stored).await?;
+    rig.add_mirror(rig.built_in("v1/ConfigMap"), |controller| controller)?;
+    is_spared(&rig, "configmaps", &stored).await
+}
+
+#[tokio::test]
+async fn a_namesake_keeps_what_would_be_cleared_for_an_apply() -> Result<()> {
+    let rig = Rig::new().await?;
+    let fields = merged(owned_by(&rig.app), json!({"data": {"theirs": "x"}}));
+    let child = merged(rig.scene.object("ConfigMap", "child"), fields);
+    let stored = post(rig.scene.cluster, &config_maps_in(&rig.scene.ns), &child).await?;
+    let _faults = with_a_namesake_everywhere(&rig, &stored).await?;
+    let cause = json!({"reason": "FieldValueForbidden", "field": "data.theirs", "message": "Forbidden"});
+    let refusal = json!({"kind": "Status", "code": 422, "reason": "Invalid", "details": {"causes": [cause]}});
+    let is_apply = |request: &Request| request.parameter("force").is_some();
+    let _applies = rig.proxy.inject(Fault::body(422, refusal.to_string()), is_apply);
+    rig.add(async |_, cx, maps| {
+        cx.apply(&maps, Partial::new(json!({"metadata": {"name": "child"}, "data": {"ours": "x"}}))).await?;
+        Ok(Action::done())
+    });
+    is_spared(&rig, "configmaps", &stored).await
+}

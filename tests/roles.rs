@@ -67,3 +67,27 @@ async fn edits_scales_hosts_and_own_rules_get_their_rights_and_no_more() -> Resu
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn two_installs_with_one_name_of_account_both_keep_their_rights() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("Widget").await?;
+    let watches = |manager: &Manager| {
+        anyhow::Ok((manager.watch(scene.describe("Widget").plural("widgets"))?, scene.config_maps(manager)))
+    };
+    let (homes, account) = ([scene.ns.clone(), scene.other_namespace("second").await?], &scene.ns);
+    for home in &homes {
+        let offline = Manager::offline(home, "test").build()?;
+        let _declared = watches(&offline)?;
+        for manifest in offline.rbac(Rbac::new(home, account))? {
+            scene.cluster.apply(&manifest).await?;
+        }
+    }
+    // The last first, so that its bindings have taken effect when the other is tried.
+    for home in homes.iter().rev() {
+        let manager = manager(scene.cluster.user(home, account).await?.config());
+        let ((widgets, maps), _running) = (watches(&manager)?, run(&manager));
+        tokio::try_join!(reach(&widgets, State::Ready), reach(&maps, State::Ready))?;
+    }
+    Ok(())
+}

@@ -152,10 +152,11 @@ async fn a_pass_sees_its_planned_writes_and_several_to_one_object_add_up() -> Re
     scene.patch("App", "a", json!({"spec": {"word": "second"}})).await?;
     let second = plan_and_run(&scene, describe).await?;
     assert_eq!(outline(&second), ["status App a", "replace ConfigMap fixed"]);
-    assert_eq!(
-        second.changes[1].to_string().lines().skip(1).collect::<String>(),
-        r#"  - data.word: "first"  + data.word: "second""#
-    );
+    let replacement = second.changes[1].to_string();
+    let (hash, rest): (Vec<_>, Vec<_>) =
+        replacement.lines().skip(1).partition(|line| line.contains("dynwatch/body-hash"));
+    assert_eq!(rest, [r#"  - data.word: "first""#, r#"  + data.word: "second""#]);
+    assert_eq!(hash.len(), 2, "{replacement}");
     Ok(())
 }
 

@@ -24,7 +24,7 @@ pub use k8s_openapi::api::core::v1::ConfigMap;
 pub use kube::{Config, ResourceExt, core::DynamicObject};
 pub use logs::logged;
 pub use parking_lot::Mutex;
-pub use process::Process;
+pub use process::{Process, fetch};
 pub use serde_json::{Value, json};
 pub use states::states;
 use tokio::{

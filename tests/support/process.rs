@@ -106,11 +106,17 @@ impl Process {
 
     /// The status and body of a GET from the port that the process says it listens on.
     pub async fn get(&self, path: &str) -> Result<(u16, String)> {
-        let address = self.address_after("listening on ").await?;
-        let (mut stream, mut answer) = (tokio::net::TcpStream::connect(address).await?, String::new());
-        stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: test\r\n\r\n").as_bytes()).await?;
-        stream.read_to_string(&mut answer).await?;
-        let (head, body) = answer.split_once("\r\n\r\n").ok_or_else(|| anyhow::anyhow!("no answer"))?;
-        Ok((head[9..12].parse()?, body.into()))
+        fetch("127.0.0.1", self.address_after("listening on ").await?, path).await
     }
+}
+
+/// The status and the body of a page, for a caller at `from`.
+pub async fn fetch(from: &str, address: std::net::SocketAddr, path: &str) -> Result<(u16, String)> {
+    let (socket, mut answer) = (tokio::net::TcpSocket::new_v4()?, String::new());
+    socket.bind((from.parse::<std::net::IpAddr>()?, 0).into())?;
+    let mut stream = socket.connect(address).await?;
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: test\r\n\r\n").as_bytes()).await?;
+    stream.read_to_string(&mut answer).await?;
+    let (head, body) = answer.split_once("\r\n\r\n").ok_or_else(|| anyhow::anyhow!("no answer"))?;
+    Ok((head[9..12].parse()?, body.into()))
 }

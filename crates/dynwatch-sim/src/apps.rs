@@ -4,7 +4,7 @@ use dynwatch::Watch;
 use kube::core::DynamicObject;
 use serde_json::{Value, json};
 
-use crate::model::{Key, text};
+use crate::model::{Key, blank_fields, drop_blank_fields, text};
 
 pub const GROUP: &str = "sim.test";
 pub const APPS: &str = "apps";
@@ -134,9 +134,10 @@ pub fn children(app: &Value) -> Vec<Child> {
     };
     let (fixed, following) = (json!({"size": 1}), json!({"size": n}));
     let sometimes_more = if n % 2 == 0 { json!({"size": 1, "extra": n}) } else { fixed.clone() };
+    let with_blanks = Value::from_iter(blank_fields().into_iter().chain([("size", json!(1))]));
     let shared = Key::new(SPARES, HOME, "shared");
     let all = [
-        (wants(0), child(PARTS, HOME, "fixed", fixed.clone())),
+        (wants(0), child(PARTS, HOME, "fixed", with_blanks)),
         (wants(1), child(PARTS, HOME, "following", following.clone())),
         (wants(2), child(PARTS, AWAY, "far", following)),
         (wants(3), child(SPARES, HOME, "spare", sometimes_more)),
@@ -157,7 +158,11 @@ impl Child {
         match Making::of(&self.key) {
             Making::Once => true,
             Making::WithInitialSize => spec["extra"] == self.spec["extra"],
-            Making::Plain | Making::Replaced => *spec == self.spec,
+            Making::Plain | Making::Replaced => {
+                let mut wanted = self.spec.clone();
+                drop_blank_fields(&mut wanted);
+                *spec == wanted
+            }
         }
     }
 }

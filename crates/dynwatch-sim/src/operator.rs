@@ -15,9 +15,10 @@ use serde_json::{Value, json};
 
 use crate::{
     apps::{
-        APPS, AWAY, EXTRAS, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input,
+        APPS, AWAY, EXTRAS, GROUP, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input,
         names_extras, reads, theirs, wants_edit, watch_of,
     },
+    model::{QUOTED, TOO_LARGE},
     replica::Watches,
     setup::Setup,
     state::Shared,
@@ -25,6 +26,7 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(45);
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(30));
+const PASSWORD: &str = "hunter2";
 /// The one key of a world controller.
 pub const WORLD: &str = "the world";
 /// The leader's task counts as a key, so it never runs in two processes.
@@ -124,6 +126,7 @@ impl Operator {
         } else if is_stateful {
             cx.remove_condition("Odd");
         }
+        self.leave_a_writer_behind(cx);
         self.work().await?;
         if is_stateful && n % 3 > 0 {
             cx.write_status().await?;
@@ -179,6 +182,40 @@ impl Operator {
         self.shared.lock().check_stray_is_refused(self.replica, outcome.is_err());
     }
 
+    /// Applies what the server refuses by quoting it. As with [`Self::stray`], only a pass that has failed does.
+    async fn provoke_quotation(&self, cx: &Cx) {
+        let body = Partial::new(json!({"metadata": {"name": "quoted"}, "spec": {QUOTED: PASSWORD}}));
+        let Err(error) = cx.apply(&self.watches[SPARES], body).await else { return };
+        let trace = &mut self.shared.lock().trace;
+        let shown = format!("{error} {error:?}");
+        if shown.contains(PASSWORD) {
+            trace.broken(format!("r{} shows a value: {shown}", self.replica), None);
+        } else if shown.contains("is too short") {
+            trace.count("refusals that quote a value");
+        }
+    }
+
+    /// Now and then leaves a task that writes through the client long after the pass, when another replica may lead.
+    fn leave_a_writer_behind(&self, cx: &Cx) {
+        let state = &mut *self.shared.lock();
+        if state.is_healed || state.setup.replicas == 1 || state.rng.u8(..16) > 0 {
+            return;
+        }
+        let (shared, client) = (self.shared.clone(), cx.client());
+        tokio::spawn(async move {
+            shared.pause(1..30_000).await;
+            let url = format!("/apis/{GROUP}/v1/namespaces/{HOME}/{SPARES}/nothing");
+            let request = http::Request::delete(url).body(Vec::new()).expect("the URL is valid");
+            if client
+                .request_text(request)
+                .await
+                .is_err_and(|error| error.to_string().contains("not the leader"))
+            {
+                shared.lock().trace.count("writes through the client that are refused");
+            }
+        });
+    }
+
     fn value_of(&self, key: &crate::model::Key, presence: Presence<DynamicObject>) -> Value {
         if matches!(presence, Presence::NotFound) {
             self.shared.lock().check_not_found(self.replica, key);
@@ -219,6 +256,7 @@ impl Reconciler<DynamicObject> for Operator {
         let _running = self.enter_pass("reconcile", cx.key().name(), cx.causes());
         if let Err(failure) = self.converge(&json!(*app), &cx).await {
             self.stray(&cx).await;
+            self.provoke_quotation(&cx).await;
             return Err(failure);
         }
         Ok(Action::done().prune())
@@ -227,6 +265,9 @@ impl Reconciler<DynamicObject> for Operator {
     async fn cleanup(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
         let _running = self.enter_pass("cleanup", cx.key().name(), cx.causes());
         self.shared.lock().check_cleanup(self.replica, &json!(*app));
+        if app.data["spec"]["n"].as_u64().is_some_and(|n| n % 4 == 0) {
+            cx.set_status(json!({"id": app.data["status"]["id"], TOO_LARGE: true}));
+        }
         self.work().await?;
         Ok(Action::done())
     }

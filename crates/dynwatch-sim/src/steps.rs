@@ -39,12 +39,13 @@ type Step = fn(&mut Steps, &mut State);
 
 /// Each step with its name and weight. An episode always has the first, and about half of the others. One with claims
 /// also always has [`CHANGE_INPUT`].
-const STEPS: [(&str, u32, Step); 28] = [
+const STEPS: [(&str, u32, Step); 29] = [
     ("step: edit an App", 40, Steps::edit_app),
     ("step: delete an App", 6, Steps::delete_app),
     ("step: label an App", 8, Steps::label_app),
     ("step: write another's status", 4, Steps::write_status),
     ("step: change a child", 5, Steps::change_child),
+    ("step: fill a blank field", 4, Steps::fill_blank_field),
     ("step: delete a child", 4, Steps::delete_child),
     ("step: fight over a child", 1, Steps::fight),
     ("step: copy a child", 2, Steps::copy_child),
@@ -226,6 +227,19 @@ impl Steps {
             _ => json!({"metadata": {"labels": {POKE: self.taken.to_string()}}}),
         };
         state.write(&self.child(state), Method::PATCH, "rival", patch);
+    }
+
+    fn fill_blank_field(&mut self, state: &mut State) {
+        let specs = [
+            json!({"flag": true}),
+            json!({"count": 1}),
+            json!({"text": "a"}),
+            json!({"list": [1]}),
+            json!({"selector": {"a": "b"}}),
+        ];
+        let patch = json!({"spec": specs[self.rng.usize(..specs.len())]});
+        let key = Key::new(PARTS, HOME, &format!("{}-fixed", self.app(state).name));
+        state.write(&key, Method::PATCH, "rival", patch);
     }
 
     fn delete_child(&mut self, state: &mut State) {

@@ -40,11 +40,20 @@ pub struct History {
     pub used_ids: BTreeMap<String, u64>,
     /// By the App's UID, the immutable value that it wants, and since when.
     pub frozen_since: BTreeMap<String, (u64, Tick)>,
+    /// By the App's UID, when the garbage collector took the finalizer `orphan` off one whose tripwire was set.
+    pub orphaned: BTreeMap<String, Tick>,
     /// Since when each Input has existed.
     pub inputs_since: BTreeMap<Key, Tick>,
     pub restored: Option<(Tick, Instant)>,
     /// When the operator last sent a write other than the Lease's, or ran a hook.
     pub last_active: Option<Instant>,
+}
+
+/// Whether the operator's entry in an App's `managedFields` still names the finalizer `orphan`, if there is one.
+pub(super) fn tripwire(app: &Value) -> Option<bool> {
+    let mut entries = crate::model::items(&app["metadata"]["managedFields"]).iter();
+    let entry = entries.find(|entry| entry["manager"] == "dynwatch/orphan-tripwire")?;
+    Some(entry["fieldsV1"]["f:metadata"]["f:finalizers"].get(r#"v:"orphan""#).is_some())
 }
 
 impl History {
@@ -75,6 +84,11 @@ impl State {
                         && !self.selects(new)
                     {
                         self.history.left_in.insert(key.name.clone(), revision);
+                    }
+                    if let Some(app) =
+                        new.as_ref().filter(|app| is_deleting(app) && tripwire(app) == Some(false))
+                    {
+                        self.history.orphaned.entry(uid(app).into()).or_insert(tick);
                     }
                     if let Some(old) = old.filter(|_| new.is_none()) {
                         self.history.deleted_at.insert(key.name, tick);
@@ -125,6 +139,7 @@ impl State {
         self.history.served_since.clear();
         self.history.wanted_since.clear();
         self.history.inputs_since.clear();
+        self.history.orphaned.clear();
         self.take_in_crds(tick);
         for app in Vec::from_iter(self.model.etcd.of(APPS).map(|(_, app)| app.clone())) {
             self.take_in_wishes(&app, tick);

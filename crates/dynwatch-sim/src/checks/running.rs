@@ -224,11 +224,9 @@ impl State {
             None => history.deleted_at.get(name).is_none_or(|deleted| *deleted < seen.started),
         };
         let since = pass.map_or(seen.started, |pass| pass.tick);
-        // A world is told of an object that leaves the selector in the same way.
-        let has_left = self.setup.is_world && history.left_in.contains_key(name);
         let deleted = history.deleted_at.get(name).filter(|deleted| **deleted > seen.started);
         let is_taken_back = history.is_restored_since(deleted.map_or(since, |deleted| since.min(*deleted)));
-        if was_there && !has_left && !is_taken_back {
+        if was_there && !is_taken_back {
             let lacked_rights = !self.setup.watches_crds || seen.refused_crds > since;
             let limit = history.versionless_until.get(APPS).filter(|until| lacked_rights && **until > since);
             let what = format!("r{replica} is told that {name} was deleted, though it was there all along");
@@ -280,6 +278,10 @@ impl State {
         let Some(owner) = controller_of(old) else {
             return self.trace.broken(format!("r{replica} deletes {key}, which has no controller"), None);
         };
+        let orphaned = self.history.orphaned.get(owner);
+        if orphaned.is_some_and(|since| *since < pass_began) {
+            return self.trace.broken(format!("r{replica} deletes {key}, which was to be orphaned"), None);
+        }
         let wanted_since = self.history.wanted_since.get(owner).and_then(|wanted| wanted.get(key));
         if wanted_since.is_some_and(|since| *since < pass_began) {
             self.trace

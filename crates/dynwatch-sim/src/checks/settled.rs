@@ -6,7 +6,7 @@ use dynwatch::{Handle, Manager};
 use kube::core::DynamicObject;
 use serde_json::Value;
 
-use super::{limits, running::Pass};
+use super::{history::tripwire, limits, running::Pass};
 use crate::{
     apps::{
         ACCEPTED, APPS, EXTRAS, HOME, INPUTS, KINDS, PARTS, SPARES, children, controller_of, names_extras,
@@ -184,6 +184,10 @@ impl State {
                 format!("{} is not as {key} wants it: {stored}", child.key)
             })?;
         }
+        ensure(
+            wanted.iter().all(|child| child.key.namespace == HOME) || tripwire(app) == Some(true),
+            || format!("{key} could be orphaned unnoticed"),
+        )?;
         let is_left_over = |(child, stored): &(&Key, &std::sync::Arc<Value>)| {
             controller_of(stored) == Some(uid(app))
                 && self.is_served(&child.plural)

@@ -12,6 +12,24 @@ type Path = Vec<String>;
 type Set = BTreeSet<Path>;
 
 const MANAGED_METADATA: [&str; 4] = ["annotations", "finalizers", "labels", "ownerReferences"];
+/// This map is one value, as a selector of a built-in kind is.
+const ATOMIC: &str = "selector";
+/// The fields of a spec that behave as Go's `omitempty` has it in a built-in kind: they have a manager, and are not stored
+/// while they hold this value.
+pub fn blank_fields() -> [(&'static str, Value); 5] {
+    [
+        ("flag", json!(false)),
+        ("count", json!(0)),
+        ("text", json!("")),
+        ("list", json!([])),
+        (ATOMIC, json!({})),
+    ]
+}
+
+pub fn drop_blank_fields(spec: &mut Value) {
+    let (Some(fields), blanks) = (spec.as_object_mut(), blank_fields()) else { return };
+    fields.retain(|name, field| !blanks.iter().any(|(blank, value)| name == blank && field == value));
+}
 
 fn item_step(item: &Value) -> String {
     if item.is_object() { format!("k:{}", json!({"uid": item["uid"]})) } else { format!("v:{item}") }
@@ -23,7 +41,9 @@ fn flatten(object: &Value) -> BTreeMap<Path, Option<&Value>> {
         path.push(format!("f:{name}"));
         let mut leaf = None;
         match value {
-            Value::Object(fields) => fields.iter().for_each(|(name, field)| add(path, name, field, all)),
+            Value::Object(fields) if name != ATOMIC => {
+                fields.iter().for_each(|(name, field)| add(path, name, field, all))
+            }
             Value::Array(items) if path[0] == "f:metadata" => {
                 all.extend(items.iter().map(|item| ([&path[..], &[item_step(item)]].concat(), Some(item))));
             }
@@ -62,6 +82,9 @@ fn merge_applied(object: &mut Value, applied: &Value, in_metadata: bool) {
     match (object, applied) {
         (object @ Value::Object(_), Value::Object(fields)) => {
             for (name, field) in fields {
+                if name == ATOMIC {
+                    object[name] = Value::Null;
+                }
                 merge_applied(&mut object[name], field, in_metadata || name == "metadata");
             }
         }
@@ -177,6 +200,7 @@ impl Managers {
             }
         }
         self.dispossess(old, &new);
+        new.get_mut("spec").into_iter().for_each(drop_blank_fields);
         if let Some((before, _)) = before.filter(|_| new == *old) {
             writer.time = before.time;
         }

@@ -14,9 +14,11 @@ mod writes;
 
 pub use catalog::{CRDS, Catalog, Kind, LEASES};
 pub use etcd::{Etcd, Event, Key};
+pub use fields::{blank_fields, drop_blank_fields};
 pub use reads::Cursor;
 pub use request::{Answer, Request};
 use serde_json::{Value, json};
+pub use writes::{QUOTED, TOO_LARGE};
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()

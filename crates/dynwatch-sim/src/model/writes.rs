@@ -5,12 +5,16 @@ use serde_json::{Value, json};
 
 use super::{
     Answer, Key, Kind, Model, Request,
-    fields::{Managers, Writer},
+    fields::{Managers, Writer, drop_blank_fields},
     is_deleting, items, uid,
 };
 
 pub(super) const ORPHAN: &str = "orphan";
 pub(super) const FOREGROUND: &str = "foregroundDeletion";
+/// A status with this field stands for one that is past etcd's limit.
+pub const TOO_LARGE: &str = "tooLarge";
+/// A spec with this field is refused, by a rule that quotes its value.
+pub const QUOTED: &str = "password";
 /// What a client cannot change.
 const SERVERS_METADATA: [&str; 6] = [
     "uid",
@@ -102,6 +106,16 @@ fn check_preconditions(kind: &Kind, request: &Request, stored: Option<&Value>) -
 }
 
 fn validate(key: &Key, old: &Value, new: &Value) -> Result<(), Answer> {
+    let refuse = |mut refusal: Answer, message: String| {
+        refusal.body["message"] = message.into();
+        Err(refusal)
+    };
+    if new["status"].get(TOO_LARGE).is_some() {
+        return refuse(Answer::refusal(500, "", ""), "etcdserver: request is too large".into());
+    }
+    if let Some(value) = new["spec"].get(QUOTED) {
+        return refuse(invalid(key), format!("spec.{QUOTED}: Invalid value: {value}: {value} is too short"));
+    }
     // As a CRD's rule `self == oldSelf` has it.
     let frozen = [old, new].map(|object| object["spec"].get("frozen"));
     if matches!(frozen, [Some(old), Some(new)] if old != new) {
@@ -181,6 +195,7 @@ impl Model {
             let mut body = if request.method == Method::PATCH { old.clone() } else { json!({}) };
             merge_patch(&mut body, &request.body);
             new = writable(request, body, old);
+            new.get_mut("spec").into_iter().for_each(drop_blank_fields);
             let sets_entries = new["metadata"].get("managedFields").is_some();
             managers = Managers::of(if sets_entries { &new } else { old });
             managers.update(writer, old, &new);

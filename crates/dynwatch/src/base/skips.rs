@@ -23,9 +23,11 @@ pub enum Skipped {
     Metrics,
     Crd,
     Webhook,
+    Write,
+    Credentials,
 }
 
-const LABELS: [&str; 13] = [
+const LABELS: [&str; 15] = [
     "discovery_entry",
     "list_item",
     "deletion",
@@ -39,6 +41,8 @@ const LABELS: [&str; 13] = [
     "metrics",
     "crd",
     "webhook",
+    "write",
+    "credentials",
 ];
 
 #[derive(Default)]

@@ -9,11 +9,16 @@ pub(crate) fn cut(mut text: String, limit: usize) -> String {
     text
 }
 
+/// Whether a character can end a line in a log, or steer a terminal.
+pub(crate) fn breaks_lines(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}' | '\u{2029}')
+}
+
 /// Text from a server or a user as one bounded line, so that it cannot forge a log line. A long one loses its middle,
 /// because the cause of an error comes last.
 pub fn one_line(text: &str) -> String {
     const LIMIT: usize = 1000;
-    let (text, visible) = (text.trim(), |part: &str| part.replace(char::is_control, " "));
+    let (text, visible) = (text.trim(), |part: &str| part.replace(breaks_lines, " "));
     if text.len() <= LIMIT {
         return visible(text);
     }

@@ -57,6 +57,11 @@ impl Reader {
         tap.claim(question, &self.alarm, work)
     }
 
+    /// For a watch that the controller has declared.
+    pub fn tap_on(&self, handle: &ErasedHandle) -> Result<Arc<Tap>> {
+        self.pool.tap(handle.informer().identity.clone())
+    }
+
     /// `home` are the namespaces in which the controller is known to have some rights.
     pub fn tap_for(&self, kind: &Kind, question: &Question, home: &Namespaces) -> Result<Arc<Tap>> {
         let mut declared = None;

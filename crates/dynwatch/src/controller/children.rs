@@ -79,6 +79,8 @@ pub struct Children {
     tree: Vec<Child>,
     /// The watches that may hide children or show them out of date.
     doubts: Vec<String>,
+    /// An apply of the pass has failed or is unfinished, so a child may be missing or outdated.
+    lacks_an_apply: bool,
 }
 
 impl Children {
@@ -147,7 +149,7 @@ impl Children {
             ));
             tree.push(child);
         }
-        Ok(Self { root: format!("{root:?}"), tree, doubts })
+        Ok(Self { root: format!("{root:?}"), tree, doubts, lacks_an_apply: scope.has_unfinished_applies() })
     }
 
     /// Each object once, parents before their children, siblings by kind and name.
@@ -178,7 +180,7 @@ impl Children {
     /// The `Ready` condition: True if every object in the tree is ready, and else False, naming those
     /// that are not. It is Unknown while a watch is neither `Ready` nor `Absent`.
     ///
-    /// It judges only the children that exist. If a wanted one could not be applied, set `Ready` yourself.
+    /// It is never True after an apply of this pass has failed, or while one is unfinished, but Unknown.
     ///
     /// Below a ready parent, a failed Pod or Job and anything being deleted do not count: a Job that
     /// succeeded on its second try is done. Nor does anything below a CronJob. The reason is
@@ -193,6 +195,8 @@ impl Children {
             (Some(false), "ChildrenFailed")
         } else if any(|readiness| !matches!(readiness, Readiness::Unknown(_))) {
             (Some(false), "ChildrenNotReady")
+        } else if unready.is_empty() && self.lacks_an_apply {
+            return Condition::new("Ready", None, "ChildrenUnknown", "a child has not been applied");
         } else if unready.is_empty() {
             (Some(true), "ChildrenReady")
         } else {

@@ -83,8 +83,8 @@ impl<K> Context<K> {
         self.pass.controller.writer.is_planning
     }
 
-    /// The manager's client, for anything else. Its writes have none of this context's guards, and
-    /// reach the caches only with their events. In a plan they are dry runs too.
+    /// The [manager's client](crate::Manager::client), for anything else. Its writes need the Lease, but have none of
+    /// this context's other guards, and reach the caches only with their events. In a plan they are dry runs too.
     pub fn client(&self) -> Client {
         self.pass.controller.client.clone()
     }
@@ -307,7 +307,8 @@ impl<K> Context<K> {
     ) -> Result<Vec<AdoptionReport>> {
         let scope = &self.pass.scope;
         scope.check_owned(handle)?;
-        if let Some(served) = handle.view().served().filter(|_| scope.has_named(handle)) {
+        if let Some(served) = handle.view().served().filter(|_| scope.has_named(handle) && !adoption.dry_run)
+        {
             named_kinds::record(scope, served).await?;
         }
         let owner = Owner::of(scope.object()?);

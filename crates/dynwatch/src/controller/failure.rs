@@ -35,6 +35,8 @@ impl Action {
     /// Nothing is pruned if an apply failed in this pass, or a kind that it uses came, went or changed version during
     /// it. A copy of a child is never pruned. A kind whose watch is not `Ready` is pruned once it is. An object that
     /// leaves its watch's selector gets no pass, and so keeps its children.
+    ///
+    /// Only [`reconcile`](crate::Reconciler::reconcile) can prune. From another hook, this is logged and counted.
     pub fn prune(self) -> Self {
         Self { prune: true, ..self }
     }

@@ -6,6 +6,7 @@
 
 mod children;
 mod context;
+mod departure;
 mod dependencies;
 mod failure;
 mod metrics;
@@ -16,6 +17,7 @@ mod state;
 
 pub use children::{Child, Children};
 pub use context::Context;
+pub(crate) use departure::has_only_left;
 pub(crate) use dependencies::{dependencies_condition, lacking};
 pub use failure::{Action, Failure, Terminal};
 pub(crate) use pass::{Attempt, OnDrop, Setback, guard, run_pass};

@@ -217,7 +217,7 @@ fn log_ending(attempt: &Attempt, loan: &Loan) -> Ending {
         return *ending;
     }
     if let Some(setback) = attempt.setbacks.first() {
-        tracing::debug!("reconcile put off: {}", setback.failure);
+        tracing::debug!("reconcile put off: {}", one_line(&setback.failure.to_string()));
         return Ending::Requeue;
     }
     if loan.memory.lock().logged_failure.take().is_some() {

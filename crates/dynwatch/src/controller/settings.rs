@@ -150,8 +150,8 @@ macro_rules! shared_setters {
 
         /// Lets the controller [edit](crate::Context::edit) objects of this watch, which stay someone else's.
         ///
-        /// A [`Controller`](crate::Controller) is not run by their changes. To have your fields repaired, also name the
-        /// watch in `descendants`, `references` or `watches`.
+        /// When an edited object changes, the one that has edited it is reconciled, and so repairs its fields. To hear of
+        /// the others too, also name the watch in `descendants`, `references` or `watches`.
         pub fn edits<C>(self, watch: &impl Source<C>) -> Self {
             self.declare(Role::Edited, watch)
         }

@@ -1,7 +1,7 @@
 //! What all passes of one controller share.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -18,7 +18,7 @@ use crate::{
     claims::{Pool, Reader},
     history::{Archive, Subject, Trail},
     informer::{Registry, Subscription},
-    memory::{DELETION_BACKLOG, Fight, Memories},
+    memory::{DELETION_BACKLOG, Memories},
     queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
     values::{cause::Cause, state::Wait},
     watch::ErasedSource,
@@ -172,19 +172,17 @@ impl ControllerState {
     pub fn report(&self, scrape: &mut Scrape, queue: &QueueStats) {
         let name = &self.settings.name;
         self.metrics.report(scrape, name, self.settings.concurrency, queue);
-        let fights = self.memories.fights(clock::now());
-        let fights = BTreeSet::from_iter(
-            fights.iter().map(|Fight { object, field, manager }| [object, field, manager]),
-        );
-        for [object, field, manager] in fights.into_iter().take(REPORTED_FIGHTS) {
+        // Anyone can read the metrics, so no label names an object.
+        let mut fights = BTreeMap::<_, BTreeSet<_>>::new();
+        for fight in self.memories.fights(clock::now()) {
+            let manager = fight.manager_without_names();
+            fights.entry([fight.field, fight.kind, manager]).or_default().insert(fight.key);
+        }
+        for ([field, kind, manager], objects) in fights.iter().take(REPORTED_FIGHTS) {
             let labels =
-                [("controller", name.as_str()), ("field", field), ("manager", manager), ("object", object)];
-            scrape.gauge(
-                "dynwatch_write_loop",
-                "1 while writes are slowed because this field keeps changing.",
-                &labels,
-                1.0,
-            );
+                [("controller", name.as_str()), ("field", field), ("kind", kind), ("manager", manager)];
+            let help = "Objects whose writes are slowed because this field keeps changing.";
+            scrape.gauge("dynwatch_write_loop", help, &labels, objects.len() as f64);
         }
         let help = "Reads and kinds of children that a controller's objects are woken for.";
         scrape.gauge("dynwatch_claims", help, &[("controller", name)], self.writer.reader.claims() as f64);

@@ -10,7 +10,7 @@ use super::{Installation, items, text, upgrade::DROPPED_VERSION};
 use crate::{
     ApiError, Error, Failure, Key,
     values::served::Served,
-    writes::{Gate, Remote},
+    writes::{Gate, Remote, metadata_patch_of},
 };
 
 const WRITES_AT_ONCE: usize = 4;
@@ -84,10 +84,10 @@ impl Migration {
     /// The start of a patch that only lands on the definition that the work was done for.
     async fn patch_if_unchanged(&self, crd: &Value) -> Result<Option<Value>, Failure> {
         let now = self.read_crd().await?.filter(|now| definition(now) == definition(crd));
-        Ok(now.map(|now| json!({"metadata": {"resourceVersion": now["metadata"]["resourceVersion"]}})))
+        Ok(now.map(|now| metadata_patch_of(&now["metadata"], json!({}))))
     }
 
-    /// The server stores an object anew, even for an empty patch, if it would now encode it otherwise.
+    /// The server stores an object anew, even for a patch that changes nothing, if it would now encode it otherwise.
     async fn rewrite(&self, crd: &Value) -> Result<(), Failure> {
         if self.rewritten.lock().0 != definition(crd) {
             let (key, storage, lag) = (&self.installation.key, storage_version(crd), self.lag);
@@ -95,8 +95,10 @@ impl Migration {
             tokio::time::sleep(lag).await;
             *self.rewritten.lock() = (definition(crd), BTreeSet::new());
         }
-        let patch =
-            |metadata: &Value| (!self.rewritten.lock().1.contains(text(&metadata["uid"]))).then(|| json!({}));
+        let patch = |metadata: &Value| {
+            (!self.rewritten.lock().1.contains(text(&metadata["uid"])))
+                .then(|| json!({"metadata": {"uid": metadata["uid"]}}))
+        };
         self.patch_each(crd, patch, |uid| self.rewritten.lock().1.extend([uid])).await.map(drop)
     }
 
@@ -111,9 +113,8 @@ impl Migration {
             for entry in entries.iter_mut().filter(|entry| !known.contains(&entry["apiVersion"])) {
                 entry.as_object_mut()?.insert("apiVersion".into(), api_version(storage_version(crd)).into());
             }
-            (entries != items(&metadata["managedFields"])).then(
-                || json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": entries}}),
-            )
+            (entries != items(&metadata["managedFields"]))
+                .then(|| metadata_patch_of(metadata, json!({"managedFields": entries})))
         };
         self.patch_each(crd, patch, drop).await
     }

@@ -15,7 +15,7 @@ use crate::{
     base::{
         clock::{self, sleep_until},
         tasks::Tasks,
-        text::some_of,
+        text::{one_line, some_of},
     },
     discovery::NOT_INSTALLED,
 };
@@ -55,7 +55,8 @@ impl StateLog {
     pub fn changed(&self, namespace: &str, before: &Availability, now: &Availability) {
         let namespace = Some(namespace).filter(|name| !matches!(*name, "" | NOWHERE));
         let (kind, version, state, was) = (now.kind(), now.version(), now.state(), before.state());
-        let detail = if now.message().is_empty() { String::new() } else { format!(": {}", now.message()) };
+        let detail =
+            if now.message().is_empty() { String::new() } else { format!(": {}", one_line(now.message())) };
         let is_outage = is_cut_off(state) || (is_cut_off(was) && state.is_readable());
         let likeness = (state as usize, (!is_outage).then(|| kind.to_string()));
         if (is_outage || namespace.is_some()) && !self.gets_a_line(likeness, now) {

@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Client, Config};
 
-use super::{Core, Manager};
+use super::{Core, Manager, client::Guards};
 use crate::{
     Error, LeaderElection, Watch,
     base::{names::check_label, tasks::Tasks},
@@ -14,7 +14,7 @@ use crate::{
     informer::{Event, Informer, Namespaces, Registry},
     lease::Campaign,
     queue::Dispatcher,
-    server::{Limits, RequestMetrics, Transport, Wire},
+    server::{Credentials, Limits, RequestMetrics, Transport, Wire},
     values::{cause::Cause, error::Result},
     writes::Gate,
 };
@@ -249,19 +249,32 @@ impl ManagerBuilder {
         let is_offline = matches!(self.connection, Connection::Offline(_));
         let tasks = Arc::new(Tasks::new());
         let metrics = Arc::new(RequestMetrics::new(self.connection.host()));
+        let config = match &self.connection {
+            Connection::Config(config) if !self.is_planning => Some((**config).clone()),
+            _ => None,
+        };
         let wire = self.connection.into_wire(&tasks)?;
         #[cfg(feature = "plan")]
         let rehearsal = self.is_planning.then(|| crate::plan::Rehearsal::new(wire.client.clone()));
         #[cfg(feature = "plan")]
         let wire = rehearsal.as_ref().map_or(wire, |rehearsal| rehearsal.client().into());
-        let client = metrics.around(&wire.client);
+        let credentials = Arc::new(Credentials::new(config, wire.client.clone()));
         let election = self
             .leader_election
-            .map(|options| options.resolve(&self.name, client.default_namespace()))
+            .map(|options| options.resolve(&self.name, wire.client.default_namespace()))
             .transpose()?
             .filter(|_| !self.is_planning)
             .map(Arc::new);
-        let transport = Arc::new(Transport::new(wire, self.limits, tasks.skips.clone(), metrics));
+        let transport = Arc::new(Transport::new(wire, self.limits, tasks.skips.clone(), metrics.clone()));
+        let gate = Arc::new(if election.is_some() { Gate::Until(None.into()) } else { Gate::NoElection });
+        let guards = Guards {
+            credentials: credentials.clone(),
+            unauthenticated: transport.unauthenticated.clone(),
+            gate: gate.clone(),
+            metrics,
+            tasks: tasks.clone(),
+        };
+        credentials.start(transport.clone(), &tasks);
         let discovery =
             Discovery::start(transport.clone(), tasks.clone(), self.poll_interval, self.watch_crds);
         let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);
@@ -274,11 +287,10 @@ impl ManagerBuilder {
             self.history.is_some(),
             Box::new(move |informer| wake_parked(&waker, informer)),
         );
-        let gate = Arc::new(if election.is_some() { Gate::Until(None.into()) } else { Gate::NoElection });
 
         let runtime = Runtime {
             name: self.name,
-            client,
+            client: guards.into_client(),
             pool: Pool::new(registry.clone()).into(),
             registry,
             dispatcher,
@@ -291,6 +303,7 @@ impl ManagerBuilder {
         };
         let manager = Manager::new(Core::new(
             runtime,
+            credentials,
             election.clone(),
             #[cfg(feature = "plan")]
             rehearsal,

@@ -16,12 +16,14 @@ use crate::{
     controller::{Attached, ControllerState, Runtime, Settings},
     lease::{Campaign, Election},
     queue::ControllerId,
+    server::Credentials,
     values::{error::Result, served::Served},
     watch::Set,
 };
 
 pub(super) struct Core {
     pub runtime: Runtime,
+    pub credentials: Arc<Credentials>,
     pub election: Option<Arc<Election>>,
     #[cfg(feature = "plan")]
     pub rehearsal: Option<Arc<crate::plan::Rehearsal>>,
@@ -50,6 +52,7 @@ pub(super) struct Core {
 impl Core {
     pub fn new(
         runtime: Runtime,
+        credentials: Arc<Credentials>,
         election: Option<Arc<Election>>,
         #[cfg(feature = "plan")] rehearsal: Option<Arc<crate::plan::Rehearsal>>,
         shutdown_grace: Duration,
@@ -58,6 +61,7 @@ impl Core {
         Self {
             is_offline,
             runtime,
+            credentials,
             election,
             #[cfg(feature = "plan")]
             rehearsal,

@@ -29,7 +29,7 @@ pub use crate::{
         names::{check_label, check_subdomain},
         text::{one_line, without_values},
     },
-    writes::Remote,
+    writes::{Remote, metadata_patch_of},
 };
 
 /// A manager, as its webhooks see it. Unlike a [`Manager`], it does not keep that from stopping.
@@ -84,17 +84,23 @@ impl Host {
 
     /// A standby can write through it too.
     pub fn remote<K: Resource<DynamicType = ()>>(&self) -> Remote {
+        self.remote_of(&ApiResource::erase::<K>(&()))
+    }
+
+    /// Like [`Self::remote`], for a kind that is named at run time.
+    pub fn remote_of(&self, resource: &ApiResource) -> Remote {
         Remote {
-            served: served(&ApiResource::erase::<K>(&())),
+            served: served(resource),
             transport: self.0.runtime.registry.transport.clone(),
             gate: Gate::NoElection.into(),
             field_manager: self.name().into(),
         }
     }
 
-    /// Adds `verbs` on one object to the derived role.
+    /// Adds `verbs` on one object to the derived role, or on all if the name is empty.
     pub fn allow(&self, remote: &Remote, key: &Key, verbs: &[&'static str]) {
-        self.0.allow(key.namespace(), &remote.served.group, &remote.served.plural, Some(key.name()), verbs);
+        let name = Some(key.name()).filter(|name| !name.is_empty());
+        self.0.allow(key.namespace(), &remote.served.group, &remote.served.plural, name, verbs);
     }
 
     /// Notifies `changed` of each change of one object, until the result is dropped.

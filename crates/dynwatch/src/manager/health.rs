@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::{Core, Manager};
+use super::{Core, Manager, watch_status::Audience};
 use crate::{State, controller::Role, informer::Informer, watch::ErasedSource};
 
 /// Why a manager is not ready or not healthy; see [`Manager::check_ready`] and [`Manager::check_health`].
@@ -20,7 +20,8 @@ impl Manager {
     ///
     /// # Errors
     /// If a task of dynwatch's has panicked and cannot start again, or has panicked five times with less than a
-    /// minute between them. The second ends after a minute without a panic.
+    /// minute between them. The second ends after a minute without a panic. Also while the API server has not accepted
+    /// the credentials for 20 s, though they were renewed where that can be done.
     pub fn check_health(&self) -> Result<(), NotReady> {
         self.core().check_health()
     }
@@ -34,17 +35,18 @@ impl Manager {
     /// fails. An absent kind, a failing optional one, one that its own webhook converts, a watch that only passes have
     /// asked for, and being a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
-        self.core().check_ready()
+        self.core().check_ready(Audience::Trusted)
     }
 }
 
 impl Core {
     pub fn check_health(&self) -> Result<(), NotReady> {
-        let reasons = self.runtime.registry.tasks.panics.unhealthy();
+        let mut reasons = self.runtime.registry.tasks.panics.unhealthy();
+        reasons.extend(self.credentials.unhealthy());
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
     }
 
-    pub fn check_ready(&self) -> Result<(), NotReady> {
+    pub fn check_ready(&self, audience: Audience) -> Result<(), NotReady> {
         if !self.runtime.registry.tasks.is_running() || self.stopping.is_cancelled() {
             return Err(NotReady(vec!["the manager is not running".into()]));
         }
@@ -73,7 +75,10 @@ impl Core {
                 State::Stale | State::Failing => essential.contains(&informer.id()),
                 _ => !has_synced && !view.had_verdict,
             };
-            matters.then(|| view.availability.to_string())
+            matters.then(|| match audience.sees_message(informer, view.state()) {
+                true => view.availability.to_string(),
+                false => format!("{} is {}", view.availability.kind(), view.state()),
+            })
         };
         let mut reasons: Vec<String> = informers.iter().filter_map(reason).collect();
         reasons.extend(unknown_sets.iter().filter(|_| !has_synced).map(ToString::to_string));

@@ -30,7 +30,7 @@ pub enum Callers {
 }
 
 impl Callers {
-    fn include(&self, caller: IpAddr) -> bool {
+    pub(super) fn include(&self, caller: IpAddr) -> bool {
         let local: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         *self == Self::Anyone || local.contains(&caller.to_canonical())
     }
@@ -40,7 +40,7 @@ impl Manager {
     /// Has [`Self::serve`] answer `/debug/history`, which is off by default. It needs the `server` feature.
     ///
     /// The page lists the 100 objects that ran last. With `?object=NAMESPACE/NAME` it is [`Self::history`], and with
-    /// `format=json` either is JSON.
+    /// `format=json` either is JSON. The same callers see the names of objects in `/debug/watches` and `/readyz`.
     ///
     /// # Errors
     /// [`Error::Invalid`] unless the manager was built with [`history`](crate::ManagerBuilder::history).

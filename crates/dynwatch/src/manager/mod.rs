@@ -2,10 +2,11 @@
 //!
 //! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
 //! controllers, `crds` installs their CRDs, and `extension` serves the webhook crate. `plan` runs the controllers once
-//! with dry runs. The other files report on them.
+//! with dry runs, and `client` is what users send through. The other files report on them.
 
 mod additions;
 mod builder;
+mod client;
 mod core;
 #[cfg(feature = "crds")]
 mod crds;
@@ -107,7 +108,8 @@ impl Manager {
     /// connector each watch takes a connection.
     ///
     /// Build it with `Config::default_retry` off. Otherwise kube retries a 429, 503 or 504 unseen until the
-    /// request times out, which delays new watches and hides the cause of outages.
+    /// request times out, which delays new watches and hides the cause of outages. The manager cannot renew the
+    /// certificate of such a client, and [asks for a restart](Self::check_health) once that has expired.
     pub fn with_client(client: Client, name: &str) -> ManagerBuilder {
         ManagerBuilder::new(Connection::Client(client), name)
     }
@@ -126,7 +128,11 @@ impl Manager {
         &self.0.0
     }
 
-    /// The client. From [`Self::builder`], it does not retry by itself.
+    /// The client. From [`Self::builder`], it does not retry by itself, and its credentials are renewed.
+    ///
+    /// Once the manager runs with an election, only the leader can write through it, or `exec`. Others get a
+    /// `kube::Error::Service` that holds [`Error::NotLeader`]; they can still read, and post reviews of tokens and
+    /// access. As in an [`ApiError`](crate::ApiError), the refusal of a write lacks values that may be secret.
     pub fn client(&self) -> Client {
         self.core().runtime.client.clone()
     }

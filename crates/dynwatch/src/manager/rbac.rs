@@ -216,7 +216,8 @@ impl Rules {
         self.allow(&target.unnamed(), &["create"]);
     }
 
-    fn manifests(&self, name: &str, subject: &Value) -> Vec<Value> {
+    fn manifests(&self, home: &str, account: &str) -> Vec<Value> {
+        let subject = json!({"kind": "ServiceAccount", "namespace": home, "name": account});
         let pair = |(namespace, (derived, own)): (&String, &(Verbs, Vec<Value>))| {
             let rule = |((group, plural, name), verbs): (&(String, String, Option<String>), _)| {
                 let mut rule = json!({"apiGroups": [group], "resources": [plural], "verbs": verbs});
@@ -224,6 +225,8 @@ impl Rules {
                 rule
             };
             let rules = Vec::from_iter(derived.iter().map(rule).chain(own.iter().cloned()));
+            // An install in another namespace can have an account of the same name.
+            let name = if namespace == home { account.into() } else { format!("{account}.{home}") };
             let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
             let (api_version, metadata) = (
                 format!("{RBAC}/v1"),
@@ -258,9 +261,9 @@ impl Core {
 }
 
 impl Manager {
-    /// The least roles and bindings for the watches, controllers, CRDs, webhooks and Lease declared so far, named after
-    /// the service account. It needs no cluster. Watches over fixed namespaces get Roles, and the rest a
-    /// ClusterRole.
+    /// The least roles and bindings for the watches, controllers, CRDs, webhooks and Lease declared so far. It needs
+    /// no cluster. Watches over fixed namespaces get Roles, and the rest a ClusterRole. In the operator's own namespace
+    /// they have the service account's name, and elsewhere `ACCOUNT.NAMESPACE`.
     ///
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
     /// outside their owner's namespace. A kind that passes name gets rights only from
@@ -364,9 +367,7 @@ impl Manager {
             let namespace = namespace.as_deref().map(Namespaces::check_one).transpose()?;
             rules.0.entry(namespace.unwrap_or_default()).or_default().1.push(json!(rule));
         }
-        let manifests = rules
-            .manifests(account, &json!({"kind": "ServiceAccount", "namespace": namespace, "name": account}));
-        serde_json::from_value(manifests.into())
+        serde_json::from_value(rules.manifests(&namespace, account).into())
             .map(Roles)
             .map_err(|why| Error::invalid("role", account, why))
     }

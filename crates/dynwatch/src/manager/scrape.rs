@@ -2,7 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Core, Manager, watch_status::label};
+use super::{
+    Core, Manager,
+    watch_status::{Audience, label},
+};
 use crate::{State, WatchStatus, base::scrape::Scrape, informer::Informer};
 
 impl Manager {
@@ -45,7 +48,8 @@ impl Core {
 
     /// Only in sum, since users' objects decide what these watches are called.
     fn report_claimed(&self, scrape: &mut Scrape) {
-        let claimed = Vec::from_iter(self.watch_statuses().into_iter().filter(WatchStatus::is_claimed));
+        let claimed =
+            Vec::from_iter(self.watch_statuses(Audience::Anyone).into_iter().filter(WatchStatus::is_claimed));
         for state in State::ALL {
             let count = claimed.iter().filter(|watch| watch.state() == state).count();
             let help = "Watches that only passes have asked for.";

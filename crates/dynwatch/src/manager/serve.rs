@@ -16,7 +16,7 @@ use futures::{
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
-use super::{Core, Manager, NotReady, history_page};
+use super::{Core, Manager, NotReady, history_page, watch_status::Audience};
 use crate::base::skips::Skipped;
 
 /// Past this, the oldest connection is closed. Waiting for a free place would let idle clients delay a probe.
@@ -43,8 +43,8 @@ impl Manager {
     /// | `/debug/watches` | [`Self::watch_statuses`] as JSON |
     /// | `/debug/history` | 404, unless [`Self::serve_history`] has turned it on |
     ///
-    /// Nobody is authenticated, so keep the port inside the cluster. A connection gets one request of up to 16 KiB, and
-    /// 10 s. With 64 open, a new one closes the oldest.
+    /// Nobody is authenticated, so no page names a tenant's object, except to the callers of [`Self::serve_history`]. A
+    /// connection gets one request of up to 16 KiB, and 10 s. With 64 open, a new one closes the oldest.
     ///
     /// # Errors
     /// If the address cannot be bound.
@@ -109,15 +109,17 @@ fn answer<B>(core: &Core, request: &Request<B>, caller: IpAddr) -> Response<Stri
         Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
         Err(reasons) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reasons}\n")),
     };
+    let is_trusted = core.history_callers.lock().as_ref().is_some_and(|callers| callers.include(caller));
+    let audience = if is_trusted { Audience::Trusted } else { Audience::Anyone };
     let (status, content_type, body): Page = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
         }
         "/healthz" => probe(core.check_health()),
-        "/readyz" => probe(core.check_ready()),
+        "/readyz" => probe(core.check_ready(audience)),
         "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, core.metrics()),
         "/debug/watches" => {
-            (StatusCode::OK, JSON, format!("{:#}\n", serde_json::json!(core.watch_statuses())))
+            (StatusCode::OK, JSON, format!("{:#}\n", serde_json::json!(core.watch_statuses(audience))))
         }
         "/debug/history" => history_page::page(core, request.uri().query().unwrap_or_default(), caller),
         _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /debug/watches\n".into()),

@@ -10,7 +10,26 @@ use crate::{
     watch::ErasedSource,
 };
 
-/// One watch at one moment. It serializes as `/debug/watches` shows it, and holds no object's contents.
+/// Who is to read a report.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Audience {
+    /// The program itself, and those who may see the history.
+    Trusted,
+    /// It must name no tenant's object.
+    Anyone,
+}
+
+impl Audience {
+    /// The server's message about a failure can name any object. Ours names the watch's namespaces and selectors.
+    pub fn sees_message(self, informer: &Informer, state: State) -> bool {
+        let is_authors =
+            !informer.identity.is_claimed && !matches!(informer.identity.namespaces, Namespaces::Set(_));
+        self == Self::Trusted || (is_authors && !matches!(state, State::Stale | State::Failing))
+    }
+}
+
+/// One watch at one moment. It serializes as `/debug/watches` shows it, and holds no object's contents. It can name
+/// objects that passes have read, which that page shows only to those who may see the history.
 #[derive(Clone, Debug, Serialize)]
 pub struct WatchStatus {
     watch: String,
@@ -75,7 +94,7 @@ impl WatchStatus {
 impl Manager {
     /// Each watch, oldest first.
     pub fn watch_statuses(&self) -> Vec<WatchStatus> {
-        self.core().watch_statuses()
+        self.core().watch_statuses(Audience::Trusted)
     }
 }
 
@@ -106,7 +125,7 @@ pub(super) fn label(informer: &Informer) -> String {
 }
 
 impl Core {
-    pub fn watch_statuses(&self) -> Vec<WatchStatus> {
+    pub fn watch_statuses(&self, audience: Audience) -> Vec<WatchStatus> {
         let controllers: Vec<_> = self
             .controllers()
             .into_iter()
@@ -120,10 +139,17 @@ impl Core {
             let (view, users) =
                 (informer.view(), controllers.iter().filter(|(used, _)| used.contains(&informer.id())));
             claimants.extend(users.map(|(_, controller)| controller.settings.name.clone()));
+            let is_private = informer.identity.is_claimed && audience == Audience::Anyone;
+            let message =
+                if audience.sees_message(&informer, view.state()) { view.availability.message() } else { "" };
             WatchStatus {
-                watch: label(&informer),
+                watch: if is_private {
+                    format!("{} for=claims", informer.identity.kind)
+                } else {
+                    label(&informer)
+                },
                 state: view.state(),
-                message: view.availability.message().into(),
+                message: message.into(),
                 version: view.availability.version().map(Into::into),
                 objects: view.lanes.values().map(|lane| lane.store.len(None)).sum::<usize>() + fetched,
                 bytes: informer.stored_bytes() + fetched_bytes,

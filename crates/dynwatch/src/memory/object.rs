@@ -9,7 +9,7 @@ use crate::{
     Key,
     base::{backoff::Backoff, random::HashMap},
     claims::Held,
-    object::{Digest, Record, group_kind, hash},
+    object::{Digest, Record, Tripwire, group_kind, hash},
     values::served::Served,
 };
 
@@ -90,7 +90,8 @@ impl Memory {
     /// [`ORPHAN`] or [`FOREGROUND`], if the object is being deleted that way.
     pub fn propagation(&self, object: &Record) -> Option<&'static str> {
         let seen = self.propagation.as_ref().filter(|seen| seen.0 == object.uid());
-        propagation(object).or(seen.map(|seen| seen.1))
+        let was_orphaned = object.appliers().tripwire() == Tripwire::Tripped;
+        propagation(object).or(was_orphaned.then_some(ORPHAN)).or(seen.map(|seen| seen.1))
     }
 
     /// The pace of a loop that is still going on. `spec` gives the object's [`spec_mark`](super::spec_mark).
@@ -140,6 +141,8 @@ impl ChildId {
 pub(crate) struct LastApply {
     pub body: Digest,
     pub our_fields: Option<Digest>,
+    /// A hash of what the object has held where the body is blank, if `our_fields` does not cover that.
+    pub blanks: Option<u64>,
     pub state: Receipt,
 }
 

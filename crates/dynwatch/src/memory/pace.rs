@@ -11,7 +11,10 @@ use std::{
 
 use serde_json::Value;
 
-use crate::object::{Record, hash};
+use crate::{
+    Key,
+    object::{Record, hash, managed::EDIT_MANAGER},
+};
 
 /// So many turns in a row are not slowed.
 const FREE_TURNS: u32 = 8;
@@ -22,14 +25,23 @@ const CALM: Duration = Duration::from_secs(10);
 /// Who keeps changing what. It never holds a value.
 #[derive(Clone)]
 pub(crate) struct Fight {
-    pub object: String,
+    pub kind: String,
+    pub key: Key,
     pub field: String,
     pub manager: String,
 }
 
+impl Fight {
+    /// The field manager of an edit ends in the name of the object that it is made for.
+    pub fn manager_without_names(&self) -> String {
+        let steps = if self.manager.starts_with(EDIT_MANAGER) { 4 } else { usize::MAX };
+        Vec::from_iter(self.manager.split('/').take(steps)).join("/")
+    }
+}
+
 impl fmt::Display for Fight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {} keeps being changed by {}", self.field, self.object, self.manager)
+        write!(f, "{} of {} {} keeps being changed by {}", self.field, self.kind, self.key, self.manager)
     }
 }
 

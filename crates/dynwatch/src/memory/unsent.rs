@@ -21,7 +21,7 @@ pub(crate) struct Unsent {
     pub base: Record,
     /// What was sent without a clear answer, and so may have been stored.
     attempts: Vec<Value>,
-    /// The fields of the status that the server has called invalid.
+    /// The fields of the status that the server has called invalid, or the largest of one that is too large.
     invalid: Vec<String>,
     skips: Arc<Skips>,
 }
@@ -40,13 +40,32 @@ pub(crate) fn status_in(object: &[u8]) -> Value {
     serde_json::from_slice::<WithStatus>(object).map_or(Value::Null, |object| object.status)
 }
 
+/// Past the limit of etcd, or of the server's client for it, the answer is a 500.
+fn is_too_large(refusal: &Status) -> bool {
+    let says_so =
+        ["request is too large", "larger than max"].iter().any(|words| refusal.message.contains(words));
+    refusal.code == 413 || (refusal.code == 500 && says_so)
+}
+
 impl Unsent {
     pub fn new(base: Record, skips: Arc<Skips>) -> Self {
         Self { draft: Draft::default(), base, attempts: Vec::new(), invalid: Vec::new(), skips }
     }
 
+    /// Whether the server would refuse the same status again, for what it holds.
+    pub fn is_hopeless(refusal: &Status) -> bool {
+        matches!(refusal.code, 400 | 422) || is_too_large(refusal)
+    }
+
     pub fn refused(&mut self, refusal: &Status) {
-        if !matches!(refusal.code, 400 | 413 | 422) {
+        if !Self::is_hopeless(refusal) {
+            return;
+        }
+        if is_too_large(refusal) {
+            let status = self.draft.alone();
+            let largest =
+                status.as_object().into_iter().flatten().max_by_key(|(_, field)| field.to_string().len());
+            self.invalid = Vec::from_iter(largest.map(|(name, _)| name.clone()));
             return;
         }
         let causes = refusal.details.iter().flat_map(|details| &details.causes);
@@ -75,6 +94,13 @@ impl Unsent {
             self.note_loss("the server has refused it");
         }
         self.draft.extend(later);
+    }
+
+    /// Gives up what the server has called invalid. False if that leaves the draft as it is, or empty.
+    pub fn drop_invalid(&mut self) -> bool {
+        let before = self.draft.clone();
+        self.extend(Draft::default());
+        self.draft != before && !self.draft.is_empty()
     }
 
     /// Gives up what would undo a change that the base has, and that is in none of the `known` statuses.

@@ -13,7 +13,8 @@ use std::{
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::managed::{OUR_PREFIX, extract, is_abandoned, is_edit, is_marking};
+use super::managed::{BODY_HASH, OUR_PREFIX, extract, is_abandoned, is_early_adoption, is_edit, is_marking};
+use super::tripwire::{self, Tripwire};
 
 /// A hash of the field manager and the digest, in hexadecimal.
 pub(super) const SUMMARY_BYTES: usize = 8 + 16;
@@ -83,20 +84,40 @@ pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
     hasher.finish()
 }
 
+/// For what is stored in the cluster. It must never change, as the standard hasher may. This is FNV-1a.
+pub(crate) fn stable_hash(text: &str) -> u64 {
+    text.bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// Keeps the summary of an adoption apart from that of the same manager's apply.
+fn as_adopter(field_manager: &str) -> String {
+    format!("\n{field_manager}")
+}
+
+fn add_summary(summaries: &mut String, manager: &str, digest: Digest) {
+    let _ = write!(summaries, "{:08x}{:016x}", hash(manager) as u32, digest.0);
+}
+
 /// The summaries of our entries in `managed_fields`, one after the other.
 pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -> String {
     let all: Vec<&RawValue> = serde_json::from_str(managed_fields).unwrap_or_default();
     let may_be_ours = all.iter().map(|entry| entry.get()).filter(|entry| entry.contains(OUR_PREFIX));
     let mut entries = Vec::from_iter(may_be_ours.filter_map(|entry| serde_json::from_str(entry).ok()));
-    entries.retain(|entry| is_marking(entry) || is_edit(entry));
+    let mut summaries = String::new();
+    if let Some(found) = entries.iter().map(Tripwire::of).find(|found| *found != Tripwire::Missing) {
+        // In place of a digest, it has the state.
+        add_summary(&mut summaries, tripwire::MANAGER, Digest(hash(&(found == Tripwire::Tripped))));
+    }
+    entries.retain(|entry| is_marking(entry) || is_edit(entry) || is_early_adoption(entry));
     if entries.is_empty() {
-        return String::new();
+        return summaries;
     }
     // Only so many fit, and an apply's entry must not be crowded out by edits.
     entries.sort_by_key(is_edit);
     let has_status = entries.iter().any(|entry| entry["fieldsV1"].get("f:status").is_some());
-    let (object, mut summaries) = (parse(json, has_status).unwrap_or_default(), String::new());
-    for entry in entries.iter().take(u8::MAX.into()) {
+    let object = parse(json, has_status).unwrap_or_default();
+    for entry in entries.iter().take(usize::from(u8::MAX) - 1) {
         let set = &entry["fieldsV1"];
         let is_at_hand =
             !metadata_only || set.as_object().is_some_and(|steps| steps.keys().eq(["f:metadata"]));
@@ -107,14 +128,16 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
         } else if !is_at_hand || entry["apiVersion"] != object["apiVersion"] {
             Digest::UNKNOWN
         } else {
-            Digest::of(&extract(&object, set))
+            let mut ours = extract(&object, set);
+            let annotations = ours.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
+            annotations.and_then(|annotations| annotations.remove(BODY_HASH));
+            Digest::of(&ours)
         };
-        let _ = write!(
-            summaries,
-            "{:08x}{:016x}",
-            hash(entry["manager"].as_str().unwrap_or_default()) as u32,
-            digest.0
-        );
+        let manager = entry["manager"].as_str().unwrap_or_default();
+        match is_early_adoption(entry) {
+            true => add_summary(&mut summaries, &as_adopter(manager), digest),
+            false => add_summary(&mut summaries, manager, digest),
+        }
     }
     summaries
 }
@@ -136,6 +159,19 @@ impl Appliers<'_> {
     pub fn digest(self, field_manager: &str) -> Option<Digest> {
         let wanted = u64::from(hash(field_manager) as u32);
         self.all().find(|(manager, _)| *manager == wanted).map(|(_, digest)| digest)
+    }
+
+    /// Whether `field_manager` has adopted the object by annotations, in a release that did not name the child in them.
+    pub fn has_early_adoption_by(self, field_manager: &str) -> bool {
+        self.digest(&as_adopter(field_manager)).is_some()
+    }
+
+    pub fn tripwire(self) -> Tripwire {
+        match self.digest(tripwire::MANAGER) {
+            None => Tripwire::Missing,
+            Some(state) if state == Digest(hash(&true)) => Tripwire::Tripped,
+            Some(_) => Tripwire::Set,
+        }
     }
 
     pub fn is_empty(self) -> bool {

@@ -11,9 +11,11 @@ pub(crate) const APPLIED_BY: &str = "dynwatch/applied-by";
 pub(crate) const SHARED_MARK: &str = "shared";
 /// The step for that annotation in a set.
 const MARK_STEP: &str = "f:dynwatch/applied-by";
+/// On a child that may be replaced, a hash of the body that it was last given. It is in no digest.
+pub(crate) const BODY_HASH: &str = "dynwatch/body-hash";
 /// How the field manager of an edit begins.
 pub(crate) const EDIT_MANAGER: &str = "dynwatch/edit/";
-/// Both of those hold it, so one search rules both out.
+/// Each entry of ours holds it, so one search rules them all out.
 pub(super) const OUR_PREFIX: &str = "dynwatch/";
 
 pub(super) fn is_edit(entry: &Value) -> bool {
@@ -24,6 +26,15 @@ pub(super) fn is_edit(entry: &Value) -> bool {
 /// Whether an entry is an apply that has set the mark, and so is some dynwatch controller's.
 pub(super) fn is_marking(entry: &Value) -> bool {
     entry["operation"] == "Apply" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
+}
+
+/// Whether an entry is a patch that has named the owner in annotations, and not the child, as adoptions did up to 0.2.
+pub(super) fn is_early_adoption(entry: &Value) -> bool {
+    let holds = |step| entry["fieldsV1"]["f:metadata"]["f:annotations"][step].is_object();
+    entry["operation"] == "Update"
+        && holds("f:dynwatch/owner-uid")
+        && !holds("f:dynwatch/child")
+        && !holds(MARK_STEP)
 }
 
 /// Whether an entry is that of an owner of a shared child, whose reference the garbage collector has taken away.
@@ -209,6 +220,27 @@ pub(crate) fn extract(value: &Value, set: &Value) -> Value {
     }
 }
 
+/// Gives each field and item of `body` that `set` covers the value that it has in `stored`, or removes it if it has none.
+pub(crate) fn take_stored_values(body: &mut Value, stored: &Value, set: &Value) {
+    match body {
+        _ if set.as_object().is_none_or(Map::is_empty) => body.clone_from(stored),
+        Value::Object(fields) => fields.retain(|name, field| {
+            let Some(below) = set.get(format!("f:{name}")) else { return true };
+            stored.get(name).inspect(|stored| take_stored_values(field, stored, below)).is_some()
+        }),
+        Value::Array(items) => {
+            items.retain_mut(|item| {
+                let Some(below) = item_set(set, item) else { return true };
+                let is_same =
+                    |other: &&Value| item_set(set, other).is_some_and(|found| std::ptr::eq(found, below));
+                let found = stored.as_array().into_iter().flatten().find(is_same);
+                found.inspect(|stored| take_stored_values(item, stored, below)).is_some()
+            });
+        }
+        _ => {}
+    }
+}
+
 /// Whether every field of `part` is the same in `whole`.
 pub(crate) fn is_subset(part: &Value, whole: &Value) -> bool {
     match (part, whole) {
@@ -235,6 +267,23 @@ mod tests {
         ]}});
         let kubectl = entry("kubectl", "Update", json!({"f:data": {".": {}, "f:b": {}}}));
         assert_eq!(with_sole_owner(&object, "us"), Some(vec![kubectl, ours]));
+    }
+
+    #[test]
+    fn a_body_takes_the_stored_values_of_only_the_fields_in_the_set() {
+        let item = |name, n| json!({"name": name, "n": n});
+        let mut body =
+            json!({"held": 1, "taken": 1, "removed": 1, "whole": [1], "list": [item("a", 1), item("b", 1)]});
+        let stored =
+            json!({"held": 2, "taken": 2, "whole": [2], "list": [item("b", 2), item("a", 3)], "theirs": 2});
+        let items =
+            json!({r#"k:{"name":"a"}"#: {"f:name": {}, "f:n": {}}, r#"k:{"name":"b"}"#: {"f:name": {}}});
+        take_stored_values(
+            &mut body,
+            &stored,
+            &json!({"f:held": {}, "f:removed": {}, "f:whole": {}, "f:list": items}),
+        );
+        assert_eq!(body, json!({"held": 2, "taken": 1, "whole": [2], "list": [item("a", 3), item("b", 1)]}));
     }
 
     #[test]

@@ -15,17 +15,20 @@ pub mod readiness;
 mod record;
 mod scan;
 mod trim;
+mod tripwire;
 mod verdict;
 
-pub(crate) use applied::{Digest, hash};
+pub(crate) use applied::{Digest, hash, stable_hash};
 pub(crate) use decoding::Decoded;
 pub(crate) use dictionary::Dictionary;
 pub use entry::{Decodable, Entry};
 pub(crate) use packed::Packer;
 pub(crate) use record::{
-    Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of, version_number,
+    CHILD_KEY, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,
+    version_number,
 };
 pub(crate) use scan::{Page, Scanner, WatchEvent};
 pub(crate) use trim::Trim;
 pub use trim::Trimmed;
+pub(crate) use tripwire::Tripwire;
 pub(crate) use verdict::Verdict;

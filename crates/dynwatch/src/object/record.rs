@@ -25,6 +25,8 @@ pub(crate) const OWNER_KEY: &str = "operator-sdk/primary-resource";
 pub(crate) const OWNER_KIND: &str = "operator-sdk/primary-resource-type";
 /// Those hold no UID, so they cannot tell an owner from an earlier namesake.
 pub(crate) const OWNER_UID: &str = "dynwatch/owner-uid";
+/// The `namespace/name` of the child that has been given those, which tells it from its copies.
+pub(crate) const CHILD_KEY: &str = "dynwatch/child";
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Span {

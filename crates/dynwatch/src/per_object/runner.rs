@@ -3,23 +3,18 @@
 use std::{marker::PhantomData, pin::pin, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use kube::core::SelectorExt;
 use tracing::Instrument;
 
 use crate::{
-    Action, Causes, Context, Decodable, Error, Key, Reconciler, State, Unavailable,
-    base::clock,
-    controller::{Attempt, ControllerState, OnDrop, Role, Setback, guard, run_pass},
+    Action, Causes, Context, Decodable, Error, Key, Reconciler, Unavailable,
+    base::{clock, skips::Skipped},
+    controller::{Attempt, ControllerState, OnDrop, Role, Setback, guard, has_only_left, run_pass},
     history::Trail,
     informer::View,
     memory::{Loan, spec_mark},
     object::Record,
     queue::{Outcome, Runner, Work},
-    server::{Query, Selection},
-    values::{
-        cause::{Cause, CauseType},
-        selector::Fields,
-    },
+    values::cause::{Cause, CauseType},
     watch::{ErasedHandle, ErasedSource},
     writes::{Scope, annotated, finalizer, prune, refresh, status},
 };
@@ -128,7 +123,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
                 Box::pin(self.finalize(handle, object, &scope, cx)).await
             }
             Some(object) => self.reconcile(handle, object, &scope, cx).await,
-            None => Box::pin(self.deleted(handle, cx)).await,
+            None => Box::pin(self.deleted(handle, cx))
+                .await
+                .map(|action| without_pruning(action, "deleted", &scope)),
         };
         let complete = result.is_ok();
         match result {
@@ -219,7 +216,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             scope.wait_for(view.wait);
         }
         if blocked {
-            return Box::pin(guard(controller, async { self.reconciler.blocked(object, cx).await })).await;
+            let action =
+                Box::pin(guard(controller, async { self.reconciler.blocked(object, cx).await })).await?;
+            return Ok(without_pruning(action, "blocked", scope));
         }
         if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
             return Err(view.unavailable(&view.availability).into());
@@ -228,8 +227,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if let Some(finalizer) = controller.settings.finalizer.as_ref().filter(|_| !record.is_deleting()) {
             Box::pin(finalizer::set(scope, finalizer, true)).await?;
         }
-        if annotated::lacks_finalizer(&controller.writer, record) {
-            Box::pin(finalizer::set(scope, &controller.writer.children_finalizer, true)).await?;
+        if annotated::has_loose_ends(&controller.writer, record) {
+            Box::pin(annotated::tie_up(scope)).await?;
         }
         let shared = is_repeat.then(|| object.clone());
         let action = guard(controller, async { self.reconciler.reconcile(object, cx).await }).await?;
@@ -260,6 +259,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
                 Err(error) => return self.pass_over(record, scope, error),
             };
             let action = guard(controller, async { self.reconciler.cleanup(object, cx).await }).await?;
+            let action = without_pruning(action, "cleanup", scope);
             if action.requeue_after.is_some() {
                 return Ok(action);
             }
@@ -274,37 +274,23 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
     }
 
     async fn deleted(&self, handle: &ErasedHandle, cx: Context<K>) -> Result<Action, Setback> {
-        if self.has_only_left(handle, &cx).await? {
+        if has_only_left(handle, cx.key(), &self.controller.writer.transport).await? {
             return Ok(Action::done());
         }
         guard(&self.controller, async { self.reconciler.deleted(cx).await }).await
     }
+}
 
-    /// A watch tells of an object that leaves its selector as if it were deleted.
-    async fn has_only_left(&self, handle: &ErasedHandle, cx: &Context<K>) -> Result<bool, Error> {
-        let (view, identity) = (handle.view(), &handle.informer().identity);
-        let Some(served) = view.served().filter(|_| !identity.selection.is_everything()) else {
-            return Ok(false);
-        };
-        if view.state() == State::Absent {
-            return Ok(view.lanes.values().any(|lane| lane.lives_on));
-        }
-        let selection = Selection { fields: Fields::named(cx.key().name()), ..Selection::default() };
-        let query = Query { served: served.clone(), namespace: cx.key().namespace().into(), selection };
-        let Selection { labels, fields, .. } = &identity.selection;
-        let is_selected = |found: &Record| fields.is_empty() && labels.matches(&found.labels());
-        match query.sample(&self.controller.writer.transport).await {
-            // The kind has gone, or this version of it; its watch will soon tell which.
-            Err(fault) if fault.is_not_found() => Err(view.unavailable(&view.availability).into()),
-            Err(fault) => Err(fault.during(format!("look for {} {}", served.kind, cx.key()))),
-            // It may be a namesake that is deleted again before the watch tells of it, so this deletion must not be dropped.
-            Ok(page) if page.records.iter().any(is_selected) => Err(Error::not_now(
-                format!("tell of the deletion of {}", cx.key()),
-                "the watch has yet to show it again",
-            )),
-            Ok(page) => Ok(!page.records.is_empty()),
-        }
-    }
+/// Only `reconcile` says which children are wanted, so pruning after another `hook` would delete them all.
+fn without_pruning(action: Action, hook: &str, scope: &Scope) -> Action {
+    let line = || {
+        format!(
+            "not pruning the children of {}: only `reconcile` can ask for that, not `{hook}`",
+            scope.work.key
+        )
+    };
+    scope.writer.tasks.skips.note(Skipped::Prune, usize::from(action.prune), line);
+    Action { prune: false, ..action }
 }
 
 /// How long the object's next pass must wait, because its writes go round in a loop.

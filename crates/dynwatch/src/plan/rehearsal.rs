@@ -14,9 +14,12 @@ use super::{
     unstored::as_sent,
     write::{Write, cannot_plan},
 };
+use crate::values::hiding::Private;
 
 /// The object can change between the read and the dry run, and the plan would then show someone else's change.
 const TRIES: usize = 5;
+/// A Secret's shorter values, such as `true` or a port, are in many a field by chance.
+const SHORTEST_SECRET: usize = 6;
 
 /// Locked over each write, so that those to one object go one at a time.
 type Slot = Arc<tokio::sync::Mutex<Option<Shadow>>>;
@@ -27,6 +30,8 @@ pub(crate) struct Rehearsal {
     server: Client,
     /// By the path of the object.
     shadows: Mutex<BTreeMap<String, Slot>>,
+    /// The values of each Secret that has been read or written, which a pass may have copied into another kind.
+    secrets: Mutex<Private>,
 }
 
 pub(super) fn refusal(code: u16, reason: &str, target: &Target) -> Error {
@@ -45,7 +50,7 @@ pub(super) fn success() -> (StatusCode, Value) {
 
 impl Rehearsal {
     pub fn new(server: Client) -> Arc<Self> {
-        Arc::new(Self { server, shadows: Mutex::default() })
+        Arc::new(Self { server, shadows: Mutex::default(), secrets: Mutex::default() })
     }
 
     /// A client that changes nothing.
@@ -60,7 +65,28 @@ impl Rehearsal {
         for slot in slots.into_values() {
             changes.extend(slot.lock().await.iter().flat_map(Shadow::changes));
         }
+        let (secrets, fields) =
+            (self.secrets.lock(), changes.iter_mut().flat_map(|change| &mut change.fields));
+        let values = fields.flat_map(|field| field.before.iter_mut().chain(&mut field.after));
+        values.for_each(|value| hide(value, &secrets));
         changes
+    }
+
+    /// `answer` is one Secret, or a list of them.
+    fn note_secrets(&self, answer: &Value) {
+        let (mut known, listed) = (self.secrets.lock(), answer["items"].as_array().into_iter().flatten());
+        listed.chain([answer]).for_each(|secret| known.add_secret(secret, SHORTEST_SECRET));
+    }
+
+    async fn read(&self, request: Request<Body>, is_secret: bool) -> Result<Response<Body>, Error> {
+        let mut parameters = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+        if !is_secret || parameters.any(|(name, _)| name == "watch") {
+            return self.server.send(request).await;
+        }
+        let (head, body) = self.server.send(request).await?.into_parts();
+        let body = body.collect_bytes().await?;
+        self.note_secrets(&serde_json::from_slice(&body).unwrap_or_default());
+        Ok(Response::from_parts(head, body.into()))
     }
 
     fn slot(&self, target: &Target) -> Slot {
@@ -75,6 +101,7 @@ impl Rehearsal {
 
     async fn exchange(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Error> {
         let target = Target::parse(request.uri().path());
+        let is_secret = target.as_ref().is_some_and(Target::is_secret);
         let is_read = matches!(*request.method(), Method::GET | Method::HEAD)
             && !request.headers().contains_key(header::UPGRADE);
         let answer = match target {
@@ -88,16 +115,15 @@ impl Rehearsal {
                             )
                         })
                         .ok_or_else(|| refusal(404, "NotFound", &target)),
-                    None => return self.server.send(request).await,
+                    None => return self.read(request, is_secret).await,
                 }
             }
-            _ if is_read => return self.server.send(request).await,
+            _ if is_read => return self.read(request, is_secret).await,
             Some(target)
                 if target.sort() != Sort::Unknown && !request.headers().contains_key(header::UPGRADE) =>
             {
-                let (is_secret, (head, body)) = (target.is_secret(), request.into_parts());
+                let (head, body) = request.into_parts();
                 match Write::new(head, target, &body.collect_bytes().await?) {
-                    Ok(write) if is_secret => self.write(write).await.map_err(without_values),
                     Ok(write) => self.write(write).await,
                     Err(status) => Err(Error::Api(status)),
                 }
@@ -108,6 +134,9 @@ impl Rehearsal {
             Err(Error::Api(status)) => (status.code, json!(status)),
             answer => answer.map(|(code, body)| (code.as_u16(), body))?,
         };
+        if is_secret {
+            self.note_secrets(&body);
+        }
         let response = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
         response.body(body.to_string().into_bytes().into()).map_err(Error::HttpError)
     }
@@ -244,18 +273,11 @@ pub(super) fn check_preconditions(write: &Write, planned: &Value) -> Result<(), 
         .ok_or_else(|| refusal(409, "Conflict", &write.target))
 }
 
-/// The server quotes what it refuses, and for a malformed patch the whole object.
-fn without_values(error: Error) -> Error {
-    let Error::Api(mut status) = error else { return error };
-    if ![401, 403, 404, 409].contains(&status.code) {
-        let mut fields = Vec::new();
-        for cause in status.details.iter_mut().flat_map(|details| &mut details.causes) {
-            let is_immutable = cause.field != "patch" && cause.message.contains("is immutable");
-            cause.message = if is_immutable { "it is immutable".into() } else { String::new() };
-            fields.push(cause.field.as_str());
-        }
-        status.message =
-            format!("a plan hides why a Secret is refused; the fields are [{}]", fields.join(", "));
+fn hide(value: &mut Value, secrets: &Private) {
+    match value {
+        Value::String(text) => *text = secrets.hide_in(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| hide(item, secrets)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| hide(field, secrets)),
+        _ => {}
     }
-    Error::Api(status)
 }

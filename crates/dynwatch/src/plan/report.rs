@@ -10,7 +10,8 @@ use crate::{Effect, Key, base::text::one_line};
 /// What a manager would do to the cluster. It comes from [`Manager::plan`](crate::Manager::plan), prints as a diff with
 /// a summary, and serializes as JSON.
 ///
-/// The data and annotations of a Secret show as `(hidden)`. All other values are shown.
+/// The data and annotations of a Secret show as `(hidden)`. So does a value of six bytes or more that a pass has
+/// copied from a Secret into another kind. All other values are shown.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]

@@ -12,11 +12,13 @@ use super::{
 };
 use crate::{
     Effect,
-    values::difference::{Difference, differences},
+    values::{
+        difference::{Difference, differences},
+        hiding::HIDDEN,
+    },
 };
 
-/// What a Secret shows in place of a value. Its annotations count, since kubectl keeps a copy of the data in one.
-const HIDDEN: &str = "(hidden)";
+/// Its annotations count, since kubectl keeps a copy of the data in one.
 const SECRET_PARTS: [&str; 3] = ["data", "stringData", "metadata.annotations"];
 /// The first resourceVersion of a planned state. It is later than any real one, so caches show the state and keep it.
 const FIRST_VERSION: u64 = 1 << 62;

@@ -1,6 +1,6 @@
 //! What a request's URL is about.
 
-use crate::Key;
+use crate::{Key, values::hiding::is_about_secrets};
 
 /// These subresources take a change of their object, and answer with it.
 const PARTS: [&str; 5] = ["status", "approval", "ephemeralcontainers", "finalize", "resize"];
@@ -70,7 +70,7 @@ impl Target {
     }
 
     pub fn is_secret(&self) -> bool {
-        self.api.starts_with("/api/") && self.plural == "secrets"
+        is_about_secrets(&self.collection_path())
     }
 
     pub fn named(&self, name: &str) -> Self {

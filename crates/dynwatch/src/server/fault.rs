@@ -2,7 +2,7 @@ use std::{sync::Arc, time::Duration};
 
 use kube::core::Status;
 
-use crate::{ApiError, Error, base::text::one_line, values::error::summary};
+use crate::{ApiError, Error, base::text::one_line, values::hiding::without_quoted_values};
 
 /// No server asks for more; a proxy that does must not stop a watch for good.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -10,7 +10,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 /// Why a request failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Fault {
-    #[error("the API server answered {}: {}", .status.code, summary(.status))]
+    #[error("the API server answered {}: {}", .status.code, one_line(&without_quoted_values(.status)))]
     Refused { status: Box<Status>, retry_after: Option<Duration> },
     #[error("no answer from the API server: {0}")]
     Broken(String, Option<Arc<kube::Error>>),
@@ -47,6 +47,14 @@ impl Fault {
 
     pub fn is_not_found(&self) -> bool {
         self.code() == Some(404)
+    }
+
+    /// Whether there are no credentials to send, or the server does not accept them.
+    pub fn is_unauthenticated(&self) -> bool {
+        match self {
+            Self::Broken(_, source) => matches!(source.as_deref(), Some(kube::Error::Auth(_))),
+            _ => self.code() == Some(401) || (self.code() == Some(403) && self.says("system:anonymous")),
+        }
     }
 
     /// The server is there, and asks us to come back later.

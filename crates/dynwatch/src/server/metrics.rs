@@ -1,9 +1,8 @@
 //! Counts and times requests, with client-go's names, labels and buckets.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, time::Instant};
 
 use http::{Request, StatusCode};
-use kube::Client;
 use parking_lot::Mutex;
 use prometheus::Histogram;
 
@@ -23,7 +22,7 @@ pub(crate) struct RequestMetrics {
 }
 
 /// Counts a request when it is dropped, so also one that has timed out.
-pub(super) struct Counted<'a> {
+pub(crate) struct Counted<'a> {
     metrics: &'a RequestMetrics,
     method: &'static str,
     began: Instant,
@@ -43,22 +42,9 @@ impl RequestMetrics {
         Self { host, totals: Mutex::default(), durations: Mutex::default() }
     }
 
-    pub(super) fn begin<B>(&self, request: &Request<B>) -> Counted<'_> {
+    pub fn begin<B>(&self, request: &Request<B>) -> Counted<'_> {
         let method = METHODS.into_iter().find(|known| request.method() == known).unwrap_or("other");
         Counted { metrics: self, method, began: clock::now(), code: None }
-    }
-
-    /// A client whose requests are counted here.
-    pub fn around(self: &Arc<Self>, client: &Client) -> Client {
-        let (metrics, inner) = (self.clone(), client.clone());
-        let counting = tower::service_fn(move |request| {
-            let (metrics, inner) = (metrics.clone(), inner.clone());
-            async move {
-                let mut counted = metrics.begin(&request);
-                inner.send(request).await.inspect(|response| counted.code = Some(response.status()))
-            }
-        });
-        Client::new(counting, client.default_namespace()).with_valid_until(*client.valid_until())
     }
 
     pub fn report(&self, scrape: &mut Scrape) {

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{Request, Response, header};
 use kube::core::Status;
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 
 use super::{
     Fault, RequestMetrics, Traffic, Wire,
@@ -31,6 +32,8 @@ pub(crate) struct Transport {
     pub skips: Arc<Skips>,
     pub reach: Reach,
     pub metrics: Arc<RequestMetrics>,
+    /// Told of each request that has failed for its credentials.
+    pub unauthenticated: Arc<Notify>,
     writes: Option<Mutex<Throttle>>,
 }
 
@@ -45,6 +48,7 @@ impl Transport {
             skips,
             reach: Reach::default(),
             metrics,
+            unauthenticated: Arc::default(),
             writes: limits.write_rate.map(throttle),
         }
     }
@@ -59,6 +63,13 @@ impl Transport {
             turn
         };
         clock::sleep_until(Some(turn)).await;
+    }
+
+    /// Requests that are under way keep their connections.
+    pub(super) fn replace(&self, wire: Wire) {
+        if let Some(open) = &mut *self.wire.write() {
+            *open = wire.into();
+        }
     }
 
     pub fn close(&self) {
@@ -81,7 +92,14 @@ impl Transport {
         limit: Duration,
         request: Request<Vec<u8>>,
     ) -> Result<Response<Vec<u8>>, Fault> {
-        accepted(self.send(traffic, limit, request, |response| self.whole(response)).await?.0)
+        let answer = self.send(traffic, limit, request, |response| self.whole(response)).await;
+        answer.and_then(|(response, _)| accepted(response)).inspect_err(|fault| self.note_credentials(fault))
+    }
+
+    fn note_credentials(&self, fault: &Fault) {
+        if fault.is_unauthenticated() {
+            self.unauthenticated.notify_one();
+        }
     }
 
     /// Like [`Self::fetch`], but a refusal is an answer too.
@@ -100,7 +118,8 @@ impl Transport {
                 false => Err(refusal(&self.whole(response).await?)),
             }
         };
-        self.send(Traffic::Watch, self.limits.request_timeout, request, take).await
+        let answer = self.send(Traffic::Watch, self.limits.request_timeout, request, take).await;
+        answer.inspect_err(|fault| self.note_credentials(fault))
     }
 
     pub fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {

@@ -13,7 +13,7 @@ use futures::future::Either;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper_util::client::legacy::connect::HttpInfo;
-use kube::{Client, Config};
+use kube::{Client, Config, client::AuthError};
 use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
 use super::Fault;
@@ -102,9 +102,9 @@ impl Wire {
         config.default_retry = false;
         Ok(Self {
             // First, because it may install the provider of cryptography.
-            client: Client::try_from(config.clone())?,
+            client: Client::try_from(config.clone()).map_err(without_credentials)?,
             #[cfg(feature = "rustls-tls")]
-            http2: Http2::new(&config, tasks)?,
+            http2: Http2::new(&config, tasks).map_err(without_credentials)?,
         })
     }
 
@@ -153,6 +153,30 @@ pub(super) fn quietly<F: Future>(request: F) -> impl Future<Output = F::Output> 
     }
 }
 
+/// kube's errors quote what an exec plugin has printed. This also makes each failure of authentication an `Auth`.
+pub(crate) fn without_credentials(error: kube::Error) -> kube::Error {
+    let error = match error {
+        kube::Error::Auth(error) => error,
+        kube::Error::Service(error) => match error.downcast() {
+            Ok(error) => *error,
+            Err(error) => return kube::Error::Service(error),
+        },
+        error => return error,
+    };
+    kube::Error::Auth(match error {
+        AuthError::AuthExecRun { cmd, out } => AuthError::AuthExec(format!(
+            "{cmd} ended with {}: {}",
+            out.status,
+            String::from_utf8_lossy(&out.stderr)
+        )),
+        AuthError::AuthExecParse(_) => {
+            AuthError::AuthExec("what the plugin has printed is no ExecCredential".into())
+        }
+        error => error,
+    })
+}
+
 pub(super) fn broken(error: kube::Error) -> Fault {
+    let error = without_credentials(error);
     Fault::Broken(crate::base::text::one_line(&with_causes(&error)), Some(error.into()))
 }

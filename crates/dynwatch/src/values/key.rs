@@ -3,7 +3,10 @@ use std::{fmt, sync::Arc};
 use kube::Resource;
 use serde::Serializer;
 
-/// Names an object within its kind. It prints as `namespace/name`, or `name` if cluster-scoped.
+use crate::base::text::breaks_lines;
+
+/// Names an object within its kind. It prints as `namespace/name`, or `name` if cluster-scoped. Some kinds
+/// allow a line break in a name, which then prints as `\n`.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
     text: Arc<str>,
@@ -47,7 +50,12 @@ impl Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if self.slash == 0 { self.name() } else { &self.text })
+        let text = if self.slash == 0 { self.name() } else { &self.text };
+        if !text.contains(breaks_lines) {
+            return f.pad(text);
+        }
+        let escape = |c: char| if breaks_lines(c) { c.escape_default().to_string() } else { c.into() };
+        f.pad(&String::from_iter(text.chars().map(escape)))
     }
 }
 

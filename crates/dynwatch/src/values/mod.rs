@@ -4,6 +4,7 @@ pub mod cause;
 pub mod difference;
 pub mod effect;
 pub mod error;
+pub mod hiding;
 pub mod key;
 pub mod kind;
 pub mod path;

@@ -18,9 +18,10 @@ pub enum ChangeType {
     /// The object has changed or was replaced by one of the same name, or the last pass left work for it
     /// undone: a status write failed, or pruning had to wait.
     Updated,
-    /// The object has been deleted, or has stopped matching the watch's selectors.
+    /// The object has been deleted.
     Deleted,
-    /// The object's namespace, version or kind is no longer watched. It may well exist.
+    /// The object has stopped matching the watch's selectors, or its namespace, version or kind is no longer watched.
+    /// It may well exist.
     Left,
     /// The watch was installed or removed, changed version, or became unknown.
     Availability,
@@ -78,6 +79,8 @@ struct Noted {
     change: Change,
     /// It has come since the last pass that succeeded, so no such pass has known of it.
     unseen: bool,
+    /// The watch has reported a deletion, and only the server can tell whether the object has just left its selectors.
+    is_in_doubt: bool,
 }
 
 /// Holds keys only. It is bounded by the objects that are cached or were at the last success, and by the backlog.
@@ -99,7 +102,10 @@ impl Batch {
         created: bool,
     ) {
         let sources = if matches!(source, ErasedSource::Set(_)) { vec![source.clone()] } else { Vec::new() };
-        self.push(Noted { change: Change { handle: handle.clone(), key, type_, sources }, unseen: created });
+        let is_in_doubt =
+            type_ == ChangeType::Deleted && !handle.informer().identity.selection.is_everything();
+        let change = Change { handle: handle.clone(), key, type_, sources };
+        self.push(Noted { change, unseen: created, is_in_doubt });
     }
 
     /// Notes an update, unless something is noted of the object already.
@@ -136,9 +142,33 @@ impl Batch {
         }
     }
 
-    /// Adds a later batch to this one, and gives the sum, sorted.
-    pub fn absorb(&mut self, later: Self) -> Vec<Change> {
+    /// Adds a later batch to this one.
+    pub fn absorb(&mut self, later: Self) {
         later.changes.into_values().for_each(|noted| self.push(noted));
-        self.changes.values().map(|noted| noted.change.clone()).collect()
+    }
+
+    pub fn deletions_in_doubt(&self) -> Vec<Work> {
+        self.changes
+            .values()
+            .filter(|noted| noted.is_in_doubt)
+            .filter_map(|noted| noted.change.work())
+            .collect()
+    }
+
+    pub fn end_doubt(&mut self, handle: &ErasedHandle, key: &Key, has_only_left: bool) {
+        let Some(noted) = self.changes.get_mut(&(handle.id(), Some(key.clone()))) else { return };
+        noted.is_in_doubt = false;
+        noted.change.type_ = if has_only_left { ChangeType::Left } else { ChangeType::Deleted };
+    }
+
+    /// Sorted, and without those that are in doubt.
+    pub fn changes(&self) -> Vec<Change> {
+        self.changes.values().filter(|noted| !noted.is_in_doubt).map(|noted| noted.change.clone()).collect()
+    }
+
+    /// Forgets all that [`Self::changes`] gives.
+    pub fn handled(&mut self) {
+        self.changes.retain(|_, noted| noted.is_in_doubt);
+        self.removals = self.changes.len();
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     Causes,
     base::clock::{self, after},
     claims::Reason,
-    controller::{Attempt, OnDrop, Role, Setback, guard, run_pass},
+    controller::{Attempt, OnDrop, Role, Setback, guard, has_only_left, run_pass},
     history::Trail,
     object::{Link, Record},
     queue::{Outcome, Runner, Work},
@@ -25,7 +25,7 @@ use crate::{
         error::Result,
     },
     watch::{ErasedHandle, ErasedSource},
-    writes::{Scope, annotated, finalizer, prune, status},
+    writes::{Scope, annotated, prune, status},
 };
 
 /// A pass that leaves out steps cannot tell which claims are still wanted. One with all steps follows this much later.
@@ -74,11 +74,27 @@ impl<R: WorldReconciler> WorldRunner<R> {
         Self { inbox, reconciler, backlog: Mutex::default() }
     }
 
-    /// The batch is taken first, so that the snapshot holds every change in it.
+    /// Takes the changes so far, and asks the server about each deletion that may be none. One that gets no answer
+    /// waits for a later pass.
+    async fn take_changes(&self) -> Vec<Setback> {
+        let doubts = {
+            let unhandled = &mut self.backlog.lock().unhandled;
+            unhandled.absorb(self.inbox.take_changes());
+            unhandled.deletions_in_doubt()
+        };
+        let ask = async |work: &Work| -> Result<()> {
+            let Some(handle) = &work.handle else { return Ok(()) };
+            let has_left = has_only_left(handle, &work.key, &self.inbox.controller.writer.transport).await?;
+            self.backlog.lock().unhandled.end_doubt(handle, &work.key, has_left);
+            Ok(())
+        };
+        self.side_by_side(doubts.iter().map(|work| Box::pin(ask(work)) as _).collect()).await
+    }
+
+    /// After [`Self::take_changes`], so that the snapshot holds every change in the batch.
     fn begin(&self, trail: &Trail) -> World {
         let (controller, mut backlog) = (self.inbox.controller.clone(), self.backlog.lock());
-        let (woken, mut changes) =
-            (self.inbox.take_woken(), backlog.unhandled.absorb(self.inbox.take_changes()));
+        let (woken, mut changes) = (self.inbox.take_woken(), backlog.unhandled.changes());
         controller.dropped_deletions(std::mem::take(&mut backlog.unhandled.dropped));
         let was_due = self.inbox.take_full_pass();
         let is_full = !std::mem::take(&mut backlog.last_succeeded) || was_due || !woken.is_empty();
@@ -100,7 +116,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
             for (handle, key) in objects.filter_map(|work| Some((work.handle.as_ref()?, &work.key))) {
                 backlog.unhandled.revisit(handle, key);
             }
-            changes = backlog.unhandled.absorb(Batch::default());
+            changes = backlog.unhandled.changes();
         }
         let answers = controller.writer.answers();
         let (mut views, mut sets) = (BTreeMap::new(), Vec::new());
@@ -178,6 +194,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
 
     async fn pass(&self, trail: &Trail) -> Attempt {
         let unsent = self.resend_statuses(trail).await;
+        let unanswered = self.take_changes().await;
         let world = self.begin(trail);
         let _refuses_later_writes = OnDrop(|| drop(world.end()));
         self.show_unsent(&world, &unsent);
@@ -223,8 +240,9 @@ impl<R: WorldReconciler> WorldRunner<R> {
         // Work that waits for a watch was not done, so the next pass must not skip it.
         backlog.last_succeeded = setbacks.is_empty() && waits.is_empty();
         if setbacks.is_empty() {
-            backlog.unhandled = Batch::default();
+            backlog.unhandled.handled();
         }
+        setbacks.extend(unanswered);
         Attempt { setbacks, requeue_after: self.inbox.until_full_pass(), waits, held_back: None }
     }
 
@@ -339,7 +357,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         due.extend(self.backlog.lock().held.clone());
         let is_due = |(handle, owner): &(&Arc<ErasedHandle>, Record)| match owner.is_deleting() {
             true => owner.is_deleting_with(&writer.children_finalizer),
-            false => reported.contains(&handle.id()) && annotated::lacks_finalizer(writer, owner),
+            false => reported.contains(&handle.id()) && annotated::has_loose_ends(writer, owner),
         };
         let owners = Vec::from_iter(due.iter().filter_map(|work| world.find(work)).filter(is_due));
         let deleting = owners.iter().filter(|(_, owner)| owner.is_deleting());
@@ -348,7 +366,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
             let scope = world.scope(Some((handle, owner)));
             match owner.is_deleting() {
                 true => annotated::release_children(&scope).await,
-                false => finalizer::set(&scope, &writer.children_finalizer, true).await,
+                false => annotated::tie_up(&scope).await,
             }
         };
         self.side_by_side(owners.iter().map(|(handle, owner)| Box::pin(keep(*handle, owner)) as _).collect())

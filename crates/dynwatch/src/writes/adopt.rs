@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Requests,
+    ownership::names_another_child,
     request::{Place, as_manager, metadata_patch},
 };
 use crate::{
@@ -43,7 +44,7 @@ pub struct Adoption {
     choice: Result<Choice>,
     namespace: Option<String>,
     shared: bool,
-    dry_run: bool,
+    pub(crate) dry_run: bool,
 }
 
 impl Adoption {
@@ -234,7 +235,14 @@ impl Transfer<'_> {
             Direction::Adopt if self.owner.can_be_referred_from(object.namespace()) => {
                 self.owner.control(&mut after)?
             }
-            Direction::Adopt => self.owner.annotate(&mut after)?,
+            Direction::Adopt => {
+                self.owner.name_in_annotations(&mut after)?;
+                // A copy of a child has its labels too, so only its name can choose it.
+                let is_chosen_copy = matches!(self.choice, Choice::Named(_)) && names_another_child(object);
+                if after.metadata != before.metadata || is_chosen_copy {
+                    self.owner.annotate(&mut after)?;
+                }
+            }
         }
         let (before, mut after) = (before.metadata, after.metadata);
         if before == after {

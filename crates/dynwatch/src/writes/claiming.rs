@@ -8,7 +8,9 @@ use crate::{
     Availability, Kind,
     claims::{ClaimId, Question, Tally, Tap},
     informer::{Namespaces, View},
+    object::Record,
     values::error::Result,
+    watch::ErasedHandle,
 };
 
 impl Scope {
@@ -38,6 +40,15 @@ impl Scope {
             self.memory.lock().claims.add(claim, tally);
         });
         (id, view)
+    }
+
+    /// Has the pass run again when an object of a declared watch changes. A world runs for every change anyway.
+    pub(super) fn follow(&self, handle: &ErasedHandle, object: &Record) -> Result<()> {
+        if self.writer.world_limit.is_none() {
+            let question = Question::named(object.namespace(), object.name(), true)?;
+            self.hold(&self.writer.reader.tap_on(handle)?, &question);
+        }
+        Ok(())
     }
 
     /// Gives the view to read, or `None` if the kind is not installed. It is judged by the lane of `namespace`.

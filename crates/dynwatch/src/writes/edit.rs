@@ -3,20 +3,22 @@
 //! An edit is an apply with neither owner nor mark. It names the object's UID, so it never creates. Each object being
 //! reconciled edits under a field manager of its own, so that two of them can edit the same object.
 
+use std::borrow::Cow;
+
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::{
-    Scope, desired, noting,
-    request::{Place, as_manager},
-    series::{Series, Turn},
+    Scope, blanks, desired, noting,
+    request::{Place, as_manager, metadata_patch},
+    series::{Series, Turn, Wanted},
     writer::OWNERSHIP_ANNOTATIONS,
 };
 use crate::{
     ApplyOutcome, Error, Key, State,
     base::skips::Skipped,
     memory::ChildId,
-    object::{Digest, Record, managed},
+    object::{Record, managed, stable_hash},
     values::error::Result,
     watch::ErasedHandle,
 };
@@ -30,12 +32,6 @@ pub(crate) struct Editor<'a> {
     manager: String,
     /// No later pass would mend a withdrawal that has trusted an outdated cache.
     is_last_chance: bool,
-}
-
-/// It is stored in the cluster, so it must never change, as the standard hasher may. This is FNV-1a.
-fn stable_hash(text: &str) -> u64 {
-    text.bytes()
-        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// By name and not by UID, so that an owner can still withdraw after a restore, or once it has been deleted.
@@ -91,26 +87,32 @@ impl<'a> Editor<'a> {
         self.scope.writer.check_edited(handle)?;
         check_fields(&fields, object)?;
         let place = Place::of(handle, object)?;
-        let body = addressed(handle, &place, fields)?;
+        let mut body = addressed(handle, &place, fields)?;
+        blanks::drop_placeholders(&mut body, &place.served);
+        self.scope.follow(handle, object)?;
         let series = Series::resume(self.scope, &place, &self.manager, ChildId::of(object).for_write("edit"));
-        let (digest, mut existing) = (Digest::of(&body), latest(&place, object));
+        let wanted = Wanted::new(Cow::Borrowed(&body));
+        let mut existing = latest(&place, object);
+        let mut is_whole = place.selection().has_whole_objects();
         let gone = || Error::not_now(place.doing("edit"), "it has been deleted");
         // A watch of metadata cannot tell what has become of the other fields that we have set.
         let is_unknown = existing.appliers().digest(&self.manager).is_some_and(|held| !held.is_known());
-        if place.metadata_only && is_unknown && !series.is_applied(digest, &existing) {
+        let needs_more = (place.metadata_only && is_unknown) || series.needs_whole_object(wanted.digest);
+        if needs_more && !is_whole && !series.is_applied(&wanted, &existing, false) {
             let stored = requests.get(&place).await?.map(|answer| place.whole_record(&answer)).transpose()?;
             existing = stored.filter(|stored| stored.uid() == object.uid()).ok_or_else(gone)?;
+            is_whole = true;
         }
-        if series.is_applied(digest, &existing) {
+        if series.is_applied(&wanted, &existing, is_whole) {
             self.scope.note_skip(&place, noting::AS_WANTED);
             return Ok((existing, ApplyOutcome::Unchanged));
         }
-        let turn = series.begin(&body, digest, Some(&existing)).await?;
+        let turn = series.begin(&wanted, Some(&existing)).await?;
         if matches!(turn, Turn::PutOff) {
             return Ok((existing, ApplyOutcome::Unchanged));
         }
-        let answer = self.apply(&place, object, body).await?.ok_or_else(gone)?;
-        series.end(turn, digest, Some(&existing), &answer).await
+        let answer = self.apply(&place, object, body.clone()).await?.ok_or_else(gone)?;
+        series.end(turn, &wanted, Some(&existing), &answer).await
     }
 
     /// `None` if the object has gone.
@@ -173,8 +175,7 @@ impl<'a> Editor<'a> {
         let mut others = Vec::from_iter(entries.filter(|entry| entry["manager"] != self.manager).cloned());
         // The server takes an empty list for no change, and one empty entry for none.
         others.extend(others.is_empty().then(|| json!({})));
-        let patch =
-            json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": others}});
+        let patch = metadata_patch(&place.record(&answer)?, json!({"managedFields": others}));
         place.wrote(&requests.patch(place, &as_manager(&self.manager), Patch::Merge(&patch)).await?)?;
         let line = || format!("withdrawing from {object} leaves all but its metadata as it is: {refusal}");
         self.scope.writer.tasks.skips.note(Skipped::Withdrawal, 1, line);
@@ -187,10 +188,12 @@ impl<'a> Editor<'a> {
         requests.check()?;
         self.scope.writer.check_scaled(handle)?;
         let place = Place::of(handle, object)?;
+        self.scope.follow(handle, object)?;
         let series = Series::resume(self.scope, &place, manager, ChildId::of(object).for_write("scale"));
         let mut body = json!({"spec": {"replicas": replicas}});
-        let (digest, existing) = (Digest::of(&body), latest(&place, object));
-        if series.is_untouched(digest, &existing) {
+        let wanted = Wanted::new(Cow::Owned(body.clone()));
+        let existing = latest(&place, object);
+        if series.is_untouched(wanted.digest, &existing) {
             self.scope.note_skip(&place, noting::AS_WANTED);
             return Ok(());
         }
@@ -199,10 +202,10 @@ impl<'a> Editor<'a> {
         let scale = scale.filter(|scale| scale["metadata"]["uid"] == object.uid()).ok_or_else(gone)?;
         if scale["spec"]["replicas"].as_i64().unwrap_or_default() == i64::from(replicas) {
             self.scope.note_skip(&place, noting::AS_WANTED);
-            series.remember(digest, &existing, &existing);
+            series.remember(&wanted, &existing, &existing);
             return Ok(());
         }
-        let turn = series.begin(&body, digest, Some(&existing)).await?;
+        let turn = series.begin(&wanted, Some(&existing)).await?;
         if matches!(turn, Turn::PutOff) {
             return Ok(());
         }
@@ -211,10 +214,10 @@ impl<'a> Editor<'a> {
             requests.patch_subresource(&place, "scale", &as_manager(manager), Patch::Merge(&body)).await?;
         // The answer is a Scale, and the cache needs the object.
         let answer = requests.get(&place).await?.ok_or_else(gone)?;
-        let (stored, _) = series.end(turn, digest, Some(&existing), &answer).await?;
+        let (stored, _) = series.end(turn, &wanted, Some(&existing), &answer).await?;
         if stored.resource_version() != place.json(&scaled)?["metadata"]["resourceVersion"] {
             // Someone may have scaled it again, so the next pass must look.
-            series.remember(digest, &existing, &existing);
+            series.remember(&wanted, &existing, &existing);
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use crate::{object::Record, values::error::Result};
 
 /// Adds or removes a finalizer, unless that is done.
 pub async fn set(scope: &Scope, name: &str, present: bool) -> Result<()> {
+    scope.ledger.lock().has_children_finalizer |= present && name == scope.writer.children_finalizer;
     let change = |object: &Record| {
         let mut finalizers = object.finalizers();
         let is_due = finalizers.iter().any(|finalizer| finalizer == name) != present;

@@ -20,6 +20,15 @@ impl Gate {
         }
     }
 
+    /// Returns once the time has passed, so a [`Self::open_until`] of an earlier one is noticed late.
+    pub async fn closed(&self) {
+        while self.is_open() {
+            let until =
+                if let Self::Until(until) = self { until.read().or(Some(clock::now())) } else { None };
+            clock::sleep_until(until).await;
+        }
+    }
+
     pub fn open_until(&self, time: Option<Instant>) {
         if let Self::Until(until) = self {
             *until.write() = time;

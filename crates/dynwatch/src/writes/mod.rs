@@ -4,14 +4,15 @@
 //! written. The operations (`apply`, `edit`, `prune`, `status`, `finalizer`, `annotated` and `adopt`) each take a
 //! scope. They all send through `request`, which checks the `Gate` and shows each answer in the cache.
 //!
-//! `series` tells which applies and edits are needless, `loops` paces and names fights, and `lookout` waits for an
-//! object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of kinds
-//! that no declaration has. `noting` describes writes for the history. `remote` is for objects that no cache holds.
+//! `series` and `blanks` tell which applies and edits are needless, `loops` paces and names fights, and `lookout` waits
+//! for an object in a child's way to go. `claiming` holds what a pass reads, and `named_kinds` finds the children of
+//! kinds that no declaration has. `noting` describes writes for the history. `remote` is for objects that no cache holds.
 
 mod adopt;
 pub(crate) mod annotated;
 mod applied;
 mod apply;
+mod blanks;
 mod claiming;
 mod condition;
 pub(crate) mod desired;
@@ -46,6 +47,7 @@ pub(crate) use gate::Gate;
 pub use ownership::{Ownable, Owner};
 pub use remote::Remote;
 pub(crate) use request::Requests;
+pub use request::metadata_patch_of;
 pub(crate) use scope::Scope;
 pub(crate) use subject::refresh;
 pub(crate) use writer::Writer;

@@ -234,7 +234,7 @@ pub(super) async fn confirm_record(scope: &Scope, served: &Served) -> Result<()>
 pub(super) async fn forget_unused(scope: &Scope) -> Result<()> {
     let (recalled, mut unused) = (scope.ledger.lock().kinds.recalled.clone(), BTreeSet::new());
     // An apply that has failed may yet be carried out.
-    if scope.ledger.lock().unfinished > 0 {
+    if scope.has_unfinished_applies() {
         return Ok(());
     }
     for (entry, handle) in recalled {

@@ -8,7 +8,7 @@ use super::writer::OWNERSHIP_ANNOTATIONS;
 use crate::{
     Entry, Key, OwnershipError, Partial,
     base::sealed::Token,
-    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of},
+    object::{CHILD_KEY, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of},
 };
 
 /// An object that can be given an owner: any kube `Resource`, or a [`Partial`]. The trait is sealed.
@@ -121,14 +121,27 @@ impl Owner {
     }
 
     /// Adds operator-sdk's `primary-resource` annotations and the owner's UID, which are legal anywhere.
-    /// The garbage collector ignores them.
+    /// The garbage collector ignores them. One more has the child's own name, so that a copy of it does not go with the
+    /// owner; so name the child first.
     ///
     /// # Errors
     /// If another owner controls the child. The child is unchanged then.
     pub fn annotate(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
+        self.name_in_annotations(child)?;
+        child.edit(Token, |child| {
+            let named = child.name.is_some().then(|| (CHILD_KEY.into(), annotated_key(&key_of(child))));
+            let annotations = child.annotations.get_or_insert_default();
+            annotations.remove(CHILD_KEY);
+            annotations.extend(named);
+            Ok(())
+        })
+    }
+
+    /// Enough for a child that we apply, since our entry in its `managedFields` tells it from its copies.
+    pub(super) fn name_in_annotations(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
         child.edit(Token, |child| {
             self.check_free(child)?;
-            let key = format!("{}/{}", self.key.namespace(), self.key.name());
+            let key = annotated_key(&self.key);
             let annotations =
                 [(OWNER_KEY, key), (OWNER_KIND, self.group_kind()), (OWNER_UID, self.uid.clone())];
             child
@@ -183,7 +196,8 @@ impl Owner {
         }
         let annotations = child.annotations.as_ref()?;
         let (key, kind) = (annotations.get(OWNER_KEY)?, annotations.get(OWNER_KIND)?);
-        let is_this = key.trim_start_matches('/') == self.key.to_string() && *kind == self.group_kind();
+        let is_this = key.trim_start_matches('/') == annotated_key(&self.key).trim_start_matches('/')
+            && *kind == self.group_kind();
         Some(is_this.then_some(()).ok_or(format!("{kind} {key}")))
     }
 
@@ -242,6 +256,20 @@ pub(super) fn annotate(child: &mut impl Ownable, name: &str, value: &str) -> Res
         child.annotations.get_or_insert_default().insert(name.into(), value.into());
         Ok(())
     })
+}
+
+/// As annotations hold it: with the slash also if there is no namespace.
+pub(super) fn annotated_key(key: &Key) -> String {
+    format!("{}/{}", key.namespace(), key.name())
+}
+
+/// Whether the object has its owner's annotations only because they were copied from another.
+pub(super) fn names_another_child(object: &Record) -> bool {
+    let Some(named) = object.annotation(CHILD_KEY) else { return false };
+    let (namespace, name) = named.split_once('/').unwrap_or_default();
+    // A manifest can leave its namespace to the request, or have one that its kind ignores.
+    name != object.name()
+        || !(namespace == object.namespace() || namespace.is_empty() || object.namespace().is_empty())
 }
 
 fn key_of(child: &ObjectMeta) -> Key {
@@ -327,6 +355,7 @@ mod tests {
             "operator-sdk/primary-resource": "/app",
             "operator-sdk/primary-resource-type": "App.example.com",
             "dynwatch/owner-uid": "app",
+            "dynwatch/child": "/c",
         });
         assert_eq!(object.0["metadata"]["annotations"], expected);
         assert!(owner("a", "other").annotate(&mut object).is_err());

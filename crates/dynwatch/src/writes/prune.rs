@@ -18,7 +18,7 @@ use crate::{
 /// This controller's children that the pass neither applied nor kept; none after a failed apply.
 pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<ErasedHandle>, Record)>> {
     let mut unwanted = Vec::new();
-    if scope.ledger.lock().unfinished > 0 {
+    if scope.has_unfinished_applies() {
         let owner = scope.object()?;
         let line = || {
             format!("not pruning the children of {owner}, because an apply has failed or was never awaited")
@@ -45,8 +45,10 @@ pub fn unwanted(scope: &Scope, kinds: &[ErasedSource]) -> Result<Vec<(Arc<Erased
             .into_iter()
             .filter(|child| !child.is_deleting())
         {
-            let is_wanted = scope.ledger.lock().wanted.contains(&ChildId::of(&child));
-            if !is_wanted && scope.writer.has_marked(&child) == Some(true) && is_no_copy(scope, &child) {
+            if !scope.wants(&child)
+                && scope.writer.has_marked(&child) == Some(true)
+                && is_no_copy(scope, &child)
+            {
                 unwanted.push((handle.clone(), child));
             }
         }

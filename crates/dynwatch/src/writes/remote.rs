@@ -8,7 +8,10 @@ use kube::{
 };
 use serde_json::Value;
 
-use super::{Gate, Requests, request::as_manager};
+use super::{
+    Gate, Requests,
+    request::{IDENTITY, as_manager},
+};
 use crate::{
     Error, Key,
     history::Trail,
@@ -74,8 +77,9 @@ impl Remote {
 
     /// Deletes an object, if it is still as `stored`.
     pub async fn delete(&self, key: &Key, stored: &Value) -> Result<()> {
-        let resource_version = stored["metadata"]["resourceVersion"].as_str().map(Into::into);
-        let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
+        let [uid, resource_version] =
+            IDENTITY.map(|field| stored["metadata"][field].as_str().map(Into::into));
+        let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid });
         self.send("delete", key, |url| url.delete(key.name(), &params)).await.map(drop)
     }
 

@@ -21,7 +21,7 @@ use crate::{
     informer::Informer,
     object::{Record, Scanner},
     server::{Fault, Selection, Transport},
-    values::{error::Result, served::Served},
+    values::{error::Result, hiding::Private, served::Served},
     watch::ErasedHandle,
 };
 
@@ -141,7 +141,14 @@ impl Requests<'_> {
     ) -> Result<Vec<u8>> {
         let request = request.map_err(|why| Error::invalid("object name", place.key.name(), why))?;
         let noted = self.trail.is_kept().then(|| Some((intent(&request)?, place.cached()))).flatten();
-        let answer = self.send_request(request, || place.doing(verb)).await;
+        let is_write = request.method() != http::Method::GET;
+        let mut answer = self.send_request(request, || place.doing(verb)).await;
+        if let Err(Error::Api(refusal)) = &mut answer
+            && let Some(stored) = place.cached().filter(|_| is_write)
+        {
+            let path = place.served.path(place.key.namespace());
+            refusal.hide(&Private::of_write(&path, &stored.parse().unwrap_or_default()));
+        }
         if let Some((intent, before)) = noted {
             self.trail.note(|| noting::describe(place, intent, before.as_ref(), &answer));
         }
@@ -159,15 +166,31 @@ impl Requests<'_> {
             (OptionFuture::from(self.limit.map(Semaphore::acquire)).await, 0..THROTTLED_RETRIES);
         loop {
             self.check()?;
-            if request.method() != http::Method::GET {
+            let is_write = request.method() != http::Method::GET;
+            if is_write {
                 self.transport.wait_for_write_rate().await;
                 self.check()?;
             }
-            match self.transport.fetch(request.clone()).await {
+            let answer = tokio::select! {
+                biased;
+                // It may be waiting for a connection, and must not go out once it has one.
+                () = self.gate.closed(), if is_write => return Err(Error::NotLeader),
+                answer = self.transport.fetch(request.clone()) => answer,
+            };
+            match answer {
                 Err(fault) if !fault.retry_after().is_zero() && retries.next().is_some() => {
                     tokio::time::sleep(fault.retry_after()).await;
                 }
-                answer => return answer.map_err(|fault| fault.during(doing())),
+                Ok(answer) => return Ok(answer),
+                Err(fault) => {
+                    let mut error = fault.during(doing());
+                    if let (Error::Api(refusal), Ok(body)) =
+                        (&mut error, serde_json::from_slice(request.body()))
+                    {
+                        refusal.hide(&Private::of_write(request.uri().path(), &body));
+                    }
+                    return Err(error);
+                }
             }
         }
     }
@@ -271,6 +294,20 @@ impl Requests<'_> {
         }
     }
 
+    /// What the server and its webhooks would make of this body, under another name.
+    pub(super) async fn try_create(
+        &self,
+        place: &Place,
+        field_manager: &str,
+        mut body: Value,
+    ) -> Result<Value> {
+        body["metadata"]["generateName"] = std::mem::take(&mut body["metadata"]["name"]);
+        let params = PostParams { dry_run: true, field_manager: Some(field_manager.into()) };
+        place.json(
+            &self.send(place, "replace", place.request().create(&params, body.to_string().into())).await?,
+        )
+    }
+
     /// Deletes exactly this state of the object. One that is gone already is no error. `effect` tells why.
     pub(super) async fn delete(
         &self,
@@ -317,12 +354,21 @@ fn intent(request: &http::Request<Vec<u8>>) -> Option<Effect> {
         .then(|| request.extensions().get().copied().unwrap_or(Effect::Update))
 }
 
-/// A merge patch of `metadata` that only this state of the object takes. The resourceVersion alone would not do: a
-/// restore of etcd can give it to a namesake.
-pub(super) fn metadata_patch(object: &Record, mut metadata: Value) -> Value {
-    metadata["uid"] = object.uid().into();
-    metadata["resourceVersion"] = object.resource_version().into();
-    json!({"metadata": metadata})
+/// Together they name one state of one object. The resourceVersion alone would not do: a restore of etcd can give it to
+/// a namesake.
+pub(super) const IDENTITY: [&str; 2] = ["uid", "resourceVersion"];
+
+/// A merge patch of `fields` of the metadata, which only this state of the object takes.
+pub(super) fn metadata_patch(object: &Record, fields: Value) -> Value {
+    metadata_patch_of(&json!({"uid": object.uid(), "resourceVersion": object.resource_version()}), fields)
+}
+
+/// Like [`metadata_patch`], for the object that has this `metadata`.
+pub fn metadata_patch_of(metadata: &Value, mut fields: Value) -> Value {
+    for field in IDENTITY {
+        fields[field] = metadata[field].clone();
+    }
+    json!({"metadata": fields})
 }
 
 /// For patches that are not applies.

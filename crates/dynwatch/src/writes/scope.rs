@@ -19,7 +19,7 @@ use crate::{
     history::Trail,
     informer::{LaneView, View},
     memory::{ChildId, Draft, SharedMemory, Unsent},
-    object::Record,
+    object::{Record, hash},
     queue::Work,
     values::{error::Result, state::Wait},
     watch::ErasedHandle,
@@ -30,6 +30,10 @@ use crate::{
 pub(super) struct Ledger {
     /// Applied or kept in this pass.
     pub wanted: HashSet<ChildId>,
+    /// Hashes of their UIDs.
+    pub wanted_uids: HashSet<u64>,
+    /// The pass has asked for the finalizer that holds an owner of annotated children.
+    pub has_children_finalizer: bool,
     /// Applies that failed, were cancelled or are still running.
     pub unfinished: usize,
     pub status: Draft,
@@ -77,7 +81,7 @@ pub(super) struct Subject {
 pub(crate) struct Scope {
     pub writer: Arc<Writer>,
     /// The key that its claims wake.
-    pub(super) work: Work,
+    pub work: Work,
     /// `None` after a deletion, and for a world's objects that have no owner.
     subject: Option<Subject>,
     pub(super) memory: SharedMemory,
@@ -158,11 +162,10 @@ impl Scope {
 
     /// Only annotated children lie outside the namespace of an object that has one.
     pub(super) fn has_children_elsewhere(&self) -> Result<bool> {
-        let subject = self.subject()?;
-        let latest = subject.latest.try_lock().map(|latest| latest.finalizers());
-        let has_annotated =
-            latest.is_ok_and(|finalizers| finalizers.contains(&self.writer.children_finalizer));
-        Ok(subject.given.namespace().is_empty() || has_annotated)
+        let owner = self.object()?;
+        Ok(owner.namespace().is_empty()
+            || self.ledger.lock().has_children_finalizer
+            || owner.finalizers().contains(&self.writer.children_finalizer))
     }
 
     /// The lanes that can hold children of the object. Trouble in the others does not count.
@@ -174,9 +177,24 @@ impl Scope {
         Ok(Vec::from_iter(view.lane(self.object()?.namespace())?))
     }
 
+    /// Whether an apply has failed, was cancelled or is still running.
+    pub fn has_unfinished_applies(&self) -> bool {
+        self.ledger.lock().unfinished > 0
+    }
+
     /// Spares a child from pruning in this pass.
     pub fn keep(&self, child: &Record) {
         self.ledger.lock().wanted.insert(ChildId::of(child));
+        self.keep_uid(child);
+    }
+
+    pub(super) fn keep_uid(&self, child: &Record) {
+        self.ledger.lock().wanted_uids.insert(hash(child.uid()));
+    }
+
+    pub(super) fn wants(&self, child: &Record) -> bool {
+        let ledger = self.ledger.lock();
+        ledger.wanted_uids.contains(&hash(child.uid())) || ledger.wanted.contains(&ChildId::of(child))
     }
 
     /// Has the pass run again when a watch changes.

@@ -1,8 +1,10 @@
 //! The writes of one field manager to one object: which are needless, and which are turns of a loop.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
-use super::{Scope, loops, noting, request::Place};
+use super::{Scope, blanks, loops, noting, request::Place};
 use crate::{
     ApplyOutcome,
     memory::{ChildId, Fight, LastApply, Receipt},
@@ -22,6 +24,18 @@ pub(super) enum Turn {
     Taken(Option<Fight>),
     /// It must not be sent in this pass.
     PutOff,
+}
+
+/// The fields that a write is to keep as they are given.
+pub(super) struct Wanted<'a> {
+    pub fields: Cow<'a, Value>,
+    pub digest: Digest,
+}
+
+impl<'a> Wanted<'a> {
+    pub fn new(fields: Cow<'a, Value>) -> Self {
+        Self { digest: Digest::of(&fields), fields }
+    }
 }
 
 pub(super) struct Series<'a> {
@@ -51,12 +65,27 @@ impl<'a> Series<'a> {
         self.last.is_some_and(|last| last.body == body && last.state == Receipt::of(existing))
     }
 
-    /// Whether applying a body with this digest would change nothing.
-    pub fn is_applied(&self, body: Digest, existing: &Record) -> bool {
-        let is_as_left =
-            |held| self.last.is_some_and(|last| (last.body, last.our_fields) == (body, Some(held)));
-        self.held(existing).is_some_and(|held| held == body || is_as_left(held))
-            || self.is_untouched(body, existing)
+    /// Whether only the whole object can show that this body is still applied.
+    pub fn needs_whole_object(&self, body: Digest) -> bool {
+        self.last.is_some_and(|last| last.body == body && last.blanks.is_some())
+    }
+
+    /// Whether applying would change nothing. `is_whole` is false for an object that is trimmed, or only metadata.
+    pub fn is_applied(&self, wanted: &Wanted<'_>, existing: &Record, is_whole: bool) -> bool {
+        let is_as_left = |held| {
+            self.last.is_some_and(|last| {
+                (last.body, last.our_fields) == (wanted.digest, Some(held))
+                    && (last.blanks.is_none() || (is_whole && last.blanks == self.blanks(wanted, existing)))
+            })
+        };
+        let held = self.held(existing);
+        held == Some(wanted.digest)
+            || self.is_untouched(wanted.digest, existing)
+            || held.is_some_and(is_as_left)
+    }
+
+    fn blanks(&self, wanted: &Wanted<'_>, whole: &Record) -> Option<u64> {
+        blanks::values_in(|| whole.parse().unwrap_or_default(), &wanted.fields, &self.place.served)
     }
 
     /// Whether sending this would be a turn of a loop: it repeats our last write, or only follows from it.
@@ -74,12 +103,12 @@ impl<'a> Series<'a> {
     }
 
     /// Before a write.
-    pub async fn begin(&self, body: &Value, digest: Digest, existing: Option<&Record>) -> Result<Turn> {
-        if self.is_turn(digest, existing) { self.begin_turn(body, digest).await } else { Ok(Turn::None) }
+    pub async fn begin(&self, wanted: &Wanted<'_>, existing: Option<&Record>) -> Result<Turn> {
+        if self.is_turn(wanted.digest, existing) { self.begin_turn(wanted).await } else { Ok(Turn::None) }
     }
 
     /// Before a write that is a turn unless it is the first of the series.
-    pub async fn begin_turn(&self, body: &Value, digest: Digest) -> Result<Turn> {
+    pub async fn begin_turn(&self, wanted: &Wanted<'_>) -> Result<Turn> {
         let Some(last) = self.last else { return Ok(Turn::None) };
         if loops::puts_off_turn(self.scope) {
             self.scope.note_skip(self.place, noting::IN_A_LOOP);
@@ -90,12 +119,13 @@ impl<'a> Series<'a> {
         }
         let (place, ours) = (self.place, self.manager);
         let (field, rival) = match self.scope.requests().get_json(place).await? {
-            Some(stored) => managed::rival(&stored, body, ours),
+            Some(stored) => managed::rival(&stored, &wanted.fields, ours),
             None => ("all".into(), "whoever deletes it".into()),
         };
-        let manager = if last.body == digest { rival } else { format!("{ours} itself") };
+        let manager = if last.body == wanted.digest { rival } else { format!("{ours} itself") };
         Ok(Turn::Taken(Some(Fight {
-            object: format!("{} {}", place.served.kind, place.key),
+            kind: place.served.kind.clone(),
+            key: place.key.clone(),
             field,
             manager,
         })))
@@ -109,9 +139,10 @@ impl<'a> Series<'a> {
     }
 
     /// Notes that `cached` is as this body wants it. `whole` is the same state with its body.
-    pub fn remember(&self, body: Digest, cached: &Record, whole: &Record) {
-        let last =
-            LastApply { body, our_fields: whole.appliers().digest(self.manager), state: Receipt::of(cached) };
+    pub fn remember(&self, wanted: &Wanted<'_>, cached: &Record, whole: &Record) {
+        let our_fields = whole.appliers().digest(self.manager);
+        let blanks = (our_fields != Some(wanted.digest)).then(|| self.blanks(wanted, whole)).flatten();
+        let last = LastApply { body: wanted.digest, our_fields, blanks, state: Receipt::of(cached) };
         self.scope.memory.lock().applied.insert(self.id.clone(), last);
     }
 
@@ -119,13 +150,14 @@ impl<'a> Series<'a> {
     pub async fn end(
         &self,
         turn: Turn,
-        digest: Digest,
+        wanted: &Wanted<'_>,
         before: Option<&Record>,
         answer: &[u8],
     ) -> Result<(Record, ApplyOutcome)> {
         let record = self.place.wrote(answer)?;
-        let whole = if self.place.metadata_only { self.place.whole_record(answer)? } else { record.clone() };
-        self.remember(digest, &record, &whole);
+        let is_whole = self.place.selection().has_whole_objects();
+        let whole = if is_whole { record.clone() } else { self.place.whole_record(answer)? };
+        self.remember(wanted, &record, &whole);
         let outcome = match before {
             None => {
                 tracing::info!("created {record:?}");

@@ -21,7 +21,7 @@ use crate::{
     Condition, Error,
     base::skips::Skipped,
     memory::{
-        Draft, Fight, Receipt, SharedMemory,
+        Draft, Fight, Receipt, SharedMemory, Unsent,
         draft::{CONDITIONS, conditions, fields},
         status_in, status_of,
     },
@@ -148,7 +148,12 @@ pub async fn write_now(scope: &Scope) -> Result<()> {
         known.extend(known.is_empty().then(|| status_of(base)));
         known.push(draft.alone());
     }
-    write_so_far(scope).await?;
+    write_so_far(scope).await.inspect_err(|error| {
+        // No `reconcile` will come to set something else, so `cleanup` would fail here for ever.
+        if subject.given.is_deleting() && is_final(error) {
+            scope.memory.lock().unsent.take_if(|unsent| !unsent.drop_invalid());
+        }
+    })?;
 
     let place = Place::find(&subject.handle, before.key())?;
     let not_now = |why| Error::not_now(place.doing("write the status of"), why);
@@ -181,20 +186,25 @@ async fn write_so_far(scope: &Scope) -> Result<()> {
     malformed.map_or(written, Err)
 }
 
-/// Like [`write()`], before the object is let go. A status from an earlier pass that the server will not take is given
-/// up, or it would hold the object for ever.
+/// Whether sending the same status again would end the same.
+fn is_final(error: &Error) -> bool {
+    matches!(error, Error::Api(refusal) if Unsent::is_hopeless(refusal.status()) || error.has_code(403))
+}
+
+/// Like [`write()`], before the object is let go. Only a conflict is an error, since any other failure could hold the
+/// object for ever. If a retry may mend it, the status is kept for as long as the object stays.
 pub async fn write_last(scope: &Scope) -> Result<()> {
-    let is_inherited = {
-        let ledger = scope.ledger.lock();
-        ledger.status.is_empty() && ledger.malformed_status.is_none()
+    let error = match write(scope).await {
+        Err(error) if !error.has_code(409) => error,
+        written => return written.map(drop),
     };
-    match write(scope).await {
-        Err(error) if is_inherited && [400, 403, 413, 422].into_iter().any(|code| error.has_code(code)) => {
-            let _given_up = scope.memory.lock().unsent.take();
-            Ok(())
-        }
-        written => written.map(drop),
+    scope.requests().check()?;
+    let line = || format!("giving up waiting for the last status of {}: {error}", scope.work.key);
+    scope.writer.tasks.skips.note(Skipped::Status, 1, line);
+    if is_final(&error) {
+        let _given_up = scope.memory.lock().unsent.take();
     }
+    Ok(())
 }
 
 async fn send_until_stored(scope: &Scope) -> Result<()> {
@@ -277,8 +287,9 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent>
         return Ok(Sent::All);
     }
     let fight = if is_turn && loops::wants_report(scope) { name_fight(scope, place).await? } else { None };
-    // The server ignores a UID here; without the resourceVersion, a namesake could get this status.
-    let metadata = json!({"name": stored.name(), "resourceVersion": stored.resource_version()});
+    // For a custom resource, the server ignores the UID here.
+    let metadata =
+        json!({"name": stored.name(), "uid": stored.uid(), "resourceVersion": stored.resource_version()});
     let body = json!({"apiVersion": place.served.api_version(), "kind": place.served.kind, "metadata": metadata, "status": status});
     {
         let mut memory = scope.memory.lock();
@@ -327,7 +338,7 @@ async fn name_fight(scope: &Scope, place: &Place) -> Result<Option<Fight>> {
         entries.retain(|entry| entry["subresource"] == "status");
     }
     let (field, manager) = rival(&stored, &json!({"status": draft}), &scope.writer.field_manager);
-    Ok(Some(Fight { object: format!("{} {}", place.served.kind, place.key), field, manager }))
+    Ok(Some(Fight { kind: place.served.kind.clone(), key: place.key.clone(), field, manager }))
 }
 
 /// A merge patch of the status without the conditions to remove, if it has any. An apply would leave those that another

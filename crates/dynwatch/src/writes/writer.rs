@@ -9,7 +9,7 @@ use crate::{
     Error,
     base::tasks::Tasks,
     claims::Reader,
-    object::{OWNER_KEY, OWNER_KIND, OWNER_UID, Record, hash, managed::APPLIED_BY},
+    object::{CHILD_KEY, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, hash, managed::APPLIED_BY},
     queue::Work,
     server::Transport,
     values::{cause::Cause, error::Result},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// All that a child loses when it is released.
-pub(super) const OWNERSHIP_ANNOTATIONS: [&str; 4] = [OWNER_KEY, OWNER_KIND, OWNER_UID, APPLIED_BY];
+pub(super) const OWNERSHIP_ANNOTATIONS: [&str; 5] = [OWNER_KEY, OWNER_KIND, OWNER_UID, CHILD_KEY, APPLIED_BY];
 
 type Wake = dyn Fn(Work, &Cause) + Send + Sync;
 

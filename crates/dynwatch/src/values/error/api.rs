@@ -1,9 +1,12 @@
+use std::fmt;
+
 use kube::core::{Status, response::StatusCause};
 
-use crate::base::text::one_line;
+use crate::{
+    base::text::one_line,
+    values::hiding::{Private, without_quoted_values},
+};
 
-/// A longer cause quotes a large part of an object.
-const LONGEST_CAUSE: usize = 200;
 /// The server has no code for an immutable field, and each kind has its own words.
 const IMMUTABLE: [&str; 6] = [
     "immutable",
@@ -14,15 +17,23 @@ const IMMUTABLE: [&str; 6] = [
     "forbidden: updates to",
 ];
 
-/// The API server refused a request. It prints in short, without any large value that the server has quoted.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("cannot {request}: the API server answered {}: {}", .status.code, summary(.status))]
+/// The API server refused a request. It prints the fields and the causes, without values that may be secret.
+#[derive(Clone, thiserror::Error)]
+#[error("cannot {request}: the API server answered {}: {}", .status.code, one_line(.shown))]
 pub struct ApiError {
     request: String,
     status: Box<Status>,
+    /// The message, less the values.
+    shown: String,
     /// A downcast to the error itself is lost through anyhow and `#[error(transparent)]`; a source is not.
     #[source]
     routine: Option<Routine>,
+}
+
+impl fmt::Debug for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ApiError({self})")
+    }
 }
 
 /// A refusal that is no failure of the pass.
@@ -44,7 +55,11 @@ impl ApiError {
             true => Some(Routine::NamespaceTerminating),
             false => status.is_conflict().then_some(Routine::Conflict),
         };
-        Self { request, routine, status }
+        Self { request, routine, shown: without_quoted_values(&status), status }
+    }
+
+    pub(crate) fn hide(&mut self, private: &Private) {
+        self.shown = private.hide_in(&self.shown);
     }
 
     pub(super) fn is_immutable(&self) -> bool {
@@ -63,7 +78,8 @@ impl ApiError {
         self.status.code == 422 && self.status.details.iter().flat_map(|details| &details.causes).any(says_so)
     }
 
-    /// The server's whole answer, with its code, reason, message and causes.
+    /// The server's whole answer, with its code, reason, message and causes. It can quote a Secret's values, so use it
+    /// to decide, and show the error itself.
     pub fn status(&self) -> &Status {
         &self.status
     }
@@ -74,17 +90,4 @@ fn around_value(message: &str) -> Option<(&str, &str)> {
     let (what, rest) = message.split_once(": ")?;
     let value_end = ["}: ", "]: ", "\": "].iter().filter_map(|end| rest.rfind(end)).max()?;
     Some((what, &rest[value_end + 3..]))
-}
-
-/// The server's message as one line. Of a cause like `Invalid value: {...}: field is immutable`, the value is left out.
-pub(crate) fn summary(status: &Status) -> String {
-    let mut message = status.message.clone();
-    for cause in status.details.iter().flat_map(|details| &details.causes).take(16) {
-        if let Some((what, why)) =
-            around_value(&cause.message).filter(|_| cause.message.len() > LONGEST_CAUSE)
-        {
-            message = message.replace(&cause.message, &format!("{what}: {why}"));
-        }
-    }
-    one_line(&message)
 }

@@ -6,7 +6,7 @@ mod ownership;
 use std::fmt::{Display, Write};
 
 pub use api::ApiError;
-pub(crate) use api::{Routine, summary};
+pub(crate) use api::Routine;
 use kube::core::Status;
 pub use ownership::OwnershipError;
 

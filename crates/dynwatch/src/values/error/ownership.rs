@@ -62,6 +62,18 @@ pub enum OwnershipError {
         kind: String,
     },
 
+    /// [`Apply::replace`](crate::Apply::replace) would have had to delete an object that is only about to be adopted.
+    #[error("{kind} {child} is not replaced, since this controller did not make it: {refusal}")]
+    #[non_exhaustive]
+    NotReplaced {
+        /// The object.
+        child: Key,
+        /// Its kind.
+        kind: String,
+        /// Why the server does not let it be changed.
+        refusal: String,
+    },
+
     /// The child is being deleted.
     #[error("{child} is being deleted")]
     #[non_exhaustive]

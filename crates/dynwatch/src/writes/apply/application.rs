@@ -13,13 +13,13 @@ use crate::{
     ApplyOutcome, Error, Key, OwnershipError,
     informer::Namespaces,
     memory::{ChildId, FOREGROUND},
-    object::{Digest, Record},
+    object::Record,
     values::error::Result,
     watch::ErasedHandle,
     writes::{
-        Scope, desired, finalizer, lookout, named_kinds, noting,
+        Scope, annotated, blanks, desired, lookout, named_kinds, noting,
         request::Place,
-        series::{Series, Turn},
+        series::{Series, Turn, Wanted},
     },
 };
 
@@ -47,6 +47,7 @@ pub(super) async fn run(
     }
     desired::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
     let initial = Initial::new(options.initial, &body, &place.served)?;
+    blanks::drop_placeholders(&mut body, &place.served);
     let claim = &Claim::new(scope, options.relation, options.adopt);
     let (mut body, annotated) = claim.own(body, place.key.namespace())?;
     named_kinds::drop_copied_records(&mut body);
@@ -99,9 +100,9 @@ pub(super) struct Application<'a> {
     pub claim: &'a Claim<'a>,
     pub place: &'a Place,
     pub series: Series<'a>,
-    initial: Initial,
+    pub initial: Initial,
     /// The owner is named in annotations.
-    annotated: bool,
+    pub annotated: bool,
     /// False if only the server's defaults can tell whether the watch selects the object.
     is_selected: bool,
     /// The pass has named the kind, so the owner must have it on record.
@@ -115,49 +116,60 @@ impl Application<'_> {
         replace: Option<PropagationPolicy>,
     ) -> Result<(Record, ApplyOutcome)> {
         let (mut existing, mut tries) = (self.place.cached(), 0);
-        // Otherwise an apply is the first request: one that meets an object which the cache lacks gets a 409.
-        let mut looks_first = match &existing {
-            None => self.check_creatable().is_err(),
-            // The digest of a trimmed object is that of the whole one, but initial fields are judged by their values.
-            Some(_) if self.initial.is_empty() => self.place.metadata_only,
-            Some(_) => !self.place.selection().has_whole_objects(),
-        };
+        let mut is_whole = self.place.selection().has_whole_objects();
+        let mut has_read = false;
         loop {
             if let Some(old) = existing.as_ref().filter(|old| replace.is_some() && old.is_deleting()) {
                 return Err(self.await_removal(old));
             }
             self.claim.settle_mark(&mut body, existing.as_ref());
-            let digest = Digest::of(&self.initial.without(&body));
-            if let Some(unchanged) = existing.take_if(|existing| self.is_applied(&body, digest, existing)) {
+            let wanted = Wanted::new(self.initial.without(&body));
+            if let Some(unchanged) =
+                existing.take_if(|existing| self.is_applied(&body, &wanted, existing, is_whole))
+            {
                 self.scope.note_skip(self.place, noting::AS_WANTED);
                 return Ok((unchanged, ApplyOutcome::Unchanged));
             }
-            if !std::mem::take(&mut looks_first) {
+            if has_read || !self.looks_first(&wanted, existing.is_some()) {
                 tries += 1;
                 existing
                     .as_ref()
                     .map_or_else(|| self.check_creatable(), |existing| self.check_claim(existing))?;
-                let sent =
-                    Box::pin(self.send(body.clone(), digest, existing.as_ref(), tries <= STRICT_TRIES));
-                let error = match (sent.await, existing.as_ref().zip(replace.clone())) {
-                    (Ok(stored), _) => return Ok(stored),
+                let mut sent = body.clone();
+                if replace.is_some() {
+                    self.set_body_hash(&mut sent);
+                }
+                let sent = Box::pin(self.send(sent, &wanted, existing.as_ref(), tries <= STRICT_TRIES));
+                let stored = match (sent.await, existing.as_ref().zip(replace.clone())) {
                     (Err(refusal), Some((old, propagation))) if refusal.is_immutable() && tries < TRIES => {
-                        Box::pin(self.make_room(&body, digest, old, propagation, refusal)).await?;
-                        None
+                        Box::pin(self.keep_or_delete(&wanted, old, propagation, refusal)).await?
                     }
-                    (Err(error), _) => Some(error),
+                    (Err(error), _) if error.has_code(409) && tries < TRIES => None,
+                    (stored, _) => Some(stored?),
                 };
-                if let Some(error) = error.filter(|error| !error.has_code(409) || tries >= TRIES) {
-                    return Err(error);
+                if let Some(stored) = stored {
+                    return Ok(stored);
                 }
             }
             let answer = self.scope.requests().get(self.place).await?;
             existing = answer.map(|answer| self.place.whole_record(&answer)).transpose()?;
+            is_whole = true;
+            has_read = true;
         }
     }
 
-    fn is_applied(&self, body: &Value, digest: Digest, existing: &Record) -> bool {
-        self.series.is_applied(digest, existing)
+    /// Otherwise an apply is the first request: one that meets an object which the cache lacks gets a 409.
+    fn looks_first(&self, wanted: &Wanted<'_>, is_cached: bool) -> bool {
+        if !is_cached {
+            return self.check_creatable().is_err();
+        }
+        // The digest of a trimmed object is that of the whole one, but initial and blank fields go by their values.
+        let needs_values = !self.initial.is_empty() || self.series.needs_whole_object(wanted.digest);
+        self.place.metadata_only || (needs_values && !self.place.selection().has_whole_objects())
+    }
+
+    fn is_applied(&self, body: &Value, wanted: &Wanted<'_>, existing: &Record, is_whole: bool) -> bool {
+        self.series.is_applied(wanted, existing, is_whole)
             || self.series.held(existing).is_some_and(|held| self.initial.explains(held, body, existing))
     }
 
@@ -201,7 +213,7 @@ impl Application<'_> {
     /// Before a child gets annotations that name its owner, since the garbage collector will not delete it.
     pub async fn hold_owner(&self) -> Result<()> {
         match self.annotated {
-            true => finalizer::set(self.scope, &self.scope.writer.children_finalizer, true).await,
+            true => annotated::hold_owner(self.scope).await,
             false => Ok(()),
         }
     }
@@ -210,12 +222,12 @@ impl Application<'_> {
     pub async fn send(
         &self,
         mut body: Value,
-        digest: Digest,
+        wanted: &Wanted<'_>,
         existing: Option<&Record>,
         is_strict: bool,
     ) -> Result<(Record, ApplyOutcome)> {
         let place = self.place;
-        let turn = self.series.begin(&self.initial.without(&body), digest, existing).await?;
+        let turn = self.series.begin(wanted, existing).await?;
         if matches!(turn, Turn::PutOff) {
             let as_it_is = existing.map(|existing| (existing.clone(), ApplyOutcome::Unchanged));
             return as_it_is.ok_or_else(|| Error::not_now(place.doing("create"), "it keeps being deleted"));
@@ -255,7 +267,7 @@ impl Application<'_> {
             }
             (answer, _) => answer?,
         };
-        self.series.end(turn, digest, existing, &answer).await
+        self.series.end(turn, wanted, existing, &answer).await
     }
 
     async fn take_over_and_apply(

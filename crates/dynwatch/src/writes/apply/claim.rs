@@ -8,7 +8,7 @@ use crate::{
     Owner, OwnershipError,
     object::{
         Link, OWNER_KEY, OWNER_KIND, Record,
-        managed::{APPLIED_BY, SHARED_MARK},
+        managed::{APPLIED_BY, BODY_HASH, SHARED_MARK},
     },
     values::error::Result,
     writes::{
@@ -79,7 +79,7 @@ impl<'a> Claim<'a> {
             annotated = self.relation == Relation::Controlled && !owner.can_be_referred_from(namespace);
             match self.relation {
                 Relation::Shared => owner.share(&mut child)?,
-                _ if annotated => owner.annotate(&mut child)?,
+                _ if annotated => owner.name_in_annotations(&mut child)?,
                 _ => owner.control(&mut child)?,
             }
         }
@@ -91,7 +91,9 @@ impl<'a> Claim<'a> {
     /// Operators often copy an object's annotations to its children. Those that name its own owner are not theirs.
     fn drop_copied_ownership(&self, body: &mut Value) {
         let annotations = body["metadata"].get_mut("annotations").and_then(Value::as_object_mut);
-        let (Some(annotations), Ok(owner)) = (annotations, self.scope.object()) else { return };
+        let Some(annotations) = annotations else { return };
+        annotations.remove(BODY_HASH);
+        let Ok(owner) = self.scope.object() else { return };
         let owners = owner.annotations();
         if [OWNER_KEY, OWNER_KIND].iter().all(|name| {
             owners.get(*name).is_some_and(|value| annotations.get(*name).is_some_and(|own| own == value))
@@ -109,10 +111,11 @@ impl<'a> Claim<'a> {
         body["metadata"]["annotations"][APPLIED_BY] = theirs.as_deref().unwrap_or(self.mark()).into();
     }
 
-    pub fn check(&self, existing: &Record) -> Result<(), OwnershipError> {
+    /// False for an object that could be adopted.
+    pub fn is_ours(&self, existing: &Record) -> Result<bool, OwnershipError> {
         let owner = self.scope.object().ok().filter(|_| self.relation != Relation::Unowned);
         let marked = self.has_marked(existing);
-        let ours = match (existing.controller(), owner) {
+        Ok(match (existing.controller(), owner) {
             (_, Some(owner)) if owner.uid() == existing.uid() => {
                 return Err(OwnershipError::OwnsItself { child: existing.key() });
             }
@@ -134,8 +137,11 @@ impl<'a> Claim<'a> {
             (None, _) if existing.appliers().digest(&self.field_manager).is_some() => true,
             (None, owner) => marked
                 .unwrap_or_else(|| owner.is_some_and(|owner| existing.owners().any(|named| named.is(owner)))),
-        };
-        match ours {
+        })
+    }
+
+    pub fn check(&self, existing: &Record) -> Result<(), OwnershipError> {
+        match self.is_ours(existing)? {
             true => Ok(()),
             false if !self.adopt => {
                 Err(OwnershipError::NotAdopted { child: existing.key(), kind: existing.kind().into() })

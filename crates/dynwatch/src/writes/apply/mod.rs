@@ -152,8 +152,8 @@ impl<K> Apply<K> {
     ///
     /// Nothing is deleted unless a dry run shows that the body can be created. While the old object is going, the apply
     /// gives a conflict, which is no failure of the pass, and the owner runs again when it has gone. It cannot be
-    /// combined with [`Self::once`], [`Self::initial`] or [`Self::shared`]. With [`Self::adopt`], it also deletes an
-    /// object that someone else has made.
+    /// combined with [`Self::once`], [`Self::initial`] or [`Self::shared`]. An object that [`Self::adopt`] has yet to
+    /// take over is never deleted. Nor is one that was made from this same body and that a webhook has rewritten.
     pub fn replace(mut self, propagation: PropagationPolicy) -> Self {
         self.options.replace = Some(propagation);
         self
@@ -170,6 +170,8 @@ impl<K: 'static> IntoFuture for Apply<K> {
             let body = desired::body(body?, &options.nulls)?;
             options.check()?;
             let stored = application::run(&scope, &handle, options, body).await?;
+            // By its UID too, since another group may serve the same object.
+            scope.keep_uid(&stored.0);
             let unfinished = &mut scope.ledger.lock().unfinished;
             *unfinished = unfinished.saturating_sub(1);
             Ok(Applied::new(&scope, handle, stored))

@@ -6,9 +6,13 @@ use serde_json::{Value, json};
 use super::application::{Application, TRIES};
 use crate::{
     ApplyOutcome,
-    object::{Digest, Record, managed::APPLIED_BY},
+    object::{CHILD_KEY, Digest, Record, managed::APPLIED_BY},
     values::error::Result,
-    writes::request::{as_manager, metadata_patch},
+    writes::{
+        ownership::annotated_key,
+        request::{as_manager, metadata_patch},
+        series::Wanted,
+    },
 };
 
 impl Application<'_> {
@@ -25,7 +29,9 @@ impl Application<'_> {
                 None => {
                     self.check_creatable()?;
                     // All bodies count as the same, so making it again is a turn even with a new password.
-                    self.send(body.clone(), Digest::of(&Value::Null), None, true).await
+                    let wanted =
+                        Wanted { fields: self.initial.without(&body), digest: Digest::of(&Value::Null) };
+                    self.send(body.clone(), &wanted, None, true).await
                 }
             };
             match made {
@@ -70,7 +76,13 @@ impl Application<'_> {
             annotations.remove(APPLIED_BY);
             json!({"ownerReferences": metadata["ownerReferences"], "annotations": annotations})
         };
-        let wanted = ownership(&owned["metadata"]);
-        Ok((wanted != ownership(&metadata)).then(|| metadata_patch(existing, wanted)))
+        let mut wanted = ownership(&owned["metadata"]);
+        if wanted == ownership(&metadata) {
+            return Ok(None);
+        }
+        if self.annotated {
+            wanted["annotations"][CHILD_KEY] = annotated_key(&existing.key()).into();
+        }
+        Ok(Some(metadata_patch(existing, wanted)))
     }
 }

@@ -2,38 +2,137 @@
 //!
 //! Nothing is kept between the delete and the create, so a crash there loses nothing: the next apply finds the old
 //! object going, and waits, or finds it gone, and creates.
+//!
+//! A webhook can rewrite an immutable field when a child is created, so that the server refuses the very body that the
+//! child was made from. Replacing it would end the same. So each child has the hash of its body. Where that is
+//! missing, a dry run tells whether a new child would be like the old one.
 
 use kube::api::PropagationPolicy;
 use serde_json::Value;
 
 use super::application::Application;
 use crate::{
-    Effect, Error,
-    object::{Digest, Record},
+    ApplyOutcome, Effect, Error, OwnershipError,
+    object::{
+        Record,
+        managed::{self, BODY_HASH},
+        stable_hash,
+    },
     values::error::Result,
-    writes::{prune, series::Turn},
+    writes::{
+        desired::is_secret,
+        prune,
+        series::{Turn, Wanted},
+    },
 };
 
+/// Without the metadata, which can always be changed, and the version.
+fn content(object: &Value) -> Value {
+    let mut fields = object.as_object().cloned().unwrap_or_default();
+    fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind" | "metadata"));
+    fields.into()
+}
+
+fn body_hash(body: &Value) -> String {
+    let mut content = content(body);
+    content.sort_all_objects();
+    format!("{:016x}", stable_hash(&content.to_string()))
+}
+
+fn field_sets(object: &Value) -> impl Iterator<Item = &Value> {
+    object["metadata"]["managedFields"].as_array().into_iter().flatten().map(|entry| &entry["fieldsV1"])
+}
+
+/// Whether they are equal in `ours`, which we have applied to `stored`, and in all that `trial` was given.
+fn is_alike(trial: &Value, stored: &Value, ours: &Value) -> bool {
+    let mut sets = field_sets(trial).chain([ours]);
+    sets.all(|set| content(&managed::extract(trial, set)) == content(&managed::extract(stored, set)))
+}
+
 impl Application<'_> {
-    /// Deletes `old`, unless it has changed meanwhile. The caller then looks at the object again.
-    pub async fn make_room(
+    /// Not on a Secret: its annotations are shown where its data is not, and a short value could be guessed.
+    pub fn set_body_hash(&self, body: &mut Value) {
+        if !is_secret(&self.place.served) {
+            body["metadata"]["annotations"][BODY_HASH] = body_hash(body).into();
+        }
+    }
+
+    /// After the `refusal` of an immutable field. With `None`, the caller looks at the object again.
+    pub async fn keep_or_delete(
         &self,
-        body: &Value,
-        digest: Digest,
+        wanted: &Wanted<'_>,
+        old: &Record,
+        propagation: PropagationPolicy,
+        refusal: Error,
+    ) -> Result<Option<(Record, ApplyOutcome)>> {
+        if self.claim.is_one_of_several(old) {
+            return Err(refusal);
+        }
+        if !self.claim.is_ours(old)? {
+            self.look_out_for(old);
+            let (child, kind, refusal) = (old.key(), old.kind().into(), refusal.to_string());
+            return Err(OwnershipError::NotReplaced { child, kind, refusal }.into());
+        }
+        if let Some(body) = self.as_created(wanted, old).await? {
+            match self.send(body, wanted, Some(old), true).await {
+                // Someone has changed a field, and it cannot be changed back.
+                Err(error) if error.is_immutable() => {}
+                Err(error) if error.has_code(409) => return Ok(None),
+                stored => return stored.map(Some),
+            }
+        }
+        self.make_room(wanted, old, propagation, refusal).await.map(|()| None)
+    }
+
+    /// If `old` was made from this same body: one that puts back only what others have changed. A field that we still
+    /// hold has the value that the server has made of ours.
+    async fn as_created(&self, wanted: &Wanted<'_>, old: &Record) -> Result<Option<Value>> {
+        let hash = old.annotation(BODY_HASH);
+        if hash.as_ref().is_some_and(|hash| *hash != body_hash(&wanted.fields)) {
+            return Ok(None);
+        }
+        let stored = self.scope.requests().get_json(self.place).await?.unwrap_or_default();
+        let Some(ours) = managed::applied_by(&stored, &self.claim.field_manager, "") else { return Ok(None) };
+        let trial = self.try_create(wanted).await?;
+        if hash.is_none() && !trial.as_ref().is_some_and(|trial| is_alike(trial, &stored, ours)) {
+            return Ok(None);
+        }
+        let mut body = wanted.fields.clone().into_owned();
+        self.set_body_hash(&mut body);
+        let metadata = body["metadata"].clone();
+        // Only the trial tells an item that a webhook has removed from one that someone has removed since.
+        if let Some(trial) = &trial {
+            field_sets(trial).for_each(|set| managed::take_stored_values(&mut body, trial, set));
+        }
+        managed::take_stored_values(&mut body, &stored, ours);
+        body["metadata"] = metadata;
+        Ok(Some(body))
+    }
+
+    /// What a new child would be like. `None` if it is refused, which may be only for the other name that it has.
+    async fn try_create(&self, wanted: &Wanted<'_>) -> Result<Option<Value>> {
+        let body = wanted.fields.clone().into_owned();
+        match self.scope.requests().try_create(self.place, &self.claim.field_manager, body).await {
+            Err(error) if [400, 403, 422].into_iter().any(|code| error.has_code(code)) => Ok(None),
+            trial => trial.map(Some),
+        }
+    }
+
+    /// Deletes `old`, unless it has changed meanwhile.
+    async fn make_room(
+        &self,
+        wanted: &Wanted<'_>,
         old: &Record,
         propagation: PropagationPolicy,
         refusal: Error,
     ) -> Result<()> {
-        if self.claim.is_one_of_several(old) {
-            return Err(refusal);
-        }
         self.check_creatable()?;
         let requests = self.scope.requests();
-        requests.check_new(self.place, &self.claim.field_manager, body).await?;
+        requests.check_new(self.place, &self.claim.field_manager, &wanted.fields).await?;
         if self.scope.object().is_ok() {
             prune::check_owner_is_current(self.scope, "replace a child of").await?;
         }
-        let turn = self.series.begin_turn(body, digest).await?;
+        let turn = self.series.begin_turn(wanted).await?;
         if matches!(turn, Turn::PutOff) {
             return Err(Error::not_now(self.place.doing("replace"), "it keeps being replaced"));
         }
@@ -52,5 +151,18 @@ impl Application<'_> {
             self.look_out_for(old);
             Error::not_now(self.place.doing("replace"), "the old one is still being deleted")
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_hash_of_a_body_never_changes() {
+        let body = json!({"kind": "Job", "metadata": {"name": "a"}, "spec": {"b": [1], "a": "x"}});
+        assert_eq!(body_hash(&body), "328ba42ca3885e46");
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     values::{difference::differences, error::Result},
     writes::{
         Requests,
-        request::{Place, as_manager},
+        request::{IDENTITY, Place, as_manager, metadata_patch_of},
     },
 };
 
@@ -35,7 +35,7 @@ impl Takeover<'_> {
     pub async fn read(&self, body: &Value) -> Result<Value> {
         let stored = self.requests.get_json(self.place).await?;
         let is_expected = |stored: &Value| {
-            ["uid", "resourceVersion"].iter().all(|field| {
+            IDENTITY.iter().all(|field| {
                 body["metadata"].get(field).is_none_or(|expected| *expected == stored["metadata"][field])
             })
         };
@@ -48,7 +48,7 @@ impl Takeover<'_> {
     }
 
     async fn set_entries(&self, body: &mut Value, object: &Value, entries: Vec<Value>) -> Result<()> {
-        let patch = json!({"metadata": {"resourceVersion": object["metadata"]["resourceVersion"], "managedFields": entries}});
+        let patch = metadata_patch_of(&object["metadata"], json!({"managedFields": entries}));
         self.move_on(
             body,
             &self.requests.patch(self.place, &as_manager(self.manager), Patch::Merge(&patch)).await?,
@@ -101,7 +101,9 @@ impl Takeover<'_> {
         if operations.is_empty() {
             return Err(refusal);
         }
-        operations.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": stored["metadata"]["resourceVersion"]}));
+        operations.extend(IDENTITY.map(|field| {
+            json!({"op": "replace", "path": format!("/metadata/{field}"), "value": stored["metadata"][field]})
+        }));
         match self.requests.json_patch(self.place, &as_manager(self.manager), &operations).await {
             Err(error) if error.has_code(422) => return Err(refusal),
             answer => self.move_on(body, &answer?)?,
