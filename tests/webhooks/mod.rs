@@ -6,6 +6,7 @@ mod conversion;
 mod examples;
 mod registration;
 mod server;
+mod subresources;
 
 use std::net::SocketAddr;
 

@@ -79,19 +79,30 @@ async fn printed_manifests_get_their_bundle_and_nothing_else_is_written() -> Res
 }
 
 #[tokio::test]
-async fn every_right_is_limited_to_a_name() -> Result<()> {
+async fn every_right_to_write_is_limited_to_a_name() -> Result<()> {
     let stage = Stage::new().await?;
     let (ns, declare) = (&stage.scene.ns, |manager: &Manager| stage.with_witness(stage.webhooks(manager)));
     let offline = Manager::offline(ns, "test").build()?;
     declare(&offline)?.serve(LOOPBACK.into())?;
-    let roles = Vec::from_iter(offline.rbac(Rbac::new(ns, ns))?);
-    let rules = roles.iter().flat_map(|role| role.data["rules"].as_array()).flatten();
+    let rights = |manager: &Manager| {
+        let roles = manager.rbac(Rbac::new(ns, ns))?;
+        let rules = roles.iter().flat_map(|role| role.data["rules"].as_array()).flatten();
+        anyhow::Ok(Vec::from_iter(
+            rules.map(|rule| json!([rule["resources"], rule["resourceNames"], rule["verbs"]])),
+        ))
+    };
     let (verbs, name) = (["create", "get", "list", "patch", "watch"], [format!("test.{ns}")]);
+    let to_judge_scaling = [
+        json!([["customresourcedefinitions"], [format!("widgets.{}", stage.scene.group)], ["get"]]),
+        json!([["widgets"], null, ["get"]]),
+    ];
     assert_eq!(
-        Vec::from_iter(rules.map(|rule| json!([rule["resources"], rule["resourceNames"], rule["verbs"]]))),
+        rights(&offline)?,
         [
             json!([["mutatingwebhookconfigurations"], name, ["delete", "get"]]),
             json!([["validatingwebhookconfigurations"], name, verbs]),
+            to_judge_scaling[0].clone(),
+            to_judge_scaling[1].clone(),
             json!([["secrets"], ["test-webhook-ca"], verbs])
         ]
     );
@@ -101,6 +112,14 @@ async fn every_right_is_limited_to_a_name() -> Result<()> {
         .register(false)
         .certificates(Certificates::files("tls.crt", "tls.key"))
         .serve(LOOPBACK.into())?;
+    assert_eq!(rights(&offline)?, to_judge_scaling);
+
+    // A kind without a scale needs nothing.
+    let offline = Manager::offline(ns, "test").build()?;
+    let mut webhooks =
+        stage.webhooks(&offline).register(false).certificates(Certificates::files("tls.crt", "tls.key"));
+    webhooks.validate(Hook::<ConfigMap>::typed(), (), async |_, _, ()| Ok(()))?;
+    webhooks.serve(LOOPBACK.into())?;
     assert_eq!(offline.rbac(Rbac::new(ns, ns))?.iter().count(), 0);
     Ok(())
 }

@@ -32,7 +32,7 @@ use crate::{
 
 /// A manager's webhooks. Choose the options, add the hooks, and call [`Self::serve`].
 ///
-/// Every replica answers, also a standby. [`Manager::rbac`] includes the rights that they need, each limited to a name.
+/// Every replica answers, also a standby. [`Manager::rbac`] includes the rights that they need.
 #[must_use]
 pub struct Webhooks {
     manager: Manager,
@@ -99,7 +99,7 @@ impl Webhooks {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let call = move |object, admission| validate(object, admission, state.clone());
-        self.add(Reviewer::validating(hook.checked(Phase::Validating)?, call))
+        self.add(Reviewer::validating(&Host::of(&self.manager), hook.checked(Phase::Validating)?, call))
     }
 
     /// Has `mutate` change objects before they are validated, as to fill in defaults. Only what it changes is patched,
@@ -119,7 +119,7 @@ impl Webhooks {
         F: Future<Output = Result<K, Failure>> + Send + 'static,
     {
         let call = move |object, admission| mutate(object, admission, state.clone());
-        self.add(Reviewer::defaulting(hook.checked(Phase::Mutating)?, call))
+        self.add(Reviewer::defaulting(&Host::of(&self.manager), hook.checked(Phase::Mutating)?, call))
     }
 
     fn add(&mut self, reviewer: Reviewer) -> Result<(), Error> {
@@ -165,7 +165,8 @@ impl Webhooks {
 
     fn manifest(&self, phase: Phase) -> Option<Value> {
         let reviewers = self.reviewers.values().filter(|reviewer| reviewer.phase == phase);
-        let hooks = Vec::from_iter(reviewers.map(|reviewer| reviewer.rule.manifest(phase, &self.endpoint)));
+        let hooks =
+            Vec::from_iter(reviewers.flat_map(|reviewer| reviewer.rule.manifests(phase, &self.endpoint)));
         (!hooks.is_empty()).then(|| {
             json!({
                 "apiVersion": "admissionregistration.k8s.io/v1",
@@ -247,6 +248,7 @@ impl Webhooks {
         });
 
         let changed = Arc::new(Notify::new());
+        self.reviewers.values().for_each(Reviewer::allow);
         targets.iter().for_each(|target| host.allow(&target.remote, &target.key, target.duty.verbs()));
         secret.iter().for_each(|secret| host.allow(&secret.remote, &secret.key, &["get", "patch", "create"]));
         let kept = targets.iter().filter(|target| !matches!(target.duty, Duty::Remove));

@@ -7,7 +7,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: webapp-operator
+  name: webapp-operator.webapp-operator
 rules:
 - apiGroups:
   - ""
@@ -63,6 +63,14 @@ rules:
   verbs:
   - list
   - watch
+- apiGroups:
+  - apiextensions.k8s.io
+  resourceNames:
+  - webapps.demo.example.com
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
 - apiGroups:
   - apps
   resources:
@@ -145,11 +153,11 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: webapp-operator
+  name: webapp-operator.webapp-operator
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: webapp-operator
+  name: webapp-operator.webapp-operator
 subjects:
 - kind: ServiceAccount
   name: webapp-operator

@@ -9,16 +9,31 @@ use dynwatch::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{
     Resource,
-    core::{ApiResource, admission::Operation},
+    core::{ApiResource, Selector, admission::Operation},
 };
 use serde_json::{Value, json};
 
+use super::scale::{is_custom, may_have_scale};
 use crate::address::Endpoint;
 
 /// The groups without whose objects the operator's own Pods cannot start, be reached or lead.
 const VITAL_GROUPS: [&str; 4] = ["", "apps", "coordination.k8s.io", "discovery.k8s.io"];
 
+/// The subresources for the status of built-in kinds. Most let a write change labels and annotations too.
+pub(super) const STATUS_PATHS: [&str; 3] = ["status", "finalize", "approval"];
+
+/// In CEL, whether a request changes one of those.
+fn changes_labels_or_annotations() -> String {
+    let of = |object, field| format!("(has({object}.metadata.{field}) ? {object}.metadata.{field} : {{}})");
+    ["labels", "annotations"]
+        .map(|field| format!("{} != {}", of("object", field), of("oldObject", field)))
+        .join(" || ")
+}
+
 /// Which requests a validating or defaulting function gets. By default, every create and update of the kind.
+///
+/// Updates include those through `scale`, and a Pod's `resize` and `ephemeralcontainers`, and changes of labels or
+/// annotations through the `status` of a built-in kind. The function gets the whole object for these too.
 ///
 /// For a kind in the core, `apps`, `coordination.k8s.io` or `discovery.k8s.io` group, the operator's own namespace and
 /// `kube-system` are left out. Otherwise a hook that no replica answers could keep the replicas from starting.
@@ -45,12 +60,12 @@ impl Phase {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
-    resource: ApiResource,
+    pub(super) resource: ApiResource,
     operations: Vec<Operation>,
-    labels: LabelSelector,
-    namespaces: Option<Vec<String>>,
+    pub(super) labels: Selector,
+    pub(super) namespaces: Option<Vec<String>>,
     timeout: Duration,
-    fails_open: bool,
+    pub(super) fails_open: bool,
 }
 
 impl<K> Hook<K> {
@@ -67,7 +82,7 @@ impl<K> Hook<K> {
         let rule = Rule {
             resource: resource.clone(),
             operations: vec![Operation::Create, Operation::Update],
-            labels: LabelSelector::default(),
+            labels: Selector::default(),
             namespaces: None,
             timeout: Duration::from_secs(10),
             fails_open: false,
@@ -88,9 +103,10 @@ impl<K> Hook<K> {
         })
     }
 
-    /// Only objects whose labels match, before or after the change.
+    /// Only objects whose labels match, before or after the change. The API server cannot tell that for a write to
+    /// `scale`, so it asks a replica about each of those.
     pub fn labels(self, labels: impl IntoSelector) -> Self {
-        self.with(|rule| selector(labels).map(|labels| rule.labels = labels.into()))
+        self.with(|rule| selector(labels).map(|labels| rule.labels = labels))
     }
 
     /// Only objects in these namespaces.
@@ -108,8 +124,8 @@ impl<K> Hook<K> {
         })
     }
 
-    /// Lets requests through while no replica answers. By default they are refused. A function that fails, panics or
-    /// runs out of time still refuses.
+    /// Lets requests through while no replica answers, or the object behind a `scale` cannot be read. By default they are
+    /// refused. A function that fails, panics or runs out of time still refuses.
     pub fn fail_open(self) -> Self {
         self.with(|rule| {
             rule.fails_open = true;
@@ -167,9 +183,61 @@ impl Rule {
         self.timeout * 9 / 10
     }
 
-    /// An entry of a configuration's `webhooks`.
-    pub fn manifest(&self, phase: Phase, endpoint: &Endpoint) -> Value {
+    pub(super) fn judges_scaling(&self) -> bool {
+        self.operations.contains(&Operation::Update) && may_have_scale(&self.resource)
+    }
+
+    /// The entries of a configuration's `webhooks`.
+    pub fn manifests(&self, phase: Phase, endpoint: &Endpoint) -> Vec<Value> {
         let ApiResource { group, version, plural, .. } = &self.resource;
+        let rule = |version: &str, resources: Value, operations: &[Operation]| {
+            json!({
+                "apiGroups": [group], "apiVersions": [version], "resources": resources,
+                "operations": operations, "scope": "*",
+            })
+        };
+        let mut rules = vec![rule(version, json!([plural]), &self.operations)];
+        if self.operations.contains(&Operation::Update) && group.is_empty() && plural == "pods" {
+            rules.push(rule(
+                version,
+                json!(["pods/ephemeralcontainers", "pods/resize"]),
+                &[Operation::Update],
+            ));
+        }
+        let scaling = self
+            .judges_scaling()
+            .then(|| rule("*", json!([format!("{plural}/scale")]), &[Operation::Update]));
+        let entry = |name, rules, labels| self.entry(name, rules, labels, phase, endpoint);
+        let mut entries = match scaling {
+            // A Scale has no labels, so the selector would let it pass.
+            Some(scaling) if !self.labels.selects_all() => vec![
+                entry(self.name(), rules, self.labels.clone()),
+                entry(format!("scale.{}", self.name()), vec![scaling], Selector::default()),
+            ],
+            _ => vec![entry(self.name(), rules.into_iter().chain(scaling).collect(), self.labels.clone())],
+        };
+        if self.operations.contains(&Operation::Update) && !is_custom(&self.resource) {
+            let paths = json!(STATUS_PATHS.map(|path| format!("{plural}/{path}")));
+            let rules = vec![rule(version, paths, &[Operation::Update])];
+            let mut status = entry(format!("status.{}", self.name()), rules, self.labels.clone());
+            status["matchConditions"] =
+                json!([{"name": "metadata", "expression": changes_labels_or_annotations()}]);
+            // Kubelets and controllers write there, and must go on while no replica runs.
+            status["failurePolicy"] = "Ignore".into();
+            entries.push(status);
+        }
+        entries
+    }
+
+    fn entry(
+        &self,
+        name: String,
+        rules: Vec<Value>,
+        labels: Selector,
+        phase: Phase,
+        endpoint: &Endpoint,
+    ) -> Value {
+        let group = &self.resource.group;
         let by_name = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
         let chosen = self.namespaces.as_ref().map(|names| by_name("In", json!(names)));
         let spared = VITAL_GROUPS
@@ -179,17 +247,13 @@ impl Rule {
         let expressions = Vec::from_iter(chosen.into_iter().chain(spared));
         let namespaces =
             if expressions.is_empty() { json!({}) } else { json!({"matchExpressions": expressions}) };
-        let rule = json!({
-            "apiGroups": [group], "apiVersions": [version], "resources": [plural],
-            "operations": self.operations, "scope": "*",
-        });
         json!({
-            "name": self.name(),
+            "name": name,
             "admissionReviewVersions": ["v1"],
             "clientConfig": endpoint.client_config(&self.path(phase)),
-            "rules": [rule],
+            "rules": rules,
             "namespaceSelector": namespaces,
-            "objectSelector": self.labels,
+            "objectSelector": LabelSelector::from(labels),
             "failurePolicy": if self.fails_open { "Ignore" } else { "Fail" },
             "sideEffects": "NoneOnDryRun",
             "timeoutSeconds": self.timeout.as_secs(),

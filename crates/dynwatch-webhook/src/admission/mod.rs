@@ -1,23 +1,35 @@
 //! Validating and defaulting.
 //!
 //! `hook` says which requests a function gets, a `Reviewer` calls it for one, and `patch` lays what a defaulting
-//! function has changed over the object that was sent.
+//! function has changed over the object that was sent. `scale` makes a whole object of a new number of replicas.
 
 mod hook;
 mod patch;
+mod scale;
 
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{Arc, OnceLock},
+};
 
-use dynwatch::{__private::one_line, Failure};
+use dynwatch::{
+    __private::{Host, one_line},
+    Failure,
+};
 use futures::{FutureExt, future::BoxFuture};
 pub use hook::Hook;
 pub(crate) use hook::{Phase, Rule};
 use k8s_openapi::api::authentication::v1::UserInfo;
-use kube::core::{
-    DynamicObject,
-    admission::{AdmissionRequest, AdmissionResponse, Operation},
+use kube::{
+    ResourceExt,
+    core::{
+        DynamicObject, SelectorExt,
+        admission::{AdmissionRequest, AdmissionResponse, Operation},
+    },
 };
 use parking_lot::Mutex;
+use scale::Scaler;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -31,6 +43,8 @@ pub struct Admission<K> {
 
 struct Review {
     request: AdmissionRequest<DynamicObject>,
+    /// The stored object, if the request has only its Scale.
+    scaled: OnceLock<Value>,
     warnings: Mutex<Vec<String>>,
 }
 
@@ -64,7 +78,8 @@ impl<K> Admission<K> {
     where
         K: DeserializeOwned,
     {
-        let old = self.review.request.old_object.as_ref().map(|old| decode(encode(old)?));
+        let sent = || self.review.request.old_object.as_ref().map(|old| decode(encode(old)?));
+        let old = self.review.scaled.get().map(decode).or_else(sent);
         old.transpose().map_err(|refusal| format!("as it is stored, {}", refusal.message).into())
     }
 }
@@ -83,10 +98,12 @@ pub(crate) struct Reviewer {
     pub rule: Rule,
     pub phase: Phase,
     function: Box<Function>,
+    scaler: Option<Scaler>,
 }
 
 impl Reviewer {
     pub fn validating<K, F>(
+        host: &Host,
         rule: Rule,
         validate: impl Fn(K, Admission<K>) -> F + Send + Sync + 'static,
     ) -> Self
@@ -99,10 +116,14 @@ impl Reviewer {
                 decode(sent).map(|object| validate(object, Admission { review, decodes_to: PhantomData }));
             async move { Ok(called?.await.map(|()| None)?) }.boxed()
         });
-        Self { rule, phase: Phase::Validating, function }
+        Self { scaler: Scaler::new(host, &rule), rule, phase: Phase::Validating, function }
     }
 
-    pub fn defaulting<K, F>(rule: Rule, set: impl Fn(K, Admission<K>) -> F + Send + Sync + 'static) -> Self
+    pub fn defaulting<K, F>(
+        host: &Host,
+        rule: Rule,
+        set: impl Fn(K, Admission<K>) -> F + Send + Sync + 'static,
+    ) -> Self
     where
         K: DeserializeOwned + Serialize,
         F: Future<Output = Result<K, Failure>> + Send + 'static,
@@ -117,7 +138,12 @@ impl Reviewer {
             };
             merging.boxed()
         });
-        Self { rule, phase: Phase::Mutating, function }
+        Self { scaler: Scaler::new(host, &rule), rule, phase: Phase::Mutating, function }
+    }
+
+    /// Adds what it reads to the derived role.
+    pub fn allow(&self) {
+        self.scaler.iter().for_each(|scaler| scaler.allow(&self.rule));
     }
 
     pub async fn review(
@@ -125,7 +151,7 @@ impl Reviewer {
         request: AdmissionRequest<DynamicObject>,
     ) -> (AdmissionResponse, Option<Refusal>) {
         let allowed = AdmissionResponse::from(&request);
-        let review = Arc::new(Review { request, warnings: Mutex::default() });
+        let review = Arc::new(Review { request, scaled: OnceLock::new(), warnings: Mutex::default() });
         let answer = guarded(self.rule.time_to_answer(), self.answer(&review, allowed.clone())).await;
         let (mut response, refusal) = match answer {
             Ok(response) => (response, None),
@@ -141,13 +167,49 @@ impl Reviewer {
         allowed: AdmissionResponse,
     ) -> Result<AdmissionResponse, Refusal> {
         let AdmissionRequest { object, old_object, .. } = &review.request;
-        if object.as_ref().zip(old_object.as_ref()).is_some_and(|(new, old)| is_bookkeeping(old, new)) {
+        let is_status =
+            review.request.sub_resource.as_deref().is_some_and(|name| hook::STATUS_PATHS.contains(&name));
+        let needs_no_call = |(new, old): (&DynamicObject, &DynamicObject)| match is_status {
+            // Servers before 1.28 ignore the hook's condition, and send each of these.
+            true => new.labels() == old.labels() && new.annotations() == old.annotations(),
+            false => is_bookkeeping(old, new),
+        };
+        if object.as_ref().zip(old_object.as_ref()).is_some_and(needs_no_call) {
             return Ok(allowed);
         }
         let sent = encode(&object.as_ref().or(old_object.as_ref()))?;
-        let Some(changed) = (self.function)(&sent, review.clone()).await? else { return Ok(allowed) };
+        let changed =
+            match self.scaler.as_ref().filter(|_| review.request.sub_resource.as_deref() == Some("scale")) {
+                Some(scaler) => self.call_for_scale(scaler, &sent, review).await?,
+                None => (self.function)(&sent, review.clone()).await?,
+            };
+        let Some(changed) = changed else { return Ok(allowed) };
         let patched = allowed.with_patch(json_patch::diff(&sent, &changed));
         patched.map_err(|why| Refusal::new(Reason::Unusable, why.to_string()))
+    }
+
+    /// Gives the Scale as it should be stored. It can take no change of the function's but that of the replicas.
+    async fn call_for_scale(
+        &self,
+        scaler: &Scaler,
+        scale: &Value,
+        review: &Arc<Review>,
+    ) -> Result<Option<Value>, Refusal> {
+        let Some(scaled) = scaler.find(scale, &self.rule).await? else { return Ok(None) };
+        // A Scale leaves out a zero.
+        let object = scaled.with_replicas(scale["spec"]["replicas"].as_i64().unwrap_or_default().into());
+        let labels = serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default();
+        if !self.rule.labels.matches(&labels) {
+            return Ok(None);
+        }
+        review.scaled.get_or_init(|| scaled.stored.clone());
+        let Some(changed) = (self.function)(&object, review.clone()).await? else { return Ok(None) };
+        let mut scale = scale.clone();
+        json_patch::merge(
+            &mut scale,
+            &serde_json::json!({"spec": {"replicas": scaled.replicas_of(&changed)}}),
+        );
+        Ok(Some(scale))
     }
 }
 

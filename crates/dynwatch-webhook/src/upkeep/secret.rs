@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use dynwatch::{
-    __private::{Remote, without_values},
+    __private::{Remote, metadata_patch_of, without_values},
     Failure, Key,
 };
 use k8s_openapi::ByteString;
@@ -24,7 +24,7 @@ pub(crate) struct SharedSecret {
 /// The Secret as it was read.
 pub(super) struct Reading {
     /// `None` if it is missing.
-    version: Option<Value>,
+    metadata: Option<Value>,
     pub authorities: Option<Authorities>,
 }
 
@@ -41,10 +41,7 @@ impl SharedSecret {
                 without_values(&why)
             )
         })?;
-        Ok(Reading {
-            version: secret.map(|secret| secret["metadata"]["resourceVersion"].clone()),
-            authorities,
-        })
+        Ok(Reading { metadata: secret.map(|secret| secret["metadata"].clone()), authorities })
     }
 
     /// Takes the next step of the rotation, if one is due. Of replicas that try at once, one succeeds.
@@ -59,11 +56,11 @@ impl SharedSecret {
             },
         };
         let data = json!({AUTHORITIES: ByteString(serde_json::to_vec(&next)?), "ca.crt": ByteString(next.bundle().into())});
-        let written = match reading.version {
-            Some(version) => {
-                self.remote
-                    .merge(&self.key, &json!({"metadata": {"resourceVersion": version}, "data": data}))
-                    .await
+        let written = match reading.metadata {
+            Some(metadata) => {
+                let mut patch = metadata_patch_of(&metadata, json!({}));
+                patch["data"] = data;
+                self.remote.merge(&self.key, &patch).await
             }
             None => {
                 let metadata = json!({"namespace": self.key.namespace(), "name": self.key.name()});

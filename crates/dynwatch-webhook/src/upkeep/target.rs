@@ -1,6 +1,9 @@
 //! An object that tells API servers to call us: a webhook configuration, or a CRD. No I/O.
 
-use dynwatch::{__private::Remote, Key};
+use dynwatch::{
+    __private::{Remote, metadata_patch_of},
+    Key,
+};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
@@ -95,7 +98,12 @@ impl Target {
         };
         let Some(stored) = stored else {
             let mut new = manifest.cloned();
-            new.iter_mut().for_each(|new| _ = wish.inject(new));
+            if let Some(new) = &mut new {
+                // Servers before 1.27 refuse this field in a create, and ignore it in the patch that follows.
+                new["webhooks"] =
+                    hooks(new).iter().filter(|hook| hook["matchConditions"].is_null()).cloned().collect();
+                wish.inject(new);
+            }
             return Ok(new.map(Write::Create));
         };
         let mut next = stored.clone();
@@ -111,7 +119,7 @@ impl Target {
         if !wish.inject(&mut next) && matches!(self.duty, Duty::KeepBundle) && !has_one_version {
             return Err(format!("the {} {} does not call {}", self.kind, self.key, wish.endpoint.host()));
         }
-        let mut patch = json!({"metadata": {"resourceVersion": stored["metadata"]["resourceVersion"]}});
+        let mut patch = metadata_patch_of(&stored["metadata"], json!({}));
         match next.get("spec") {
             Some(spec) => patch["spec"] = json!({"conversion": spec["conversion"]}),
             None => patch["webhooks"] = next["webhooks"].clone(),
