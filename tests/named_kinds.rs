@@ -132,6 +132,33 @@ async fn one_in_another_namespace_goes_with_an_owner_that_was_deleted_while_the_
 }
 
 #[tokio::test]
+async fn a_kind_that_is_dropped_while_it_has_no_served_version_is_pruned_when_it_is_back() -> Result<()> {
+    let scene = scene().await?;
+    let (_, running) = start(&scene, scene.config(), false)?;
+    want(&scene, &[&scene.object("Part", "p")]).await?;
+    scene.until("Part", "p", exists).await?;
+    running.stop().await?;
+    let (served, mut unserved) = (scene.crd("Part"), json!(scene.crd("Part")));
+    unserved["spec"]["versions"][0]["served"] = false.into();
+    scene.cluster.install(&unserved).await?;
+    want(&scene, &[]).await?;
+
+    let (manager, _running) = start(&scene, scene.config(), false)?;
+    let is_absent = |watch: &WatchStatus| watch.watch().contains("Part") && watch.state() == State::Absent;
+    until("the verdict", || manager.watch_statuses().iter().any(is_absent)).await?;
+    // The second pass shows that the first, which has had the verdict, is over.
+    for step in [1, 2] {
+        scene.patch("App", "a", json!({"spec": {"step": step}})).await?;
+        scene.until("App", "a", |app| app["status"]["seen"] == step).await?;
+    }
+    assert!(exists(&scene.get("App", "a").await?["metadata"]["annotations"][RECORD]));
+    scene.cluster.install(&served).await?;
+    has_record(&scene, Value::Null).await?;
+    assert!(scene.get("Part", "p").await?.is_null());
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_child_whose_version_is_not_served_is_spared() -> Result<()> {
     let scene = scene().await?;
     let (old, kept, dropped) =

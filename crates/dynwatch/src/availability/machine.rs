@@ -77,6 +77,12 @@ impl Machine {
         self.life().is_some_and(|life| life.in_discovery)
     }
 
+    /// Whether the kind is absent, and may have a CRD all the same.
+    pub fn may_be_unserved(&self) -> bool {
+        matches!(self.phase, Phase::Absent(_))
+            && self.lookup.as_ref().is_some_and(|lookup| lookup.in_other_versions || !lookup.ruled_out)
+    }
+
     pub fn lives(&self) -> u64 {
         self.lives
     }

@@ -311,12 +311,13 @@ impl Lane {
             served: served.or(before.served.as_ref()).cloned(),
             store: self.store.clone(),
             life: self.machine.lives(),
-            lives_on: self.lives_on,
+            // A watch that has never found its kind has not seen it deleted either.
+            lives_on: self.lives_on || (before.served.is_none() && self.machine.may_be_unserved()),
         };
         let changed = now.availability.differs_from(&before.availability) || now.life != before.life;
         if !changed
             && now.availability.message() == before.availability.message()
-            && now.served == before.served
+            && (&now.served, now.lives_on) == (&before.served, before.lives_on)
         {
             return;
         }

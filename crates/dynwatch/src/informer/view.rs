@@ -23,7 +23,7 @@ pub(crate) struct LaneView {
     pub store: Arc<Store>,
     /// Counts installations.
     pub life: u64,
-    /// The kind is absent for this watch, but its objects may exist in another version.
+    /// The kind is absent for this watch, but its objects may exist, in another version or in none that is served.
     pub lives_on: bool,
     /// Listeners have been told of the objects in this store before.
     pub(super) was_readable: bool,
