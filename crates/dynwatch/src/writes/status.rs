@@ -221,8 +221,9 @@ async fn send_until_stored(scope: &Scope) -> Result<()> {
     }
     // The status of an object that has gone is kept until the cache drops that. Until then passes must still see it.
     let (_sending, gone) = (Sending(scope), || Error::conflict(place.doing("write the status of")));
+    let mut has_read = false;
     loop {
-        match send(scope, &place, &mut object).await {
+        match send(scope, &place, &mut object, has_read).await {
             Ok(Sent::All) => return Ok(()),
             Ok(Sent::Removals) => continue,
             Err(error) if error.is_object_gone() => return Err(gone()),
@@ -238,7 +239,7 @@ async fn send_until_stored(scope: &Scope) -> Result<()> {
         let Some(stored) = stored.filter(|stored| stored.uid() == object.uid()) else {
             return Err(gone());
         };
-        *object = stored;
+        (*object, has_read) = (stored, true);
         scope.ledger.lock().skipped_a_change();
     }
 }
@@ -250,7 +251,7 @@ enum Sent {
 }
 
 /// One request at most, on condition that the object is still as it was.
-async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent> {
+async fn send(scope: &Scope, place: &Place, object: &mut Record, has_read: bool) -> Result<Sent> {
     // The base is what is stored; `object` may be the form that the pass was shown.
     let (draft, stored, last, is_overtaken) = {
         let memory = &mut *scope.memory.lock();
@@ -258,7 +259,10 @@ async fn send(scope: &Scope, place: &Place, object: &mut Record) -> Result<Sent>
         let Some(unsent) = &mut memory.unsent else { return Ok(Sent::All) };
         let is_overtaken = unsent.base.resource_version() != object.resource_version()
             && !unsent.draft.is_alike_in(&status_of(&unsent.base), &status_of(object));
-        unsent.rebase(object);
+        // An earlier state, as after a restore of etcd, may show the draft as if it were stored.
+        if has_read || object.version_number() >= unsent.base.version_number() {
+            unsent.rebase(object);
+        }
         (unsent.draft.clone(), unsent.base.clone(), memory.status, is_overtaken)
     };
     scope.ledger.lock().is_status_overtaken |= is_overtaken;
