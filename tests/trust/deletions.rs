@@ -301,8 +301,9 @@ async fn a_rewritten_child_without_a_hash_of_its_body_is_not_replaced_by_its_lik
 
 #[tokio::test]
 async fn children_elsewhere_outlive_an_orphaning_delete_while_the_operator_is_down() -> Result<()> {
-    for (how, stays) in
-        [(kube::api::DeleteParams::orphan(), true), (kube::api::DeleteParams::foreground(), false)]
+    let (orphan, foreground) = (kube::api::DeleteParams::orphan, kube::api::DeleteParams::foreground);
+    for (how, is_repeated, stays) in
+        [(orphan(), false, true), (orphan(), true, true), (foreground(), false, false)]
     {
         let mut rig = Rig::new().await?;
         let ([_, far], _, running) = near_and_far(&rig).await?;
@@ -313,11 +314,16 @@ async fn children_elsewhere_outlive_an_orphaning_delete_while_the_operator_is_do
         delete_app(&rig.scene, how).await?;
         // As the garbage collector would.
         rig.scene.patch("App", "a", json!({"metadata": {"finalizers": ["test.dynwatch/apps"]}})).await?;
+        if is_repeated {
+            delete_app(&rig.scene, foreground()).await?;
+        }
         rig.renew();
         let maps = rig.built_in("v1/ConfigMap").namespaces([far["metadata"]["namespace"].as_str().unwrap()]);
         rig.add_mirror(maps, |controller| controller)?;
         let _running = run(&rig.manager);
-        rig.scene.until("App", "a", Value::is_null).await?;
+        rig.scene
+            .until("App", "a", |app| !app["metadata"]["finalizers"].to_string().contains("dynwatch"))
+            .await?;
         assert_eq!(rig.scene.cluster.get(&far).await?.is_some(), stays);
     }
     Ok(())

@@ -90,8 +90,9 @@ impl Memory {
     /// [`ORPHAN`] or [`FOREGROUND`], if the object is being deleted that way.
     pub fn propagation(&self, object: &Record) -> Option<&'static str> {
         let seen = self.propagation.as_ref().filter(|seen| seen.0 == object.uid());
+        // No later delete takes that back.
         let was_orphaned = object.appliers().tripwire() == Tripwire::Tripped;
-        propagation(object).or(was_orphaned.then_some(ORPHAN)).or(seen.map(|seen| seen.1))
+        was_orphaned.then_some(ORPHAN).or(propagation(object)).or(seen.map(|seen| seen.1))
     }
 
     /// The pace of a loop that is still going on. `spec` gives the object's [`spec_mark`](super::spec_mark).

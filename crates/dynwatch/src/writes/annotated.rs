@@ -68,7 +68,7 @@ pub async fn tie_up(scope: &Scope) -> Result<()> {
     {
         let named =
             set_annotations(scope, handle, child, json!({CHILD_KEY: annotated_key(&child.key())})).await;
-        note_failure(writer, named, "a child cannot yet be told from a copy of it");
+        bear_refusal(writer, named, "a child cannot yet be told from a copy of it")?;
     }
     Ok(())
 }
@@ -77,14 +77,19 @@ pub async fn tie_up(scope: &Scope) -> Result<()> {
 pub(super) async fn hold_owner(scope: &Scope) -> Result<()> {
     let writer = &scope.writer;
     finalizer::set(scope, &writer.children_finalizer, true).await?;
-    note_failure(writer, set_tripwire(scope).await, "a delete with `--cascade=orphan` may go unnoticed");
-    Ok(())
+    bear_refusal(writer, set_tripwire(scope).await, "a delete with `--cascade=orphan` may go unnoticed")
 }
 
-fn note_failure(writer: &Writer, written: Result<()>, what: &str) {
-    // A conflict comes with an event, and so with another try.
-    if let Some(error) = written.err().filter(|error| !error.has_code(409)) {
-        writer.tasks.skips.note(Skipped::Write, 1, || format!("{what}: {error}"));
+/// A role or a policy that refuses such a write must not stop the operator's work. Other failures are tried again.
+fn bear_refusal(writer: &Writer, written: Result<()>, what: &str) -> Result<()> {
+    match written {
+        // It comes with an event, and so with another try.
+        Err(error) if error.has_code(409) => Ok(()),
+        Err(error) if [400, 403, 422].into_iter().any(|code| error.has_code(code)) => {
+            writer.tasks.skips.note(Skipped::Write, 1, || format!("{what}: {error}"));
+            Ok(())
+        }
+        written => written,
     }
 }
 
@@ -134,7 +139,7 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
                 |child: &&Record| is_our_annotated(&scope.writer, child) && is_original(scope, child);
             for child in children.iter().filter(is_ours) {
                 if !child.is_deleting() && !std::mem::replace(&mut is_confirmed, true) {
-                    confirm_deletion(scope).await?;
+                    confirm_deletion(scope, propagation == Some(ORPHAN)).await?;
                 }
                 match propagation {
                     _ if child.is_deleting() => {}
@@ -155,12 +160,16 @@ pub async fn release_children(scope: &Scope) -> Result<()> {
     if is_done { finalizer::set(scope, finalizer, false).await } else { Ok(()) }
 }
 
-/// A restore of etcd can take a deletion back, and the children's cache may have caught up before the owner's.
-async fn confirm_deletion(scope: &Scope) -> Result<()> {
+/// A restore of etcd can take a deletion back, or bring back one that was to orphan. The children's cache may have
+/// caught up before the owner's.
+async fn confirm_deletion(scope: &Scope, orphans: bool) -> Result<()> {
     let subject = scope.subject()?;
     let place = Place::find(&subject.handle, subject.given.key())?;
+    let is_alike = |stored: &Record| {
+        stored.is_deleting() && orphans == (scope.memory.lock().propagation(stored) == Some(ORPHAN))
+    };
     match scope.requests().get_record(&place).await? {
-        Some(stored) if stored.uid() == subject.given.uid() && !stored.is_deleting() => {
+        Some(stored) if stored.uid() == subject.given.uid() && !is_alike(&stored) => {
             Err(Error::conflict(place.doing("delete the children of")))
         }
         _ => Ok(()),
