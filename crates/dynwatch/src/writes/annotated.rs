@@ -85,7 +85,7 @@ fn bear_refusal(writer: &Writer, written: Result<()>, what: &str) -> Result<()> 
     match written {
         // It comes with an event, and so with another try.
         Err(error) if error.has_code(409) => Ok(()),
-        Err(error) if [400, 403, 422].into_iter().any(|code| error.has_code(code)) => {
+        Err(error) if error.is_denied() => {
             writer.tasks.skips.note(Skipped::Write, 1, || format!("{what}: {error}"));
             Ok(())
         }

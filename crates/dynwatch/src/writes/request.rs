@@ -363,7 +363,7 @@ pub(super) fn metadata_patch(object: &Record, fields: Value) -> Value {
     metadata_patch_of(&json!({"uid": object.uid(), "resourceVersion": object.resource_version()}), fields)
 }
 
-/// Like [`metadata_patch`], for the object that has this `metadata`.
+/// A merge patch of the metadata, on condition that the object still has the UID and version in `metadata`.
 pub fn metadata_patch_of(metadata: &Value, mut fields: Value) -> Value {
     for field in IDENTITY {
         fields[field] = metadata[field].clone();

@@ -126,6 +126,11 @@ impl Error {
     pub(crate) fn has_code(&self, code: u16) -> bool {
         matches!(self, Self::Api(error) if error.status().code == code)
     }
+
+    /// Whether a role, a policy or validation has refused the request, so that sending it again would end the same.
+    pub(crate) fn is_denied(&self) -> bool {
+        [400, 403, 422].into_iter().any(|code| self.has_code(code))
+    }
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

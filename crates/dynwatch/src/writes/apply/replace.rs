@@ -113,7 +113,7 @@ impl Application<'_> {
     async fn try_create(&self, wanted: &Wanted<'_>) -> Result<Option<Value>> {
         let body = wanted.fields.clone().into_owned();
         match self.scope.requests().try_create(self.place, &self.claim.field_manager, body).await {
-            Err(error) if [400, 403, 422].into_iter().any(|code| error.has_code(code)) => Ok(None),
+            Err(error) if error.is_denied() => Ok(None),
             trial => trial.map(Some),
         }
     }
