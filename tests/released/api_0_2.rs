@@ -156,11 +156,9 @@ async fn the_webhooks_paths_stay() -> Result {
 /// The rest is only compiled, which pins its names and types.
 #[expect(dead_code, reason = "compiling is the check")]
 mod signatures {
-    use dynwatch::kube::runtime::watcher::Config as StillReachable;
-
     use super::*;
 
-    fn managers(builder: ManagerBuilder, status: &WatchStatus, _: StillReachable) -> Result {
+    fn managers(builder: ManagerBuilder, status: &WatchStatus) -> Result {
         let manager = builder.build()?;
         manager.add_ready_check("cloud", || Err::<(), Failure>("no login".into()))?;
         manager.add_leader_task("sweeper", || async { Ok::<(), Failure>(()) })?;

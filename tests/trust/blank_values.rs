@@ -1,7 +1,7 @@
 //! `false`, `0`, `""`, `[]` and `{}`, which the server often does not store.
 
 use super::*;
-use crate::readiness::pod_template;
+use crate::children::readiness::pod_template;
 
 const NETWORK_POLICY: &str = "networking.k8s.io/v1/NetworkPolicy";
 const DEPLOYMENT: &str = "apps/v1/Deployment";

@@ -8,8 +8,8 @@ use kube::api::PropagationPolicy::Background;
 
 use super::*;
 use crate::{
-    ownership::{delete_app, near_and_far},
-    readiness::pod_template,
+    children::ownership::{delete_app, near_and_far},
+    children::readiness::pod_template,
 };
 
 #[tokio::test]

@@ -9,7 +9,7 @@ mod secrets;
 use dynwatch_testkit::WebhookService;
 use dynwatch_webhook::{Address, Webhooks};
 
-use crate::{apply::Rig, support::*};
+use crate::{children::apply::Rig, support::*};
 
 /// Serves someone else's webhooks until the result is dropped.
 async fn third_party_hooks(

@@ -7,7 +7,7 @@ use dynwatch_webhook::Conversion;
 use kube::CustomResourceExt;
 
 use super::*;
-use crate::webapp::child;
+use crate::examples::webapp::child;
 
 pub fn database(version: &str, name: &str, spec: Value) -> Value {
     merged(child(&format!("demo.example.com/{version}"), "Database", "default", name), json!({"spec": spec}))

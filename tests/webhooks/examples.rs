@@ -4,7 +4,7 @@ use super::{
     conversion::{database, new_spec, old_spec},
     *,
 };
-use crate::webapp::{OPERATOR, app, deploy_folder, printed};
+use crate::examples::webapp::{OPERATOR, app, deploy_folder, printed};
 
 const DATABASE_OPERATOR: &str = env!("CARGO_BIN_EXE_database-operator");
 

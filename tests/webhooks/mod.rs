@@ -87,7 +87,7 @@ impl Stage {
     }
 
     fn secret(&self) -> Value {
-        crate::webapp::child("v1", "Secret", &self.scene.ns, "test-webhook-ca")
+        crate::examples::webapp::child("v1", "Secret", &self.scene.ns, "test-webhook-ca")
     }
 }
 

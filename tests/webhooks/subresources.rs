@@ -4,7 +4,7 @@ use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
 use kube::api::{Api, Patch};
 
 use super::*;
-use crate::{readiness::pod_template, webapp::child};
+use crate::{children::readiness::pod_template, examples::webapp::child};
 
 /// A dry run, unless `is_stored`.
 async fn patch(

@@ -53,6 +53,8 @@ impl Janitor {
             .args(args)
             // No proxy setting, kubeconfig or ETCD_* variable of the user's may reach the servers.
             .env_clear()
+            // The servers are small and short-lived, so they may trade memory for CPU.
+            .env("GOGC", "200")
             .current_dir(&self.folder)
             .stdin(Stdio::null())
             .stdout(Stdio::null())

@@ -1,0 +1,15 @@
+//! Applying, editing, adopting and deleting objects.
+
+mod adoption;
+pub mod apply;
+mod cleanup;
+mod edits;
+pub mod fields;
+mod first_values;
+mod named_kinds;
+mod namesakes;
+mod outdated_caches;
+pub mod ownership;
+pub mod pruning;
+pub mod readiness;
+mod replacing;

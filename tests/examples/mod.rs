@@ -1,0 +1,8 @@
+//! The example operators, and the code in the manual.
+
+mod binaries;
+mod bundle;
+mod database;
+mod manual;
+mod upstream_crds;
+pub mod webapp;

@@ -1,0 +1,4 @@
+//! Histories and plans.
+
+mod history;
+mod plans;

@@ -1,0 +1,360 @@
+//! `explore`, on the example operator and on operators with planted faults.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use dynwatch_examples::webapp::{NAME, WebApp, WebApps};
+use dynwatch_testkit::{Error as KitError, Exploration, ExplorationReport};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Secret;
+use kube::CustomResourceExt;
+
+use crate::{
+    examples::webapp::{app, child},
+    support::*,
+};
+
+const GROUP: &str = "explore.test";
+/// Longer than the default, since other tests keep the machine busy.
+const QUIET: Duration = Duration::from_secs(1);
+
+fn widget(fields: Value) -> Value {
+    merged(crd(GROUP, "Widget").object("default", "a"), fields)
+}
+
+async fn cluster_with_widgets() -> Result<(Cluster, Config)> {
+    let (cluster, config) = cluster_with_operator().await?;
+    cluster.install(&crd(GROUP, "Widget")).await?;
+    Ok((cluster, config))
+}
+
+/// Runs a controller of Widgets that owns the objects of one other watch.
+async fn operate<K: Decodable, F: Future<Output = Result<Action, Failure>> + Send>(
+    config: Config,
+    owned: Watch<K>,
+    pass: impl Fn(Arc<DynamicObject>, Cx, Handle<K>) -> F + Send + Sync + 'static,
+) -> Result<()> {
+    let manager = builder(config).build()?;
+    let widgets = manager.watch(Watch::dynamic(format!("{GROUP}/v1/Widget").parse()?))?;
+    let owned = manager.watch(owned.namespaces(["default"]))?;
+    manager.add_fn(Controller::new("widgets", &widgets).owns(&owned), owned, pass)?;
+    Ok(manager.run(std::future::pending::<()>()).await?)
+}
+
+/// The report of an exploration that must find something.
+async fn findings(exploration: Exploration<'_>) -> Result<ExplorationReport> {
+    match exploration.quiet(QUIET).patience(Duration::from_secs(5)).run().await {
+        Err(KitError::Differs(report)) => Ok(report),
+        other => anyhow::bail!("no difference: {other:?}"),
+    }
+}
+
+fn lines(report: &ExplorationReport) -> Vec<String> {
+    let of_trial = |(trial, lines): (&str, &[String])| {
+        Vec::from_iter(lines.iter().map(|line| format!("{trial}: {line}")))
+    };
+    report.differences().flat_map(of_trial).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_webapp_operator_ends_alike_under_every_trial() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let (routes, certificates) = (crd("route.openshift.io", "Route"), crd("cert-manager.io", "Certificate"));
+    tokio::try_join!(cluster.install(&routes), cluster.install(&certificates))?;
+    cluster.install(&WebApp::crd()).await?;
+    let config = cluster.user("default", NAME).await?.config();
+    let build = |config| {
+        let manager = Manager::builder(config, NAME).leader_election(LeaderElection::new()).build()?;
+        WebApps::add(&manager, None, None).map(|_| manager)
+    };
+    for manifest in build(config.clone())?.rbac(Rbac::new("default", NAME))?.iter() {
+        cluster.apply(&manifest).await?;
+    }
+
+    let (app, route) = (app("default", "shop"), child("route.openshift.io/v1", "Route", "default", "shop"));
+    let admitted = json!({"ingress": [{"conditions": [{"type": "Admitted", "status": "True"}]}]});
+    let report = cluster
+        .explore(config, move |config| async move { build(config)?.run(std::future::pending::<()>()).await })
+        .step(async |cluster| cluster.apply(&app).await)
+        .step(async |cluster| {
+            cluster.patch_status(&route, admitted.clone()).await?;
+            cluster.patch(&app, json!({"spec": {"tls": false}})).await
+        })
+        .optional(&routes)
+        .optional(&certificates)
+        .patience(Duration::from_secs(60))
+        .run()
+        .await?;
+    println!("{report}");
+    // Four children are made, one is changed and one is pruned; and each step has a status and some watches.
+    assert!(report.trials() - report.unreached().count() >= 4 * 8 + 6 + 4, "{report}");
+    assert_eq!(cluster.get(&app).await?, None);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_password_that_is_made_again_after_a_crash_is_caught() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    let explore = |trusts_status: bool| {
+        let pass = move |widget: Arc<DynamicObject>, cx: Cx, secrets: Handle<Secret>| async move {
+            let has_password = match trusts_status {
+                true => widget.data["status"]["hasPassword"] == true,
+                false => secrets.get("default", "password")?.is_some(),
+            };
+            if !has_password {
+                let password = format!("hunter{}", fastrand::u64(..));
+                let secret = json!({"metadata": {"name": "password"}, "stringData": {"password": password}});
+                cx.apply(&secrets, Partial::new(secret)).await?;
+            }
+            cx.set_status(json!({"hasPassword": true}));
+            Ok(Action::done())
+        };
+        cluster
+            .explore(config.clone(), move |config| operate(config, Watch::typed(), pass))
+            .step(async |cluster| cluster.apply(&widget(json!({}))).await)
+            .only(" Crash after ")
+    };
+    let report = findings(explore(true)).await?;
+    let expected = "crash after PATCH secrets default/password (#1): \
+        secrets default/password: data.password was given 2 values, and 1 in a clean run";
+    assert_eq!((report.trials(), lines(&report)), (2, vec![expected.into()]));
+    assert_eq!(explore(false).quiet(QUIET).run().await?.trials(), 2);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_external_resource_that_is_made_twice_is_caught() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    static BUCKETS: AtomicU32 = AtomicU32::new(0);
+    // It uses kube's own runtime, and replaces the status on condition of the state that it has seen.
+    let operator = async |config: Config| {
+        let kind = kube::core::GroupVersionKind::gvk(GROUP, "v1", "Widget");
+        let resource = kube::core::ApiResource::from_gvk(&kind);
+        let widgets = kube::Api::<DynamicObject>::namespaced_with(config.try_into()?, "default", &resource);
+        let reconcile = async |widget: Arc<DynamicObject>, widgets: Arc<kube::Api<DynamicObject>>| {
+            if widget.data["status"]["bucket"].is_null() {
+                BUCKETS.fetch_add(1, SeqCst);
+                let mut widget = (*widget).clone();
+                widget.data["status"] = json!({"bucket": fastrand::u32(..)});
+                widgets.replace_status("a", &Default::default(), &widget).await?;
+            }
+            Ok::<_, kube::Error>(kube::runtime::controller::Action::await_change())
+        };
+        kube::runtime::Controller::new_with(widgets.clone(), Default::default(), resource)
+            .run(reconcile, |_, _, _| kube::runtime::controller::Action::requeue(POLL), Arc::new(widgets))
+            .for_each(async |_| ())
+            .await;
+        anyhow::Ok(())
+    };
+    let exploration = cluster
+        .explore(config, operator)
+        .step(async |cluster| {
+            BUCKETS.store(0, SeqCst);
+            cluster.apply(&widget(json!({}))).await
+        })
+        .check(async |_| match BUCKETS.load(SeqCst) {
+            1 => Ok(()),
+            count => Err(format!("there are {count} buckets")),
+        })
+        .only("edit before");
+    let expected = "edit before PUT widgets.explore.test default/a/status (#1): a check fails: there are ";
+    let lines = lines(&findings(exploration).await?);
+    assert!(lines.len() == 1 && lines[0].starts_with(expected), "{lines:?}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_external_resource_that_is_made_before_it_is_recorded_is_caught() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    static BUCKETS: AtomicU32 = AtomicU32::new(0);
+    let pass = |widget: Arc<DynamicObject>, cx: Cx, _: Handle<Secret>| async move {
+        if widget.data["status"]["hasBucket"] != true {
+            BUCKETS.fetch_add(1, SeqCst);
+            cx.set_status(json!({"hasBucket": true}));
+        }
+        Ok(Action::done())
+    };
+    let exploration = cluster
+        .explore(config, move |config| operate(config, Watch::typed(), pass))
+        .step(async |cluster| {
+            BUCKETS.store(0, SeqCst);
+            cluster.apply(&widget(json!({}))).await
+        })
+        .check(async |_| if BUCKETS.load(SeqCst) == 1 { Ok(()) } else { Err("not one bucket".into()) })
+        .only("crash");
+    let expected = "1 of 2 trials differ from the clean runs\n\n\
+        crash before PATCH widgets.explore.test default/a/status (#1), which changes status.hasBucket\n  \
+        a check fails: not one bucket\n";
+    let report = findings(exploration).await?.to_string();
+    assert!(report.starts_with(expected), "{report}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_delete_that_is_decided_on_a_stale_cache_is_caught() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    // It throws a Widget's data away unless the ConfigMap that the Widget names as its claim is there.
+    let pass = |widget: Arc<DynamicObject>, cx: Cx, maps: Handle<ConfigMap>| async move {
+        let claim = widget.data["spec"]["claim"].as_str().unwrap_or_default();
+        // Its author hopes that the claim's event will have come by then.
+        tokio::time::sleep(QUIET / 3).await;
+        if maps.get("default", claim)?.is_some() {
+            cx.apply(&maps, named("data")).await?;
+        }
+        Ok(Action::requeue_after(POLL).prune())
+    };
+    let claim = async |cluster: Cluster, name: &str| {
+        cluster.apply(&config_map("default", name)).await?;
+        cluster.apply(&widget(json!({"spec": {"claim": name}}))).await
+    };
+    let exploration = cluster
+        .explore(config, move |config| operate(config, Watch::typed(), pass))
+        .step(async |cluster| claim(cluster, "first").await)
+        .step(async |cluster| claim(cluster, "second").await)
+        .only("hold the watch of configmaps (step 2)");
+    let expected =
+        "hold the watch of configmaps (step 2): configmaps default/data: was deleted, but not in a clean run";
+    assert_eq!(lines(&findings(exploration).await?), [expected]);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    let gadgets = crd(GROUP, "Gadget");
+    cluster.install(&gadgets).await?;
+    let old = merged(config_map("default", "old"), json!({"data": {"a": "1"}}));
+    let (doomed, bystander) = (config_map("default", "doomed"), gadgets.object("default", "bystander"));
+    tokio::try_join!(cluster.apply(&old), cluster.apply(&doomed), cluster.apply(&bystander))?;
+    let frozen = merged(config_map("default", "frozen"), json!({"immutable": true, "data": {"a": "1"}}));
+    let patched = gadgets.object("default", "patched");
+    tokio::try_join!(cluster.apply(&frozen), cluster.apply(&patched))?;
+    // After a failure it gives up for good, and it leaves a Secret with a generated name for each pass.
+    let pass = |widget: Arc<DynamicObject>, cx: Cx, secrets: Handle<Secret>| async move {
+        if widget.data["status"].is_null() {
+            let secret = |name: &str, token: &str| {
+                Partial::new(json!({"metadata": {"name": name}, "stringData": {"token": token}}))
+            };
+            let generated = cx.apply(&secrets, secret(&format!("s{}", fastrand::u64(..)), "")).await;
+            cx.apply(&secrets, secret("token", if generated.is_ok() { "hunter1" } else { "hunter2" }))
+                .await?;
+            if generated.is_err() {
+                cx.apply(&secrets, secret("sorry", "")).await?;
+            }
+            cx.set_status(json!({"made": generated.is_ok(), "noise": {"failed": generated.is_err()}}));
+        }
+        Ok(Action::done())
+    };
+    let explore = |only: &str| {
+        cluster
+            .explore(config.clone(), move |config| operate(config, Watch::typed(), pass))
+            .step(async |cluster| {
+                cluster.create_namespace("scratch").await?;
+                cluster.patch(&old, json!({"data": {"a": "2"}})).await?;
+                let maps = kube::Api::<ConfigMap>::namespaced(cluster.client()?, "default");
+                maps.delete_collection(
+                    &Default::default(),
+                    &kube::api::ListParams::default().fields("metadata.name=doomed"),
+                )
+                .await?;
+                cluster.delete(&frozen).await?;
+                cluster.apply(&merged(frozen.clone(), json!({"data": {"a": "2"}}))).await?;
+                cluster.patch(&patched, json!({"spec": 2})).await?;
+                cluster.apply(&widget(json!({"metadata": {"finalizers": ["a.test/hold"]}}))).await
+            })
+            // It would hide what has gone wrong with the Widget.
+            .step(async |cluster| cluster.patch_status(&widget(json!({})), json!({"made": true})).await)
+            .optional(&gadgets)
+            .ignore("status.noise")
+            .only(only)
+    };
+    let trial = "lose the answer to PATCH secrets default/* (#1)";
+    let expected = [
+        "1 of 1 trials differ from the clean runs",
+        "",
+        trial,
+        "  after step 1, secrets default/*: there are 2, and 1 in a clean run",
+        "  after step 1, secrets default/token: data.token is a secret value, and a secret value in a clean run",
+        "  after step 1, widgets.explore.test default/a: status.made is false, and true in a clean run",
+        "",
+        &format!("To run one again, add .only({trial:?})"),
+    ];
+    assert_eq!(format!("{:?}", findings(explore(trial)).await?), expected.join("\n"));
+    assert_eq!(
+        explore("remove and install gadgets.explore.test (step 1)").quiet(QUIET).run().await?.trials(),
+        1
+    );
+
+    let scratch = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "scratch"}});
+    for map in [&old, &frozen] {
+        assert_eq!(cluster.get(map).await?.unwrap()["data"]["a"], "1");
+    }
+    assert_eq!(cluster.get(&patched).await?.unwrap()["spec"], Value::Null);
+    assert!(cluster.get(&doomed).await?.is_some() && cluster.get(&bystander).await?.is_some());
+    assert_eq!((cluster.get(&widget(json!({}))).await?, cluster.get(&scratch).await?), (None, None));
+    let secrets =
+        kube::Api::<Secret>::namespaced(cluster.client()?, "default").list(&Default::default()).await?;
+    assert_eq!(secrets.items.len(), 0);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_exploration_that_would_test_nothing_is_refused() -> Result<()> {
+    let (cluster, config) = cluster_with_widgets().await?;
+    let explore = |writes: bool| {
+        let pass = move |_, cx: Cx, maps: Handle<ConfigMap>| async move {
+            if writes {
+                cx.apply(&maps, named("data")).await?;
+            }
+            Ok(Action::done())
+        };
+        let apply = async move |cluster: Cluster| {
+            cluster.apply(&widget(json!({}))).await?;
+            cluster.wait_for(&config_map("default", "data"), |map| exists(map) == writes).await
+        };
+        cluster
+            .explore(config.clone(), move |config| operate(config, Watch::typed(), pass))
+            .quiet(POLL)
+            .step(apply)
+    };
+    let exits = || cluster.explore(config.clone(), async |_| "no licence");
+    for (exploration, expected) in [
+        (exits(), "the scenario has no step"),
+        (exits().step(async |_| Ok(())), "the operator has ended in a clean run, with \"no licence\""),
+        (explore(true).quiet(Duration::ZERO), "`quiet` must be more than zero"),
+        (explore(true).patience(Duration::MAX), "`patience` must be at most an hour"),
+        (explore(false), "the operator wrote nothing"),
+        (explore(true).only("earthquake"), "there are:\n  crash before PATCH configmaps default/data (#1)"),
+        (explore(true).optional(&crd(GROUP, "Gadget")), "\"gadgets.explore.test\" is never installed"),
+        (explore(true).patience(POLL).check(async |_| Err("no".into())), "in a clean run, a check fails: no"),
+    ] {
+        let error = exploration.run().await.unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_step_waits_for_the_crd_that_the_operator_installs() -> Result<()> {
+    let (cluster, config) = cluster_with_operator().await?;
+    // The operator is so slow that the step always comes first.
+    static STEP_BEGINS: tokio::sync::Notify = tokio::sync::Notify::const_new();
+    let operator = async |config| {
+        let manager = builder(config).build()?;
+        manager.install_crd(serde_json::from_value(json!(crd(GROUP, "Widget")))?, "1.0.0")?;
+        kube::Api::<ConfigMap>::default_namespaced(manager.client()).get_opt("first-request").await?;
+        STEP_BEGINS.notified().await;
+        anyhow::Ok(manager.run(std::future::pending::<()>()).await?)
+    };
+    let exploration = cluster.explore(config, operator).step(async |cluster| {
+        STEP_BEGINS.notify_one();
+        cluster.apply(&widget(json!({}))).await
+    });
+    assert_eq!(exploration.only("lose the answer").quiet(QUIET).run().await?.trials(), 1);
+    Ok(())
+}

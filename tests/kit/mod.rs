@@ -1,0 +1,4 @@
+//! The test kit.
+
+mod explore;
+mod processes;

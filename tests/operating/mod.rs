@@ -1,0 +1,8 @@
+//! Running an operator: replicas, roles, limits and its own CRDs.
+
+mod additions;
+mod limits;
+mod own_crds;
+mod replicas;
+mod requests;
+mod roles;

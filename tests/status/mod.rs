@@ -1,0 +1,5 @@
+//! The status of the object being reconciled.
+
+mod conditions;
+mod mid_pass;
+pub mod unsent;
