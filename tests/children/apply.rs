@@ -117,6 +117,24 @@ impl Rig {
         self.idle().await
     }
 
+    /// Waits until each event of Apps and ConfigMaps so far has been handled, and each that those passes have caused.
+    /// A marker goes through both watches and the queue, behind them.
+    pub async fn flush(&self, journal: &Journal) -> Result<()> {
+        for _ in 0..10 {
+            let before = self.writes();
+            self.idle().await?;
+            let mark = json!({"metadata": {"labels": {"mark": fastrand::u32(..).to_string()}}});
+            journal.again(MARKER, self.scene.create_with("App", MARKER, mark.clone())).await?;
+            let child = merged(owned_by(&self.scene.get("App", MARKER).await?), mark);
+            journal.again(MARKER, self.scene.create_with("ConfigMap", MARKER, child)).await?;
+            self.idle().await?;
+            if self.writes() == before {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("the writes do not stop")
+    }
+
     /// Waits until no pass runs. A write shows on the server before its answer is in, and a stall would hold that.
     pub async fn idle(&self) -> Result<()> {
         until("the pass to end", || {
@@ -404,7 +422,8 @@ async fn two_controllers_that_share_a_child_settle() -> Result<()> {
     });
     let _running = run(&rig.manager);
     tokio::try_join!(rig.poke(&first), second.reconciled("a"))?;
-    polls(&rig.proxy, 3).await?;
+    rig.flush(&first).await?;
+    rig.flush(&second).await?;
     let settled = rig.writes();
     rig.poke(&second).await?;
     assert_eq!(rig.writes(), settled);

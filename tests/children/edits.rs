@@ -4,7 +4,11 @@ use std::sync::Arc;
 
 use kube::core::PartialObjectMeta;
 
-use crate::{children::apply::Rig, children::readiness::pod_template, controllers::world::QUICK, support::*};
+use crate::{
+    children::{apply::Rig, readiness::pod_template},
+    controllers::world::QUICK,
+    support::*,
+};
 
 fn edits<K>(controller: Controller<DynamicObject>, watch: &Handle<K>) -> Controller<DynamicObject> {
     controller.edits(watch).watches(watch, |object| [Key::new(object.namespace(), "a")])

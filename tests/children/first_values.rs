@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{children::apply::Rig, children::readiness::pod_template, support::*};
+use crate::{
+    children::{apply::Rig, readiness::pod_template},
+    support::*,
+};
 
 /// Makes the Secret `password` once, through a watch with a selector, and gives the passwords that passes were told.
 fn make_password(

@@ -3,8 +3,10 @@
 use dynwatch::{Adoption, AdoptionOutcome, Owner};
 
 use crate::{
-    children::apply::Rig,
-    children::ownership::{delete_app, near_and_far},
+    children::{
+        apply::Rig,
+        ownership::{delete_app, near_and_far},
+    },
     status::unsent::passes,
     support::*,
 };

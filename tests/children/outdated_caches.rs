@@ -3,9 +3,11 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::{
-    children::apply::Rig,
-    children::ownership::near_and_far,
-    children::pruning::{deletes, started},
+    children::{
+        apply::Rig,
+        ownership::near_and_far,
+        pruning::{deletes, started},
+    },
     status::unsent::{passes, provision},
     support::*,
 };
@@ -114,7 +116,7 @@ async fn nothing_is_pruned_for_an_owner_that_the_server_has_otherwise_at_the_sam
         app.is_some_and(|app| app.data["spec"] == restored["spec"])
     };
     until("the check of the owner", || rig.proxy.count(reads_the_app) > 0).await?;
-    polls(&rig.proxy, 3).await?;
+    rig.idle().await?;
     assert_eq!(deletes(&rig), 0);
     assert!(is_restored(rig.apps.get(&rig.scene.ns, "a")?));
     Ok(())
@@ -128,7 +130,7 @@ async fn a_child_elsewhere_stays_if_the_server_does_not_have_its_owner_as_delete
     let _restore = rig.proxy.inject(Fault::body(200, alive.to_string()), reads_the_app);
     rig.scene.delete("App", "a").await?;
     until("a read or a delete", || rig.proxy.count(reads_the_app) + deletes(&rig) > 0).await?;
-    polls(&rig.proxy, 3).await?;
+    rig.idle().await?;
     assert_eq!((deletes(&rig), rig.scene.cluster.get(&far).await?.is_some()), (0, true));
     Ok(())
 }

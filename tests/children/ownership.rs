@@ -213,6 +213,44 @@ async fn an_owner_runs_at_once_when_an_object_in_its_childs_way_goes_watched_or_
 }
 
 #[tokio::test]
+async fn any_number_of_unwatched_objects_in_the_way_wake_their_owners_and_only_by_going() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let declare = |manager: &Manager| {
+        let apps = manager.watch(rig.scene.describe("App").plural("apps"))?;
+        let maps =
+            manager.watch(Watch::<ConfigMap>::typed().namespaces([&rig.scene.ns]).labels("ours=yes"))?;
+        let controller = Controller::new("apps", &apps).owns(&maps).backoff(HOUR, HOUR);
+        Ok(add(manager, controller, move |_, cx| {
+            let child = json!({"metadata": {"name": cx.key().name(), "labels": {"ours": "yes"}}});
+            let apply = cx.apply(&maps, Partial::new(child));
+            async { Ok(apply.await.map(|_| Action::done())?) }
+        }))
+    };
+    let under_role = manager(rig.scene.under_derived_role(declare).await?);
+    let journal = declare(&under_role)?;
+    rig.manager = under_role;
+    let names = Vec::from_iter((0..24).map(|number| format!("n{number}")));
+    for name in &names {
+        tokio::try_join!(rig.scene.create("App", name), rig.scene.create("ConfigMap", name))?;
+    }
+    let _running = run(&rig.manager);
+    for name in &names {
+        journal.failed(name, "adopt it").await?;
+    }
+    for name in &names {
+        let passes = journal.passes(name);
+        rig.scene.patch("ConfigMap", name, json!({"data": {"still": "in the way"}})).await?;
+        rig.scene.delete("ConfigMap", name).await?;
+        rig.scene.until("ConfigMap", name, exists).await?;
+        let failures =
+            journal.calls().iter().filter(|call| call.key.name() == name && call.error.is_some()).count();
+        assert_eq!(failures, passes, "{name}");
+    }
+    assert_eq!(rig.skipped("lookout"), 0.0);
+    until("the claims to go", || metric(&rig.manager.metrics(), "dynwatch_claims", &[]) == Some(0.0)).await
+}
+
+#[tokio::test]
 async fn a_child_in_a_terminating_namespace_gets_one_try_and_no_error() -> Result<()> {
     let rig = Rig::new().await?;
     let ([near, _], _, _running) = near_and_far(&rig).await?;
@@ -289,17 +327,19 @@ async fn what_cleanup_applies_is_made_only_once_the_garbage_collector_has_let_go
 }
 
 #[tokio::test]
-async fn a_lookout_that_fails_is_logged_once_and_counted() -> Result<()> {
+async fn an_object_in_the_way_that_cannot_be_watched_is_logged_once_and_counted() -> Result<()> {
     let rig = Rig::new().await?;
     rig.scene.create("ConfigMap", "child").await?;
     rig.set_spec(json!({"children": [{"metadata": {"name": "child", "labels": {"ours": "yes"}}}]})).await?;
-    rig.add_mirror(rig.built_in("v1/ConfigMap").labels("ours=yes"), |controller| {
+    let journal = rig.add_mirror(rig.built_in("v1/ConfigMap").labels("ours=yes"), |controller| {
         controller.backoff(HOUR, HOUR)
     })?;
     let _down = rig.proxy.inject(Fault::status(500, "down"), |request| {
         about("configmaps")(request) && request.parameter("fieldSelector").is_some()
     });
     let _running = run(&rig.manager);
+    journal.failed("a", "adopt it").await?;
+    rig.poke(&journal).await?;
     until("two failures", || rig.skipped("lookout") >= 2.0).await?;
     assert_eq!(logged(&["cannot look out for", &format!("{}/child", rig.scene.ns)]).len(), 1);
     Ok(())

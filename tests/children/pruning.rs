@@ -167,7 +167,7 @@ async fn nothing_goes_by_the_word_of_an_owner_that_may_be_out_of_date() -> Resul
     journal
         .again("a", rig.scene.create_with("ConfigMap", "newer", merged(owned_by(&rig.app), marked)))
         .await?;
-    polls(&rig.proxy, 2).await?;
+    rig.idle().await?;
     drop(down);
     rig.poke(&journal).await?;
     assert_eq!(deletes(&rig), 0);

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use kube::api::PropagationPolicy::{self, Background, Foreground, Orphan};
 
-use crate::{children::apply::Rig, children::readiness::pod_template, support::*};
+use crate::{
+    children::{apply::Rig, readiness::pod_template},
+    support::*,
+};
 
 /// Applies the App's `spec` as the object `child`, and gives for each failure whether it was for an immutable field.
 fn apply_spec(rig: &Rig, kind: &str, replace: Option<PropagationPolicy>) -> (Journal, Arc<Mutex<Vec<bool>>>) {

@@ -157,7 +157,8 @@ async fn two_controllers_that_apply_different_keys_of_an_unowned_object_settle()
         .until("ConfigMap", "child", |child| child["data"] == json!({"first": "1", "second": "1"}))
         .await?;
     rig.poke(&journals[0]).await?;
-    polls(&rig.proxy, 3).await?;
+    rig.flush(&journals[0]).await?;
+    rig.flush(&journals[1]).await?;
     assert!(rig.writes() <= 3 && warnings(&rig).is_empty(), "{} writes", rig.writes());
     Ok(())
 }

@@ -7,8 +7,10 @@ use futures::{StreamExt, TryStreamExt};
 use kube::CustomResourceExt;
 
 use crate::{
-    children::apply::Rig,
-    children::fields::{deployment, want},
+    children::{
+        apply::Rig,
+        fields::{deployment, want},
+    },
     examples::webapp::{app, child},
     support::*,
 };

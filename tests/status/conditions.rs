@@ -147,7 +147,7 @@ async fn a_status_that_differs_on_every_pass_settles() -> Result<()> {
             .proxy
             .inject(Fault::delay(POLL), move |request| about("apps")(request) && request.is_write() == slow);
         rig.poke(&journal).await?;
-        polls(&rig.proxy, 4).await?;
+        rig.flush(&journal).await?;
     }
     assert_eq!((journal.passes("a"), rig.writes()), (3, 3));
     Ok(())

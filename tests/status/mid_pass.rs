@@ -40,7 +40,7 @@ async fn the_step_waits_for_its_status_and_neither_write_causes_a_pass() -> Resu
     drop(held);
     rig.scene.until("App", "a", is_done).await?;
     drop(lag);
-    polls(&rig.proxy, 3).await?;
+    rig.flush(&journal).await?;
     assert_eq!(*steps.lock(), [json!({"token": "ours", "phase": "starting"})]);
     assert_eq!((journal.passes("a"), rig.writes(), rig.skipped("status")), (1, 2, 0.0));
     Ok(())
@@ -189,7 +189,7 @@ async fn conditions_are_removed_whoever_has_set_them_and_fit_a_schema_without_ge
         journal
             .again("a", rig.scene.patch("Strict", "a", json!({"metadata": {"labels": {"a": "b"}}})))
             .await?;
-        polls(&rig.proxy, 2).await?;
+        rig.idle().await?;
         assert_eq!((rig.writes(), rig.skipped("status")), (writes, 0.0));
     }
     Ok(())

@@ -19,6 +19,7 @@ pub use dynwatch::*;
 pub use dynwatch_testkit::{
     Balancer, Cluster, Crd, Fault, Proxy, Request, Stop, User, eventually, read_manifests, within,
 };
+use futures::future::OptionFuture;
 pub use journal::{Call, Hook, Journal};
 pub use k8s_openapi::api::core::v1::ConfigMap;
 pub use kube::{Config, ResourceExt, core::DynamicObject};
@@ -36,6 +37,8 @@ pub type Dynamic = Handle<DynamicObject>;
 pub type Cx = Context<DynamicObject>;
 
 pub const POLL: Duration = Duration::from_millis(200);
+/// The name of an object that only shows how far events have got; see `Rig::flush`.
+pub const MARKER: &str = "marker";
 pub const OPERATE: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
 pub const CRDS: &str = "customresourcedefinitions.apiextensions.k8s.io";
 pub const READ: &[&str] = &["list", "watch"];
@@ -289,9 +292,9 @@ where
 {
     let journal = Journal::default();
     let added = manager.add_fn(controller, journal.clone(), move |object, cx, notes| {
-        let passing = pass(object.clone(), cx);
+        let passing = (cx.key().name() != MARKER).then(|| pass(object.clone(), cx));
         async move {
-            let result = passing.await;
+            let result = OptionFuture::from(passing).await.unwrap_or(Ok(Action::done()));
             notes.note(
                 Hook::Reconcile,
                 Key::of(&*object),
@@ -372,7 +375,7 @@ pub fn open_watches(proxy: &Proxy, plural: &'static str) -> usize {
     proxy.count(|request| watches_of(plural)(request) && request.is_open())
 }
 
-/// Lets the manager poll `count` more times: a window in which to see that something does not happen.
+/// Lets the manager poll `count` more times: a window for what polls and timers do. For what events do, use a marker.
 pub async fn polls(proxy: &Proxy, count: usize) -> Result<()> {
     let target = proxy.count(is_poll) + count;
     Ok(within(Duration::from_secs(120), "more polls", || async { proxy.count(is_poll) >= target }).await?)

@@ -7,9 +7,9 @@ use k8s_openapi::api::{batch::v1::Job, core::v1::Secret};
 use kube::api::PropagationPolicy::Background;
 
 use super::*;
-use crate::{
-    children::ownership::{delete_app, near_and_far},
-    children::readiness::pod_template,
+use crate::children::{
+    ownership::{delete_app, near_and_far},
+    readiness::pod_template,
 };
 
 #[tokio::test]

@@ -50,7 +50,7 @@ async fn editing_a_crd_with_thousands_of_objects_costs_one_paged_list() -> Resul
     assert!(proxy.count(|request| request.parameter("continue").is_some()) >= 8);
     assert_eq!(widgets.installed()?.unwrap().len(), 2100);
     assert!(seen.so_far().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
-    scene.cluster.uninstall(&crd).await.map_err(Into::into)
+    Ok(())
 }
 
 #[tokio::test]

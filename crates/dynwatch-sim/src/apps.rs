@@ -1,10 +1,9 @@
 //! The kinds of the simulated cluster, and which children an App wants.
 
 use dynwatch::Watch;
+use dynwatch_model::{Key, blank_fields, drop_blank_fields, text};
 use kube::core::DynamicObject;
 use serde_json::{Value, json};
-
-use crate::model::{Key, blank_fields, drop_blank_fields, text};
 
 pub const GROUP: &str = "sim.test";
 pub const APPS: &str = "apps";
@@ -169,7 +168,7 @@ impl Child {
 
 /// The UID of the object that controls `child`, by reference or by annotation.
 pub fn controller_of(child: &Value) -> Option<&str> {
-    let references = crate::model::items(&child["metadata"]["ownerReferences"]);
+    let references = dynwatch_model::items(&child["metadata"]["ownerReferences"]);
     let reference = references.iter().find(|reference| reference["controller"] == true);
     reference.map_or(&child["metadata"]["annotations"][OWNER_UID], |reference| &reference["uid"]).as_str()
 }

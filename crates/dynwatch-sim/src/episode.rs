@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dynwatch_model::uid;
 use fastrand::Rng;
 use http::Method;
 use serde_json::Value;
@@ -11,7 +12,6 @@ use crate::{
     Failure, Summary,
     apps::{APPS, AWAY, controller_of},
     checks::{check_own_crd, check_planning},
-    model::uid,
     network::{self, Rights},
     replica,
     setup::Setup,
@@ -159,7 +159,7 @@ impl State {
         self.announce();
     }
 
-    fn delete_all(&mut self, is_meant: impl Fn(&crate::model::Key, &Value) -> bool) {
+    fn delete_all(&mut self, is_meant: impl Fn(&dynwatch_model::Key, &Value) -> bool) {
         let meant = self.model.etcd.all().filter(|(key, object)| is_meant(key, object));
         for key in Vec::from_iter(meant.map(|(key, _)| key.clone())) {
             self.write(&key, Method::DELETE, "user", Value::Null);

@@ -2,14 +2,13 @@
 //!
 //! A run is a chain of *episodes*. Each draws its `setup` from its seed, starts an empty cluster and one or two
 //! replicas of the `operator`, takes `steps`, and then heals every fault. `checks` has what must hold all along, and
-//! what must hold once things have settled. `model` gives a server's answers, and `network` spoils them.
+//! what must hold once things have settled. `dynwatch_model` gives a server's answers, and `network` spoils them.
 
 #![warn(missing_docs)]
 
 mod apps;
 mod checks;
 mod episode;
-mod model;
 mod network;
 mod operator;
 mod replica;

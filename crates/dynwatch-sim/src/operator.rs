@@ -10,6 +10,7 @@ use dynwatch::{
     Action, Causes, ChangeType, Condition, Context, Controller, Failure, Key, Manager, Partial, Presence,
     Reconciler, World, WorldController, WorldReconciler,
 };
+use dynwatch_model::{QUOTED, TOO_LARGE};
 use kube::{api::PropagationPolicy, core::DynamicObject};
 use serde_json::{Value, json};
 
@@ -18,7 +19,6 @@ use crate::{
         APPS, AWAY, EXTRAS, GROUP, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input,
         names_extras, reads, theirs, wants_edit, watch_of,
     },
-    model::{QUOTED, TOO_LARGE},
     replica::Watches,
     setup::Setup,
     state::Shared,
@@ -216,7 +216,7 @@ impl Operator {
         });
     }
 
-    fn value_of(&self, key: &crate::model::Key, presence: Presence<DynamicObject>) -> Value {
+    fn value_of(&self, key: &dynwatch_model::Key, presence: Presence<DynamicObject>) -> Value {
         if matches!(presence, Presence::NotFound) {
             self.shared.lock().check_not_found(self.replica, key);
         }

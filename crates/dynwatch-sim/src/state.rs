@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use dynwatch_model::{Catalog, Key, Model, Request};
 use fastrand::Rng;
 use http::Method;
 use parking_lot::{Mutex, MutexGuard};
@@ -10,7 +11,6 @@ use tokio::sync::Notify;
 
 use crate::{
     checks::History,
-    model::{Catalog, Key, Model, Request},
     network::{Fault, Rights, Server},
     replica::Replica,
     setup::Setup,

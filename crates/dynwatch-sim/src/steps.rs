@@ -2,6 +2,7 @@
 
 use std::{cmp::max, time::Duration};
 
+use dynwatch_model::{CRDS, Etcd, Key, LEASES, uid};
 use fastrand::Rng;
 use http::Method;
 use serde_json::{Value, json};
@@ -12,7 +13,6 @@ use crate::{
         ALL_KINDS, APPS, AWAY, EXTRAS, GROUP, HOME, INPUT_NAMES, KINDS, MANAGED, PARTS, POKE, SPARES, TIER,
         crd, input, theirs, wishes,
     },
-    model::{CRDS, Etcd, Key, LEASES, uid},
     network::{Effect, Fault, Rights, Route, Scope},
     replica,
     state::{Shared, State},
@@ -209,7 +209,7 @@ impl Steps {
 
     fn write_status(&mut self, state: &mut State) {
         let key = if self.rng.bool() { self.app(state) } else { self.child(state) };
-        let mut request = crate::model::Request::about(
+        let mut request = dynwatch_model::Request::about(
             &key,
             Method::PATCH,
             "other",

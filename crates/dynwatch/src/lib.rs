@@ -68,49 +68,53 @@
 )]
 
 // In the order of `docs/architecture.md`, a module uses only those before it.
-mod availability;
 mod base;
-mod cache;
-mod claims;
+mod children;
+mod cluster;
 mod controller;
 #[cfg(feature = "crds")]
 mod crd;
-mod discovery;
-mod history;
-mod informer;
-mod lease;
+mod explain;
+mod loops;
 mod manager;
-mod memory;
 mod object;
-mod per_object;
-#[cfg(feature = "plan")]
-mod plan;
-mod queue;
-mod server;
+mod pass;
+mod reads;
+mod request;
+mod schedule;
+mod status;
 #[cfg(test)]
 mod testing;
 mod values;
-mod watch;
-mod world;
-mod writes;
 
-pub use availability::Availability;
-pub use cache::Cache;
-pub use claims::Presence;
-pub use controller::{Action, Child, Children, Context, Failure, Terminal};
-pub use history::{History, PastPass, PastWrite};
-pub use informer::NamespaceSet;
+pub use children::{
+    Adoption, AdoptionOutcome, AdoptionReport, ApplyOutcome, Child, Children, Desired, Ownable, Owner,
+    Partial,
+};
+pub use cluster::{Availability, Cache, Handle, KindSelector, KindSet, NamespaceSet, Source, Watch};
+pub use controller::{
+    Change, ChangeType, Controller, Links, Reconciler, Step, StepOutcome, StepReport, Topology, Workflow,
+    World, WorldController, WorldReconciler,
+};
+pub use explain::{History, PastPass};
+#[cfg(feature = "plan")]
+pub use explain::{Plan, PlanFailure};
 pub use kube;
-pub use lease::LeaderElection;
 #[cfg(feature = "server")]
 pub use manager::Callers;
 #[doc(hidden)]
 pub use manager::extension as __private;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
 pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
-pub use per_object::{Controller, Reconciler};
+pub use pass::{Action, Applied, Apply, Context, Failure, Terminal};
+pub use reads::Presence;
+pub use request::PastWrite;
 #[cfg(feature = "plan")]
-pub use plan::{FieldChange, Plan, PlanFailure, PlannedChange};
+pub use request::{FieldChange, PlannedChange};
+pub use schedule::LeaderElection;
+pub use status::Condition;
+#[cfg(feature = "schemars")]
+pub use status::conditions_schema;
 pub use values::{
     cause::Causes,
     effect::Effect,
@@ -119,15 +123,4 @@ pub use values::{
     kind::Kind,
     selector::IntoSelector,
     state::{State, Unavailable},
-};
-pub use watch::{Handle, KindSelector, KindSet, Source, Watch};
-pub use world::{
-    Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,
-    WorldReconciler,
-};
-#[cfg(feature = "schemars")]
-pub use writes::conditions_schema;
-pub use writes::{
-    Adoption, AdoptionOutcome, AdoptionReport, Applied, Apply, ApplyOutcome, Condition, Desired, Ownable,
-    Owner, Partial,
 };

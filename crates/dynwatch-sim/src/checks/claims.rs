@@ -1,11 +1,11 @@
 //! What an operator relies on whose passes read and own kinds that it has not declared.
 
+use dynwatch_model::{Key, items, uid};
 use serde_json::{Value, json};
 
 use super::settled::{Check, ensure};
 use crate::{
     apps::{APPS, EXTRAS, INPUTS, TIER, input, names_extras, reads},
-    model::{Key, items, uid},
     operator::WORLD,
     state::State,
 };

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use dynwatch::{Action, Causes, Controller, Effect, Manager, Partial, Plan};
+use dynwatch_model::{Answer, Request, is_deleting, uid};
+use dynwatch_model::{client_from, plain_response};
 use serde_json::json;
 
 use super::settled::{Check, ensure};
 use crate::{
     apps::{APPS, HOME, KINDS, PARTS, SPARES, controller_of, watch_of},
-    model::{Answer, Request, is_deleting, uid},
-    network::{client_from, plain_response},
     operator::WORLD,
     replica::{HISTORY, NAME},
     state::{Shared, State},
@@ -64,7 +64,7 @@ impl State {
 /// Straight to the model, with watches that stay silent.
 fn direct_client(shared: &Shared) -> kube::Client {
     let shared = shared.clone();
-    client_from(move |request: Request| {
+    client_from(crate::apps::HOME, move |request: Request| {
         let state = &mut *shared.lock();
         let before = state.model.etcd.revision;
         let answer = match request.uri.path() {

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dynwatch_model::{CRDS, Catalog, Etcd, Event, Key, LEASES, is_deleting, uid};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
     apps::{ACCEPTED, ALL_KINDS, APPS, INPUTS, MANAGED, children},
-    model::{CRDS, Catalog, Etcd, Event, Key, LEASES, is_deleting, uid},
     state::State,
     trace::Tick,
 };
@@ -51,7 +51,7 @@ pub struct History {
 
 /// Whether the operator's entry in an App's `managedFields` still names the finalizer `orphan`, if there is one.
 pub(super) fn tripwire(app: &Value) -> Option<bool> {
-    let mut entries = crate::model::items(&app["metadata"]["managedFields"]).iter();
+    let mut entries = dynwatch_model::items(&app["metadata"]["managedFields"]).iter();
     let entry = entries.find(|entry| entry["manager"] == "dynwatch/orphan-tripwire")?;
     Some(entry["fieldsV1"]["f:metadata"]["f:finalizers"].get(r#"v:"orphan""#).is_some())
 }

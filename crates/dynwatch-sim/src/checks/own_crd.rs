@@ -6,6 +6,8 @@
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use dynwatch::Manager;
+use dynwatch_model::{Answer, CRDS, Catalog, Key, Model, Request, items, text};
+use dynwatch_model::{client_from, plain_response};
 use fastrand::Rng;
 use http::Method;
 use parking_lot::Mutex;
@@ -15,8 +17,6 @@ use tokio::{task::JoinHandle, time::sleep};
 use super::settled::{Check, ensure};
 use crate::{
     apps::{GROUP, HOME},
-    model::{Answer, CRDS, Catalog, Key, Model, Request, items, text},
-    network::{client_from, plain_response},
     replica::NAME,
     state::Shared,
 };
@@ -136,7 +136,8 @@ fn start(site: &Arc<Mutex<Site>>, release: u32) -> Result<JoinHandle<()>, Box<dy
             if is_lost { Err(io::Error::other("the answer is lost")) } else { plain_response(Some(answer)) }
         }
     };
-    let manager = Manager::with_client(client_from(exchange), NAME).watch_crds(false).build()?;
+    let manager =
+        Manager::with_client(client_from(crate::apps::HOME, exchange), NAME).watch_crds(false).build()?;
     manager.install_crd(serde_json::from_value(crd_of(release))?, &format!("{release}.0.0"))?;
     Ok(tokio::spawn(async move {
         manager.run(std::future::pending::<()>()).await.expect("a new manager must run")

@@ -6,13 +6,13 @@ use std::{
 };
 
 use dynwatch::{Availability, Manager};
+use dynwatch_model::{Event, Key, Kind, LEASES, is_deleting, text, uid};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::limits;
 use crate::{
     apps::{APPS, HOME, POKE, controller_of},
-    model::{Event, Key, Kind, LEASES, is_deleting, text, uid},
     network::{Rights, Sent},
     operator::WORLD,
     replica::{NAME, identity},

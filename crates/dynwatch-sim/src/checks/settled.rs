@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use dynwatch::{Handle, Manager};
+use dynwatch_model::{Key, is_deleting, items, uid};
 use kube::core::DynamicObject;
 use serde_json::Value;
 
@@ -11,7 +12,6 @@ use crate::{
     apps::{
         ACCEPTED, APPS, EXTRAS, HOME, INPUTS, KINDS, PARTS, SPARES, children, controller_of, names_extras,
     },
-    model::{Key, is_deleting, items, uid},
     state::State,
 };
 

@@ -1,11 +1,11 @@
 //! What an operator that holds state relies on: `once`, `initial`, `replace`, edits, `write_status` and leaders' tasks.
 
+use dynwatch_model::{Event, Key, items, text, uid};
 use serde_json::{Value, json};
 
 use super::settled::{Check, ensure};
 use crate::{
     apps::{Making, SPARES, children, edit_label, theirs, wants_edit},
-    model::{Event, Key, items, text, uid},
     operator::TASK,
     state::State,
 };

@@ -1,11 +1,9 @@
 //! Faults that strike some of the requests for a while.
 
+use dynwatch_model::{Answer, Request};
 use tokio::time::Instant;
 
-use crate::{
-    model::{Answer, Request},
-    state::State,
-};
+use crate::state::State;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {

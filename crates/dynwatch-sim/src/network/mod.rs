@@ -6,9 +6,9 @@ mod watch;
 
 use std::{io, sync::LazyLock, time::Duration};
 
-use bytes::Bytes;
+use dynwatch_model::{Answer, Body, CRDS, Request, client_from};
 pub use fault::{Effect, Fault, Scope};
-use futures::{StreamExt, stream::BoxStream};
+use futures::StreamExt;
 use http::{Extensions, Response, header};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use self::watch::OpenWatch;
 use crate::{
-    model::{Answer, CRDS, Request},
+    apps::HOME,
     state::{Shared, State},
     trace::Tick,
 };
@@ -28,8 +28,6 @@ use crate::{
 const SERVERS_TIMEOUT: Duration = Duration::from_secs(60);
 const CLIENTS_TIMES: [&str; 5] =
     ["lastTransitionTime", "renewTime", "acquireTime", "eventTime", "lastObservedTime"];
-
-type Body = StreamBody<BoxStream<'static, io::Result<Frame<Bytes>>>>;
 
 /// dynwatch tells connections apart by hyper's `HttpInfo`, which only a real socket can give. These stand for the
 /// connections to each start of each server. Nothing is sent on the sockets, which are closed at once.
@@ -75,35 +73,7 @@ impl From<Answer> for Reply {
 
 pub fn client(shared: &Shared, replica: usize) -> kube::Client {
     let shared = shared.clone();
-    client_from(move |request| exchange(shared.clone(), replica, request))
-}
-
-pub fn client_from<F>(exchange: impl Fn(Request) -> F + Clone + Send + 'static) -> kube::Client
-where
-    F: Future<Output = io::Result<Response<Body>>> + Send + 'static,
-{
-    let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-        let exchange = exchange.clone();
-        async move {
-            let (head, body) = request.into_parts();
-            let body = body.collect_bytes().await.map_err(io::Error::other)?;
-            exchange(Request::parse(&http::Request::from_parts(head, body))).await
-        }
-    });
-    kube::Client::new(service, crate::apps::HOME)
-}
-
-/// With nothing going wrong. `None` is a watch that stays silent.
-pub fn plain_response(answer: Option<Answer>) -> io::Result<Response<Body>> {
-    let (code, chunks) = match answer {
-        Some(Answer { code, body }) => {
-            let text = if let Value::String(text) = body { text } else { body.to_string() };
-            (code, futures::stream::iter([Bytes::from(text)]).boxed())
-        }
-        None => (200, futures::stream::pending().boxed()),
-    };
-    let frames = chunks.map(|chunk| Ok(Frame::data(chunk))).boxed();
-    Response::builder().status(code).body(StreamBody::new(frames)).map_err(io::Error::other)
+    client_from(HOME, move |request| exchange(shared.clone(), replica, request))
 }
 
 /// Wall time is the one input that no seed sets, so the times that a replica has read from it are replaced.

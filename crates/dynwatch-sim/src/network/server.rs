@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use dynwatch_model::{Answer, CRDS, Catalog, Cursor, Etcd, Kind, Request};
 use fastrand::Rng;
 use tokio::time::Instant;
 
@@ -9,7 +10,6 @@ use super::{OpenWatch, Reply, Sent};
 use crate::{
     apps::{GROUP, KINDS},
     checks::Seen,
-    model::{Answer, CRDS, Catalog, Cursor, Etcd, Kind, Request},
     state::{Shared, State},
 };
 

@@ -3,14 +3,12 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
+use dynwatch_model::{CRDS, Cursor, Request};
 use futures::{StreamExt, stream::BoxStream};
 use tokio::time::Instant;
 
 use super::{Effect, Sent, broken};
-use crate::{
-    model::{CRDS, Cursor, Request},
-    state::{Shared, State},
-};
+use crate::state::{Shared, State};
 
 const BETWEEN_BOOKMARKS: Duration = Duration::from_secs(60);
 /// A watch outlives a change of its CRD by this much.

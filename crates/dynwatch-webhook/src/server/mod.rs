@@ -1,14 +1,13 @@
-//! The HTTPS server. `router` answers a request, `body` bounds what is read for it, and `places` bounds the connections.
+//! The HTTPS server. `router` answers a request, and `body` bounds what is read for it.
 //!
 //! It speaks HTTP/1.1, which API servers use for webhooks behind a Service in any case.
 
 mod body;
-mod places;
 mod router;
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
-use dynwatch::__private::Host;
+use dynwatch::__private::{Berth, Host, accept};
 use http::{HeaderValue, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
@@ -18,7 +17,6 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use self::places::{Place, Places};
 pub(crate) use self::router::Router;
 use crate::certificates::Identity;
 
@@ -40,28 +38,12 @@ pub(crate) struct Server {
 
 impl Server {
     pub async fn run(self: Arc<Self>, stop: CancellationToken) {
-        let (mut connections, mut places) = (JoinSet::new(), Places::new(MAX_CONNECTIONS));
+        let mut connections = JoinSet::new();
         let accepting = async {
             // Early callers wait in the backlog.
             self.identity.shown().await;
-            loop {
-                let accepted = self.listener.accept().await;
-                while connections.try_join_next().is_some() {}
-                let Ok((stream, _)) = accepted.inspect_err(|why| self.dropped(why)) else {
-                    // Out of file descriptors, most likely, which trying at once would not mend.
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                };
-                let on_full = || self.dropped(format_args!("{MAX_CONNECTIONS} are open"));
-                if let Some(place) = places.take(on_full) {
-                    let evicted = place.evicted.clone();
-                    connections.spawn(evicted.run_until_cancelled_owned(self.clone().serve(
-                        stream,
-                        place,
-                        stop.clone(),
-                    )));
-                }
-            }
+            let serve = |stream, _, berth| self.clone().serve(stream, berth, stop.clone());
+            accept(&self.listener, MAX_CONNECTIONS, &mut connections, |why| self.dropped(why), serve).await;
         };
         stop.run_until_cancelled(accepting).await;
         let drained = async { while connections.join_next().await.is_some() {} };
@@ -74,7 +56,7 @@ impl Server {
         self.host.skipped(format!("dropped a connection to the webhooks: {why}"));
     }
 
-    async fn serve(self: Arc<Self>, stream: TcpStream, place: Arc<Place>, stop: CancellationToken) {
+    async fn serve(self: Arc<Self>, stream: TcpStream, berth: Arc<Berth>, stop: CancellationToken) {
         let Some(config) = self.identity.config.borrow().clone() else { return };
         let _ = stream.set_nodelay(true);
         let handshake =
@@ -89,7 +71,7 @@ impl Server {
         };
         let is_trusted = !self.identity.asks_clients() || stream.get_ref().1.peer_certificates().is_some();
         let service = hyper::service::service_fn(|request| async {
-            let mut response = self.router.answer(request, is_trusted, &place).await;
+            let mut response = self.router.answer(request, is_trusted, &berth).await;
             if !self.identity.config.borrow().as_ref().is_some_and(|now| Arc::ptr_eq(now, &config)) {
                 // So that a new certificate is in use, and seen to work, long before the old one expires.
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
-use dynwatch::__private::{Host, one_line, without_values};
+use dynwatch::__private::{Berth, Host, one_line, without_values};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 use kube::core::{
@@ -14,10 +14,7 @@ use prometheus::IntGauge;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use super::{
-    body::{Bodies, Rejection},
-    places::Place,
-};
+use super::body::{Bodies, Rejection};
 use crate::{
     admission::{Reviewer, refused},
     conversion::{self, Converter},
@@ -81,7 +78,7 @@ impl Router {
         &self,
         request: Request<Incoming>,
         is_trusted: bool,
-        place: &Place,
+        berth: &Berth,
     ) -> Response<String> {
         let path = request.uri().path().to_owned();
         let reviewer = self.reviewers.get(&path);
@@ -104,7 +101,7 @@ impl Router {
             }
             let bodies = if reviewer.is_some() { &self.admissions } else { &self.conversions };
             let (body, _held) = bodies.read(request.into_body()).await?;
-            place.is_busy.store(true, Relaxed);
+            berth.is_busy.store(true, Relaxed);
             let (answer, refusal) = match reviewer {
                 Some(reviewer) => admit(reviewer, body).await?,
                 None => self.convert(body).await?,
@@ -113,7 +110,7 @@ impl Router {
             Ok(answer)
         };
         let answer = answering.await;
-        place.is_busy.store(false, Relaxed);
+        berth.is_busy.store(false, Relaxed);
         if let Err(Rejection(_, why)) = &answer {
             self.host.skipped(format!("rejected a request to {path}: {why}"));
         }

@@ -11,18 +11,18 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::Notify;
 
 #[derive(Default)]
-struct Shared<T> {
+struct LatestState<T> {
     value: RwLock<T>,
     changes: AtomicU64,
     changed: Notify,
 }
 
 #[derive(Default)]
-pub struct Latest<T>(Arc<Shared<T>>);
+pub struct Latest<T>(Arc<LatestState<T>>);
 
 impl<T> Latest<T> {
     pub fn new(value: T) -> Self {
-        Self(Arc::new(Shared { value: value.into(), changes: 0.into(), changed: Notify::new() }))
+        Self(Arc::new(LatestState { value: value.into(), changes: 0.into(), changed: Notify::new() }))
     }
 
     pub fn read(&self) -> RwLockReadGuard<'_, T> {

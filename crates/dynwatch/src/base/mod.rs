@@ -1,5 +1,7 @@
 //! Building blocks that know nothing of watches or controllers.
 
+#[cfg(feature = "server")]
+pub mod accept;
 pub mod backoff;
 pub mod clock;
 pub mod latest;

@@ -32,7 +32,7 @@ const RECOVERY: Duration = Duration::from_secs(60);
 const FUTILE_RESTARTS: u32 = 5;
 
 #[derive(Default)]
-struct Tally {
+struct PanicCounts {
     in_user_code: u64,
     in_our_code: u64,
     logged: LoggedLines,
@@ -43,7 +43,7 @@ struct Tally {
 
 /// The panics of one manager.
 #[derive(Default)]
-pub struct Panics(Mutex<Tally>);
+pub struct Panics(Mutex<PanicCounts>);
 
 impl Panics {
     /// Calls a user's `callback`, such as "a mapper", about one `object`. Gives `None` if it panics.

@@ -8,7 +8,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{panics::Panics, skips::Skips};
 
-enum Phase {
+enum TasksPhase {
     Waiting(Vec<BoxFuture<'static, ()>>),
     Running(tokio::runtime::Handle),
     Stopped,
@@ -17,7 +17,7 @@ enum Phase {
 pub(crate) struct Tasks {
     pub panics: Arc<Panics>,
     pub skips: Arc<Skips>,
-    phase: Mutex<Phase>,
+    phase: Mutex<TasksPhase>,
     tracker: TaskTracker,
     stop: CancellationToken,
 }
@@ -27,7 +27,7 @@ impl Tasks {
         Self {
             panics: Arc::default(),
             skips: Arc::default(),
-            phase: Mutex::new(Phase::Waiting(Vec::new())),
+            phase: Mutex::new(TasksPhase::Waiting(Vec::new())),
             tracker: TaskTracker::new(),
             stop: CancellationToken::new(),
         }
@@ -70,9 +70,9 @@ impl Tasks {
             .catch_unwind()
             .map(move |ended| ended.unwrap_or_else(|_| panics.give_up(name)));
         let runtime = match &mut *self.phase.lock() {
-            Phase::Waiting(waiting) => return waiting.push(Box::pin(task)),
-            Phase::Running(runtime) => runtime.clone(),
-            Phase::Stopped => return,
+            TasksPhase::Waiting(waiting) => return waiting.push(Box::pin(task)),
+            TasksPhase::Running(runtime) => runtime.clone(),
+            TasksPhase::Stopped => return,
         };
         self.tracker.spawn_on(task, &runtime);
     }
@@ -85,9 +85,9 @@ impl Tasks {
     /// False if the tasks were started before.
     pub fn start(&self) -> bool {
         let mut phase = self.phase.lock();
-        let Phase::Waiting(waiting) = &mut *phase else { return false };
+        let TasksPhase::Waiting(waiting) = &mut *phase else { return false };
         let waiting = std::mem::take(waiting);
-        *phase = Phase::Running(tokio::runtime::Handle::current());
+        *phase = TasksPhase::Running(tokio::runtime::Handle::current());
         drop(phase);
         for task in waiting {
             self.tracker.spawn(task);
@@ -96,7 +96,7 @@ impl Tasks {
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(*self.phase.lock(), Phase::Running(_))
+        matches!(*self.phase.lock(), TasksPhase::Running(_))
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -105,7 +105,7 @@ impl Tasks {
 
     pub fn stop(&self) {
         self.stop.cancel();
-        let never_started = std::mem::replace(&mut *self.phase.lock(), Phase::Stopped);
+        let never_started = std::mem::replace(&mut *self.phase.lock(), TasksPhase::Stopped);
         drop(never_started);
         self.tracker.close();
     }

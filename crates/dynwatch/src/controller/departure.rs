@@ -4,15 +4,15 @@ use kube::core::SelectorExt;
 
 use crate::{
     Error, Key, State,
+    cluster::{ErasedHandle, Query, Selection, Transport},
     object::Record,
-    server::{Query, Selection, Transport},
     values::{error::Result, selector::Fields},
-    watch::ErasedHandle,
 };
 
 /// It asks the server, if the watch has selectors.
 pub(crate) async fn has_only_left(handle: &ErasedHandle, key: &Key, transport: &Transport) -> Result<bool> {
-    let (view, identity) = (handle.view(), &handle.informer().identity);
+    let view = handle.view();
+    let identity = &handle.informer().identity;
     let Some(served) = view.served().filter(|_| !identity.selection.is_everything()) else {
         return Ok(false);
     };
@@ -28,7 +28,7 @@ pub(crate) async fn has_only_left(handle: &ErasedHandle, key: &Key, transport: &
         Err(fault) if fault.is_not_found() => Err(view.unavailable(&view.availability).into()),
         Err(fault) => Err(fault.during(format!("look for {} {}", served.kind, key))),
         // It may be a namesake that is deleted again before the watch tells of it, so this deletion must not be dropped.
-        Ok(page) if page.records.iter().any(is_selected) => Err(Error::not_now(
+        Ok(page) if page.records.iter().any(is_selected) => Err(Error::put_off(
             format!("tell of the deletion of {}", key),
             "the watch has yet to show it again",
         )),

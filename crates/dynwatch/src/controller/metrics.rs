@@ -8,9 +8,9 @@ use std::{
 use prometheus::Histogram;
 
 use crate::{
-    Causes,
     base::scrape::{Scrape, new_histogram},
-    queue::QueueStats,
+    pass::{Ending, PassReport},
+    schedule::QueueStats,
     values::cause::CauseType,
 };
 
@@ -21,21 +21,8 @@ const RECONCILE_BUCKETS: [f64; 40] = [
 ];
 const QUEUE_BUCKETS: [f64; 12] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0, 1000.0];
 
-/// How a pass ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
-    Success,
-    /// It waits for a watch, or lost a race for an object.
-    Requeue,
-    RequeueAfter,
-    Error,
-    Terminal,
-    Panic,
-    Timeout,
-}
-
 pub(crate) struct ControllerMetrics {
-    endings: [AtomicU64; 7],
+    endings: [AtomicU64; Ending::Cancelled as usize],
     causes: [AtomicU64; CauseType::ALL.len()],
     more_causes: AtomicU64,
     reconcile_time: Histogram,
@@ -55,20 +42,18 @@ impl ControllerMetrics {
         }
     }
 
-    pub fn count_causes(&self, causes: &Causes) {
-        for cause in causes.iter() {
+    pub fn record(&self, report: &PassReport) {
+        for cause in report.causes.iter() {
             self.causes[cause.type_() as usize].fetch_add(1, Relaxed);
         }
-        if causes.more() > 0 {
-            self.more_causes.fetch_add(causes.more() as u64, Relaxed);
+        self.more_causes.fetch_add(report.causes.more() as u64, Relaxed);
+        if report.is_cancelled {
+            return;
         }
-    }
-
-    pub fn record(&self, ending: Ending, queued_for: Duration, took: Duration) {
-        self.endings[ending as usize].fetch_add(1, Relaxed);
-        self.queue_duration.observe(queued_for.as_secs_f64());
-        self.reconcile_time.observe(took.as_secs_f64());
-        self.work_duration.observe(took.as_secs_f64());
+        self.endings[report.ending() as usize].fetch_add(1, Relaxed);
+        self.queue_duration.observe(report.waited.as_secs_f64());
+        self.reconcile_time.observe(report.ran.as_secs_f64());
+        self.work_duration.observe(report.ran.as_secs_f64());
     }
 
     pub fn report(&self, scrape: &mut Scrape, name: &str, concurrency: usize, queue: &QueueStats) {

@@ -1,25 +1,23 @@
-//! What object and world controllers have in common.
+//! Triggers in, passes out.
 //!
 //! A controller's `Settings` say what it has declared. Once it is added, its passes share one `ControllerState`.
-//! Each pass gives the user a `Context` to write with, and ends in an `Attempt`, which `pass` turns into what the
-//! queue does next.
+//! `per_object` and `world` each turn events into keys, and keys into passes. `running` guards each pass and files its
+//! report.
 
-mod children;
-mod context;
 mod departure;
-mod dependencies;
-mod failure;
 mod metrics;
-mod pass;
-pub(crate) mod reads;
+mod per_object;
+mod running;
 mod settings;
 mod state;
+mod world;
 
-pub use children::{Child, Children};
-pub use context::Context;
-pub(crate) use departure::has_only_left;
-pub(crate) use dependencies::{dependencies_condition, lacking};
-pub use failure::{Action, Failure, Terminal};
-pub(crate) use pass::{Attempt, OnDrop, Setback, guard, run_pass};
-pub(crate) use settings::{Role, Settings, shared_setters, undeclared};
-pub(crate) use state::{Attached, ControllerState, Runtime};
+pub(crate) use per_object::FromFn;
+pub use per_object::{Controller, Reconciler};
+pub(crate) use running::Passes;
+pub(crate) use settings::{Granularity, Role, Settings, shared_setters};
+pub(crate) use state::{Attached, ControllerState, ReportReader, Runtime};
+pub use world::{
+    Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,
+    WorldReconciler,
+};

@@ -3,8 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    Error, base::names::check_qualified, claims::Permits, informer::Registry, values::error::Result,
-    watch::ErasedSource,
+    Error,
+    base::names::check_qualified,
+    cluster::{ErasedSource, Registry},
+    reads::Permits,
+    values::error::Result,
 };
 
 /// What a controller does with a watch.
@@ -21,6 +24,13 @@ pub(crate) enum Role {
     Reported,
 }
 
+/// What one pass is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Granularity {
+    Object,
+    World { writes_at_once: usize },
+}
+
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub name: String,
@@ -29,8 +39,7 @@ pub(crate) struct Settings {
     pub finalizer: Option<String>,
     pub field_manager: Option<String>,
     pub concurrency: usize,
-    /// For a world controller, how many requests its one pass may have under way.
-    pub world_writes: Option<usize>,
+    pub granularity: Granularity,
     /// The first delay after a failure, and the longest.
     pub backoff: (Duration, Duration),
     pub timeout: Duration,
@@ -46,7 +55,7 @@ impl Settings {
             finalizer: None,
             field_manager: None,
             concurrency,
-            world_writes: None,
+            granularity: Granularity::Object,
             backoff: (Duration::from_millis(50), Duration::from_secs(300)),
             timeout: Duration::from_secs(300),
             resync: Duration::from_secs(10 * 3600),
@@ -63,19 +72,8 @@ impl Settings {
         self.uses.iter().filter(|(role, _)| roles.contains(role)).map(|(_, source)| source)
     }
 
-    /// Each watch once, whatever its roles.
-    pub fn distinct<'a>(sources: impl Iterator<Item = &'a ErasedSource>) -> Vec<ErasedSource> {
-        let mut distinct: Vec<ErasedSource> = Vec::new();
-        for source in sources {
-            if !distinct.iter().any(|known| known.is_same(source)) {
-                distinct.push(source.clone());
-            }
-        }
-        distinct
-    }
-
     pub fn sources(&self) -> Vec<ErasedSource> {
-        Self::distinct(self.uses.iter().map(|(_, source)| source))
+        ErasedSource::distinct(self.uses.iter().map(|(_, source)| source))
     }
 
     pub fn check_declared(&self, source: &ErasedSource) -> Result<()> {
@@ -115,7 +113,10 @@ impl Settings {
         }
         let (first, last) = self.backoff;
         for (what, is_zero) in [
-            ("concurrency", self.concurrency == 0 || self.world_writes == Some(0)),
+            (
+                "concurrency",
+                self.concurrency == 0 || self.granularity == Granularity::World { writes_at_once: 0 },
+            ),
             ("time-out", self.timeout.is_zero()),
             ("resync period", self.resync.is_zero()),
             ("backoff", first.is_zero() || last.is_zero()),
@@ -144,7 +145,7 @@ pub(crate) fn undeclared(watch: &str) -> Error {
 macro_rules! shared_setters {
     () => {
         fn declare<C>(mut self, role: Role, watch: &impl Source<C>) -> Self {
-            self.settings.declare(role, ErasedSource::of(watch));
+            self.settings.declare(role, crate::cluster::ErasedSource::of(watch));
             self
         }
 
@@ -169,14 +170,14 @@ macro_rules! shared_setters {
         /// [`Manager::rbac`](crate::Manager::rbac) then asks for the rights. By default passes may read any kind. After
         /// one call of this or of [`Self::may_own`], they can read only such kinds, and what declared watches hold.
         pub fn may_read<C>(mut self, watch: crate::Watch<C>) -> Self {
-            self.settings.permits.kinds.push(crate::claims::Permit::new(watch.into_description(), false));
+            self.settings.permits.kinds.push(crate::reads::Permit::new(watch.into_description(), false));
             self
         }
 
         /// Like [`Self::may_read`], and passes may also [own](crate::Context::owns) the kind. Its children are then
         /// watched in the watch's namespaces.
         pub fn may_own<C>(mut self, watch: crate::Watch<C>) -> Self {
-            self.settings.permits.kinds.push(crate::claims::Permit::new(watch.into_description(), true));
+            self.settings.permits.kinds.push(crate::reads::Permit::new(watch.into_description(), true));
             self
         }
 

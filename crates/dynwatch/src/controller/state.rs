@@ -7,43 +7,50 @@ use std::{
 };
 
 use kube::Client;
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio_util::sync::DropGuard;
 
-use super::{Role, Settings, metrics::ControllerMetrics};
+use super::{
+    metrics::ControllerMetrics,
+    running::Passes,
+    settings::{Granularity, Role, Settings},
+};
 use crate::{
-    Causes, Key, PastPass,
-    base::{clock, panics::Panics, scrape::Scrape, skips::Skipped},
-    claims::{Pool, Reader},
-    history::{Archive, Subject, Trail},
-    informer::{Registry, Subscription},
-    memory::{DELETION_BACKLOG, Memories},
-    queue::{ControllerId, Dispatcher, Priority, QueueStats, Work},
+    Causes,
+    base::{clock, panics::Panics, scrape::Scrape, skips::Skipped, tasks::Tasks},
+    children::Declared,
+    cluster::{Cluster, ErasedSource, Subscription, Transport, Work},
+    loops::Pacing,
+    pass::{DELETION_BACKLOG, Memories, PassReport, PassSetup, PassStart},
+    reads::Reader,
+    request::{Author, Layers, WriteLog},
+    schedule::{ControllerId, Dispatcher, Priority, QueueStats},
     values::{cause::Cause, state::Wait},
-    watch::ErasedSource,
-    writes::{Gate, Writer, events::Events, lookout},
 };
 
 /// Each is a series of its own, so their number is limited.
 const REPORTED_FIGHTS: usize = 100;
 
+/// Is given the report of each pass.
+pub(crate) type ReportReader = Arc<dyn Fn(&ControllerState, &Work, &PassReport) + Send + Sync>;
+
 /// What the manager lends to its controllers.
 pub(crate) struct Runtime {
     pub name: String,
-    pub client: Client,
-    pub registry: Arc<Registry>,
-    pub pool: Arc<Pool>,
+    pub tasks: Arc<Tasks>,
+    pub cluster: Arc<Cluster>,
     pub dispatcher: Arc<Dispatcher>,
-    pub gate: Arc<Gate>,
+    pub layers: Arc<Layers>,
+    pub client: Client,
     pub start_timeout: Duration,
-    pub archive: Option<Arc<Mutex<Archive<PastPass>>>>,
-    pub is_planning: bool,
+    /// Reports are to list their writes.
+    pub logs_writes: bool,
+    pub report_reader: Option<ReportReader>,
 }
 
 /// A controller that has been added. Dropping it stops its triggers.
 pub(crate) struct Attached {
     pub controller: Arc<ControllerState>,
+    pub passes: Arc<dyn Passes>,
     pub _listening: Vec<Subscription>,
     pub _task: DropGuard,
 }
@@ -51,14 +58,48 @@ pub(crate) struct Attached {
 pub(crate) struct ControllerState {
     pub id: ControllerId,
     pub settings: Settings,
+    pub setup: Arc<PassSetup>,
     pub memories: Arc<Memories>,
-    pub writer: Arc<Writer>,
-    pub client: Client,
     pub panics: Arc<Panics>,
-    pub(super) archive: Option<Arc<Mutex<Archive<PastPass>>>>,
     pub(super) metrics: ControllerMetrics,
+    pub(super) report_reader: Option<ReportReader>,
+    logs_writes: bool,
     start_timeout: Duration,
     dispatcher: Weak<Dispatcher>,
+}
+
+fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
+    let with = |roles: &[Role]| ErasedSource::distinct(settings.with(roles));
+    let author = Author::new(&runtime.name, &settings.name, &settings.slug(), settings.field_manager.clone());
+    let (layers, pacing, claims_edited) = match settings.granularity {
+        Granularity::Object => (runtime.layers.clone(), Pacing::WholePasses, true),
+        Granularity::World { writes_at_once } => {
+            (runtime.layers.limited_to(writes_at_once).into(), Pacing::SingleWrites, false)
+        }
+    };
+    PassSetup {
+        reader: Reader::new(
+            runtime.cluster.clone(),
+            &settings.name,
+            settings.permits.clone(),
+            settings.sources(),
+            author.qualified_name.clone(),
+        ),
+        declared: Declared {
+            owned: with(&[Role::Owned]),
+            family: with(&[Role::Owned, Role::Descendant]),
+            edited: with(&[Role::Edited]),
+            scaled: with(&[Role::Scaled]),
+            all: settings.sources(),
+            has_cleanup: settings.finalizer.is_some(),
+            claims_edited,
+        },
+        required: with(&[Role::Required]),
+        author: author.into(),
+        client: runtime.client.clone(),
+        layers,
+        pacing,
+    }
 }
 
 impl ControllerState {
@@ -69,43 +110,15 @@ impl ControllerState {
         id: ControllerId,
         remembered: Vec<ErasedSource>,
     ) -> Arc<Self> {
-        let mark = format!("{}/{}", runtime.name, settings.name);
-        let dispatcher = Arc::downgrade(&runtime.dispatcher);
-        let qualified_name = format!("{}.dynwatch/{}", runtime.name, settings.slug());
-        let (pool, permits) = (runtime.pool.clone(), settings.permits.clone());
-        let writer = Writer {
-            reader: Reader::new(pool, &settings.name, permits, settings.sources(), qualified_name.clone()),
-            transport: runtime.registry.transport.clone(),
-            gate: runtime.gate.clone(),
-            field_manager: settings.field_manager.clone().unwrap_or_else(|| mark.clone()),
-            mark,
-            children_finalizer: qualified_name,
-            owned: settings.with(&[Role::Owned]).cloned().collect(),
-            edited: settings.with(&[Role::Edited]).cloned().collect(),
-            scaled: settings.with(&[Role::Scaled]).cloned().collect(),
-            declared: settings.sources(),
-            has_cleanup: settings.finalizer.is_some(),
-            is_planning: runtime.is_planning,
-            world_limit: settings.world_writes.map(|limit| Semaphore::new(limit.min(Semaphore::MAX_PERMITS))),
-            events: Events::new(format!("{}/{}", runtime.name, settings.slug())),
-            tasks: runtime.registry.tasks.clone(),
-            lookouts: Semaphore::new(lookout::CONNECTIONS).into(),
-            wake: Arc::new(move |work, cause| {
-                dispatcher
-                    .upgrade()
-                    .into_iter()
-                    .for_each(|dispatcher| dispatcher.add(id, work.clone(), Priority::High, cause))
-            }),
-        };
         Arc::new(Self {
             id,
+            setup: pass_setup(runtime, &settings).into(),
             settings,
             memories: Memories::new(remembered).into(),
-            writer: writer.into(),
-            client: runtime.client.clone(),
-            panics: runtime.registry.tasks.panics.clone(),
-            archive: runtime.archive.clone(),
+            panics: runtime.tasks.panics.clone(),
             metrics: ControllerMetrics::new(),
+            report_reader: runtime.report_reader.clone(),
+            logs_writes: runtime.logs_writes,
             start_timeout: runtime.start_timeout,
             dispatcher: Arc::downgrade(&runtime.dispatcher),
         })
@@ -120,15 +133,18 @@ impl ControllerState {
         }
     }
 
-    pub fn trail(&self, causes: &Causes) -> Trail {
-        Trail::new(causes.clone(), self.archive.is_some() || self.writer.is_planning)
+    pub fn pass_start(&self, causes: &Causes) -> PassStart {
+        let answers = self.setup.declared.answers();
+        PassStart {
+            setup: self.setup.clone(),
+            causes: causes.clone(),
+            log: WriteLog::new(self.logs_writes),
+            answers,
+        }
     }
 
-    /// What a key's passes are filed under.
-    pub fn subject(&self, work: &Work) -> Subject {
-        let watch = work.handle.as_ref().map(|handle| handle.id());
-        let key = watch.map_or_else(|| Key::new("", &self.settings.name), |_| work.key.clone());
-        Subject { key, controller: self.id, watch }
+    pub(super) fn transport(&self) -> &Transport {
+        &self.setup.layers.transport
     }
 
     /// Lets its keys run.
@@ -161,7 +177,7 @@ impl ControllerState {
     }
 
     pub fn dropped_deletions(&self, count: usize) {
-        self.writer.transport.skips.note(Skipped::Deletion, count, || {
+        self.transport().skips.note(Skipped::Deletion, count, || {
             format!(
                 "the controller {} has {DELETION_BACKLOG} unhandled deletions, and drops those of objects that it never handled",
                 self.settings.name
@@ -185,7 +201,7 @@ impl ControllerState {
             scrape.gauge("dynwatch_write_loop", help, &labels, objects.len() as f64);
         }
         let help = "Reads and kinds of children that a controller's objects are woken for.";
-        scrape.gauge("dynwatch_claims", help, &[("controller", name)], self.writer.reader.claims() as f64);
+        scrape.gauge("dynwatch_claims", help, &[("controller", name)], self.setup.reader.claims() as f64);
         let help = "Objects that a controller remembers something of between passes.";
         scrape.gauge(
             "dynwatch_remembered_objects",

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::{Installation, items, text, upgrade::DROPPED_VERSION};
 use crate::{
     ApiError, Error, Failure, Key,
+    request::{Layers, Remote, metadata_patch_of},
     values::served::Served,
-    writes::{Gate, Remote, metadata_patch_of},
 };
 
 const WRITES_AT_ONCE: usize = 4;
@@ -35,8 +35,8 @@ fn storage_version(crd: &Value) -> &str {
 }
 
 impl Migration {
-    pub fn new(installation: Arc<Installation>, gate: Arc<Gate>, lag: Duration) -> Self {
-        let crds = Remote { gate, ..installation.crds.clone() };
+    pub fn new(installation: Arc<Installation>, layers: Arc<Layers>, lag: Duration) -> Self {
+        let crds = Remote { layers, ..installation.crds.clone() };
         Self { installation, crds, lag, rewritten: Mutex::default() }
     }
 

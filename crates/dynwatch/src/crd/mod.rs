@@ -13,18 +13,18 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 pub(crate) use self::migration::Migration;
-use self::upgrade::{Step, Wanted};
+use self::upgrade::{UpgradeStep, WantedCrd};
 use crate::{
     Error, Key,
     base::{backoff::Backoff, latest::Latest, skips::Skipped},
+    request::Remote,
     values::{error::Result, served::Served},
-    writes::Remote,
 };
 
 const RETRY_BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Progress {
+enum InstallProgress {
     Untried,
     Failed(String),
     Done,
@@ -49,22 +49,27 @@ impl Installations {
 
     pub async fn done(self) {
         for installation in self.all() {
-            installation.progress.follow().wait_for(|now| *now == Progress::Done).await;
+            installation.progress.follow().wait_for(|now| *now == InstallProgress::Done).await;
         }
     }
 }
 
 pub(crate) struct Installation {
     pub key: Key,
-    progress: Latest<Progress>,
-    wanted: Wanted,
+    progress: Latest<InstallProgress>,
+    wanted: WantedCrd,
     crds: Remote,
 }
 
 impl Installation {
     pub fn new(crd: CustomResourceDefinition, release: &str, crds: Remote) -> Result<Self> {
-        let wanted = Wanted::new(crd, release)?;
-        Ok(Self { key: Key::new("", wanted.name()), progress: Latest::new(Progress::Untried), wanted, crds })
+        let wanted = WantedCrd::new(crd, release)?;
+        Ok(Self {
+            key: Key::new("", wanted.name()),
+            progress: Latest::new(InstallProgress::Untried),
+            wanted,
+            crds,
+        })
     }
 
     /// Without a version.
@@ -82,9 +87,9 @@ impl Installation {
     /// Why the replica cannot lead yet.
     pub fn obstacle(&self) -> Option<String> {
         match &*self.progress.read() {
-            Progress::Untried => Some(format!("the CRD {} is not installed yet", self.key)),
-            Progress::Failed(line) => Some(line.clone()),
-            Progress::Done => None,
+            InstallProgress::Untried => Some(format!("the CRD {} is not installed yet", self.key)),
+            InstallProgress::Failed(line) => Some(line.clone()),
+            InstallProgress::Done => None,
         }
     }
 
@@ -93,17 +98,17 @@ impl Installation {
         let mut backoff = Backoff::jittered(RETRY_BACKOFF.0, RETRY_BACKOFF.1);
         loop {
             match self.try_once().await {
-                Ok(true) => return self.progress.set(Progress::Done),
+                Ok(true) => return self.progress.set(InstallProgress::Done),
                 // Its objects' finalizers may be waiting for our reconciles.
-                Ok(false) => self.progress.set(Progress::Done),
+                Ok(false) => self.progress.set(InstallProgress::Done),
                 // Another replica was faster.
-                Err(error) if error.has_code(409) => {}
+                Err(error) if error.is_conflict() => {}
                 Err(error) => {
                     let line = format!("cannot install the CRD {}: {error}", self.key);
-                    self.crds.transport.skips.note(Skipped::Crd, 1, || line.clone());
+                    self.crds.layers.transport.skips.note(Skipped::Crd, 1, || line.clone());
                     self.progress.edit(|now| {
-                        if *now != Progress::Done {
-                            *now = Progress::Failed(line);
+                        if *now != InstallProgress::Done {
+                            *now = InstallProgress::Failed(line);
                         }
                     });
                 }
@@ -116,22 +121,22 @@ impl Installation {
     pub async fn try_once(&self) -> Result<bool> {
         let (key, release) = (&self.key, &self.wanted.release);
         match self.wanted.step(self.crds.get(key).await?.as_ref()) {
-            Step::Create(crd) => {
+            UpgradeStep::Create(crd) => {
                 self.crds.create(key, crd).await?;
                 tracing::info!("installed the CRD {key} of release {release}");
             }
-            Step::Replace(crd) => {
+            UpgradeStep::Replace(crd) => {
                 self.crds.replace(key, &crd).await?;
                 tracing::info!("upgraded the CRD {key} to release {release}");
             }
-            Step::Keep => {}
-            Step::Outwait => return Ok(false),
-            Step::Yield(newer) => self.crds.transport.skips.note(Skipped::Crd, 1, || {
+            UpgradeStep::Keep => {}
+            UpgradeStep::Outwait => return Ok(false),
+            UpgradeStep::Yield(newer) => self.crds.layers.transport.skips.note(Skipped::Crd, 1, || {
                 format!(
                     "leaving the CRD {key} as it is: release {newer} has installed it, and this is {release}"
                 )
             }),
-            Step::Refuse(why) => return Err(Error::invalid("upgrade of the CRD", key.name(), why)),
+            UpgradeStep::Refuse(why) => return Err(Error::invalid("upgrade of the CRD", key.name(), why)),
         }
         Ok(true)
     }

@@ -14,13 +14,13 @@ const RELEASE: &str = "dynwatch/release";
 /// Set by an upgrade that drops a version, until no object's `managedFields` name that version.
 pub(super) const DROPPED_VERSION: &str = "dynwatch/dropped-version";
 
-pub(super) struct Wanted {
+pub(super) struct WantedCrd {
     pub crd: CustomResourceDefinition,
     pub release: Version,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Step {
+pub(super) enum UpgradeStep {
     Create(Value),
     /// With the resourceVersion that the decision was made on.
     Replace(Value),
@@ -36,7 +36,7 @@ fn parse_release(release: &str) -> Result<Version, semver::Error> {
     Version::parse(release.trim().trim_start_matches(['v', 'V']))
 }
 
-impl Wanted {
+impl WantedCrd {
     pub fn new(mut crd: CustomResourceDefinition, release: &str) -> Result<Self> {
         let release = parse_release(release)
             .map_err(|why| Error::invalid("release", release, format!("write it like 1.2.0: {why}")))?;
@@ -61,17 +61,17 @@ impl Wanted {
         Ok(theirs.filter(|theirs| theirs.cmp_precedence(&self.release).is_gt()))
     }
 
-    pub fn step(&self, stored: Option<&Value>) -> Step {
-        let Some(stored) = stored else { return Step::Create(json!(self.crd)) };
+    pub fn step(&self, stored: Option<&Value>) -> UpgradeStep {
+        let Some(stored) = stored else { return UpgradeStep::Create(json!(self.crd)) };
         match self.newer_release(stored) {
-            _ if !stored["metadata"]["deletionTimestamp"].is_null() => Step::Outwait,
-            Ok(None) => self.upgrade(stored).unwrap_or_else(Step::Refuse),
-            Ok(Some(newer)) => Step::Yield(newer),
-            Err(why) => Step::Refuse(why),
+            _ if !stored["metadata"]["deletionTimestamp"].is_null() => UpgradeStep::Outwait,
+            Ok(None) => self.upgrade(stored).unwrap_or_else(UpgradeStep::Refuse),
+            Ok(Some(newer)) => UpgradeStep::Yield(newer),
+            Err(why) => UpgradeStep::Refuse(why),
         }
     }
 
-    fn upgrade(&self, stored: &Value) -> Result<Step, String> {
+    fn upgrade(&self, stored: &Value) -> Result<UpgradeStep, String> {
         let is_dropped = |name: &Value| self.crd.spec.versions.iter().all(|version| *name != version.name);
         if let Some(version) = items(&stored["status"]["storedVersions"]).iter().find(|name| is_dropped(name))
         {
@@ -99,7 +99,7 @@ impl Wanted {
         if spec != with_defaults(before) {
             next["spec"] = json!(spec);
         }
-        Ok(if next == *stored { Step::Keep } else { Step::Replace(next) })
+        Ok(if next == *stored { UpgradeStep::Keep } else { UpgradeStep::Replace(next) })
     }
 }
 
@@ -130,13 +130,13 @@ mod tests {
     use super::*;
 
     /// Release `n` stores `v{n}`, and also has the version before.
-    fn release(n: usize) -> Wanted {
+    fn release(n: usize) -> WantedCrd {
         let version = |m: usize| json!({"name": format!("v{m}"), "served": true, "storage": m == n});
         let names = json!({"kind": "App", "plural": "apps"});
         let spec = json!({"group": "a.test", "names": names, "scope": "Cluster", "versions": [version(n - 1), version(n)]});
         let crd = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
         // From 9 to 10, the order of the text is not that of the releases.
-        Wanted::new(crd, &format!(" v0.{}.0", n + 7)).unwrap()
+        WantedCrd::new(crd, &format!(" v0.{}.0", n + 7)).unwrap()
     }
 
     proptest! {
@@ -151,7 +151,7 @@ mod tests {
                 let (wanted, step) = (release(n), release(n).step(stored.as_ref()));
                 let fits = in_use.iter().all(|version| (n - 1..=n).contains(version));
                 match step {
-                    Step::Create(mut crd) | Step::Replace(mut crd) => {
+                    UpgradeStep::Create(mut crd) | UpgradeStep::Replace(mut crd) => {
                         prop_assert!(n > installed && fits);
                         let has_dropped = crd["metadata"]["annotations"][DROPPED_VERSION] == "true";
                         prop_assert_eq!(has_dropped, installed > 0);
@@ -159,12 +159,12 @@ mod tests {
                         in_use.push(n);
                         crd["status"] = json!({"storedVersions": Vec::from_iter(in_use.iter().map(|m| format!("v{m}")))});
                         (stored, installed) = (Some(crd), n);
-                        prop_assert_eq!(wanted.step(stored.as_ref()), Step::Keep);
+                        prop_assert_eq!(wanted.step(stored.as_ref()), UpgradeStep::Keep);
                     }
-                    Step::Outwait => prop_assert!(false, "nobody deletes it"),
-                    Step::Keep => prop_assert_eq!(n, installed),
-                    Step::Yield(_) => prop_assert!(n < installed),
-                    Step::Refuse(_) => prop_assert!(n > installed && !fits),
+                    UpgradeStep::Outwait => prop_assert!(false, "nobody deletes it"),
+                    UpgradeStep::Keep => prop_assert_eq!(n, installed),
+                    UpgradeStep::Yield(_) => prop_assert!(n < installed),
+                    UpgradeStep::Refuse(_) => prop_assert!(n > installed && !fits),
                 }
             }
         }

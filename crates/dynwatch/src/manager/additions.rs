@@ -6,9 +6,9 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Core, Manager};
+use super::core::Core;
 use crate::{
-    Error, Failure,
+    Error, Failure, Manager,
     base::{
         backoff::Backoff, clock, panics::Panics, scrape::Scrape, skips::Skipped, tasks::Tasks, text::one_line,
     },
@@ -144,7 +144,7 @@ impl Core {
     where
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        let (additions, tasks) = (&self.additions, &self.runtime.registry.tasks);
+        let (additions, tasks) = (&self.additions, &self.runtime.tasks);
         let task =
             LeaderTask { name, panics: tasks.panics.clone(), failures: additions.task_failures.clone() };
         task.failures.lock().entry(task.name.clone()).or_default();

@@ -3,32 +3,28 @@ use std::{fmt, sync::Arc, time::Duration};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Client, Config};
 
-use super::{Core, Manager, client::Guards};
+use super::core::Core;
 use crate::{
-    Error, LeaderElection, Watch,
+    Error, LeaderElection, Manager, Watch,
     base::{names::check_label, tasks::Tasks},
-    claims::Pool,
+    cluster::{Access, Cluster, ClusterOptions, Event, Informer, Limits, Namespaces, Wire},
     controller::Runtime,
-    discovery::Discovery,
-    history::Archive,
-    informer::{Event, Informer, Namespaces, Registry},
-    lease::Campaign,
-    queue::Dispatcher,
-    server::{Credentials, Limits, RequestMetrics, Transport, Wire},
+    explain::Chronicle,
+    request::{Layers, users_client},
+    schedule::{Authority, Campaign, Dispatcher},
     values::{cause::Cause, error::Result},
-    writes::Gate,
 };
 
 const DAY: Duration = Duration::from_secs(86400);
 
-pub(super) enum Connection {
+pub(super) enum ClientSource {
     Config(Box<Config>),
     Client(Client),
     /// With the default namespace.
     Offline(String),
 }
 
-impl Connection {
+impl ClientSource {
     /// Empty where a user's client hides it.
     fn host(&self) -> String {
         let Self::Config(config) = self else { return String::new() };
@@ -54,12 +50,11 @@ impl Connection {
 /// Options for a [`Manager`]. [`Self::build`] reports any that is out of range.
 #[must_use]
 pub struct ManagerBuilder {
-    connection: Connection,
+    connection: ClientSource,
     name: String,
-    poll_interval: Duration,
-    watch_crds: bool,
-    verdict_delay: Duration,
-    limits: Limits,
+    cluster: ClusterOptions,
+    /// Writes per second, and the burst.
+    write_rate: Option<(u32, u32)>,
     concurrency: usize,
     start_timeout: Duration,
     shutdown_grace: Duration,
@@ -70,19 +65,22 @@ pub struct ManagerBuilder {
 }
 
 impl ManagerBuilder {
-    pub(super) fn new(connection: Connection, name: &str) -> Self {
+    pub(super) fn new(connection: ClientSource, name: &str) -> Self {
         Self {
             connection,
             name: name.trim().into(),
-            poll_interval: Duration::from_secs(2),
-            watch_crds: true,
-            verdict_delay: Duration::from_secs(60),
-            limits: Limits {
-                request_timeout: Duration::from_secs(30),
-                watch_timeout: Duration::from_secs(120),
-                message_bytes: 64 << 20,
-                write_rate: None,
+            cluster: ClusterOptions {
+                poll_interval: Duration::from_secs(2),
+                watch_crds: true,
+                verdict_delay: Duration::from_secs(60),
+                limits: Limits {
+                    request_timeout: Duration::from_secs(30),
+                    watch_timeout: Duration::from_secs(120),
+                    message_bytes: 64 << 20,
+                },
+                names_fields: false,
             },
+            write_rate: None,
             concurrency: usize::MAX,
             start_timeout: Duration::from_secs(10),
             shutdown_grace: Duration::from_secs(30),
@@ -95,14 +93,14 @@ impl ManagerBuilder {
     /// How often discovery is polled: from 10 ms to a day, and 2 s by default. Without the CRD watch, it is
     /// how late a new kind can be noticed.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
-        self.poll_interval = interval;
+        self.cluster.poll_interval = interval;
         self
     }
 
     /// Whether to watch the metadata of CRDs, which makes changes show at once. On by default; without the
     /// right to, the manager says so once and relies on polling. Off, it also reads no CRD to prove a verdict.
     pub fn watch_crds(mut self, enabled: bool) -> Self {
-        self.watch_crds = enabled;
+        self.cluster.watch_crds = enabled;
         self
     }
 
@@ -114,27 +112,27 @@ impl ManagerBuilder {
     ///
     /// A [storage migration](Manager::install_crd) waits as long, for every API server to learn of the new version.
     pub fn verdict_delay(mut self, delay: Duration) -> Self {
-        self.verdict_delay = delay;
+        self.cluster.verdict_delay = delay;
         self
     }
 
     /// The deadline of every request but an open watch: from 10 ms to a day, and 30 s by default.
     pub fn request_timeout(mut self, limit: Duration) -> Self {
-        self.limits.request_timeout = limit;
+        self.cluster.limits.request_timeout = limit;
         self
     }
 
     /// How long a silently dead watch can go unnoticed: from 2 s to a day, and 2 minutes by default.
     /// Watches are renewed after a half to three quarters of it. Over HTTP/2, pings find a dead connection within 30 s.
     pub fn watch_timeout(mut self, limit: Duration) -> Self {
-        self.limits.watch_timeout = limit;
+        self.cluster.limits.watch_timeout = limit;
         self
     }
 
     /// The largest watch event or response that is read: from 64 KiB to 1 GiB, and 64 MiB by default. A
     /// list whose pages are larger is asked for in smaller ones.
     pub fn max_message_bytes(mut self, limit: usize) -> Self {
-        self.limits.message_bytes = limit;
+        self.cluster.limits.message_bytes = limit;
         self
     }
 
@@ -148,7 +146,7 @@ impl ManagerBuilder {
     /// Limits the writes of all controllers together to `per_second`, after a `burst` at once. Both must be more than
     /// zero. Off by default. The Lease, reads and what you send through the client never wait for it.
     pub fn write_rate(mut self, per_second: u32, burst: u32) -> Self {
-        self.limits.write_rate = Some((per_second, burst));
+        self.write_rate = Some((per_second, burst));
         self
     }
 
@@ -180,6 +178,7 @@ impl ManagerBuilder {
     /// It is off by default, and then costs nothing. While it is on, each update that causes a pass is parsed.
     pub fn history(mut self, per_object: usize, in_all: usize) -> Self {
         self.history = Some((per_object, in_all));
+        self.cluster.names_fields = true;
         self
     }
 
@@ -203,10 +202,10 @@ impl ManagerBuilder {
             .map_err(|why| Error::invalid("manager name", &self.name, format!("it {why}")))?;
         let tick = Duration::from_millis(10);
         for (what, value, least) in [
-            ("poll interval", self.poll_interval, tick),
-            ("verdict delay", self.verdict_delay, Duration::ZERO),
-            ("request time-out", self.limits.request_timeout, tick),
-            ("watch time-out", self.limits.watch_timeout, Duration::from_secs(2)),
+            ("poll interval", self.cluster.poll_interval, tick),
+            ("verdict delay", self.cluster.verdict_delay, Duration::ZERO),
+            ("request time-out", self.cluster.limits.request_timeout, tick),
+            ("watch time-out", self.cluster.limits.watch_timeout, Duration::from_secs(2)),
         ] {
             if !(least..=DAY).contains(&value) {
                 return Err(Error::invalid(
@@ -216,15 +215,14 @@ impl ManagerBuilder {
                 ));
             }
         }
-        if !(64 << 10..=1 << 30).contains(&self.limits.message_bytes) {
+        if !(64 << 10..=1 << 30).contains(&self.cluster.limits.message_bytes) {
             return Err(Error::invalid(
                 "message size",
-                &self.limits.message_bytes.to_string(),
+                &self.cluster.limits.message_bytes.to_string(),
                 "it must be from 64 KiB to 1 GiB",
             ));
         }
-        if let Some((rate, burst)) = self.limits.write_rate.filter(|(rate, burst)| *rate == 0 || *burst == 0)
-        {
+        if let Some((rate, burst)) = self.write_rate.filter(|(rate, burst)| *rate == 0 || *burst == 0) {
             return Err(Error::invalid(
                 "write rate",
                 &format!("{rate}, {burst}"),
@@ -246,64 +244,48 @@ impl ManagerBuilder {
     /// cannot use the configuration.
     pub fn build(self) -> Result<Manager> {
         self.check()?;
-        let is_offline = matches!(self.connection, Connection::Offline(_));
+        let is_offline = matches!(self.connection, ClientSource::Offline(_));
         let tasks = Arc::new(Tasks::new());
-        let metrics = Arc::new(RequestMetrics::new(self.connection.host()));
+        let host = self.connection.host();
         let config = match &self.connection {
-            Connection::Config(config) if !self.is_planning => Some((**config).clone()),
+            ClientSource::Config(config) if !self.is_planning => Some((**config).clone()),
             _ => None,
         };
         let wire = self.connection.into_wire(&tasks)?;
         #[cfg(feature = "plan")]
-        let rehearsal = self.is_planning.then(|| crate::plan::Rehearsal::new(wire.client.clone()));
+        let rehearsal = self.is_planning.then(|| crate::request::Rehearsal::new(wire.client.clone()));
         #[cfg(feature = "plan")]
         let wire = rehearsal.as_ref().map_or(wire, |rehearsal| rehearsal.client().into());
-        let credentials = Arc::new(Credentials::new(config, wire.client.clone()));
         let election = self
             .leader_election
             .map(|options| options.resolve(&self.name, wire.client.default_namespace()))
             .transpose()?
             .filter(|_| !self.is_planning)
             .map(Arc::new);
-        let transport = Arc::new(Transport::new(wire, self.limits, tasks.skips.clone(), metrics.clone()));
-        let gate = Arc::new(if election.is_some() { Gate::Until(None.into()) } else { Gate::NoElection });
-        let guards = Guards {
-            credentials: credentials.clone(),
-            unauthenticated: transport.unauthenticated.clone(),
-            gate: gate.clone(),
-            metrics,
-            tasks: tasks.clone(),
-        };
-        credentials.start(transport.clone(), &tasks);
-        let discovery =
-            Discovery::start(transport.clone(), tasks.clone(), self.poll_interval, self.watch_crds);
         let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);
         let waker = dispatcher.clone();
-        let registry = Registry::new(
-            transport.clone(),
-            tasks,
-            discovery,
-            self.verdict_delay,
-            self.history.is_some(),
-            Box::new(move |informer| wake_parked(&waker, informer)),
-        );
-
+        let observer = Box::new(move |informer: &Informer| wake_parked(&waker, informer));
+        let cluster = Cluster::new(Access { wire, config, host }, self.cluster, &tasks, observer);
+        let transport = cluster.transport.clone();
+        let authority =
+            if election.is_some() { Authority::Until(None.into()) } else { Authority::NoElection };
+        let layers =
+            Arc::new(Layers::new(transport.clone(), authority.into(), self.write_rate, self.is_planning));
+        let chronicle = self.history.map(|(per_object, in_all)| Chronicle::new(per_object, in_all));
         let runtime = Runtime {
             name: self.name,
-            client: guards.into_client(),
-            pool: Pool::new(registry.clone()).into(),
-            registry,
+            client: users_client(cluster.credentials.clone(), layers.clone(), tasks.clone()),
+            cluster: cluster.into(),
+            tasks,
             dispatcher,
-            gate,
+            layers,
             start_timeout: self.start_timeout,
-            archive: self
-                .history
-                .map(|(per_object, in_all)| Arc::new(Archive::new(per_object, in_all).into())),
-            is_planning: self.is_planning,
+            logs_writes: chronicle.is_some() || self.is_planning,
+            report_reader: chronicle.clone().map(Chronicle::into_reader),
         };
         let manager = Manager::new(Core::new(
             runtime,
-            credentials,
+            chronicle,
             election.clone(),
             #[cfg(feature = "plan")]
             rehearsal,

@@ -13,20 +13,19 @@ use tokio_util::sync::CancellationToken;
 use super::{additions::Additions, rbac::Rules};
 use crate::{
     Error, Handle,
-    controller::{Attached, ControllerState, Runtime, Settings},
-    lease::{Campaign, Election},
-    queue::ControllerId,
-    server::Credentials,
+    cluster::Set,
+    controller::{Attached, ControllerState, Passes, Runtime, Settings},
+    explain::Chronicle,
+    schedule::{Campaign, ControllerId, Election},
     values::{error::Result, served::Served},
-    watch::Set,
 };
 
 pub(super) struct Core {
     pub runtime: Runtime,
-    pub credentials: Arc<Credentials>,
+    pub chronicle: Option<Chronicle>,
     pub election: Option<Arc<Election>>,
     #[cfg(feature = "plan")]
-    pub rehearsal: Option<Arc<crate::plan::Rehearsal>>,
+    pub rehearsal: Option<Arc<crate::request::Rehearsal>>,
     #[cfg(feature = "server")]
     pub history_callers: Mutex<Option<super::Callers>>,
     pub additions: Additions,
@@ -52,16 +51,16 @@ pub(super) struct Core {
 impl Core {
     pub fn new(
         runtime: Runtime,
-        credentials: Arc<Credentials>,
+        chronicle: Option<Chronicle>,
         election: Option<Arc<Election>>,
-        #[cfg(feature = "plan")] rehearsal: Option<Arc<crate::plan::Rehearsal>>,
+        #[cfg(feature = "plan")] rehearsal: Option<Arc<crate::request::Rehearsal>>,
         shutdown_grace: Duration,
         is_offline: bool,
     ) -> Self {
         Self {
             is_offline,
             runtime,
-            credentials,
+            chronicle,
             election,
             #[cfg(feature = "plan")]
             rehearsal,
@@ -84,13 +83,13 @@ impl Core {
     }
 
     pub fn campaign(&self, campaign: Campaign, lease: Handle<Lease>) {
-        let Runtime { gate, dispatcher, registry, .. } = &self.runtime;
+        let Runtime { layers, dispatcher, tasks, .. } = &self.runtime;
         let (running, resigned) = (
-            campaign.supervise(lease, gate.clone(), dispatcher.clone(), self.resign.clone()),
+            campaign.supervise(lease, layers.authority.clone(), dispatcher.clone(), self.resign.clone()),
             self.resigned.clone().drop_guard(),
         );
         let (installed, resign) = (self.crds_installed(), self.resign.clone());
-        registry.tasks.spawn(crate::lease::TASK, async move {
+        tasks.spawn(crate::schedule::ELECTION_TASK, async move {
             // A replica that cannot work yet must leave the Lease to one that can.
             resign.run_until_cancelled(installed).await;
             running.await;
@@ -114,7 +113,7 @@ impl Core {
         settings: &Settings,
         attach: impl FnOnce(&Runtime) -> Attached,
     ) -> Result<ControllerId> {
-        settings.check(&self.runtime.registry)?;
+        settings.check(&self.runtime.cluster.registry)?;
         let (slug, mut controllers) = (settings.slug(), self.controllers.lock());
         self.check_not_stopping()?;
         if let Some(other) = controllers.get(&slug) {
@@ -140,13 +139,23 @@ impl Core {
         self.controllers.lock().values().map(|attached| attached.controller.clone()).collect()
     }
 
+    /// In the order in which they were added.
+    pub fn passes(&self) -> Vec<(Arc<ControllerState>, Arc<dyn Passes>)> {
+        let controllers = self.controllers.lock();
+        let mut all = Vec::from_iter(
+            controllers.values().map(|added| (added.controller.clone(), added.passes.clone())),
+        );
+        all.sort_by_key(|(controller, _)| controller.id);
+        all
+    }
+
     pub async fn run(&self, shutdown: impl Future) -> Result<()> {
-        let Runtime { registry, dispatcher, .. } = &self.runtime;
+        let Runtime { tasks, dispatcher, .. } = &self.runtime;
         if self.is_offline {
             return Err(Error::invalid("call", "run", "the manager is offline"));
         }
-        if !registry.tasks.start() {
-            return Err(match registry.tasks.is_stopped() {
+        if !tasks.start() {
+            return Err(match tasks.is_stopped() {
                 true => Error::Stopped,
                 false => Error::invalid("call", "run", "the manager is running already"),
             });
@@ -159,7 +168,7 @@ impl Core {
         };
         tokio::select! {
             biased;
-            () = leading_alone, if self.election.is_none() && !self.runtime.is_planning => {}
+            () = leading_alone, if self.election.is_none() && !self.runtime.layers.is_dry_run => {}
             _ = shutdown => {}
         }
 
@@ -176,23 +185,23 @@ impl Core {
             self.resigned.cancelled().await;
         }
         drop(halts);
-        registry.tasks.ended().await;
+        tasks.ended().await;
         Ok(())
     }
 
     /// Ends everything at once.
     pub fn halt(&self) {
-        let Runtime { registry, dispatcher, gate, .. } = &self.runtime;
+        let Runtime { tasks, cluster, dispatcher, layers, .. } = &self.runtime;
         self.stopping.cancel();
-        gate.open_until(None);
+        layers.authority.open_until(None);
         dispatcher.end_term();
-        registry.tasks.stop();
+        tasks.stop();
         let controllers = std::mem::take(&mut *self.controllers.lock());
         for attached in controllers.into_values() {
             dispatcher.remove_controller(attached.controller.id);
         }
         self.additions.clear();
-        registry.transport.close();
+        cluster.transport.close();
     }
 }
 

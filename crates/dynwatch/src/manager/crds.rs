@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
-use super::{Manager, extension::Host};
+use super::extension::Host;
 use crate::{
-    Error,
+    Error, Manager,
     crd::{Installation, Migration},
     values::error::Result,
 };
@@ -37,7 +37,7 @@ impl Manager {
         let (core, host) = (self.core(), Host::of(self));
         let (runtime, crds) = (&core.runtime, host.remote::<CustomResourceDefinition>());
         core.check_not_stopping()?;
-        if runtime.registry.tasks.is_running() {
+        if runtime.tasks.is_running() {
             return Err(Error::invalid("call", "install_crd", "the manager is running already"));
         }
         let installation = Arc::new(Installation::new(crd, release, crds.clone())?);
@@ -47,15 +47,18 @@ impl Manager {
         core.allow("", group, plural, Some(name), &["get", "create", "patch", "update"]);
         core.allow("", group, &format!("{plural}/status"), Some(name), &["patch"]);
         core.allow("", &kind.group, &kind.plural, None, &["list", "patch"]);
-        if runtime.is_planning {
+        if runtime.layers.is_dry_run {
             return Ok(());
         }
 
-        let migration =
-            Migration::new(installation.clone(), runtime.gate.clone(), runtime.registry.verdict_delay);
+        let migration = Migration::new(
+            installation.clone(),
+            runtime.layers.clone(),
+            runtime.cluster.registry.verdict_delay,
+        );
         let migration = Arc::new(migration);
         core.add_leader_task(format!("migrate {name}"), move || migration.clone().run());
-        runtime.registry.tasks.supervise("the installation of a CRD", move || installation.clone().run());
+        runtime.tasks.supervise("the installation of a CRD", move || installation.clone().run());
         Ok(())
     }
 }

@@ -15,13 +15,14 @@ use kube::{
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{Core, Manager};
+use super::core::Core;
+#[cfg(feature = "server")]
+pub use crate::base::accept::{Berth, accept};
 use crate::{
-    Error, Failure, IntoSelector, Key, Kind, Watch,
+    Error, Failure, IntoSelector, Key, Kind, Manager, Watch,
     base::{sealed::Token, skips::Skipped},
-    informer::Namespaces,
+    cluster::Namespaces,
     values::{error::Result, served::Served},
-    writes::Gate,
 };
 pub use crate::{
     base::{
@@ -29,7 +30,7 @@ pub use crate::{
         names::{check_label, check_subdomain},
         text::{one_line, without_values},
     },
-    writes::{Remote, metadata_patch_of},
+    request::{Remote, metadata_patch_of},
 };
 
 /// A manager, as its webhooks see it. Unlike a [`Manager`], it does not keep that from stopping.
@@ -65,7 +66,7 @@ impl Host {
 
     /// False for a manager that is offline or plans.
     pub fn can_run(&self) -> bool {
-        !self.0.is_offline && !self.0.runtime.is_planning
+        !self.0.is_offline && !self.0.runtime.layers.is_dry_run
     }
 
     /// Fails the second time, since the names of what webhooks store come from the manager's.
@@ -91,8 +92,7 @@ impl Host {
     pub fn remote_of(&self, resource: &ApiResource) -> Remote {
         Remote {
             served: served(resource),
-            transport: self.0.runtime.registry.transport.clone(),
-            gate: Gate::NoElection.into(),
+            layers: self.0.runtime.layers.without_election().into(),
             field_manager: self.name().into(),
         }
     }
@@ -111,7 +111,7 @@ impl Host {
         changed: Arc<Notify>,
     ) -> Result<Box<dyn Any + Send + Sync>> {
         let Served { kind, plural, .. } = &remote.served;
-        if self.0.runtime.is_planning {
+        if self.0.runtime.layers.is_dry_run {
             return Ok(Box::new(()));
         }
         let kind: Kind = format!("{}/{kind}", remote.served.api_version()).parse()?;
@@ -119,7 +119,7 @@ impl Host {
         if !key.namespace().is_empty() {
             watch = watch.namespaces([key.namespace()]);
         }
-        let watch = watch.start(&self.0.runtime.registry)?;
+        let watch = watch.start(&self.0.runtime.cluster.registry)?;
         let listening = watch.erased.informer().listeners.add(Arc::new(move |_| changed.notify_one()));
         Ok(Box::new((listening, watch)))
     }
@@ -136,7 +136,7 @@ impl Host {
         name: &'static str,
         start: impl Fn(CancellationToken) -> F + Send + Sync + 'static,
     ) {
-        let (additions, tasks) = (&self.0.additions, &self.0.runtime.registry.tasks);
+        let (additions, tasks) = (&self.0.additions, &self.0.runtime.tasks);
         let (panics, stop) = (tasks.panics.clone(), additions.ends_tasks.clone());
         let supervised = async move {
             let mut restarts = panics.restarts(name);
@@ -149,12 +149,12 @@ impl Host {
 
     /// Counts what has failed or was dropped, and logs each distinct line once.
     pub fn skipped(&self, line: String) {
-        self.0.runtime.registry.tasks.skips.note(Skipped::Webhook, 1, || line);
+        self.0.runtime.tasks.skips.note(Skipped::Webhook, 1, || line);
     }
 
     /// Counts a panic in a user's `callback`, and logs it once.
     pub fn panicked(&self, callback: &str, object: impl Display) {
-        self.0.runtime.registry.tasks.panics.in_user_code(callback, object);
+        self.0.runtime.tasks.panics.in_user_code(callback, object);
     }
 }
 
@@ -165,7 +165,7 @@ pub fn invalid(what: &'static str, input: &str, reason: impl Display) -> Error {
 
 /// Whether a write has met another state of its object.
 pub fn is_conflict(error: &Error) -> bool {
-    error.has_code(409)
+    error.is_conflict()
 }
 
 /// Whether it comes from a watch that has no answer right now.

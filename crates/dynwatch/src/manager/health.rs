@@ -2,8 +2,13 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::{Core, Manager, watch_status::Audience};
-use crate::{State, controller::Role, informer::Informer, watch::ErasedSource};
+use super::{core::Core, watch_status::Audience};
+use crate::{
+    Manager, State,
+    cluster::{ErasedSource, Informer},
+    controller::Role,
+    values::error::Result,
+};
 
 /// Why a manager is not ready or not healthy; see [`Manager::check_ready`] and [`Manager::check_health`].
 #[derive(Clone, Debug, thiserror::Error)]
@@ -13,7 +18,7 @@ pub struct NotReady(Vec<String>);
 impl Manager {
     /// Whether this replica may reconcile: it holds the Lease, or there is no election.
     pub fn is_leader(&self) -> bool {
-        self.core().runtime.gate.is_open()
+        self.core().runtime.layers.authority.is_open()
     }
 
     /// What `/healthz` answers. An outage is no reason to fail: restarting the process would not help.
@@ -41,17 +46,17 @@ impl Manager {
 
 impl Core {
     pub fn check_health(&self) -> Result<(), NotReady> {
-        let mut reasons = self.runtime.registry.tasks.panics.unhealthy();
-        reasons.extend(self.credentials.unhealthy());
+        let mut reasons = self.runtime.tasks.panics.unhealthy();
+        reasons.extend(self.runtime.cluster.credentials.unhealthy());
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
     }
 
     pub fn check_ready(&self, audience: Audience) -> Result<(), NotReady> {
-        if !self.runtime.registry.tasks.is_running() || self.stopping.is_cancelled() {
+        if !self.runtime.tasks.is_running() || self.stopping.is_cancelled() {
             return Err(NotReady(vec!["the manager is not running".into()]));
         }
         self.check_health()?;
-        let (controllers, informers) = (self.controllers(), self.runtime.registry.declared());
+        let (controllers, informers) = (self.controllers(), self.runtime.cluster.registry.declared());
         let essential: Vec<u64> = controllers
             .iter()
             .flat_map(|controller| {
@@ -90,7 +95,7 @@ impl Core {
         );
         #[cfg(feature = "crds")]
         reasons.extend(self.installations.all().iter().filter_map(|crd| crd.obstacle()));
-        reasons.extend(self.additions.failed_checks(&self.runtime.registry.tasks.panics));
+        reasons.extend(self.additions.failed_checks(&self.runtime.tasks.panics));
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
     }
 }

@@ -9,12 +9,12 @@ use http::StatusCode;
 use serde::Serialize;
 
 use super::{
-    Core, Manager,
-    serve::{JSON, Page, TEXT},
+    core::Core,
+    serve::{HttpPage, JSON, TEXT},
 };
 #[cfg(doc)]
 use crate::Error;
-use crate::{Causes, Key, base::text::one_line, values::error::Result};
+use crate::{Causes, Key, Manager, base::text::one_line, values::error::Result};
 
 const LISTED: usize = 100;
 
@@ -45,7 +45,7 @@ impl Manager {
     /// # Errors
     /// [`Error::Invalid`] unless the manager was built with [`history`](crate::ManagerBuilder::history).
     pub fn serve_history(&self, callers: Callers) -> Result<()> {
-        self.core().check_keeps_history()?;
+        self.core().chronicle()?;
         *self.core().history_callers.lock() = Some(callers);
         Ok(())
     }
@@ -62,8 +62,9 @@ struct Listed {
 }
 
 fn latest(core: &Core) -> Vec<Listed> {
-    let (controllers, Some(archive)) = (core.controllers(), &core.runtime.archive) else { return Vec::new() };
-    let archive = archive.lock();
+    let controllers = core.controllers();
+    let Some(chronicle) = &core.chronicle else { return Vec::new() };
+    let archive = chronicle.0.lock();
     let listed = archive.latest().filter_map(|subject| {
         let controller = controllers.iter().find(|controller| controller.id == subject.controller)?;
         Some(Listed {
@@ -76,7 +77,7 @@ fn latest(core: &Core) -> Vec<Listed> {
     listed.take(LISTED).collect()
 }
 
-pub(super) fn page(core: &Core, query: &str, caller: IpAddr) -> Page {
+pub(super) fn page(core: &Core, query: &str, caller: IpAddr) -> HttpPage {
     let refuse = |status, why: &str| (status, TEXT, format!("{}\n", one_line(why)));
     match &*core.history_callers.lock() {
         None => {
@@ -107,7 +108,8 @@ pub(super) fn page(core: &Core, query: &str, caller: IpAddr) -> Page {
     if let Some(key) = key {
         // Few kinds allow capitals in a name.
         let spellings = [key.clone(), Key::new(key.namespace(), &key.name().to_lowercase())];
-        let Some(histories) = spellings.iter().map(|key| core.histories(key)).find(|found| !found.is_empty())
+        let Some(histories) =
+            spellings.iter().flat_map(|key| core.histories(key)).find(|found| !found.is_empty())
         else {
             return refuse(
                 StatusCode::NOT_FOUND,

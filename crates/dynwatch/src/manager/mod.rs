@@ -1,22 +1,18 @@
 //! The entry point: it owns the watches, the queue and the controllers.
 //!
 //! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
-//! controllers, `crds` installs their CRDs, and `extension` serves the webhook crate. `plan` runs the controllers once
-//! with dry runs, and `client` is what users send through. The other files report on them.
+//! controllers, `crds` installs their CRDs, and `extension` serves the webhook crate. The other files report on them.
 
 mod additions;
 mod builder;
-mod client;
 mod core;
 #[cfg(feature = "crds")]
 mod crds;
+mod explain;
 pub mod extension;
 mod health;
-mod history;
 #[cfg(feature = "server")]
 mod history_page;
-#[cfg(feature = "plan")]
-mod plan;
 mod rbac;
 mod scrape;
 #[cfg(feature = "server")]
@@ -27,10 +23,9 @@ mod watch_status;
 
 use std::{
     fmt,
-    sync::{Arc, Weak, atomic::AtomicBool},
+    sync::{Arc, Weak},
 };
 
-use builder::Connection;
 pub use builder::ManagerBuilder;
 pub use health::NotReady;
 #[cfg(feature = "server")]
@@ -40,17 +35,17 @@ pub use rbac::{Rbac, Roles};
 use tokio_util::task::TaskTracker;
 pub use watch_status::WatchStatus;
 
-use self::core::Core;
+use self::{builder::ClientSource, core::Core};
 use crate::{
     Action, Adoption, AdoptionReport, Context, Controller, Decodable, Error, Failure, Handle, IntoSelector,
     Kind, KindSelector, KindSet, NamespaceSet, Owner, Reconciler, Watch, WorldController, WorldReconciler,
     base::sealed::Token,
-    history::Trail,
-    per_object::FromFn,
-    queue::ControllerId,
+    children::{Adopter, Direction},
+    cluster::{ErasedHandle, ErasedSource, namespaces_matching},
+    controller::FromFn,
+    request::{Sender, WriteLog},
+    schedule::ControllerId,
     values::{cause::CauseType, error::Result},
-    watch::{ErasedHandle, ErasedSource, namespaces_matching},
-    writes::{Direction, Requests, change_ownership},
 };
 
 /// Runs watches and controllers. It is cheap to clone.
@@ -101,7 +96,7 @@ impl Manager {
     /// Options for a manager. `name` is a DNS label such as `my-operator`. It names the field manager and
     /// the Lease, and is stored on applied objects, so keep it from one release to the next.
     pub fn builder(config: Config, name: &str) -> ManagerBuilder {
-        ManagerBuilder::new(Connection::Config(config.into()), name)
+        ManagerBuilder::new(ClientSource::Config(config.into()), name)
     }
 
     /// Like [`Self::builder`], for a client with your own middleware. All requests go through it, so with kube's own
@@ -111,13 +106,13 @@ impl Manager {
     /// request times out, which delays new watches and hides the cause of outages. The manager cannot renew the
     /// certificate of such a client, and [asks for a restart](Self::check_health) once that has expired.
     pub fn with_client(client: Client, name: &str) -> ManagerBuilder {
-        ManagerBuilder::new(Connection::Client(client), name)
+        ManagerBuilder::new(ClientSource::Client(client), name)
     }
 
     /// Like [`Self::builder`], for a manager that has no cluster and cannot run, as for [`Self::rbac`].
     /// `namespace` is where the operator would run, and so the Lease's default.
     pub fn offline(namespace: &str, name: &str) -> ManagerBuilder {
-        ManagerBuilder::new(Connection::Offline(namespace.into()), name)
+        ManagerBuilder::new(ClientSource::Offline(namespace.into()), name)
     }
 
     fn new(core: Core) -> Self {
@@ -142,7 +137,7 @@ impl Manager {
     /// # Errors
     /// [`Error::Invalid`] for a malformed kind, selector or namespace; [`Error::Stopped`].
     pub fn watch<K>(&self, watch: Watch<K>) -> Result<Handle<K>> {
-        watch.start(&self.core().runtime.registry)
+        watch.start(&self.core().runtime.cluster.registry)
     }
 
     /// Watches every kind in a set, as kinds come and go. `describe` gives the watch for each, and is also
@@ -165,7 +160,7 @@ impl Manager {
     ) -> Result<KindSet<K>> {
         let (core, dispatcher) = (self.core(), self.core().runtime.dispatcher.clone());
         core.check_not_stopping()?;
-        let set = KindSet::start(&core.runtime.registry, kinds, describe, move |wait| {
+        let set = KindSet::start(&core.runtime.cluster.registry, kinds, describe, move |wait| {
             dispatcher.wake(wait, &CauseType::Availability.into())
         })?;
         let mut sets = core.sets.lock();
@@ -180,7 +175,7 @@ impl Manager {
     /// # Errors
     /// [`Error::Invalid`] for a malformed selector; [`Error::Stopped`].
     pub fn namespaces_matching(&self, selector: impl IntoSelector) -> Result<NamespaceSet> {
-        namespaces_matching(&self.core().runtime.registry, selector.into_selector(Token)?)
+        namespaces_matching(&self.core().runtime.cluster.registry, selector.into_selector(Token)?)
     }
 
     /// Adds a controller. It starts once each of its watches has a first verdict, or after the
@@ -195,6 +190,9 @@ impl Manager {
         reconciler: impl Reconciler<K>,
     ) -> Result<ControllerHandle> {
         controller.check_filters()?;
+        // In a plan, their keys may be meant for the replica that runs.
+        let controller =
+            if self.core().runtime.layers.is_dry_run { controller.without_streams() } else { controller };
         let added =
             self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
         added.map(|id| self.handle(id))
@@ -290,17 +288,13 @@ impl Manager {
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         let runtime = &self.core().runtime;
-        ErasedSource::One(handle.clone()).check_belongs_to(&runtime.registry)?;
-        let requests = Requests {
-            transport: &runtime.registry.transport,
-            gate: &runtime.gate,
-            ended: &AtomicBool::new(false),
-            limit: None,
-            trail: &Trail::default(),
-        };
+        ErasedSource::One(handle.clone()).check_belongs_to(&runtime.cluster.registry)?;
+        let sender = &Sender::new(runtime.layers.clone(), WriteLog::default());
         let is_our_mark =
             |mark: &str| mark.split_once('/').is_some_and(|(manager, _)| manager == runtime.name);
-        change_ownership(requests, &runtime.name, &is_our_mark, owner, handle, adoption, direction).await
+        Adopter { sender, field_manager: &runtime.name, is_our_mark: &is_our_mark }
+            .run(owner, handle, adoption, direction)
+            .await
     }
 
     /// Runs until `shutdown` completes, whatever its output. An outage or a missing kind never ends it.
@@ -311,7 +305,7 @@ impl Manager {
     /// # Errors
     /// [`Error::Invalid`] if the manager is running, offline or built for planning; [`Error::Stopped`] if it has run.
     pub async fn run(self, shutdown: impl Future) -> Result<()> {
-        if self.core().runtime.is_planning {
+        if self.core().runtime.layers.is_dry_run {
             return Err(Error::invalid("call", "run", "the manager is built for planning, so call `plan`"));
         }
         self.core().run(shutdown).await

@@ -9,15 +9,14 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::core::DynamicObject;
 use serde_json::{Value, json};
 
-use super::{Core, Manager};
+use super::core::Core;
 use crate::{
-    Error, Kind,
+    Error, Kind, Manager,
     base::names::check_subdomain,
-    claims::Permit,
+    cluster::{ErasedSource, Informer, Namespaces, Rule, Set},
     controller::Role,
-    informer::{Informer, Namespaces},
+    reads::Permit,
     values::error::Result,
-    watch::{ErasedSource, Rule, Set},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -117,7 +116,7 @@ impl fmt::Display for Roles {
 
 /// Objects that a rule can be about.
 #[derive(Clone)]
-struct Target {
+struct RuleTarget {
     /// `""` stands for all.
     namespaces: BTreeSet<String>,
     group: String,
@@ -133,7 +132,7 @@ fn lacks_plural(kind: &Kind) -> Error {
     )
 }
 
-impl Target {
+impl RuleTarget {
     fn new(namespaces: &Namespaces, group: &str, plural: &str) -> Self {
         let namespaces =
             if let Namespaces::Fixed(names) = namespaces { names.clone() } else { [String::new()].into() };
@@ -198,19 +197,19 @@ type Verbs = BTreeMap<(String, String, Option<String>), BTreeSet<&'static str>>;
 pub(super) struct Rules(BTreeMap<String, (Verbs, Vec<Value>)>);
 
 impl Rules {
-    fn allow(&mut self, target: &Target, verbs: &[&'static str]) {
+    fn allow(&mut self, target: &RuleTarget, verbs: &[&'static str]) {
         for namespace in &target.namespaces {
             let resource = (target.group.clone(), target.plural.clone(), target.name.clone());
             self.0.entry(namespace.clone()).or_default().0.entry(resource).or_default().extend(verbs);
         }
     }
 
-    fn allow_editing(&mut self, target: &Target) {
+    fn allow_editing(&mut self, target: &RuleTarget) {
         self.allow(target, &["get", "patch"]);
         target.route_host().inspect(|host| self.allow(host, &["create", "update"]));
     }
 
-    fn allow_owning(&mut self, target: &Target) {
+    fn allow_owning(&mut self, target: &RuleTarget) {
         self.allow_editing(target);
         self.allow(target, &["delete"]);
         self.allow(&target.unnamed(), &["create"]);
@@ -255,7 +254,7 @@ impl Core {
         verbs: &[&'static str],
     ) {
         let (namespaces, name) = ([namespace.into()].into(), name.map(Into::into));
-        let target = Target { namespaces, group: group.into(), plural: plural.into(), name };
+        let target = RuleTarget { namespaces, group: group.into(), plural: plural.into(), name };
         self.further_rules.lock().allow(&target, verbs);
     }
 }
@@ -292,26 +291,31 @@ impl Manager {
 
         let sets = core.sets();
         for set in &sets {
-            rules.allow(&Target::of_set(set)?, &["list", "watch"]);
+            rules.allow(&RuleTarget::of_set(set)?, &["list", "watch"]);
         }
         let in_sets: BTreeSet<u64> =
             sets.iter().flat_map(|set| set.members()).map(|handle| handle.id()).collect();
-        for informer in
-            core.runtime.registry.declared().iter().filter(|informer| !in_sets.contains(&informer.id()))
+        for informer in core
+            .runtime
+            .cluster
+            .registry
+            .declared()
+            .iter()
+            .filter(|informer| !in_sets.contains(&informer.id()))
         {
-            rules.allow(&Target::of_watch(informer)?, &["list", "watch"]);
+            rules.allow(&RuleTarget::of_watch(informer)?, &["list", "watch"]);
         }
         for controller in core.controllers() {
-            let (owns_any, permits) = (controller.writer.owns_any(), &controller.settings.permits);
+            let (owns_any, permits) = (controller.setup.owns_any(), &controller.settings.permits);
             for permit in &permits.kinds {
-                let target = Target::of_permit(permit)?;
+                let target = RuleTarget::of_permit(permit)?;
                 rules.allow(&target, &["get", "list", "watch"]);
                 if permit.owns {
                     rules.allow_owning(&target);
                 }
             }
             for (role, group) in &controller.settings.uses {
-                let target = Target::of(group)?;
+                let target = RuleTarget::of(group)?;
                 if *role == Role::Owned {
                     rules.allow_owning(&target);
                 }
@@ -336,7 +340,7 @@ impl Manager {
                     }
                     if options.events {
                         rules.allow(
-                            &Target {
+                            &RuleTarget {
                                 group: "events.k8s.io".into(),
                                 plural: "events".into(),
                                 ..target.unnamed()
@@ -348,17 +352,17 @@ impl Manager {
             }
         }
         if let Some(election) = &core.election {
-            let leases = Target::new(
+            let leases = RuleTarget::new(
                 &Namespaces::Fixed([election.namespace.clone()].into()),
                 "coordination.k8s.io",
                 "leases",
             );
             rules.allow(&leases, &["create"]);
-            rules.allow(&Target { name: Some(election.name.clone()), ..leases }, &["get", "update"]);
+            rules.allow(&RuleTarget { name: Some(election.name.clone()), ..leases }, &["get", "update"]);
         }
         if options.crds {
             rules.allow(
-                &Target::new(&Namespaces::All, "apiextensions.k8s.io", "customresourcedefinitions"),
+                &RuleTarget::new(&Namespaces::All, "apiextensions.k8s.io", "customresourcedefinitions"),
                 &["list", "watch"],
             );
         }

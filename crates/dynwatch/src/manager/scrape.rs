@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Core, Manager,
+    core::Core,
     watch_status::{Audience, label},
 };
-use crate::{State, WatchStatus, base::scrape::Scrape, informer::Informer};
+use crate::{Manager, State, WatchStatus, base::scrape::Scrape, cluster::Informer};
 
 impl Manager {
     /// All metrics, in Prometheus's text format, with those from [`Self::add_metrics`].
@@ -17,13 +17,14 @@ impl Manager {
 
 impl Core {
     pub fn metrics(&self) -> String {
-        let (own, mut scrape) = (self.additions.metrics(&self.runtime.registry.tasks), Scrape::default());
+        let (own, mut scrape) = (self.additions.metrics(&self.runtime.tasks), Scrape::default());
         self.additions.report(&mut scrape);
         for controller in self.controllers() {
             controller.report(&mut scrape, &self.runtime.dispatcher.stats(controller.id));
         }
         if let Some(election) = &self.election {
-            let (labels, leads) = ([("name", election.name.as_str())], self.runtime.gate.is_open());
+            let (labels, leads) =
+                ([("name", election.name.as_str())], self.runtime.layers.authority.is_open());
             scrape.gauge(
                 "leader_election_master_status",
                 "1 on the leader, 0 on a standby.",
@@ -38,11 +39,11 @@ impl Core {
                 slow,
             );
         }
-        self.runtime.registry.declared().iter().for_each(|informer| report(&mut scrape, informer));
+        self.runtime.cluster.registry.declared().iter().for_each(|informer| report(&mut scrape, informer));
         self.report_claimed(&mut scrape);
-        self.runtime.registry.transport.metrics.report(&mut scrape);
-        self.runtime.registry.tasks.panics.report(&mut scrape);
-        self.runtime.registry.tasks.skips.report(&mut scrape);
+        self.runtime.cluster.transport.metrics.report(&mut scrape);
+        self.runtime.tasks.panics.report(&mut scrape);
+        self.runtime.tasks.skips.report(&mut scrape);
         scrape.into_text() + &own
     }
 
@@ -64,7 +65,7 @@ impl Core {
         );
         scrape.gauge("dynwatch_claimed_bytes", "The size of their JSON.", &[], sum(WatchStatus::bytes));
         let help = "Reads in a pass that had to ask the server.";
-        scrape.counter("dynwatch_claim_fetches_total", help, &[], self.runtime.pool.fetches());
+        scrape.counter("dynwatch_claim_fetches_total", help, &[], self.runtime.cluster.claimed.fetches());
     }
 }
 
@@ -80,7 +81,7 @@ fn report(scrape: &mut Scrape, informer: &Informer) {
             (state == view.state()).into(),
         );
     }
-    let sum = |count: fn(&crate::cache::Store) -> usize| {
+    let sum = |count: fn(&crate::cluster::Store) -> usize| {
         view.lanes.values().map(|lane| count(&lane.store)).sum::<usize>() as f64
     };
     let activation = counters.activation_micros.load(Relaxed) as f64 / 1e6;

@@ -1,25 +1,25 @@
 //! The HTTP endpoints.
 
 use std::{
-    collections::BTreeMap,
     convert::Infallible,
     io,
     net::{IpAddr, SocketAddr, TcpListener},
+    sync::Arc,
     time::Duration,
 };
 
-use futures::{
-    FutureExt, StreamExt,
-    future::{AbortHandle, abortable},
-    stream::FuturesUnordered,
-};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::task::JoinSet;
 
-use super::{Core, Manager, NotReady, history_page, watch_status::Audience};
-use crate::base::skips::Skipped;
+use super::{core::Core, history_page, watch_status::Audience};
+use crate::{
+    Manager, NotReady,
+    base::{accept::accept, skips::Skipped},
+    values::error::Result,
+};
 
-/// Past this, the oldest connection is closed. Waiting for a free place would let idle clients delay a probe.
+/// Past this, the oldest connection is closed.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Each connection serves one request, so a slow client cannot hold a place for longer.
@@ -29,7 +29,7 @@ pub(super) const TEXT: &str = "text/plain; charset=utf-8";
 pub(super) const JSON: &str = "application/json";
 
 /// With its content type.
-pub(super) type Page = (StatusCode, &'static str, String);
+pub(super) type HttpPage = (StatusCode, &'static str, String);
 
 impl Manager {
     /// Listens on `address` now, and serves plain HTTP there while the manager runs. Gives the address, which
@@ -52,7 +52,7 @@ impl Manager {
         let listener = TcpListener::bind(address)?;
         listener.set_nonblocking(true)?;
         let (address, core) = (listener.local_addr()?, self.core().clone());
-        self.core().runtime.registry.tasks.spawn(TASK, async move {
+        self.core().runtime.tasks.spawn(TASK, async move {
             match tokio::net::TcpListener::from_std(listener) {
                 Ok(listener) => supervise(&listener, &core).await,
                 Err(error) => tracing::error!("cannot serve on {address}: {error}"),
@@ -62,41 +62,21 @@ impl Manager {
     }
 }
 
-async fn supervise(listener: &tokio::net::TcpListener, core: &Core) {
-    let mut restarts = core.runtime.registry.tasks.panics.restarts(TASK);
-    while restarts.panicked(accept(listener, core)).await {
+async fn supervise(listener: &tokio::net::TcpListener, core: &Arc<Core>) {
+    let tasks = &core.runtime.tasks;
+    let dropped = |why: &dyn std::fmt::Display| {
+        tasks.skips.note(Skipped::Connection, 1, || format!("dropped a connection to the HTTP port: {why}"));
+    };
+    let serve = |stream, caller: SocketAddr, _| serve_one(stream, caller.ip(), core.clone());
+    let mut restarts = tasks.panics.restarts(TASK);
+    while restarts.panicked(accept(listener, MAX_CONNECTIONS, &mut JoinSet::new(), dropped, serve)).await {
         restarts.pause().await;
     }
 }
 
-async fn accept(listener: &tokio::net::TcpListener, core: &Core) {
-    // The handles are by number, so the first is the oldest.
-    let (mut connections, mut open) = (FuturesUnordered::new(), BTreeMap::<u64, AbortHandle>::new());
-    for number in 0.. {
-        tokio::select! {
-            biased;
-            Some(ended) = connections.next() => drop(open.remove(&ended)),
-            accepted = listener.accept() => match accepted {
-                Ok((stream, caller)) => {
-                    if let Some((_, oldest)) = (open.len() >= MAX_CONNECTIONS).then(|| open.pop_first()).flatten() {
-                        oldest.abort();
-                        let line = || format!("more than {MAX_CONNECTIONS} HTTP connections are open, so the oldest are closed");
-                        core.runtime.registry.tasks.skips.note(Skipped::Connection, 1, line);
-                    }
-                    let (serving, abort) = abortable(serve_one(stream, caller.ip(), core));
-                    open.insert(number, abort);
-                    connections.push(serving.map(move |_| number));
-                }
-                // Out of file descriptors, most likely, which trying at once would not mend.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            },
-        }
-    }
-}
-
-async fn serve_one(stream: tokio::net::TcpStream, caller: IpAddr, core: &Core) {
+async fn serve_one(stream: tokio::net::TcpStream, caller: IpAddr, core: Arc<Core>) {
     let service = hyper::service::service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(answer(core, &request, caller)))
+        std::future::ready(Ok::<_, Infallible>(answer(&core, &request, caller)))
     });
     let mut server = hyper::server::conn::http1::Builder::new();
     server.timer(TokioTimer::new()).keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
@@ -111,7 +91,7 @@ fn answer<B>(core: &Core, request: &Request<B>, caller: IpAddr) -> Response<Stri
     };
     let is_trusted = core.history_callers.lock().as_ref().is_some_and(|callers| callers.include(caller));
     let audience = if is_trusted { Audience::Trusted } else { Audience::Anyone };
-    let (status, content_type, body): Page = match request.uri().path() {
+    let (status, content_type, body): HttpPage = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
         }

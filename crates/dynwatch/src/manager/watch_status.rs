@@ -2,12 +2,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Core, Manager};
+use super::core::Core;
 use crate::{
-    State,
-    informer::{Informer, Namespaces},
-    server::Selection,
-    watch::ErasedSource,
+    Manager, State,
+    cluster::{ErasedSource, Informer, Namespaces, Selection},
 };
 
 /// Who is to read a report.
@@ -131,7 +129,7 @@ impl Core {
             .into_iter()
             .map(|controller| (ErasedSource::ids(controller.settings.sources().iter()), controller))
             .collect();
-        let taps = self.runtime.pool.taps();
+        let taps = self.runtime.cluster.claimed.taps();
         let status = |informer: Arc<Informer>| {
             let tap = taps.get(&informer.id());
             let (claims, mut claimants) = tap.map(|tap| tap.claimants()).unwrap_or_default();
@@ -158,6 +156,6 @@ impl Core {
                 claims,
             }
         };
-        self.runtime.registry.informers().into_iter().map(status).collect()
+        self.runtime.cluster.registry.informers().into_iter().map(status).collect()
     }
 }

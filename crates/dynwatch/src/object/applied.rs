@@ -13,8 +13,11 @@ use std::{
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::managed::{BODY_HASH, OUR_PREFIX, extract, is_abandoned, is_early_adoption, is_edit, is_marking};
-use super::tripwire::{self, Tripwire};
+use super::{
+    Record,
+    managed::{BODY_HASH, OUR_PREFIX, extract, is_abandoned, is_early_adoption, is_edit, is_marking},
+    tripwire::{self, Tripwire},
+};
 
 /// A hash of the field manager and the digest, in hexadecimal.
 pub(super) const SUMMARY_BYTES: usize = 8 + 16;
@@ -26,7 +29,7 @@ pub(crate) struct Digest(u64);
 impl Digest {
     /// The values are not at hand, as in a watch of metadata, or the entry is of another version.
     pub const UNKNOWN: Self = Self(0);
-    /// The entry must be mended first; see [`with_inheritance`](super::managed::with_inheritance).
+    /// The entry must be mended first; see [`with_inheritance`](super::ManagedFields::with_inheritance).
     pub const UNTIDY: Self = Self(1);
 
     pub fn of(body: &Value) -> Self {
@@ -55,9 +58,9 @@ fn fields_of(object: &Value, counts: impl Fn(&str, &Value) -> bool) -> Vec<(&Str
 
 /// The status is often most of an object, and is hardly ever applied with it.
 fn parse(json: &str, with_status: bool) -> serde_json::Result<Value> {
-    struct Fields(bool);
+    struct FieldsVisitor(bool);
 
-    impl<'de> Visitor<'de> for Fields {
+    impl<'de> Visitor<'de> for FieldsVisitor {
         type Value = Value;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -75,7 +78,7 @@ fn parse(json: &str, with_status: bool) -> serde_json::Result<Value> {
             Ok(fields.into())
         }
     }
-    serde_json::Deserializer::from_str(json).deserialize_map(Fields(with_status))
+    serde_json::Deserializer::from_str(json).deserialize_map(FieldsVisitor(with_status))
 }
 
 pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
@@ -140,6 +143,22 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
         }
     }
     summaries
+}
+
+/// A hash of what was sent, and of the UID and resourceVersion that resulted. While it stays the same, sending again
+/// would change nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Receipt(u64);
+
+impl Receipt {
+    pub fn new(sent: &impl Hash, result: &Record) -> Self {
+        Self(hash(&(sent, result.uid(), result.resource_version())))
+    }
+
+    /// Of the object alone.
+    pub fn of(result: &Record) -> Self {
+        Self::new(&(), result)
+    }
 }
 
 /// The controllers that have applied an object.

@@ -46,28 +46,93 @@ pub(super) fn is_abandoned(entry: &Value, object: &Value) -> bool {
         && owner.is_some_and(|uid| uid.len() == 36 && !references.any(|reference| reference["uid"] == uid))
 }
 
-/// An object's `managedFields`, with all that was applied on our behalf in `manager`'s own entry, so that its next
-/// apply removes what it no longer sets. `None` if that is so already.
-///
-/// That is what owners of a shared child have left behind, and the keys of a Secret's `stringData`, which the server
-/// stores as `data`. With `succeeds`, it is also the one entry that has set the mark under another name.
-pub(crate) fn with_inheritance(object: &Value, manager: &str, succeeds: bool) -> Option<Vec<Value>> {
-    let before = object["metadata"]["managedFields"].as_array()?;
-    let succeeds = succeeds && before.iter().filter(|entry| is_marking(entry)).count() == 1;
-    let is_ours = |entry: &Value| is_apply(entry, manager, "");
-    let is_inherited = |entry: &Value| is_marking(entry) && (succeeds || is_abandoned(entry, object));
-    let (mut merged, mut entries): (Vec<_>, Vec<_>) =
-        before.iter().cloned().partition(|entry| is_ours(entry) || is_inherited(entry));
-    let mut ours = merged.pop()?;
-    let mut is_changed = !merged.is_empty() || !is_ours(&ours);
-    ours["manager"] = manager.into();
-    merged.iter().for_each(|entry| unite(&mut ours["fieldsV1"], &entry["fieldsV1"]));
-    if let Some(keys) = ours["fieldsV1"].as_object_mut().and_then(|set| set.remove("f:stringData")) {
-        unite(&mut ours["fieldsV1"], &json!({"f:data": keys}));
-        is_changed = true;
+/// The `managedFields` of a whole object.
+#[derive(Clone, Copy)]
+pub(crate) struct ManagedFields<'a> {
+    object: &'a Value,
+    pub entries: &'a [Value],
+}
+
+impl<'a> ManagedFields<'a> {
+    pub fn of(object: &'a Value) -> Self {
+        Self { object, entries: object["metadata"]["managedFields"].as_array().map_or(&[], Vec::as_slice) }
     }
-    entries.push(ours);
-    is_changed.then_some(entries)
+
+    pub fn sets(self) -> impl Iterator<Item = &'a Value> {
+        self.entries.iter().map(|entry| &entry["fieldsV1"])
+    }
+
+    /// The set that `manager` has applied to the object, or to its `subresource`.
+    pub fn applied_by(self, manager: &str, subresource: &str) -> Option<&'a Value> {
+        let entry = self.entries.iter().find(|entry| is_apply(entry, manager, subresource))?;
+        Some(&entry["fieldsV1"])
+    }
+
+    /// The entries, with all that was applied on our behalf in `manager`'s own, so that its next apply removes what it
+    /// no longer sets. `None` if that is so already.
+    ///
+    /// That is what owners of a shared child have left behind, and the keys of a Secret's `stringData`, which the server
+    /// stores as `data`. With `succeeds`, it is also the one entry that has set the mark under another name.
+    pub fn with_inheritance(self, manager: &str, succeeds: bool) -> Option<Vec<Value>> {
+        let succeeds = succeeds && self.entries.iter().filter(|entry| is_marking(entry)).count() == 1;
+        let is_ours = |entry: &Value| is_apply(entry, manager, "");
+        let is_inherited =
+            |entry: &Value| is_marking(entry) && (succeeds || is_abandoned(entry, self.object));
+        let (mut merged, mut entries): (Vec<_>, Vec<_>) =
+            self.entries.iter().cloned().partition(|entry| is_ours(entry) || is_inherited(entry));
+        let mut ours = merged.pop()?;
+        let mut is_changed = !merged.is_empty() || !is_ours(&ours);
+        ours["manager"] = manager.into();
+        merged.iter().for_each(|entry| unite(&mut ours["fieldsV1"], &entry["fieldsV1"]));
+        if let Some(keys) = ours["fieldsV1"].as_object_mut().and_then(|set| set.remove("f:stringData")) {
+            unite(&mut ours["fieldsV1"], &json!({"f:data": keys}));
+            is_changed = true;
+        }
+        entries.push(ours);
+        is_changed.then_some(entries)
+    }
+
+    /// The entries, with `manager` as the only owner of what it has applied. Other fields keep their owners, so nothing
+    /// that the manager never set can be lost. `None` if that is so already.
+    pub fn with_sole_owner(self, manager: &str) -> Option<Vec<Value>> {
+        let ours = self.applied_by(manager, "")?;
+        let mut entries = self.entries.to_vec();
+        entries.retain_mut(|entry| {
+            is_apply(entry, manager, "")
+                || entry.get_mut("fieldsV1").is_some_and(|theirs| subtract(theirs, ours))
+        });
+        (entries != self.entries).then_some(entries)
+    }
+
+    /// The first field of `body` that the object has otherwise, and the manager that holds it. A field that has been
+    /// removed is put down to whoever wrote last.
+    pub fn rival(self, body: &Value, manager: &str) -> (String, String) {
+        let mut path = Vec::new();
+        first_difference(self.object, body, &mut path);
+        let rival = self.entries.iter().filter(|entry| entry["manager"] != manager).max_by_key(|entry| {
+            (holds(&entry["fieldsV1"], &path), entry["subresource"].is_null(), entry["time"].as_str())
+        });
+        (path.join("."), rival.and_then(|entry| entry["manager"].as_str()).unwrap_or("unknown").into())
+    }
+
+    /// Whether another manager holds a field by itself, not as part of an atomic list or map, and `manager` has applied
+    /// none of it. It then stays if `manager` leaves it out.
+    pub fn is_only_anothers(self, field: &FieldPath, manager: &str) -> bool {
+        let reaches = |entry: &&Value| {
+            let top = (self.object, &entry["fieldsV1"]);
+            let down = field.0.iter().try_fold(top, |(value, set), step| {
+                let found = below(value, step)?;
+                let set =
+                    if value.is_array() { item_set(set, found)? } else { set.get(format!("f:{step}"))? };
+                Some((found, set))
+            });
+            down.is_some()
+        };
+        let holders = self.entries.iter().filter(reaches);
+        let (ours, others): (Vec<_>, Vec<_>) =
+            holders.partition(|entry| is_marking(entry) || is_apply(entry, manager, ""));
+        ours.is_empty() && !others.is_empty()
+    }
 }
 
 fn unite(set: &mut Value, other: &Value) {
@@ -79,18 +144,6 @@ fn unite(set: &mut Value, other: &Value) {
     for (step, below) in other {
         set.entry(step).and_modify(|known| unite(known, below)).or_insert_with(|| below.clone());
     }
-}
-
-/// The first field of `body` that `object` has otherwise, and the manager that holds it. A field that has been removed
-/// is put down to whoever wrote last.
-pub(crate) fn rival(object: &Value, body: &Value, manager: &str) -> (String, String) {
-    let mut path = Vec::new();
-    first_difference(object, body, &mut path);
-    let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
-    let rival = entries.filter(|entry| entry["manager"] != manager).max_by_key(|entry| {
-        (holds(&entry["fieldsV1"], &path), entry["subresource"].is_null(), entry["time"].as_str())
-    });
-    (path.join("."), rival.and_then(|entry| entry["manager"].as_str()).unwrap_or("unknown").into())
 }
 
 /// Items of a list are not told apart in the path, since their keys are values.
@@ -130,25 +183,6 @@ fn holds(set: &Value, path: &[&str]) -> bool {
         })
 }
 
-/// Whether another manager holds a field by itself, not as part of an atomic list or map, and `manager` has applied
-/// none of it. It then stays if `manager` leaves it out.
-pub(crate) fn is_only_anothers(object: &Value, field: &FieldPath, manager: &str) -> bool {
-    let reaches = |entry: &Value| {
-        let top = (object, &entry["fieldsV1"]);
-        let down = field.0.iter().try_fold(top, |(value, set), step| {
-            let found = below(value, step)?;
-            let set = if value.is_array() { item_set(set, found)? } else { set.get(format!("f:{step}"))? };
-            Some((found, set))
-        });
-        down.is_some()
-    };
-    let holders =
-        object["metadata"]["managedFields"].as_array().into_iter().flatten().filter(|entry| reaches(entry));
-    let (ours, others): (Vec<_>, Vec<_>) =
-        holders.partition(|entry| is_marking(entry) || is_apply(entry, manager, ""));
-    ours.is_empty() && !others.is_empty()
-}
-
 /// The part of a list's set that is about `item`.
 fn item_set<'a>(set: &'a Value, item: &Value) -> Option<&'a Value> {
     let selects = |step: &str| {
@@ -157,27 +191,10 @@ fn item_set<'a>(set: &'a Value, item: &Value) -> Option<&'a Value> {
     set.as_object()?.iter().find(|(step, _)| selects(step)).map(|(_, below)| below)
 }
 
-/// The set that `manager` has applied to an object, or to its `subresource`.
-pub(crate) fn applied_by<'a>(object: &'a Value, manager: &str, subresource: &str) -> Option<&'a Value> {
-    let entries = object["metadata"]["managedFields"].as_array()?;
-    entries.iter().find(|entry| is_apply(entry, manager, subresource)).map(|entry| &entry["fieldsV1"])
-}
-
 fn is_apply(entry: &Value, manager: &str, subresource: &str) -> bool {
     entry["manager"] == manager
         && entry["operation"] == "Apply"
         && entry["subresource"].as_str().unwrap_or_default() == subresource
-}
-
-/// An object's `managedFields`, with `manager` as the only owner of what it has applied. Other fields
-/// keep their owners, so nothing that the manager never set can be lost. `None` if that is so already.
-pub(crate) fn with_sole_owner(object: &Value, manager: &str) -> Option<Vec<Value>> {
-    let (ours, before) = (applied_by(object, manager, "")?, object["metadata"]["managedFields"].as_array()?);
-    let mut entries = before.clone();
-    entries.retain_mut(|entry| {
-        is_apply(entry, manager, "") || entry.get_mut("fieldsV1").is_some_and(|theirs| subtract(theirs, ours))
-    });
-    (entries != *before).then_some(entries)
 }
 
 /// False if nothing is left of `theirs`.
@@ -266,7 +283,7 @@ mod tests {
             ours,
         ]}});
         let kubectl = entry("kubectl", "Update", json!({"f:data": {".": {}, "f:b": {}}}));
-        assert_eq!(with_sole_owner(&object, "us"), Some(vec![kubectl, ours]));
+        assert_eq!(ManagedFields::of(&object).with_sole_owner("us"), Some(vec![kubectl, ours]));
     }
 
     #[test]

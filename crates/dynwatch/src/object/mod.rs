@@ -18,10 +18,11 @@ mod trim;
 mod tripwire;
 mod verdict;
 
-pub(crate) use applied::{Digest, hash, stable_hash};
+pub(crate) use applied::{Digest, Receipt, hash, stable_hash};
 pub(crate) use decoding::Decoded;
 pub(crate) use dictionary::Dictionary;
 pub use entry::{Decodable, Entry};
+pub(crate) use managed::ManagedFields;
 pub(crate) use packed::Packer;
 pub(crate) use record::{
     CHILD_KEY, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,

@@ -57,7 +57,7 @@ pub(super) struct Spans {
     pub finalizers: Span,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Link {
     Controller,
     Reference,
@@ -74,7 +74,7 @@ pub(super) struct OwnerSpans {
 }
 
 /// An owner, as its child names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct NamedOwner<'a> {
     pub link: Link,
     pub group: &'a str,

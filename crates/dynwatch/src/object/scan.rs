@@ -82,23 +82,23 @@ impl Scanner {
     }
 
     pub fn object(&mut self, bytes: &[u8]) -> Result<Record, String> {
-        run(bytes, Body(self))?;
+        run(bytes, BodyVisitor(self))?;
         self.finish()
     }
 
     pub fn event(&mut self, line: &[u8]) -> Result<WatchEvent, String> {
         #[derive(Deserialize)]
-        struct Failure {
+        struct FailureStatus {
             object: Box<Status>,
         }
-        match run(line, Event(self))? {
+        match run(line, EventVisitor(self))? {
             "ADDED" | "MODIFIED" => self.finish().map(WatchEvent::Changed),
             "DELETED" => self.finish().map(WatchEvent::Deleted),
             "BOOKMARK" => {
                 let version = self.plain(self.spans.resource_version)?;
                 Ok(WatchEvent::Bookmark(version.of(&self.text).into()))
             }
-            "ERROR" => match serde_json::from_slice::<Failure>(line) {
+            "ERROR" => match serde_json::from_slice::<FailureStatus>(line) {
                 Ok(failure) => Ok(WatchEvent::Error(failure.object)),
                 Err(error) => Err(without_values(&error)),
             },
@@ -107,7 +107,7 @@ impl Scanner {
     }
 
     pub fn page(&mut self, bytes: &[u8]) -> Result<Page, String> {
-        run(bytes, List(self))
+        run(bytes, ListVisitor(self))
     }
 
     fn begin(&mut self) {
@@ -142,7 +142,7 @@ impl Scanner {
         };
         let verdict = Verdict::preserve(&object);
         trim.cut(&mut object);
-        run(object.to_string().as_bytes(), Body(self))?;
+        run(object.to_string().as_bytes(), BodyVisitor(self))?;
         Ok(verdict)
     }
 
@@ -273,9 +273,9 @@ impl<'de, V: Visitor<'de>> DeserializeSeed<'de> for Seed<V> {
     }
 }
 
-struct Body<'a>(&'a mut Scanner);
+struct BodyVisitor<'a>(&'a mut Scanner);
 
-impl<'de> Visitor<'de> for Body<'_> {
+impl<'de> Visitor<'de> for BodyVisitor<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -350,9 +350,9 @@ impl<'de> Visitor<'de> for Metadata<'_> {
 }
 
 /// Gives the event's type, and leaves its object in the scanner.
-struct Event<'a>(&'a mut Scanner);
+struct EventVisitor<'a>(&'a mut Scanner);
 
-impl<'de> Visitor<'de> for Event<'_> {
+impl<'de> Visitor<'de> for EventVisitor<'_> {
     type Value = &'de str;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -364,7 +364,7 @@ impl<'de> Visitor<'de> for Event<'_> {
         while let Some(key) = map.next_key()? {
             match key {
                 "type" => event_type = map.next_value()?,
-                "object" => object = Some(map.next_value_seed(Seed(Body(self.0)))?),
+                "object" => object = Some(map.next_value_seed(Seed(BodyVisitor(self.0)))?),
                 _ => _ = map.next_value::<IgnoredAny>()?,
             }
         }
@@ -372,9 +372,9 @@ impl<'de> Visitor<'de> for Event<'_> {
     }
 }
 
-struct List<'a>(&'a mut Scanner);
+struct ListVisitor<'a>(&'a mut Scanner);
 
-impl<'de> Visitor<'de> for List<'_> {
+impl<'de> Visitor<'de> for ListVisitor<'_> {
     type Value = Page;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -415,7 +415,7 @@ impl<'de> Visitor<'de> for Items<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
         let (mut records, mut skipped) = (Vec::new(), 0);
-        while items.next_element_seed(Seed(Body(self.0)))?.is_some() {
+        while items.next_element_seed(Seed(BodyVisitor(self.0)))?.is_some() {
             match self.0.finish() {
                 Ok(record) => records.push(record),
                 Err(_) => skipped += 1,

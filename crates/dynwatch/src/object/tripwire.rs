@@ -7,6 +7,8 @@
 
 use serde_json::{Value, json};
 
+use super::ManagedFields;
+
 pub(super) const MANAGER: &str = "dynwatch/orphan-tripwire";
 const ORPHAN: &str = r#"v:"orphan""#;
 /// No object has it. Without it the entry would be left empty, and the server would drop it.
@@ -31,7 +33,7 @@ impl Tripwire {
 
     /// The `managedFields` of `object`, with a new one.
     pub fn set_in(object: &Value) -> Vec<Value> {
-        let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
+        let entries = ManagedFields::of(object).entries.iter();
         let ours = json!({
             "manager": MANAGER, "operation": "Apply", "apiVersion": object["apiVersion"], "fieldsType": "FieldsV1",
             "fieldsV1": {"f:metadata": {"f:finalizers": {ANCHOR: {}, ORPHAN: {}}}},

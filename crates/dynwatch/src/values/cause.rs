@@ -127,14 +127,14 @@ impl Serialize for Cause {
 }
 
 #[derive(Clone)]
-struct List {
+struct CauseList {
     kept: Vec<Cause>,
     /// Of those that are kept. Each event is looked up here, which is quicker than following their keys.
     likenesses: [u64; MAX_CAUSES],
     more: usize,
 }
 
-impl List {
+impl CauseList {
     fn new(first: Cause) -> Arc<Self> {
         Arc::new(Self { likenesses: [first.likeness(); MAX_CAUSES], kept: vec![first], more: 0 })
     }
@@ -152,7 +152,7 @@ impl List {
 /// # }
 /// ```
 #[derive(Clone, Default)]
-pub struct Causes(Option<Arc<List>>);
+pub struct Causes(Option<Arc<CauseList>>);
 
 impl Causes {
     /// In the order in which they first came. A pass has at least one.
@@ -171,11 +171,11 @@ impl Causes {
 
     pub(crate) fn add(&mut self, cause: &Cause) {
         // A first list queues every object, so these are shared.
-        static ALONE: LazyLock<[Arc<List>; CauseType::ALL.len()]> =
-            LazyLock::new(|| CauseType::ALL.map(|type_| List::new(type_.into())));
+        static ALONE: LazyLock<[Arc<CauseList>; CauseType::ALL.len()]> =
+            LazyLock::new(|| CauseType::ALL.map(|type_| CauseList::new(type_.into())));
         let Some(list) = &mut self.0 else {
             let shared = cause.kind.is_none().then(|| ALONE[cause.type_ as usize].clone());
-            self.0 = Some(shared.unwrap_or_else(|| List::new(cause.clone())));
+            self.0 = Some(shared.unwrap_or_else(|| CauseList::new(cause.clone())));
             return;
         };
         let likeness = cause.likeness();

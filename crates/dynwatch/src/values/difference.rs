@@ -23,7 +23,7 @@ const MAX_PATH_BYTES: usize = 200;
 /// Ends a list of paths that is past its limit.
 const MORE: &str = "...";
 
-pub(crate) struct Difference<'a> {
+pub(crate) struct FieldDifference<'a> {
     /// As in `spec.containers[web].image`.
     pub path: String,
     pub before: Option<&'a Value>,
@@ -67,7 +67,7 @@ fn compare<'a>(
     path: &str,
     before: Option<&'a Value>,
     after: Option<&'a Value>,
-    found: &mut Vec<Difference<'a>>,
+    found: &mut Vec<FieldDifference<'a>>,
 ) {
     let shown = path.trim_start_matches('.');
     if before == after || IGNORED.contains(&shown) {
@@ -92,11 +92,14 @@ fn compare<'a>(
             return;
         }
     }
-    found.push(Difference { path: one_line(shown), before, after });
+    found.push(FieldDifference { path: one_line(shown), before, after });
 }
 
 /// Each innermost field that differs, sorted. A list of plain values counts as one, and so does one in another order.
-pub(crate) fn differences<'a>(before: Option<&'a Value>, after: Option<&'a Value>) -> Vec<Difference<'a>> {
+pub(crate) fn differences<'a>(
+    before: Option<&'a Value>,
+    after: Option<&'a Value>,
+) -> Vec<FieldDifference<'a>> {
     let mut found = Vec::new();
     compare("", before, after, &mut found);
     found

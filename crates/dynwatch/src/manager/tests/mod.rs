@@ -2,6 +2,7 @@
 
 mod logs;
 mod panics;
+mod server;
 mod time;
 
 use std::{sync::Arc, time::Duration};
@@ -11,7 +12,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::{testing::Server, *};
+use self::server::Server;
+use crate::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 

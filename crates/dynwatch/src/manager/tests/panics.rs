@@ -62,7 +62,7 @@ async fn a_watch_that_keeps_panicking_is_unknown_and_unhealthy_and_then_misses_n
 #[tokio::test(start_paused = true)]
 async fn a_task_that_cannot_start_again_fails_the_health_check_for_good() {
     let rig = Rig::start();
-    rig.manager.core().runtime.registry.tasks.spawn("the queue", async { panic!("a planted bug") });
+    rig.manager.core().runtime.tasks.spawn("the queue", async { panic!("a planted bug") });
     sleep(600 * SECOND).await;
     assert_eq!(rig.manager.check_health().unwrap_err().to_string(), "the queue has panicked");
     assert!(rig.manager.check_ready().is_err());

@@ -42,6 +42,9 @@ pub(crate) enum Routine {
     /// One of our writes met a newer object, which the next pass will see.
     #[error("answered 409")]
     Conflict,
+    /// We have found that out by ourselves.
+    #[error("put off")]
+    PutOff,
     /// Nothing can be created in a namespace that is being deleted.
     #[error("answered 403")]
     NamespaceTerminating,

@@ -10,7 +10,7 @@ pub(crate) use api::Routine;
 use kube::core::Status;
 pub use ownership::OwnershipError;
 
-use crate::{Key, Unavailable};
+use crate::{Key, Unavailable, base::text::one_line};
 
 /// What can go wrong in dynwatch.
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +58,18 @@ pub enum Error {
     /// The API server refused a request.
     #[error(transparent)]
     Api(#[from] ApiError),
+    /// A write was not made, or not finished, because the cluster is not yet or no longer as it needs. A reconcile that
+    /// returns this runs again, and does not count as failed.
+    #[error("cannot {request}, so that is put off: {reason}")]
+    #[non_exhaustive]
+    PutOff {
+        /// What was to be done.
+        request: String,
+        /// What stands against it.
+        reason: String,
+        /// Keeps the meaning inside your own errors.
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// A request got no usable answer: no connection, a deadline, or a malformed response.
     #[error("cannot {request}: {reason}")]
     #[non_exhaustive]
@@ -99,6 +111,12 @@ impl Error {
         matches!(self, Self::Api(refusal) if refusal.is_immutable())
     }
 
+    /// Whether the write may succeed on a later state of the cluster: it is [put off](Self::PutOff), or the server has
+    /// answered 409.
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::PutOff { .. }) || self.has_code(409)
+    }
+
     pub(crate) fn invalid(what: &'static str, input: &str, reason: impl Display) -> Self {
         Self::Invalid {
             what: what.into(),
@@ -114,13 +132,13 @@ impl Error {
         matches!(self, Self::Api(error) if error.status().is_not_found() && names_an_object(error.status()))
     }
 
-    pub(crate) fn conflict(request: String) -> Self {
-        Self::not_now(request, "the object has changed")
+    pub(crate) fn put_off(request: String, reason: &str) -> Self {
+        Self::PutOff { request: one_line(&request), reason: reason.into(), source: Routine::PutOff.into() }
     }
 
-    /// Like a conflict, it has the pass run again without counting as a failure.
-    pub(crate) fn not_now(request: String, why: &str) -> Self {
-        ApiError::new(request, Status::failure(why, "Conflict").with_code(409).boxed()).into()
+    /// A read has shown that the pass has judged by an older state of the object.
+    pub(crate) fn outdated(request: String) -> Self {
+        Self::put_off(request, "the object has changed")
     }
 
     pub(crate) fn has_code(&self, code: u16) -> bool {

@@ -1,0 +1,115 @@
+//! A Kubernetes API server in memory.
+//!
+//! The [`Model`] gives its answers, as plain functions with no I/O, no clock and no faults. It knows custom resources
+//! without schemas, Leases and Events, and `comparison` tests it against a real server. A [`Server`] puts it behind a kube
+//! client.
+
+mod catalog;
+mod collector;
+#[cfg(test)]
+mod comparison;
+mod etcd;
+mod fields;
+mod reads;
+mod request;
+mod server;
+mod writes;
+
+pub use catalog::{CRDS, Catalog, Kind, LEASES};
+pub use etcd::{Etcd, Event, Key};
+pub use fields::{blank_fields, drop_blank_fields};
+pub use reads::Cursor;
+pub use request::{Answer, Request};
+use serde_json::{Value, json};
+pub use server::{Body, Server, client_from, plain_response};
+pub use writes::{QUOTED, TOO_LARGE};
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn uid(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
+}
+
+pub fn is_deleting(object: &Value) -> bool {
+    !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// A cluster's data, and the rules for reading and changing it.
+#[derive(Default)]
+pub struct Model {
+    pub etcd: Etcd,
+    /// In whole seconds since 1970, for the timestamps that the server sets.
+    pub time: i64,
+    /// A server may answer with fewer items than a list asks for.
+    pub longest_page: Option<usize>,
+    /// Not in etcd, so that a restore does not make UIDs repeat.
+    uids: u64,
+}
+
+impl Model {
+    /// Answers as a server that is up to date. A watch gives the list of its events so far.
+    #[cfg(test)]
+    pub fn answer(&mut self, request: &Request) -> Answer {
+        let catalog = Catalog::read(&self.etcd, None);
+        if !request.is_watch() {
+            return self.answer_with(&catalog, request);
+        }
+        match Cursor::open(&catalog, request) {
+            Ok(mut cursor) => Answer::ok(cursor.advance(&self.etcd).into()),
+            Err(refusal) => refusal,
+        }
+    }
+
+    /// Answers anything but a watch, as a server that holds `catalog` in memory.
+    pub fn answer_with(&mut self, catalog: &Catalog, request: &Request) -> Answer {
+        if request.plural.is_empty() {
+            return catalog.discover(request);
+        }
+        let answer = catalog.find(request).and_then(|kind| match (request.method.as_str(), &*request.name) {
+            ("GET", "") => self.list(kind, request),
+            ("GET", _) => self.get(kind, request),
+            ("DELETE", _) => self.delete(kind, request),
+            _ => self.write(kind, request),
+        });
+        answer.unwrap_or_else(|refusal| refusal)
+    }
+
+    /// Creates or changes a CRD, which is established at once.
+    pub fn install(&mut self, manifest: &Value) {
+        let key = Key::new(CRDS, "", text(&manifest["metadata"]["name"]));
+        let mut crd = self.etcd.get(&key).cloned().unwrap_or_else(|| {
+            let status = json!({"conditions": [{"type": "Established", "status": "True"}]});
+            json!({"metadata": {"name": key.name, "uid": self.new_uid(), "generation": 0}, "status": status})
+        });
+        if crd["spec"] != manifest["spec"] {
+            crd["spec"] = manifest["spec"].clone();
+            writes::count_generation(&mut crd);
+            self.etcd.put(key, crd);
+        }
+    }
+
+    /// Begins to delete a CRD. [`Self::collect`] goes on with that.
+    pub fn uninstall(&mut self, name: &str) {
+        let key = Key::new(CRDS, "", name);
+        if let Some(mut crd) = self.etcd.get(&key).filter(|crd| !is_deleting(crd)).cloned() {
+            crd["metadata"]["deletionTimestamp"] = self.timestamp();
+            self.etcd.put(key, crd);
+        }
+    }
+
+    /// As long as a real one, which the runtime relies on.
+    fn new_uid(&mut self) -> String {
+        self.uids += 1;
+        format!("00000000-0000-0000-0000-{:012}", self.uids)
+    }
+
+    fn timestamp(&self) -> Value {
+        k8s_openapi::jiff::Timestamp::from_second(self.time).unwrap_or_default().to_string().into()
+    }
+}

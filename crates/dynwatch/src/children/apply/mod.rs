@@ -1,0 +1,322 @@
+//! One server-side apply of a child, from the user's JSON to the stored object.
+//!
+//! This file looks, decides and repeats. `send` makes the write, for which `takeover` mends `managedFields` and `repair`
+//! clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names.
+
+mod initial;
+mod once;
+mod repair;
+mod replace;
+mod send;
+mod takeover;
+
+pub(super) use initial::Initial;
+use kube::core::SelectorExt;
+
+use kube::api::PropagationPolicy;
+use serde_json::{Value, json};
+
+use super::{
+    ChildWriter, body,
+    body::is_secret,
+    decide::{ApplyStep, Look, Refusal, Remedy, Terms, Wanted, decide},
+    history::{ApplyHistory, ChildId},
+    tie::{Relation, Tie},
+};
+use crate::{
+    Error, Key, OwnershipError,
+    cluster::{ErasedHandle, Namespaces},
+    object::{Record, managed::APPLIED_BY},
+    request::{Place, Sender},
+    values::{error::Result, path::FieldPath},
+};
+
+const TRIES: usize = 8;
+/// So many tries are conditional on the whole state that was checked. An object that changes faster than that, as by a
+/// burst of status writes, is applied on condition of its UID alone, straight after a check.
+const STRICT_TRIES: usize = 3;
+
+/// What an apply did to its object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ApplyOutcome {
+    /// There was no such object.
+    Created,
+    /// The object was there, and has changed.
+    Updated,
+    /// The object was as wanted already.
+    Unchanged,
+}
+
+/// [`Apply`](crate::Apply) documents each.
+#[derive(Default)]
+pub(crate) struct ApplyOptions {
+    pub relation: Relation,
+    pub adopt: bool,
+    pub in_owners_namespace: bool,
+    pub once: bool,
+    pub initial: Vec<FieldPath>,
+    pub nulls: Vec<FieldPath>,
+    pub replace: Option<PropagationPolicy>,
+}
+
+impl ApplyOptions {
+    fn check(&self) -> Result<()> {
+        let reason = match self.replace {
+            Some(_) if self.once => "an object that is made `once` never changes",
+            Some(_) if !self.initial.is_empty() => {
+                "it would put the `initial` fields back to their first values"
+            }
+            Some(_) if self.relation == Relation::Shared => "the other owners would lose a `shared` child",
+            _ => return Ok(()),
+        };
+        Err(Error::invalid("option", "replace", reason))
+    }
+}
+
+impl ChildWriter<'_> {
+    /// Counted before it is awaited, so that an apply which never is also holds back pruning.
+    pub fn expect_apply(&self) {
+        self.state.lock().unfinished += 1;
+    }
+
+    pub async fn apply(
+        &self,
+        handle: &ErasedHandle,
+        options: &ApplyOptions,
+        given: Value,
+    ) -> Result<(Record, ApplyOutcome)> {
+        let mut body = body::cleaned(given, &options.nulls)?;
+        options.check()?;
+        self.scope.sender.check()?;
+        self.check_owned(handle)?;
+        let place = &self.place_of(handle, &body["metadata"], options.in_owners_namespace)?;
+        body::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
+        let initial = Initial::new(&options.initial, &body, &place.served)?;
+        body::drop_placeholders(&mut body, &place.served);
+
+        let reconciled = match options.relation {
+            Relation::Unowned => self.scope.object().ok(),
+            _ => Some(self.scope.object()?),
+        };
+        let tie =
+            &Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace());
+        body::add_owner(&mut body, tie)?;
+        body::drop_copied_records(&mut body);
+        let is_named = self.has_named(handle);
+        if is_named {
+            let controller = tie.owner().filter(|_| tie.relation == Relation::Controlled);
+            // `add_owner` has checked that the labels are a map.
+            body["metadata"]["labels"][&self.scope.author.qualified_name] =
+                controller.map_or("", Record::uid).into();
+        }
+
+        let application = Application {
+            children: *self,
+            handle,
+            place,
+            tie,
+            options,
+            initial,
+            is_selected: check_selected(handle, place, &body)?,
+            needs_record: is_named && tie.owner().is_some(),
+            history: ApplyHistory::resume(*self, place, ChildId::at(place)),
+        };
+        // Also before a needless apply, since someone may have taken these off the owner.
+        if application.needs_record {
+            Box::pin(self.record_kind(&place.served)).await?;
+            if !self.scope.object()?.is_deleting() {
+                Box::pin(application.hold_owner()).await?;
+            }
+        }
+        let stored = match options.once {
+            true => Box::pin(application.make_once(body)).await?,
+            false => application.run(body).await?,
+        };
+        let mut state = self.state.lock();
+        // By its UID too, since another group may serve the same object.
+        state.wanted.keep_uid(&stored.0);
+        state.unfinished = state.unfinished.saturating_sub(1);
+        Ok(stored)
+    }
+
+    /// Where a child goes. Its namespace defaults to that of the object being reconciled.
+    fn place_of(&self, handle: &ErasedHandle, metadata: &Value, must_stay_home: bool) -> Result<Place> {
+        let outside = |why| {
+            Error::invalid(
+                "child",
+                &handle.kind().to_string(),
+                format!("{why}, and it must be in its owner's namespace"),
+            )
+        };
+        let text = |field: &str| metadata[field].as_str().filter(|text| !text.is_empty());
+        let home = self.scope.object().map_or("", Record::namespace);
+        let namespace = text("namespace").unwrap_or(home);
+        if must_stay_home && home.is_empty() {
+            return Err(outside("it has no owner with a namespace"));
+        }
+        if must_stay_home && Namespaces::check_one(namespace)? != home {
+            return Err(outside("its namespace is another"));
+        }
+        let name = text("name").ok_or_else(|| Error::invalid("object", "", "it has no metadata.name"))?;
+        let view = handle.view();
+        let Some(served) = view.served() else { return Err(view.unavailable(&view.availability).into()) };
+        let namespace = match namespace {
+            _ if !served.namespaced => String::new(),
+            "" => {
+                return Err(Error::invalid(
+                    "object",
+                    name,
+                    "it has no metadata.namespace, and no owner to take one from",
+                ));
+            }
+            namespace => Namespaces::check_one(namespace)?,
+        };
+        let place = Place::find(handle, Key::new(&namespace, name))?;
+        if must_stay_home && !place.served.namespaced {
+            Err(outside("it is cluster-scoped"))
+        } else {
+            Ok(place)
+        }
+    }
+}
+
+struct Application<'a> {
+    children: ChildWriter<'a>,
+    handle: &'a ErasedHandle,
+    place: &'a Place,
+    tie: &'a Tie<'a>,
+    options: &'a ApplyOptions,
+    initial: Option<Initial>,
+    /// False if only the server's defaults can tell whether the watch selects the object.
+    is_selected: bool,
+    /// The pass has named the kind, so the owner must have it on record.
+    needs_record: bool,
+    history: ApplyHistory<'a>,
+}
+
+impl Application<'_> {
+    async fn run(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
+        let terms = self.terms();
+        let mut found = self.place.cached();
+        let mut look = Look::in_cache(self.place.selection());
+        let mut tries = 0;
+        loop {
+            let existing = found.as_ref();
+            body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark_for(existing).into();
+            let wanted = self.wanted(&body);
+            match (decide(&wanted, &terms, existing, look, self.history.last), existing) {
+                (ApplyStep::Skip, Some(existing)) => {
+                    self.history.note_needless();
+                    return Ok((existing.clone(), ApplyOutcome::Unchanged));
+                }
+                (ApplyStep::Refuse(refusal), _) => return Err(Box::pin(self.refuse(refusal, existing)).await),
+                (ApplyStep::Create | ApplyStep::Patch, _) => {
+                    tries += 1;
+                    if let Some(stored) = Box::pin(self.try_write(&wanted, existing, tries)).await? {
+                        return Ok(stored);
+                    }
+                }
+                (ApplyStep::Read | ApplyStep::Skip, _) => {}
+            }
+            found = self.sender().get_whole(self.place).await?;
+            look = Look::Server;
+        }
+    }
+
+    /// With `None`, the object is to be looked at again.
+    async fn try_write(
+        &self,
+        wanted: &Wanted<'_>,
+        existing: Option<&Record>,
+        tries: usize,
+    ) -> Result<Option<(Record, ApplyOutcome)>> {
+        let mut body = wanted.body.clone();
+        if self.options.replace.is_some() {
+            self.set_body_hash(&mut body);
+        }
+        let error = match self.send(body, wanted, existing, tries <= STRICT_TRIES).await {
+            Err(error) if tries < TRIES => error,
+            stored => return stored.map(Some),
+        };
+        match (self.terms().remedy(&error, existing.is_some()), existing) {
+            (Remedy::Reread, _) => Ok(None),
+            (Remedy::Replace, Some(old)) => Box::pin(self.keep_or_delete(wanted, old, error)).await,
+            _ => Err(error),
+        }
+    }
+
+    /// The owner runs again when an object that is in the way goes, or changes hands.
+    async fn refuse(&self, refusal: Refusal, existing: Option<&Record>) -> Error {
+        if let Some(obstacle) = existing {
+            self.children.reads.await_removal(self.handle, obstacle).await;
+        }
+        let put_off = |verb, why| Error::put_off(self.place.doing(verb), why);
+        match refusal {
+            Refusal::NotOurs(error) => {
+                self.sender().log.skip(self.place, &error.to_string());
+                error.into()
+            }
+            Refusal::OldOneLingers => put_off("replace", "the old one is still being deleted"),
+            Refusal::KindTerminating => {
+                let view = self.handle.view();
+                view.unavailable(&view.availability).into()
+            }
+            Refusal::OwnerDeleting => OwnershipError::OwnerDeleting { child: self.place.key.clone() }.into(),
+            Refusal::CollectorAtWork => {
+                put_off("create", "the garbage collector is still deleting its owner's children")
+            }
+        }
+    }
+
+    async fn check_creatable(&self) -> Result<()> {
+        match self.terms().check_creatable() {
+            Ok(()) => Ok(()),
+            Err(refusal) => Err(self.refuse(refusal, None).await),
+        }
+    }
+
+    /// Before a child gets annotations that name its owner, since the garbage collector will not delete it.
+    async fn hold_owner(&self) -> Result<()> {
+        if self.tie.is_annotated { self.children.hold_owner().await } else { Ok(()) }
+    }
+
+    fn wanted<'b>(&'b self, body: &'b Value) -> Wanted<'b> {
+        Wanted::new(body, self.initial.as_ref(), &self.tie.field_manager, &self.place.served)
+    }
+
+    fn terms(&self) -> Terms<'_> {
+        Terms {
+            tie: self.tie,
+            may_replace: self.options.replace.is_some(),
+            is_kind_terminating: self.place.terminating,
+            has_cleanup: self.children.declared.has_cleanup,
+        }
+    }
+
+    fn sender(&self) -> &Sender {
+        &self.children.scope.sender
+    }
+}
+
+/// The watch would never deliver an object outside its selectors, so it could not be kept right. False if that hangs on
+/// the server's defaults.
+fn check_selected(handle: &ErasedHandle, place: &Place, body: &Value) -> Result<bool> {
+    let selection = place.selection();
+    let labels = serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();
+    if !selection.labels.matches(&labels) {
+        let reason = format!("its labels do not match {}", selection.labels);
+        return Err(handle.not_watched(place.key.clone(), reason));
+    }
+    let mut matches = selection.fields.matches(body);
+    // So common that it is not worth a request to learn.
+    if matches.is_none() && is_secret(&place.served) && place.cached().is_none() {
+        matches = selection.fields.matches(&json!({"metadata": body["metadata"], "type": "Opaque"}));
+    }
+    if matches == Some(false) { Err(outside_fields(handle, place)) } else { Ok(matches.is_some()) }
+}
+
+fn outside_fields(handle: &ErasedHandle, place: &Place) -> Error {
+    let fields = &place.selection().fields;
+    handle.not_watched(place.key.clone(), format!("its fields do not match {fields}"))
+}

@@ -1,0 +1,89 @@
+//! An apply that only creates.
+
+use serde_json::{Value, json};
+
+use super::{Application, TRIES};
+use crate::{
+    ApplyOutcome,
+    children::{body::add_owner, decide::Refusal, ownership::annotated_key},
+    object::{CHILD_KEY, Digest, Record, managed::APPLIED_BY},
+    request::{as_manager, metadata_patch},
+    values::error::Result,
+};
+
+impl Application<'_> {
+    pub(super) async fn make_once(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
+        body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark.into();
+        let mut wanted = self.wanted(&body);
+        // All bodies count as the same, so making it again is a turn even with a new password.
+        wanted.digest = Digest::of(&Value::Null);
+        let mut cached = self.place.cached();
+        let mut retries = 1..TRIES;
+        loop {
+            // It looks before it creates, or each pass would send a write for an object that has left the watch.
+            let existing = match cached.take() {
+                None => self.sender().get_record(self.place).await?,
+                cached => cached,
+            };
+            let made = match existing {
+                Some(existing) => self.keep(existing).await,
+                None => {
+                    self.check_creatable().await?;
+                    self.send(body.clone(), &wanted, None, true).await
+                }
+            };
+            match made {
+                Err(error) if error.is_conflict() && retries.next().is_some() => {}
+                made => return made,
+            }
+        }
+    }
+
+    /// Gives the object as it is, but for an owner that it lacks.
+    async fn keep(&self, existing: Record) -> Result<(Record, ApplyOutcome)> {
+        if let Err(error) = self.tie.check(&existing) {
+            return Err(self.refuse(Refusal::NotOurs(error), Some(&existing)).await);
+        }
+        let kept = match self.missing_ownership(&existing)? {
+            None => {
+                self.sender().log.skip(self.place, "it is made only once");
+                (existing, ApplyOutcome::Unchanged)
+            }
+            Some(patch) => {
+                self.hold_owner().await?;
+                let params = as_manager(&self.tie.field_manager);
+                let answer = self.sender().merge(self.place, &params, &patch).await?;
+                (self.place.wrote(&answer)?, ApplyOutcome::Updated)
+            }
+        };
+        // The watch would not tell of its deletion.
+        if self.place.cached().is_none() {
+            self.children.reads.await_removal(self.handle, &kept.0).await;
+        }
+        Ok(kept)
+    }
+
+    /// A merge patch that gives the object its owner, unless it has that or either is being deleted.
+    fn missing_ownership(&self, existing: &Record) -> Result<Option<Value>> {
+        if existing.is_deleting() || self.tie.reconciled.is_some_and(Record::is_deleting) {
+            return Ok(None);
+        }
+        let metadata = existing.parse::<Value>()?["metadata"].take();
+        let mut owned = json!({"metadata": metadata});
+        add_owner(&mut owned, self.tie)?;
+        // The mark stays as it is, so an object that we did not make is never pruned.
+        let ownership = |metadata: &Value| {
+            let mut annotations = metadata["annotations"].as_object().cloned().unwrap_or_default();
+            annotations.remove(APPLIED_BY);
+            json!({"ownerReferences": metadata["ownerReferences"], "annotations": annotations})
+        };
+        let mut wanted = ownership(&owned["metadata"]);
+        if wanted == ownership(&metadata) {
+            return Ok(None);
+        }
+        if self.tie.is_annotated {
+            wanted["annotations"][CHILD_KEY] = annotated_key(&existing.key()).into();
+        }
+        Ok(Some(metadata_patch(existing, wanted)))
+    }
+}

@@ -1,0 +1,150 @@
+//! Replaces a child whose immutable fields have changed.
+//!
+//! Nothing is kept between the delete and the create, so a crash there loses nothing: the next apply finds the old
+//! object going, and waits, or finds it gone, and creates.
+//!
+//! A webhook can rewrite an immutable field when a child is created, so that the server refuses the very body that the
+//! child was made from. Replacing it would end the same. So each child has the hash of its body. Where that is
+//! missing, a dry run tells whether a new child would be like the old one.
+
+use serde_json::Value;
+
+use super::Application;
+use crate::{
+    ApplyOutcome, Effect, Error, OwnershipError,
+    children::{body::is_secret, decide::Wanted},
+    loops::LoopStep,
+    object::{ManagedFields, Record, managed, managed::BODY_HASH, stable_hash},
+    values::error::Result,
+};
+
+/// Without the metadata, which can always be changed, and the version.
+fn content(object: &Value) -> Value {
+    let mut fields = object.as_object().cloned().unwrap_or_default();
+    fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind" | "metadata"));
+    fields.into()
+}
+
+fn body_hash(body: &Value) -> String {
+    let mut content = content(body);
+    content.sort_all_objects();
+    format!("{:016x}", stable_hash(&content.to_string()))
+}
+
+/// Whether they are equal in `ours`, which we have applied to `stored`, and in all that `trial` was given.
+fn is_alike(trial: &Value, stored: &Value, ours: &Value) -> bool {
+    let mut sets = ManagedFields::of(trial).sets().chain([ours]);
+    sets.all(|set| content(&managed::extract(trial, set)) == content(&managed::extract(stored, set)))
+}
+
+impl Application<'_> {
+    /// Not on a Secret: its annotations are shown where its data is not, and a short value could be guessed.
+    pub(super) fn set_body_hash(&self, body: &mut Value) {
+        if !is_secret(&self.place.served) {
+            body["metadata"]["annotations"][BODY_HASH] = body_hash(body).into();
+        }
+    }
+
+    /// After the `refusal` of an immutable field. With `None`, the caller looks at the object again.
+    pub(super) async fn keep_or_delete(
+        &self,
+        wanted: &Wanted<'_>,
+        old: &Record,
+        refusal: Error,
+    ) -> Result<Option<(Record, ApplyOutcome)>> {
+        if self.tie.is_one_of_several(old) {
+            return Err(refusal);
+        }
+        if !self.tie.is_ours(old)? {
+            self.children.reads.await_removal(self.handle, old).await;
+            let child = old.key();
+            let kind = old.kind().into();
+            let refusal = refusal.to_string();
+            return Err(OwnershipError::NotReplaced { child, kind, refusal }.into());
+        }
+        if let Some(body) = self.as_created(wanted, old).await? {
+            match self.send(body, wanted, Some(old), true).await {
+                // Someone has changed a field, and it cannot be changed back.
+                Err(error) if error.is_immutable() => {}
+                Err(error) if error.is_conflict() => return Ok(None),
+                stored => return stored.map(Some),
+            }
+        }
+        self.make_room(wanted, old, refusal).await.map(|()| None)
+    }
+
+    /// If `old` was made from this same body: one that puts back only what others have changed. A field that we still
+    /// hold has the value that the server has made of ours.
+    async fn as_created(&self, wanted: &Wanted<'_>, old: &Record) -> Result<Option<Value>> {
+        let hash = old.annotation(BODY_HASH);
+        if hash.as_ref().is_some_and(|hash| *hash != body_hash(&wanted.fields)) {
+            return Ok(None);
+        }
+        let stored = self.sender().get_json(self.place).await?.unwrap_or_default();
+        let Some(ours) = ManagedFields::of(&stored).applied_by(wanted.manager, "") else { return Ok(None) };
+        let trial = self.try_create(wanted).await?;
+        if hash.is_none() && !trial.as_ref().is_some_and(|trial| is_alike(trial, &stored, ours)) {
+            return Ok(None);
+        }
+        let mut body = wanted.fields.clone().into_owned();
+        self.set_body_hash(&mut body);
+        let metadata = body["metadata"].clone();
+        // Only the trial tells an item that a webhook has removed from one that someone has removed since.
+        if let Some(trial) = &trial {
+            ManagedFields::of(trial)
+                .sets()
+                .for_each(|set| managed::take_stored_values(&mut body, trial, set));
+        }
+        managed::take_stored_values(&mut body, &stored, ours);
+        body["metadata"] = metadata;
+        Ok(Some(body))
+    }
+
+    /// What a new child would be like. `None` if it is refused, which may be only for the other name that it has.
+    async fn try_create(&self, wanted: &Wanted<'_>) -> Result<Option<Value>> {
+        let mut body = wanted.fields.clone().into_owned();
+        body["metadata"]["generateName"] = body["metadata"]["name"].take();
+        match self.sender().try_create(self.place, wanted.manager, &body).await {
+            Err(error) if error.is_denied() => Ok(None),
+            trial => trial.map(Some),
+        }
+    }
+
+    /// Deletes `old`, unless it has changed meanwhile.
+    async fn make_room(&self, wanted: &Wanted<'_>, old: &Record, refusal: Error) -> Result<()> {
+        let Some(propagation) = self.options.replace.clone() else { return Err(refusal) };
+        self.check_creatable().await?;
+        match self.sender().try_create(self.place, wanted.manager, &wanted.fields).await {
+            // The server tries the name last, so it would create the object if that were free.
+            Err(Error::Api(refusal)) if refusal.status().is_already_exists() => {}
+            trial => drop(trial?),
+        }
+        if self.tie.reconciled.is_some() {
+            self.children.check_owner_is_current("replace a child of").await?;
+        }
+        let step = self.history.begin_turn(wanted).await?;
+        if matches!(step, LoopStep::PutOff) {
+            return Err(Error::put_off(self.place.doing("replace"), "it keeps being replaced"));
+        }
+        match self.sender().delete(self.place, old, propagation, Effect::Delete).await {
+            Err(error) if error.is_conflict() => return Ok(()),
+            deleted => deleted?,
+        }
+        tracing::info!("deleted {old:?} to replace it: {refusal}");
+        self.children.loops.count(step);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_hash_of_a_body_never_changes() {
+        let body = json!({"kind": "Job", "metadata": {"name": "a"}, "spec": {"b": [1], "a": "x"}});
+        assert_eq!(body_hash(&body), "328ba42ca3885e46");
+    }
+}

@@ -1,0 +1,110 @@
+//! The writes of one field manager to one object, over many passes.
+
+use super::{
+    ChildWriter,
+    decide::{LastApply, Wanted},
+};
+use crate::{
+    ApplyOutcome, Key,
+    loops::{Fight, LoopStep},
+    object::{ManagedFields, Record, group_kind},
+    request::Place,
+    values::error::Result,
+};
+
+/// An object's `Kind.group` and key. It has no version, so a child stays the same through a version switch.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct ChildId(String, Key);
+
+impl ChildId {
+    pub fn at(place: &Place) -> Self {
+        Self(group_kind(&place.served.group, &place.served.kind), place.key.clone())
+    }
+
+    pub fn of(record: &Record) -> Self {
+        Self(group_kind(record.group(), record.kind()), record.key())
+    }
+
+    /// Stands for another way of writing to the object, which does not make it a wanted child.
+    pub fn for_write(self, verb: &str) -> Self {
+        Self(format!("{verb} {}", self.0), self.1)
+    }
+}
+
+pub(super) struct ApplyHistory<'a> {
+    children: ChildWriter<'a>,
+    place: &'a Place,
+    id: ChildId,
+    pub last: Option<LastApply>,
+}
+
+impl<'a> ApplyHistory<'a> {
+    /// Also notes that the pass wants these writes to go on.
+    pub fn resume(children: ChildWriter<'a>, place: &'a Place, id: ChildId) -> Self {
+        children.state.lock().wanted.ids.insert(id.clone());
+        let last = children.memory.lock().applied.get(&id).copied();
+        Self { children, place, id, last }
+    }
+
+    pub fn note_needless(&self) {
+        self.children.scope.sender.log.skip(self.place, "it is as wanted");
+    }
+
+    /// Before a write. It is a turn of a loop if it repeats our last one, or only follows from that.
+    pub async fn begin(&self, wanted: &Wanted<'_>, existing: Option<&Record>) -> Result<LoopStep> {
+        let Some(last) = self.last else { return Ok(LoopStep::None) };
+        let rewrite = existing.and_then(|existing| last.rewrite_of(existing, wanted.manager));
+        let follows_from_last = rewrite.is_some_and(|rewrite| self.children.loops.is_turn(rewrite));
+        if follows_from_last || last.body == wanted.digest {
+            self.begin_turn(wanted).await
+        } else {
+            Ok(LoopStep::None)
+        }
+    }
+
+    /// Before a write that is a turn unless it is the first.
+    pub async fn begin_turn(&self, wanted: &Wanted<'_>) -> Result<LoopStep> {
+        let Some(last) = self.last else { return Ok(LoopStep::None) };
+        let name_fight = async {
+            let (field, rival) = match self.children.scope.sender.get_json(self.place).await? {
+                Some(stored) => ManagedFields::of(&stored).rival(&wanted.fields, wanted.manager),
+                None => ("all".into(), "whoever deletes it".into()),
+            };
+            let rival = if last.body == wanted.digest { rival } else { format!("{} itself", wanted.manager) };
+            Ok(Some(Fight::new(self.place, (field, rival))))
+        };
+        self.children.loops.begin_turn(self.place, name_fight).await
+    }
+
+    /// Notes that `cached` is as wanted. `whole` is the same state with its body.
+    pub fn remember(&self, wanted: &Wanted<'_>, cached: &Record, whole: &Record) {
+        let last = LastApply::new(wanted, cached, whole);
+        self.children.memory.lock().applied.insert(self.id.clone(), last);
+    }
+
+    /// Takes in the object as a write has left it.
+    pub fn end(
+        &self,
+        step: LoopStep,
+        wanted: &Wanted<'_>,
+        before: Option<&Record>,
+        answer: &[u8],
+    ) -> Result<(Record, ApplyOutcome)> {
+        let record = self.place.wrote(answer)?;
+        let is_whole = self.place.selection().has_whole_objects();
+        let whole = if is_whole { record.clone() } else { self.place.whole_record(answer)? };
+        self.remember(wanted, &record, &whole);
+        let outcome = match before {
+            None => {
+                tracing::info!("created {record:?}");
+                ApplyOutcome::Created
+            }
+            Some(before) if before.resource_version() == record.resource_version() => ApplyOutcome::Unchanged,
+            Some(_) => ApplyOutcome::Updated,
+        };
+        if outcome != ApplyOutcome::Unchanged {
+            self.children.loops.count(step);
+        }
+        Ok((record, outcome))
+    }
+}

@@ -1,0 +1,214 @@
+//! The objects that a pass writes besides its own: children, and others' objects that it edits.
+//!
+//! | Write | Decided by | Sent by |
+//! |---|---|---|
+//! | apply | `decide`, on a `body` and its `tie` to the owner | `apply` |
+//! | edit, scale | `decide` | `edit` |
+//! | prune | `fate` | `prune` |
+//! | clean up after an owner | `fate` | `annotated` |
+//! | adopt, release | `ownership` | `adopt` |
+//!
+//! `history` has what was last applied to each object. `named_kinds` finds the children of kinds that no declaration has,
+//! and `tree` judges their readiness.
+
+mod adopt;
+mod annotated;
+mod apply;
+mod blanks;
+mod body;
+mod decide;
+mod declared;
+mod edit;
+mod fate;
+mod history;
+mod named_kinds;
+mod ownership;
+mod prune;
+#[cfg(test)]
+mod samples;
+mod tie;
+mod tree;
+
+pub(crate) use adopt::{Adopter, Direction};
+pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
+pub(crate) use annotated::has_loose_ends;
+pub(crate) use apply::ApplyOptions;
+pub use apply::ApplyOutcome;
+pub use body::{Desired, Partial};
+pub(crate) use body::{json_object, json_of};
+pub(crate) use declared::Declared;
+pub(crate) use edit::Editor;
+pub use ownership::{Ownable, Owner};
+use std::collections::BTreeMap;
+pub(crate) use tie::Relation;
+pub use tree::{Child, Children};
+
+use parking_lot::Mutex;
+
+use self::{
+    decide::LastApply,
+    fate::{Cascade, WantedChildren},
+    history::ChildId,
+    named_kinds::NamedKinds,
+};
+use crate::{
+    Error, State,
+    base::random::HashMap,
+    cluster::{ErasedHandle, ErasedSource, LaneView, View},
+    loops::Loops,
+    object::Record,
+    reads::Reads,
+    request::Scope,
+    values::error::Result,
+};
+
+/// What outlasts a pass.
+#[derive(Default)]
+pub(crate) struct ChildMemory {
+    /// The last apply of each child, and edit of each object, that this process has sent.
+    applied: HashMap<ChildId, LastApply>,
+    /// The kinds that passes have named and applied children of, and whether the owner is known to have each on record.
+    kinds: BTreeMap<String, bool>,
+    /// The owner's UID, and how it was deleted. The garbage collector takes that off within moments, so a pass may come
+    /// too late to see it.
+    cascade: Option<Box<(String, Cascade)>>,
+}
+
+impl ChildMemory {
+    pub fn is_empty(&self) -> bool {
+        self.applied.is_empty() && self.kinds.is_empty() && self.cascade.is_none()
+    }
+
+    /// Whether [`Self::observe`] would keep anything.
+    pub fn is_notable(owner: &Record) -> bool {
+        Cascade::shown_by(owner).is_some()
+    }
+
+    pub fn observe(&mut self, owner: &Record) {
+        if let Some(cascade) = Cascade::shown_by(owner) {
+            self.cascade = Some((owner.uid().into(), cascade).into());
+        }
+    }
+
+    fn cascade(&self, owner: &Record) -> Cascade {
+        let seen = self.cascade.as_ref().filter(|seen| seen.0 == owner.uid());
+        Cascade::of(owner, seen.map(|seen| seen.1))
+    }
+
+    /// The next pass will not take a write for done because this process has sent it.
+    pub fn forget_writes(&mut self) {
+        self.applied.clear();
+    }
+}
+
+/// What ends with a pass.
+#[derive(Default)]
+pub(crate) struct ChildState {
+    wanted: WantedChildren,
+    /// Applies that failed, were cancelled or are still running.
+    unfinished: usize,
+    /// The pass has asked for the finalizer that holds an owner of annotated children.
+    holds_owner: bool,
+    named: NamedKinds,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ChildWriter<'a> {
+    pub scope: &'a Scope,
+    pub loops: Loops<'a>,
+    pub reads: Reads<'a>,
+    pub declared: &'a Declared,
+    pub memory: &'a Mutex<ChildMemory>,
+    pub state: &'a Mutex<ChildState>,
+    /// [`Declared::answers`], from before the pass read anything.
+    pub answers: u64,
+}
+
+impl ChildWriter<'_> {
+    /// Whether the pass has the watch from [`Context::owns`](crate::Context::owns).
+    fn has_named(&self, handle: &ErasedHandle) -> bool {
+        handle.informer().identity.is_claimed && self.state.lock().named.contains(handle)
+    }
+
+    pub fn check_owned(&self, handle: &ErasedHandle) -> Result<()> {
+        let foreign = || {
+            Error::invalid(
+                "write to",
+                &handle.kind().to_string(),
+                "the handle is from another object or pass",
+            )
+        };
+        match handle.informer().identity.is_claimed {
+            false => self.check_declared(handle, &self.declared.owned, "owns"),
+            true => self.has_named(handle).then_some(()).ok_or_else(foreign),
+        }
+    }
+
+    fn check_declared(&self, handle: &ErasedHandle, sources: &[ErasedSource], method: &str) -> Result<()> {
+        if sources.iter().any(|source| source.contains(handle)) {
+            return Ok(());
+        }
+        let reason =
+            format!("the controller {} must declare that watch with `{method}`", self.scope.author.mark);
+        Err(Error::invalid("write to", &handle.kind().to_string(), reason))
+    }
+
+    /// Only annotated children lie outside the namespace of an object that has one.
+    fn has_children_elsewhere(&self) -> Result<bool> {
+        let owner = self.scope.object()?;
+        Ok(owner.namespace().is_empty()
+            || self.state.lock().holds_owner
+            || owner.finalizers().contains(&self.scope.author.qualified_name))
+    }
+
+    /// The lanes that can hold children of the object. Trouble in the others does not count.
+    fn lanes_with_children<'v>(&self, view: &'v View) -> Result<Vec<&'v LaneView>> {
+        if self.has_children_elsewhere()? {
+            view.check_namespaces_known()?;
+            return Ok(view.lanes.values().collect());
+        }
+        Ok(Vec::from_iter(view.lane(self.scope.object()?.namespace())?))
+    }
+
+    /// The object's children in the lanes whose state is `trusted`, and whether every lane was. If not, the pass is run
+    /// again when the watch changes.
+    fn controlled(&self, handle: &ErasedHandle, trusted: &[State]) -> Result<(Vec<Record>, bool)> {
+        let view = handle.view();
+        let uid = self.scope.object()?.uid();
+        let lanes = self.lanes_with_children(&view);
+        let mut is_complete = lanes.is_ok();
+        let mut children = Vec::new();
+        for lane in lanes.unwrap_or_default() {
+            match lane.state() {
+                State::Absent => {}
+                state if trusted.contains(&state) => children.extend(lane.store.owned_by_uid(uid)),
+                _ => is_complete = false,
+            }
+        }
+        if !is_complete {
+            self.scope.wakeups.wait_for(view.wait);
+        }
+        children.retain(|child| child.controller().is_some_and(|owner| owner.uid == uid));
+        Ok((children, is_complete))
+    }
+
+    /// Spares a child from pruning in this pass.
+    pub fn keep(&self, child: &Record) {
+        self.state.lock().wanted.keep(child);
+    }
+
+    fn has_unfinished_applies(&self) -> bool {
+        self.state.lock().unfinished > 0
+    }
+
+    /// After a pass that has applied all that it wants.
+    pub fn forget_unwanted(&self) {
+        let state = self.state.lock();
+        self.memory.lock().applied.retain(|child, _| state.wanted.ids.contains(child));
+    }
+
+    /// A context may outlive its pass, and must not keep the watches of named kinds running.
+    pub fn release_watches(&self) {
+        let _dropped_outside_the_lock = std::mem::take(&mut self.state.lock().named);
+    }
+}

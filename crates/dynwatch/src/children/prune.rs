@@ -1,0 +1,154 @@
+//! Deleting children.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kube::api::PropagationPolicy;
+
+use super::{
+    ChildWriter, fate,
+    fate::{Fate, is_same_owner},
+    history::ChildId,
+};
+use crate::{
+    Effect, Error, State,
+    base::skips::Skipped,
+    cluster::{ErasedHandle, ErasedSource},
+    object::Record,
+    request::{Author, Place},
+    values::error::Result,
+};
+
+impl ChildWriter<'_> {
+    /// The declared watches that may hold children, and those of kinds that passes have named.
+    pub fn owned_kinds(&self) -> Result<Vec<ErasedSource>> {
+        let named = self.named_watches()?.into_iter().map(ErasedSource::One);
+        Ok(self.declared.owned.iter().cloned().chain(named).collect())
+    }
+
+    /// This controller's children that the pass neither applied nor kept; none after a failed apply.
+    pub fn unwanted(&self, kinds: &[ErasedSource]) -> Result<Vec<(Arc<ErasedHandle>, Record)>> {
+        let owner = self.scope.object()?;
+        let log = &self.scope.sender.log;
+        let mut unwanted = Vec::new();
+        if self.has_unfinished_applies() {
+            let line = || {
+                format!(
+                    "not pruning the children of {owner}, because an apply has failed or was never awaited"
+                )
+            };
+            self.scope.skips().note(Skipped::Prune, 1, line);
+            log.skip_object(
+                owner,
+                "its children are not pruned, since an apply has failed or was never awaited",
+            );
+            return Ok(unwanted);
+        }
+        // The stored form of a child whose apply was put off may still need what the new form does not.
+        if self.loops.has_put_off() {
+            log.skip_object(owner, "its children are not pruned while a write is put off");
+            return Ok(unwanted);
+        }
+        // A kind can be in several watches.
+        let mut seen = BTreeSet::new();
+        for handle in kinds.iter().flat_map(ErasedSource::members) {
+            self.check_owned(&handle)?;
+            if self.state.lock().named.spares(&handle) {
+                continue;
+            }
+            for child in self.controlled(&handle, &[State::Ready])?.0 {
+                let fate = fate::when_pruning(&child, &self.state.lock().wanted, &self.scope.author);
+                self.note_if_copy(&child, fate);
+                if fate == Fate::Delete && seen.insert(child.uid().to_owned()) {
+                    unwanted.push((handle.clone(), child));
+                }
+            }
+        }
+        Ok(unwanted)
+    }
+
+    pub(super) fn note_if_copy(&self, child: &Record, fate: Fate) {
+        let Author { mark, field_manager, .. } = &*self.scope.author;
+        let why = match fate {
+            Fate::CopyOfApplied => {
+                self.scope
+                    .sender
+                    .log
+                    .skip_object(child, "it is not deleted, since this controller has never applied it");
+                format!("it has the mark of {mark}, but {field_manager} has never applied it")
+            }
+            Fate::CopyOfAdopted => "its annotations are copied from another object".into(),
+            _ => return,
+        };
+        self.scope.skips().note(Skipped::Prune, 1, || format!("not deleting {child}: {why}"));
+    }
+
+    pub async fn prune(&self, kinds: &[ErasedSource]) -> Result<()> {
+        self.delete_unwanted(kinds).await?;
+        Box::pin(self.forget_unused_kinds()).await
+    }
+
+    async fn delete_unwanted(&self, kinds: &[ErasedSource]) -> Result<()> {
+        let unwanted = self.unwanted(kinds)?;
+        if unwanted.is_empty() {
+            return Ok(());
+        }
+        let spare =
+            |reason| unwanted.iter().for_each(|(_, child)| self.scope.sender.log.skip_object(child, reason));
+        let checked = self.check_owner_is_current("prune the children of").await;
+        checked.inspect_err(|_| spare("it is not pruned yet, since its owner may have changed"))?;
+        // After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
+        if self.declared.answers() != self.answers || self.reads.has_new_answers() {
+            spare("it is not pruned yet, since a kind has come, gone or changed meanwhile");
+            return Err(self.outdated_answers());
+        }
+        let mut result = Ok(());
+        for (handle, child) in unwanted {
+            result =
+                result.and(self.remove(&handle, &child, PropagationPolicy::Background, Effect::Prune).await);
+        }
+        result
+    }
+
+    pub fn outdated_answers(&self) -> Error {
+        let pruning = format!("prune the children of {}", self.scope.work.key);
+        Error::put_off(pruning, "a kind has come, gone or changed meanwhile")
+    }
+
+    /// The pass has judged by the cached owner. If that is out of date, another replica may have made these children for
+    /// a newer spec.
+    pub(super) async fn check_owner_is_current(&self, verb: &str) -> Result<()> {
+        let primary = self.scope.primary()?;
+        let owner = primary.latest.lock().await;
+        let place = primary.place()?;
+        let stored = self.scope.sender.get_record(&place).await?;
+        let is_current =
+            stored.is_some_and(|stored| is_same_owner(&stored, &owner)) && !primary.is_outdated();
+        is_current.then_some(()).ok_or_else(|| Error::outdated(place.doing(verb)))
+    }
+
+    /// Deletes exactly this state of an object.
+    pub async fn delete(
+        &self,
+        handle: &ErasedHandle,
+        object: &Record,
+        propagation: PropagationPolicy,
+    ) -> Result<()> {
+        self.remove(handle, object, propagation, Effect::Delete).await
+    }
+
+    async fn remove(
+        &self,
+        handle: &ErasedHandle,
+        object: &Record,
+        propagation: PropagationPolicy,
+        effect: Effect,
+    ) -> Result<()> {
+        self.check_owned(handle)?;
+        let Some(place) = Place::if_installed(handle, object)? else { return Ok(()) };
+        self.scope.sender.delete(&place, object, propagation, effect).await?;
+        // Making it again would be no turn of a loop.
+        self.memory.lock().applied.remove(&ChildId::of(object));
+        tracing::info!("deleted {object:?}");
+        Ok(())
+    }
+}

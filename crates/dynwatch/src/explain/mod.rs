@@ -1,0 +1,19 @@
+//! What passes have done, and what they would do, from their reports.
+//!
+//! The `archive` keeps the last few, and `recall` puts an object's `history` together. None of those holds the value of a
+//! field. `planning` runs each object once, for a `plan`.
+
+mod archive;
+mod history;
+#[cfg(feature = "plan")]
+mod plan;
+#[cfg(feature = "plan")]
+mod planning;
+mod recall;
+
+pub use history::{History, PastPass};
+#[cfg(feature = "plan")]
+pub use plan::{Plan, PlanFailure};
+#[cfg(feature = "plan")]
+pub(crate) use planning::plan_controller;
+pub(crate) use recall::Chronicle;

@@ -1,0 +1,180 @@
+//! One pass over one object.
+//!
+//! A `Pass` holds the state of each job: reads, children, status and loops. What a job keeps for the next pass is its part
+//! of the object's `Memory`. Users call the jobs through a `Context`. The pass ends in a `PassReport`.
+
+mod apply;
+mod context;
+mod dependencies;
+mod failure;
+mod memories;
+mod report;
+mod table;
+
+pub use apply::{Applied, Apply};
+pub use context::Context;
+pub(crate) use dependencies::{dependencies_condition, lacking};
+pub use failure::{Action, Failure, Terminal};
+pub(crate) use memories::{DELETION_BACKLOG, Loan, Memories, Memory};
+pub(crate) use report::{Ending, PassReport, Setback};
+use std::sync::Arc;
+
+use kube::Client;
+use parking_lot::Mutex;
+
+use crate::{
+    Causes,
+    children::{ChildState, ChildWriter, Declared},
+    cluster::{ErasedSource, Work},
+    loops::{LoopReport, Loops, Pacing},
+    object::Record,
+    reads::{ClaimLimits, Reader, Reads, Tally},
+    request::{Author, Layers, Scope, Sender, WriteLog},
+    status::{StatusState, StatusWriter},
+};
+
+/// What all passes of one controller have in common.
+pub(crate) struct PassSetup {
+    pub author: Arc<Author>,
+    pub layers: Arc<Layers>,
+    pub client: Client,
+    pub reader: Reader,
+    pub declared: Declared,
+    pub required: Vec<ErasedSource>,
+    pub pacing: Pacing,
+}
+
+impl PassSetup {
+    /// Whether the controller has declared a kind to own, or one that a pass may name for that.
+    pub fn owns_any(&self) -> bool {
+        !self.declared.owned.is_empty() || self.reader.permits.let_own_some()
+    }
+}
+
+/// What a pass begins with. A world gives the same to the pass of each object.
+#[derive(Clone)]
+pub(crate) struct PassStart {
+    pub setup: Arc<PassSetup>,
+    pub causes: Causes,
+    pub log: WriteLog,
+    /// [`Declared::answers`], from before the pass read anything.
+    pub answers: u64,
+}
+
+/// How much of the object's work a pass has done.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Coverage {
+    /// It has applied all that it wants.
+    All,
+    Some,
+    /// It has only sent a status that an earlier one had left.
+    Status,
+}
+
+pub(crate) struct Pass {
+    pub scope: Scope,
+    setup: Arc<PassSetup>,
+    causes: Causes,
+    answers: u64,
+    has_outside_change: bool,
+    memory: Arc<Memory>,
+    reads: Mutex<Tally>,
+    children: Mutex<ChildState>,
+    status: Mutex<StatusState>,
+    loops: Mutex<LoopReport>,
+}
+
+impl Pass {
+    pub fn new(
+        start: PassStart,
+        work: Work,
+        object: Option<Record>,
+        memory: Arc<Memory>,
+        limits: ClaimLimits,
+    ) -> Self {
+        let PassStart { setup, causes, log, answers } = start;
+        let has_outside_change = std::mem::take(&mut memory.loops.lock().has_outside_change);
+        Self {
+            scope: Scope::new(setup.author.clone(), Sender::new(setup.layers.clone(), log), work, object),
+            setup,
+            causes,
+            answers,
+            has_outside_change,
+            memory,
+            reads: Tally::new(limits).into(),
+            children: Mutex::default(),
+            status: Mutex::default(),
+            loops: Mutex::default(),
+        }
+    }
+
+    pub fn reads(&self) -> Reads<'_> {
+        Reads {
+            scope: &self.scope,
+            reader: &self.setup.reader,
+            held: &self.memory.claims,
+            tally: &self.reads,
+        }
+    }
+
+    pub fn children(&self) -> ChildWriter<'_> {
+        ChildWriter {
+            scope: &self.scope,
+            loops: self.loops(),
+            reads: self.reads(),
+            declared: &self.setup.declared,
+            memory: &self.memory.children,
+            state: &self.children,
+            answers: self.answers,
+        }
+    }
+
+    pub fn status(&self) -> StatusWriter<'_> {
+        StatusWriter {
+            scope: &self.scope,
+            loops: self.loops(),
+            memory: &self.memory.status,
+            state: &self.status,
+            has_outside_change: self.has_outside_change,
+        }
+    }
+
+    fn loops(&self) -> Loops<'_> {
+        Loops {
+            scope: &self.scope,
+            pacing: self.setup.pacing,
+            memory: &self.memory.loops,
+            report: &self.loops,
+        }
+    }
+
+    /// Refuses further writes. It is also called when a pass is cancelled, whose status must not be lost.
+    pub fn end(&self) {
+        if self.scope.sender.end() {
+            self.status().keep();
+        }
+    }
+
+    /// Ends the pass, and has the memory take in what it has found.
+    pub async fn finish(&self, coverage: Coverage) -> PassReport {
+        let report = PassReport {
+            loops: std::mem::take(&mut self.loops.lock()),
+            waits: self.scope.wakeups.take_waits(),
+            requeue_after: self.scope.wakeups.time_left(),
+            ..PassReport::default()
+        };
+        let fight = self.memory.loops.lock().count_turn(&report.loops, self.scope.object().ok());
+        if let Some(fight) = fight {
+            Box::pin(self.loops().announce(fight)).await;
+        }
+        self.end();
+        if coverage != Coverage::Status {
+            self.memory.loops.lock().count_rewrites(&report.loops);
+        }
+        if coverage == Coverage::All {
+            self.children().forget_unwanted();
+        }
+        self.children().release_watches();
+        report
+    }
+}

@@ -1,0 +1,122 @@
+//! The claims of one key, what one pass has asked for, and the limits on both.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use crate::{
+    Availability, Error, Kind,
+    base::clock,
+    cluster::{Claim, ClaimId, Informer, MAX_KINDS, PATIENCE, Question, View},
+    object::hash,
+    values::error::Result,
+};
+
+/// For one pass over one key.
+#[derive(Clone, Copy)]
+pub(crate) struct ClaimLimits {
+    pub kinds: usize,
+    pub claims: usize,
+}
+
+impl ClaimLimits {
+    pub const OF_OBJECT: Self = Self { kinds: 32, claims: 1000 };
+    pub const OF_WORLD: Self = Self { kinds: MAX_KINDS, claims: 100_000 };
+}
+
+/// What one pass has asked for on behalf of one key.
+pub(crate) struct Tally {
+    limits: ClaimLimits,
+    /// Hashes, as are the questions.
+    kinds: BTreeSet<u64>,
+    questions: BTreeSet<u64>,
+    renewed: BTreeSet<ClaimId>,
+    /// By id, each watch with its count of answers when it was first read.
+    read: BTreeMap<u64, (Arc<Informer>, u64)>,
+    /// The kinds that were not known to be installed.
+    pub lacking: Vec<Availability>,
+    patient_until: Option<Instant>,
+}
+
+impl Tally {
+    pub fn new(limits: ClaimLimits) -> Self {
+        Self {
+            limits,
+            kinds: BTreeSet::new(),
+            questions: BTreeSet::new(),
+            renewed: BTreeSet::new(),
+            read: BTreeMap::new(),
+            lacking: Vec::new(),
+            patient_until: None,
+        }
+    }
+
+    /// Refuses a question past the limits. Asking again is free.
+    pub fn count(&mut self, kind: &Kind, question: &Question) -> Result<()> {
+        for (counted, new, limit, what) in [
+            (&mut self.kinds, hash(kind), self.limits.kinds, "kinds"),
+            (&mut self.questions, hash(&(kind, question)), self.limits.claims, "different reads"),
+        ] {
+            if counted.len() >= limit && !counted.contains(&new) {
+                let reason = format!("this pass has {limit} {what} already, which is the limit");
+                return Err(Error::invalid("read of", &kind.to_string(), reason));
+            }
+            counted.insert(new);
+        }
+        Ok(())
+    }
+
+    /// When the pass stops waiting for new watches.
+    pub fn patient_until(&mut self) -> Instant {
+        *self.patient_until.get_or_insert_with(|| clock::now() + PATIENCE)
+    }
+
+    pub fn note_read(&mut self, informer: &Arc<Informer>, view: &View) {
+        self.read.entry(informer.id()).or_insert_with(|| (informer.clone(), view.answers));
+    }
+
+    pub fn note_need(&mut self, availability: &Availability) {
+        let is_noted = self.lacking.iter().any(|lack| lack.kind() == availability.kind());
+        if !availability.state().is_readable() && !is_noted {
+            self.lacking.push(availability.clone());
+        }
+    }
+
+    /// Whether a kind has come, gone or changed since the pass read it.
+    pub fn has_new_answers(&self) -> bool {
+        self.read.values().any(|(informer, answers)| informer.view().answers != *answers)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Held(BTreeMap<ClaimId, Claim>);
+
+impl Held {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn add(&mut self, claim: Claim, pass: &mut Tally) {
+        // Passes that fail only add, so a long run of them must not add without end.
+        if pass.renewed.is_empty() && self.exceeds(2 * pass.limits.claims, 2 * pass.limits.kinds) {
+            self.0.clear();
+        }
+        pass.renewed.insert(claim.id());
+        self.0.insert(claim.id(), claim);
+    }
+
+    fn exceeds(&self, claims: usize, kinds: usize) -> bool {
+        let count_kinds = || BTreeSet::from_iter(self.0.values().map(|claim| hash(claim.kind()))).len();
+        self.0.len() > claims || (self.0.len() > kinds && count_kinds() > kinds)
+    }
+
+    pub fn keep_renewed(&mut self, pass: &Tally) {
+        self.0.retain(|id, _| pass.renewed.contains(id));
+    }
+
+    pub fn are_all_renewed(&self, pass: &Tally) -> bool {
+        self.0.keys().all(|id| pass.renewed.contains(id))
+    }
+}

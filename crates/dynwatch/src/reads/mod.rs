@@ -1,0 +1,143 @@
+//! What a pass reads, and is run again for.
+//!
+//! The controller's `Reader` checks a question against its `permit`s, and finds a watch that can answer it. The pass then
+//! claims the answer. Claims go straight into the object's memory, where they are `held`, so they also outlast a pass
+//! that fails or is cancelled.
+
+mod held;
+mod objects;
+mod permit;
+mod presence;
+mod reader;
+
+pub(crate) use held::{ClaimLimits, Held, Tally};
+pub(crate) use permit::{Permit, Permits};
+pub use presence::Presence;
+pub(crate) use reader::Reader;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::{
+    Availability, Kind,
+    base::skips::Skipped,
+    cluster::{ClaimId, ErasedHandle, Namespaces, Question, Tap, View, WakeReason},
+    object::Record,
+    request::Scope,
+    values::{
+        cause::{Cause, CauseType},
+        error::Result,
+    },
+};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reads<'a> {
+    pub scope: &'a Scope,
+    pub reader: &'a Reader,
+    pub held: &'a Mutex<Held>,
+    pub tally: &'a Mutex<Tally>,
+}
+
+impl<'a> Reads<'a> {
+    /// Refuses a question that is past the limits, or that comes after the pass has ended.
+    pub fn count(&self, kind: &Kind, question: &Question) -> Result<()> {
+        self.scope.sender.check()?;
+        self.tally.lock().count(kind, question)
+    }
+
+    /// The namespaces in which the object's own kind is watched.
+    pub fn home(&self) -> &'a Namespaces {
+        let work = &self.scope.work;
+        let handle = work.handle.as_ref().filter(|_| !work.key.namespace().is_empty());
+        handle.map_or(&Namespaces::All, |handle| &handle.informer().identity.namespaces)
+    }
+
+    /// The claim comes before the view, so that no change falls between the two.
+    fn add_claim(&self, tap: &Arc<Tap>, question: &Question) -> (ClaimId, Arc<View>) {
+        let claim = tap.claim(question, &self.reader.alarm, self.scope.work.clone());
+        let id = claim.id();
+        let mut tally = self.tally.lock();
+        self.held.lock().add(claim, &mut tally);
+        (id, tap.informer().view())
+    }
+
+    /// Claims an answer that the pass judges by.
+    pub fn hold(&self, tap: &Arc<Tap>, question: &Question) -> (ClaimId, Arc<View>) {
+        let (id, view) = self.add_claim(tap, question);
+        self.tally.lock().note_read(tap.informer(), &view);
+        (id, view)
+    }
+
+    /// Like [`Self::hold`], after waiting for a watch that is new. `None` if the kind is not installed, as judged by the
+    /// lane of `namespace`.
+    pub async fn claim(
+        &self,
+        tap: &Arc<Tap>,
+        question: &Question,
+        namespace: &str,
+    ) -> Result<Option<(ClaimId, Arc<View>)>> {
+        tap.settle(|| self.tally.lock().patient_until()).await;
+        self.scope.sender.check()?;
+        let (id, view) = self.hold(tap, question);
+        let availability = availability_in(&view, namespace);
+        self.tally.lock().note_need(availability);
+        // The claim alone would not tell of a change from one unknown state to another.
+        let is_installed =
+            view.installed(availability).inspect_err(|_| self.scope.wakeups.wait_for(view.wait))?;
+        Ok(is_installed.then_some((id, view)))
+    }
+
+    /// Has the pass run again when an object of a declared watch changes.
+    pub fn follow(&self, handle: &ErasedHandle, object: &Record) -> Result<()> {
+        let question = Question::named(object.namespace(), object.name(), true)?;
+        self.hold(&self.reader.tap_on(handle)?, &question);
+        Ok(())
+    }
+
+    /// Has the pass run again when an object of this kind goes or changes hands, also outside the watch's selectors.
+    pub async fn await_removal(&self, handle: &ErasedHandle, obstacle: &Record) {
+        if let Err(error) = Box::pin(self.claim_removal(handle, obstacle)).await {
+            let line =
+                || format!("cannot look out for {obstacle}, so an owner waits out its backoff: {error}");
+            self.scope.skips().note(Skipped::Lookout, 1, line);
+        }
+    }
+
+    async fn claim_removal(&self, handle: &ErasedHandle, obstacle: &Record) -> Result<()> {
+        let question = Question::removal_of(obstacle)?;
+        let tap = self.reader.tap_beside(handle, obstacle, &question)?;
+        tap.settle(|| self.tally.lock().patient_until()).await;
+        let (id, view) = self.add_claim(&tap, &question);
+        let is_installed = view.installed(availability_in(&view, obstacle.namespace()))?;
+        if is_installed && tap.has_missed_removal(id, &question, &view).await? {
+            let cause = Cause::of_object(CauseType::Deleted, handle.kind(), obstacle.key());
+            self.reader.alarm.wake(&self.scope.work, WakeReason::Input, &cause);
+        }
+        Ok(())
+    }
+
+    /// The kinds that the pass has named, and that were not known to be installed.
+    pub fn lacking(&self) -> Vec<Availability> {
+        self.tally.lock().lacking.clone()
+    }
+
+    /// Whether a kind that the pass has named has come, gone or changed since.
+    pub fn has_new_answers(&self) -> bool {
+        self.tally.lock().has_new_answers()
+    }
+
+    /// Lets go of what earlier passes have claimed and this one has not.
+    pub fn drop_old_claims(&self) {
+        let tally = self.tally.lock();
+        self.held.lock().keep_renewed(&tally);
+    }
+
+    pub fn has_old_claims(&self) -> bool {
+        let tally = self.tally.lock();
+        !self.held.lock().are_all_renewed(&tally)
+    }
+}
+
+fn availability_in<'a>(view: &'a View, namespace: &str) -> &'a Availability {
+    view.lane(namespace).ok().flatten().map_or(&view.availability, |lane| &lane.availability)
+}

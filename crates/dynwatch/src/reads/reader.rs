@@ -1,0 +1,182 @@
+//! Finds the watch that is to answer a question of one controller.
+
+use std::sync::{Arc, Weak, atomic::Ordering::Relaxed};
+
+use kube::core::Expression;
+use parking_lot::Mutex;
+
+use super::permit::Permits;
+use crate::{
+    Error, Kind,
+    cluster::{
+        Alarm, Cluster, ErasedHandle, ErasedSource, Identity, Informer, Namespaces, Question, Registry,
+        Selection, Subscription, Tap, WakeListener,
+    },
+    object::Record,
+    values::error::Result,
+};
+
+pub(crate) struct Reader {
+    cluster: Arc<Cluster>,
+    pub permits: Permits,
+    declared: Vec<ErasedSource>,
+    pub(super) alarm: Arc<Alarm>,
+    /// The key of the label that children of kinds named in a pass have. Their watches select by it.
+    child_label: String,
+    child_taps: Mutex<Vec<Weak<Tap>>>,
+}
+
+impl Reader {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        controller: &str,
+        permits: Permits,
+        declared: Vec<ErasedSource>,
+        child_label: String,
+    ) -> Self {
+        let alarm = Alarm { controller: controller.into(), listeners: Default::default(), claims: 0.into() };
+        Self { cluster, permits, declared, alarm: alarm.into(), child_label, child_taps: Mutex::default() }
+    }
+
+    pub fn registry(&self) -> &Arc<Registry> {
+        &self.cluster.registry
+    }
+
+    /// Hears of each key for which something claimed has changed.
+    pub fn listen(&self, listener: Arc<WakeListener>) -> Subscription {
+        self.alarm.listeners.add(listener)
+    }
+
+    pub fn claims(&self) -> usize {
+        self.alarm.claims.load(Relaxed)
+    }
+
+    /// For a watch that the controller has declared.
+    pub fn tap_on(&self, handle: &ErasedHandle) -> Result<Arc<Tap>> {
+        self.cluster.claimed.tap(handle.informer().identity.clone())
+    }
+
+    /// For an object of the kind of `handle`, which may not select it. The rights for that watch are enough.
+    pub(super) fn tap_beside(
+        &self,
+        handle: &ErasedHandle,
+        object: &Record,
+        question: &Question,
+    ) -> Result<Arc<Tap>> {
+        match handle.view().find(object.namespace(), object.name()) {
+            Some(_) => self.tap_on(handle),
+            None => {
+                self.cluster.claimed.tap_for(handle.kind(), question, &handle.informer().identity.namespaces)
+            }
+        }
+    }
+
+    /// `home` are the namespaces in which the controller is known to have some rights.
+    pub fn tap_for(&self, kind: &Kind, question: &Question, home: &Namespaces) -> Result<Arc<Tap>> {
+        let mut declared = None;
+        for source in &self.declared {
+            source.each_of_group(kind.group(), |handle| {
+                if declared.is_none() && covers(handle, kind, question) {
+                    declared = Some(handle.informer().identity.clone());
+                }
+            });
+        }
+        if let Some(identity) = declared {
+            return self.cluster.claimed.tap(identity);
+        }
+        let namespaces = match self.permits.to_read(kind, question) {
+            // A role for one name would not allow the shared watch.
+            Some(permit) if permit.name.is_some() => {
+                let selection = Selection { labels: Default::default(), ..question.selection.clone() };
+                let namespaces = permit.namespaces.clone();
+                return self.cluster.claimed.tap(Identity {
+                    kind: kind.clone(),
+                    selection,
+                    namespaces,
+                    is_claimed: true,
+                });
+            }
+            Some(permit) => &permit.namespaces,
+            None if !self.permits.kinds.is_empty() => {
+                return Err(self.refusal(kind, "may_read` for that kind, version, namespace and name"));
+            }
+            None if home.contains(&question.namespace) => home,
+            None => &Namespaces::All,
+        };
+        self.cluster.claimed.tap_for(kind, question, namespaces)
+    }
+
+    fn refusal(&self, kind: &Kind, lacks: &str) -> Error {
+        Error::invalid(
+            "kind",
+            &kind.to_string(),
+            format!("the controller {} has no `{lacks}", self.alarm.controller),
+        )
+    }
+
+    /// The namespaces in which children of this kind are watched.
+    pub fn child_namespaces<'a>(&'a self, kind: &Kind, home: &'a Namespaces) -> Result<&'a Namespaces> {
+        match self.permits.to_own(kind) {
+            Some(permit) => Ok(&permit.namespaces),
+            None if self.permits.owns_any_kind => Ok(home),
+            None => Err(self.refusal(kind, "may_own` for that kind and version, and no `may_own_any`")),
+        }
+    }
+
+    pub fn tap_for_children(
+        &self,
+        kind: Kind,
+        metadata_only: bool,
+        namespaces: &Namespaces,
+    ) -> Result<Arc<Tap>> {
+        let labels = Expression::Exists(self.child_label.clone()).into();
+        let selection = Selection { labels, metadata_only, ..Selection::default() };
+        let tap = self.cluster.claimed.tap(Identity {
+            kind,
+            selection,
+            namespaces: namespaces.clone(),
+            is_claimed: true,
+        })?;
+        let weak = Arc::downgrade(&tap);
+        let mut known = self.child_taps.lock();
+        if !known.iter().any(|known| known.ptr_eq(&weak)) {
+            known.retain(|known| known.strong_count() > 0);
+            known.push(weak);
+        }
+        Ok(tap)
+    }
+
+    /// The taps on children of an API group that are claimed now.
+    pub fn child_taps(&self, group: &str) -> Vec<Arc<Tap>> {
+        self.all_child_taps()
+            .into_iter()
+            .filter(|tap| tap.informer().identity.kind.group() == group)
+            .collect()
+    }
+
+    pub fn all_child_taps(&self) -> Vec<Arc<Tap>> {
+        Vec::from_iter(self.child_taps.lock().iter().filter_map(Weak::upgrade))
+    }
+}
+
+fn covers(handle: &ErasedHandle, kind: &Kind, question: &Question) -> bool {
+    let Identity { selection: held, namespaces, .. } = &handle.informer().identity;
+    let asked = &question.selection;
+    let has_labels = held.labels.selects_all() || held.labels == asked.labels;
+    // Only the server knows what a field other than the name selects.
+    let has_fields =
+        held.fields == asked.fields || (held.fields.is_empty() && question.only_name().is_some());
+    has_labels
+        && has_fields
+        && (asked.metadata_only || held.has_whole_objects())
+        && is_watch_of(handle.informer(), kind)
+        && (namespaces.contains(&question.namespace) || !handle.view().stores.namespaced)
+}
+
+/// A watch that names the kind in another way will do while it serves the version that is wanted most.
+fn is_watch_of(informer: &Informer, kind: &Kind) -> bool {
+    let view = informer.view();
+    let served = view.served().filter(|served| view.state().is_readable() && served.is_named_by(kind));
+    informer.identity.kind == *kind
+        || served.is_some_and(|served| kind.versions().first().is_none_or(|best| *best == served.version))
+}

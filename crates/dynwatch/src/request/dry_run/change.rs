@@ -1,0 +1,53 @@
+//! What a plan says of one object, and how it prints.
+
+use std::fmt;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Effect, Key, base::text::one_line};
+
+/// The sum of all writes to one object in a [`Plan`](crate::Plan), or of those to its status.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct PlannedChange {
+    /// What would happen to it.
+    pub effect: Effect,
+    /// The name of its kind.
+    pub kind: String,
+    /// The object.
+    #[serde(serialize_with = "Key::as_text")]
+    pub key: Key,
+    /// Empty if the object would go.
+    pub fields: Vec<FieldChange>,
+}
+
+/// One field of a [`PlannedChange`].
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct FieldChange {
+    /// As in `spec.containers[web].image`.
+    pub path: String,
+    /// `None` if the field would be added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<Value>,
+    /// `None` if it would be removed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<Value>,
+}
+
+impl fmt::Display for PlannedChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.effect, one_line(&format!("{} {}", self.kind, self.key)))?;
+        for FieldChange { path, before, after } in &self.fields {
+            for (sign, value) in [('-', before), ('+', after)] {
+                // JSON leaves some control characters as they are.
+                let shown = value.as_ref().map(|value| value.to_string().replace(char::is_control, " "));
+                shown.map_or(Ok(()), |value| write!(f, "\n  {sign} {path}: {value}"))?;
+            }
+        }
+        Ok(())
+    }
+}
