@@ -205,9 +205,8 @@ async fn an_owner_runs_at_once_when_an_object_in_its_childs_way_goes_watched_or_
         journal.failed("a", "adopt it").await?;
         rig.scene.delete("ConfigMap", "child").await?;
         rig.scene.until("ConfigMap", "child", exists).await?;
-        let is_lookout =
-            |request: &Request| request.parameter("fieldSelector").is_some() && request.is_open();
-        until("the lookout to end", || rig.proxy.count(is_lookout) == 0).await?;
+        let declared = if selector.is_empty() { 1 } else { 2 };
+        until("the extra watch to end", || open_watches(&rig.proxy, "configmaps") == declared).await?;
     }
     Ok(())
 }
@@ -237,6 +236,8 @@ async fn any_number_of_unwatched_objects_in_the_way_wake_their_owners_and_only_b
     for name in &names {
         journal.failed(name, "adopt it").await?;
     }
+    // They take none of the watches that reads have for themselves.
+    assert_eq!(rig.manager.watch_statuses().iter().filter(|watch| watch.is_claimed()).count(), 1);
     for name in &names {
         let passes = journal.passes(name);
         rig.scene.patch("ConfigMap", name, json!({"data": {"still": "in the way"}})).await?;
@@ -248,6 +249,26 @@ async fn any_number_of_unwatched_objects_in_the_way_wake_their_owners_and_only_b
     }
     assert_eq!(rig.skipped("lookout"), 0.0);
     until("the claims to go", || metric(&rig.manager.metrics(), "dynwatch_claims", &[]) == Some(0.0)).await
+}
+
+#[tokio::test]
+async fn an_object_in_the_way_that_has_changed_hands_wakes_its_owner_once() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.scene.create("ConfigMap", "child").await?;
+    rig.set_spec(json!({"children": [{"metadata": {"name": "child"}}]})).await?;
+    let journal =
+        rig.add_mirror(rig.built_in("v1/ConfigMap"), |controller| controller.backoff(HOUR, HOUR))?;
+    let _running = run(&rig.manager);
+    journal.failed("a", "adopt it").await?;
+    let other = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "other", "uid": "1"}});
+    rig.scene.patch("ConfigMap", "child", owned_by(&other)).await?;
+    journal.failed("a", "controlled by Pod other").await?;
+    rig.flush(&journal).await?;
+    let passes = journal.passes("a");
+    rig.scene.patch("ConfigMap", "child", json!({"data": {"still": "theirs"}})).await?;
+    rig.flush(&journal).await?;
+    assert_eq!(journal.passes("a"), passes);
+    Ok(())
 }
 
 #[tokio::test]
@@ -335,7 +356,7 @@ async fn an_object_in_the_way_that_cannot_be_watched_is_logged_once_and_counted(
         controller.backoff(HOUR, HOUR)
     })?;
     let _down = rig.proxy.inject(Fault::status(500, "down"), |request| {
-        about("configmaps")(request) && request.parameter("fieldSelector").is_some()
+        about("configmaps")(request) && request.parameter("limit").is_some_and(|limit| limit == "1")
     });
     let _running = run(&rig.manager);
     journal.failed("a", "adopt it").await?;

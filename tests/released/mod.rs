@@ -1,5 +1,5 @@
-//! What has been released. These files are never edited to follow a change: a failure here is a break for
-//! users. They use nothing from `support`, which may change. A later release adds files of its own.
+//! What has been released. A failure here is a break for users. The program changes only with an upgrade step in the
+//! changelog, and the stored objects never. They use nothing from `support`, which may change.
 
 mod api_0_2;
 mod stored_0_1;

@@ -124,7 +124,7 @@ impl Memories {
     }
 
     pub fn has_claims(&self, work: &Work) -> bool {
-        self.table.lock().edit_existing(work, |memory| !memory.claims.lock().is_empty()).unwrap_or(false)
+        self.table.lock().edit_existing(work, |memory| memory.claims.lock().has_reads()).unwrap_or(false)
     }
 
     /// Scans all memories.

@@ -93,6 +93,7 @@ impl Pass {
         limits: ClaimLimits,
     ) -> Self {
         let PassStart { setup, causes, log, answers } = start;
+        memory.claims.lock().obstacles = Vec::new();
         let has_outside_change = std::mem::take(&mut memory.loops.lock().has_outside_change);
         Self {
             scope: Scope::new(setup.author.clone(), Sender::new(setup.layers.clone(), log), work, object),

@@ -91,32 +91,41 @@ impl Tally {
 }
 
 #[derive(Default)]
-pub(crate) struct Held(BTreeMap<ClaimId, Claim>);
+pub(crate) struct Held {
+    /// They last until a pass succeeds without them.
+    reads: BTreeMap<ClaimId, Claim>,
+    /// They last until the next pass begins: passes that meet an obstacle mostly fail, and it may be another by then.
+    pub obstacles: Vec<Claim>,
+}
 
 impl Held {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.reads.is_empty() && self.obstacles.is_empty()
+    }
+
+    pub fn has_reads(&self) -> bool {
+        !self.reads.is_empty()
     }
 
     pub fn add(&mut self, claim: Claim, pass: &mut Tally) {
         // Passes that fail only add, so a long run of them must not add without end.
         if pass.renewed.is_empty() && self.exceeds(2 * pass.limits.claims, 2 * pass.limits.kinds) {
-            self.0.clear();
+            self.reads.clear();
         }
         pass.renewed.insert(claim.id());
-        self.0.insert(claim.id(), claim);
+        self.reads.insert(claim.id(), claim);
     }
 
     fn exceeds(&self, claims: usize, kinds: usize) -> bool {
-        let count_kinds = || BTreeSet::from_iter(self.0.values().map(|claim| hash(claim.kind()))).len();
-        self.0.len() > claims || (self.0.len() > kinds && count_kinds() > kinds)
+        let count_kinds = || BTreeSet::from_iter(self.reads.values().map(|claim| hash(claim.kind()))).len();
+        self.reads.len() > claims || (self.reads.len() > kinds && count_kinds() > kinds)
     }
 
     pub fn keep_renewed(&mut self, pass: &Tally) {
-        self.0.retain(|id, _| pass.renewed.contains(id));
+        self.reads.retain(|id, _| pass.renewed.contains(id));
     }
 
     pub fn are_all_renewed(&self, pass: &Tally) -> bool {
-        self.0.keys().all(|id| pass.renewed.contains(id))
+        self.reads.keys().all(|id| pass.renewed.contains(id))
     }
 }

@@ -53,18 +53,13 @@ impl<'a> Reads<'a> {
     }
 
     /// The claim comes before the view, so that no change falls between the two.
-    fn add_claim(&self, tap: &Arc<Tap>, question: &Question) -> (ClaimId, Arc<View>) {
+    pub fn hold(&self, tap: &Arc<Tap>, question: &Question) -> (ClaimId, Arc<View>) {
         let claim = tap.claim(question, &self.reader.alarm, self.scope.work.clone());
         let id = claim.id();
+        let view = tap.informer().view();
         let mut tally = self.tally.lock();
+        tally.note_read(tap.informer(), &view);
         self.held.lock().add(claim, &mut tally);
-        (id, tap.informer().view())
-    }
-
-    /// Claims an answer that the pass judges by.
-    pub fn hold(&self, tap: &Arc<Tap>, question: &Question) -> (ClaimId, Arc<View>) {
-        let (id, view) = self.add_claim(tap, question);
-        self.tally.lock().note_read(tap.informer(), &view);
         (id, view)
     }
 
@@ -105,9 +100,12 @@ impl<'a> Reads<'a> {
 
     async fn claim_removal(&self, handle: &ErasedHandle, obstacle: &Record) -> Result<()> {
         let question = Question::removal_of(obstacle)?;
-        let tap = self.reader.tap_beside(handle, obstacle, &question)?;
+        let tap = self.reader.tap_beside(handle, obstacle)?;
         tap.settle(|| self.tally.lock().patient_until()).await;
-        let (id, view) = self.add_claim(&tap, &question);
+        let claim = tap.claim(&question, &self.reader.alarm, self.scope.work.clone());
+        let id = claim.id();
+        self.held.lock().obstacles.push(claim);
+        let view = tap.informer().view();
         let is_installed = view.installed(availability_in(&view, obstacle.namespace()))?;
         if is_installed && tap.has_missed_removal(id, &question, &view).await? {
             let cause = Cause::of_object(CauseType::Deleted, handle.kind(), obstacle.key());

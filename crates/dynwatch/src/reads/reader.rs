@@ -13,7 +13,7 @@ use crate::{
         Selection, Subscription, Tap, WakeListener,
     },
     object::Record,
-    values::error::Result,
+    values::{error::Result, selector::Fields},
 };
 
 pub(crate) struct Reader {
@@ -56,19 +56,17 @@ impl Reader {
         self.cluster.claimed.tap(handle.informer().identity.clone())
     }
 
-    /// For an object of the kind of `handle`, which may not select it. The rights for that watch are enough.
-    pub(super) fn tap_beside(
-        &self,
-        handle: &ErasedHandle,
-        object: &Record,
-        question: &Question,
-    ) -> Result<Arc<Tap>> {
-        match handle.view().find(object.namespace(), object.name()) {
-            Some(_) => self.tap_on(handle),
-            None => {
-                self.cluster.claimed.tap_for(handle.kind(), question, &handle.informer().identity.namespaces)
-            }
+    /// For an object of the kind of `handle`, which may not select it. The rights for that watch are enough, and it takes
+    /// none of the few watches that reads have for themselves.
+    pub(super) fn tap_beside(&self, handle: &ErasedHandle, object: &Record) -> Result<Arc<Tap>> {
+        if handle.view().find(object.namespace(), object.name()).is_some() {
+            return self.tap_on(handle);
         }
+        let Identity { kind, selection, namespaces, .. } = handle.informer().identity.clone();
+        // A role may allow that one name only.
+        let fields = selection.fields.only_name().map(Fields::named).unwrap_or_default();
+        let selection = Selection { fields, metadata_only: true, changes_only: true, ..Selection::default() };
+        self.cluster.claimed.tap(Identity { kind, selection, namespaces, is_claimed: true })
     }
 
     /// `home` are the namespaces in which the controller is known to have some rights.

@@ -71,14 +71,14 @@ impl Layers {
     /// Callers go in the order in which they came.
     async fn wait_for_rate(&self) {
         let Some(rate) = &self.rate else { return };
-        let turn = {
+        let free_at = {
             let mut rate = rate.lock();
             let now = clock::now();
-            let turn = rate.free_at(now);
+            let free_at = rate.free_at(now);
             rate.count_call(now);
-            turn
+            free_at
         };
-        clock::sleep_until(Some(turn)).await;
+        clock::sleep_until(Some(free_at)).await;
     }
 }
 
@@ -142,7 +142,7 @@ impl Sender {
         doing: impl Fn() -> String,
     ) -> Result<Response<Vec<u8>>> {
         let layers = &*self.layers;
-        let _turn = OptionFuture::from(layers.at_once.as_deref().map(Semaphore::acquire)).await;
+        let _permit = OptionFuture::from(layers.at_once.as_deref().map(Semaphore::acquire)).await;
         let mut retries = 0..THROTTLED_RETRIES;
         loop {
             self.check()?;

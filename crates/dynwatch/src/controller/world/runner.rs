@@ -7,7 +7,10 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+};
 use parking_lot::Mutex;
 use tracing::Instrument;
 
@@ -252,8 +255,8 @@ impl<R: WorldReconciler> WorldRunner<R> {
     async fn finish(&self, agenda: &Agenda, coverage: Coverage) -> Vec<Wait> {
         let mut delay = agenda.requeue_after;
         let mut waits = Vec::new();
-        for (work, (pass, _)) in &agenda.passes {
-            let report = pass.finish(coverage).await;
+        let reports = join_all(agenda.passes.values().map(|(pass, _)| pass.finish(coverage))).await;
+        for (work, report) in agenda.passes.keys().zip(reports) {
             if report.requeue_after.is_some() || !report.waits.is_empty() {
                 self.inbox.revisit(work);
             }

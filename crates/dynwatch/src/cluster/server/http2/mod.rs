@@ -1,7 +1,7 @@
 //! Requests over HTTP/2, with kube's TLS settings and authentication.
 //!
 //! The `pool` spreads requests over a few connections. Each `connection` has a task that dials, moves its data and
-//! pings. hyper's client is no use here: it keeps one connection for a host, on which the 101st watch would wait.
+//! pings. `docs/architecture.md` says why this is not hyper's client.
 
 mod connection;
 mod pool;
