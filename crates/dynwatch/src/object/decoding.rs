@@ -7,10 +7,7 @@ use std::{
     any::Any,
     collections::VecDeque,
     panic::catch_unwind,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
 };
 
 use parking_lot::Mutex;
@@ -25,13 +22,8 @@ use crate::{
 /// Counted as JSON. Decoded, a typed object takes about three times that, and a `DynamicObject` ten times.
 const HOT_BYTES: usize = 512 << 10;
 
-/// The same for objects that wait for a pass which is due soon. Thousands may take turns, and would push each other out
-/// of the hot ones just before their turn.
-const DUE_BYTES: usize = 2 << 20;
-
 pub(crate) type Decoded = Arc<dyn Any + Send + Sync>;
 
-static DUE: AtomicUsize = AtomicUsize::new(0);
 static HOT: Mutex<Hot> = Mutex::new(Hot::new());
 
 struct Hot {
@@ -68,14 +60,6 @@ impl Hot {
     }
 }
 
-impl Drop for Stored {
-    fn drop(&mut self) {
-        if *self.flags.get_mut() & Flag::Due as u8 != 0 {
-            DUE.fetch_sub(self.spans.json_len as usize, Relaxed);
-        }
-    }
-}
-
 impl Record {
     /// What a watch that keeps its objects decoded has left here.
     pub fn kept(&self) -> Option<Decoded> {
@@ -101,33 +85,8 @@ impl Record {
     }
 
     fn known<K: Send + Sync + 'static>(&self) -> Option<Arc<K>> {
-        let mut slot = self.0.decoded.lock();
-        let decoded = if self.stop_waiting() { slot.take() } else { slot.clone() };
-        drop(slot);
+        let decoded = self.0.decoded.lock().clone();
         decoded?.downcast().ok()
-    }
-
-    pub fn was_read(&self) -> bool {
-        self.has(Flag::Read)
-    }
-
-    /// `object` is this record decoded.
-    pub fn keep_for_next_read(&self, object: Decoded) {
-        let mut slot = self.0.decoded.lock();
-        let with_it = |bytes| Some(bytes + self.json_len()).filter(|bytes| *bytes <= DUE_BYTES);
-        if slot.is_none() && DUE.fetch_update(Relaxed, Relaxed, with_it).is_ok() {
-            self.set(Flag::Due);
-            *slot = Some(object);
-        }
-    }
-
-    /// Under the lock of the decoded object. True if that was kept for one read.
-    fn stop_waiting(&self) -> bool {
-        let was_due = self.clear(Flag::Due);
-        if was_due {
-            DUE.fetch_sub(self.json_len(), Relaxed);
-        }
-        was_due
     }
 
     /// A failure is logged once, until the object decodes again.
@@ -144,7 +103,6 @@ impl Record {
     fn keep<K: Send + Sync + 'static>(&self, object: &Arc<K>) {
         if !self.has(Flag::Kept) {
             let mut slot = self.0.decoded.lock();
-            self.stop_waiting();
             let replaced = (!self.set(Flag::Kept)).then(|| slot.replace(object.clone()));
             // Users' destructors run under no lock.
             drop(slot);
@@ -198,22 +156,6 @@ mod tests {
 
     fn read(record: &Record, keep: bool) -> Weak<Value> {
         Arc::downgrade(&record.decode(keep).unwrap())
-    }
-
-    #[test]
-    fn objects_that_are_due_stay_for_one_read_and_within_their_budget() {
-        let keep = |record: &Record| {
-            let object = record.decode_once::<Value>().unwrap();
-            record.keep_for_next_read(object.clone());
-            Arc::downgrade(&object)
-        };
-        let [first, second] = [(); 2].map(|()| of_size(DUE_BYTES * 2 / 3));
-        let kept = keep(&first);
-        assert_eq!((kept.strong_count(), keep(&second).strong_count()), (1, 0));
-        assert!(read(&first, false).ptr_eq(&kept) && kept.strong_count() == 0);
-        assert_eq!(keep(&second).strong_count(), 1, "the read has made room");
-        drop(second);
-        assert_eq!(keep(&first).strong_count(), 1, "and so has the end of a record");
     }
 
     /// In one test, since the budget is the whole process's.

@@ -115,8 +115,6 @@ pub(super) enum Flag {
     Kept = 8,
     /// By the built-in rules.
     Ready = 16,
-    /// The decoded object stays until it is read.
-    Due = 32,
 }
 
 /// Shared by the cache and every reader, so it holds nothing that is particular to one controller.

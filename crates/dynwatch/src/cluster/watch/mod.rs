@@ -175,7 +175,7 @@ impl<K: Decodable> Watch<K> {
     /// is kept.
     ///
     /// It is for code that keeps reading a whole large cache. Without it, the objects that are read most stay decoded,
-    /// up to 512 KiB of JSON in the whole process, and so do up to 2 MiB of those that are requeued within a second.
+    /// up to 512 KiB of JSON in the whole process.
     pub fn keep_decoded(mut self) -> Self {
         self.keep_decoded = true;
         self

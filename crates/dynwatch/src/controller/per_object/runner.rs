@@ -27,9 +27,6 @@ use crate::{
     },
 };
 
-/// An object that is due again this soon stays decoded, if there is room.
-const SOON: Duration = Duration::from_secs(1);
-
 pub(super) struct ObjectRunner<K, R> {
     controller: Arc<ControllerState>,
     primary: ErasedSource,
@@ -202,7 +199,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         cx: Context<K>,
     ) -> Result<Action, Halt> {
         let controller = &self.controller;
-        let is_repeat = record.was_read();
+
         let object = decode(handle, record, pass)?;
         let mut is_blocked = false;
         for view in self.required().filter(|view| !view.state().is_readable()) {
@@ -224,11 +221,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if has_loose_ends(&controller.setup.declared, &pass.scope.author, record) {
             Box::pin(pass.children().tie_up()).await?;
         }
-        let shared = is_repeat.then(|| object.clone());
+
         let action = controller.guard(async { self.reconciler.reconcile(object, cx).await }).await?;
-        if let Some(object) = shared.filter(|_| action.requeue_after.is_some_and(|delay| delay <= SOON)) {
-            record.keep_for_next_read(object);
-        }
         if action.prune {
             let children = pass.children();
             Box::pin(children.prune(&children.owned_kinds()?)).await?;
