@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use dynwatch::{Action, Causes, Controller, Effect, Manager, Partial, Plan};
-use dynwatch_model::{Answer, Request, is_deleting, uid};
-use dynwatch_model::{client_from, plain_response};
+use dynwatch_model::{Answer, Request, client_from, is_deleting, plain_response, uid};
 use serde_json::json;
 
 use super::settled::{Check, ensure};

@@ -6,8 +6,7 @@
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use dynwatch::Manager;
-use dynwatch_model::{Answer, CRDS, Catalog, Key, Model, Request, items, text};
-use dynwatch_model::{client_from, plain_response};
+use dynwatch_model::{Answer, CRDS, Catalog, Key, Model, Request, client_from, items, plain_response, text};
 use fastrand::Rng;
 use http::Method;
 use parking_lot::Mutex;

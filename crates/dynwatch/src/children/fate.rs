@@ -2,39 +2,15 @@
 
 use serde_json::{Map, Value};
 
-use super::{history::ChildId, ownership::names_another_child};
+use super::{history::WantedChildren, ownership::names_another_child};
 use crate::{
-    base::random::HashSet,
-    object::{Link, Record, Tripwire, hash},
+    object::{Link, Record, Tripwire},
     request::Author,
 };
 
 /// The finalizers by which a delete says what is to become of the children.
 const ORPHAN: &str = "orphan";
 pub(super) const FOREGROUND: &str = "foregroundDeletion";
-
-/// What a pass has applied or kept.
-#[derive(Default)]
-pub(super) struct WantedChildren {
-    pub ids: HashSet<ChildId>,
-    /// Hashes.
-    uids: HashSet<u64>,
-}
-
-impl WantedChildren {
-    pub fn keep(&mut self, child: &Record) {
-        self.ids.insert(ChildId::of(child));
-        self.keep_uid(child);
-    }
-
-    pub fn keep_uid(&mut self, child: &Record) {
-        self.uids.insert(hash(child.uid()));
-    }
-
-    fn has(&self, child: &Record) -> bool {
-        self.uids.contains(&hash(child.uid())) || self.ids.contains(&ChildId::of(child))
-    }
-}
 
 /// How an owner is being deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! The writes of one field manager to one object, over many passes.
+//! Which objects a pass has applied, and what earlier passes have sent for each.
 
 use super::{
     ChildWriter,
@@ -6,8 +6,9 @@ use super::{
 };
 use crate::{
     ApplyOutcome, Key,
+    base::random::HashSet,
     loops::{Fight, LoopStep},
-    object::{ManagedFields, Record, group_kind},
+    object::{ManagedFields, Record, group_kind, hash},
     request::Place,
     values::error::Result,
 };
@@ -28,6 +29,29 @@ impl ChildId {
     /// Stands for another way of writing to the object, which does not make it a wanted child.
     pub fn for_write(self, verb: &str) -> Self {
         Self(format!("{verb} {}", self.0), self.1)
+    }
+}
+
+/// What a pass has applied or kept.
+#[derive(Default)]
+pub(super) struct WantedChildren {
+    pub ids: HashSet<ChildId>,
+    /// Hashes.
+    uids: HashSet<u64>,
+}
+
+impl WantedChildren {
+    pub fn keep(&mut self, child: &Record) {
+        self.ids.insert(ChildId::of(child));
+        self.keep_uid(child);
+    }
+
+    pub fn keep_uid(&mut self, child: &Record) {
+        self.uids.insert(hash(child.uid()));
+    }
+
+    pub fn has(&self, child: &Record) -> bool {
+        self.uids.contains(&hash(child.uid())) || self.ids.contains(&ChildId::of(child))
     }
 }
 

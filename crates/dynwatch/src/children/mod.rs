@@ -29,6 +29,8 @@ mod samples;
 mod tie;
 mod tree;
 
+use std::collections::BTreeMap;
+
 pub(crate) use adopt::{Adopter, Direction};
 pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
 pub(crate) use annotated::has_loose_ends;
@@ -39,16 +41,14 @@ pub(crate) use body::{json_object, json_of};
 pub(crate) use declared::Declared;
 pub(crate) use edit::Editor;
 pub use ownership::{Ownable, Owner};
-use std::collections::BTreeMap;
+use parking_lot::Mutex;
 pub(crate) use tie::Relation;
 pub use tree::{Child, Children};
 
-use parking_lot::Mutex;
-
 use self::{
     decide::LastApply,
-    fate::{Cascade, WantedChildren},
-    history::ChildId,
+    fate::Cascade,
+    history::{ChildId, WantedChildren},
     named_kinds::NamedKinds,
 };
 use crate::{

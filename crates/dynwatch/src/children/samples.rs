@@ -43,7 +43,8 @@ pub fn applied(spec: Value, version: u64) -> Value {
     let mut held =
         Value::from_iter(spec.as_object().unwrap().keys().map(|name| (format!("f:{name}"), json!({}))));
     held["."] = json!({});
-    let set = json!({"f:spec": held, "f:metadata": {"f:ownerReferences": {}, "f:annotations": {"f:dynwatch/applied-by": {}}}});
+    let metadata = json!({"f:ownerReferences": {}, "f:annotations": {"f:dynwatch/applied-by": {}}});
+    let set = json!({"f:spec": held, "f:metadata": metadata});
     let entry =
         json!({"manager": "m/c", "operation": "Apply", "apiVersion": "example.com/v1", "fieldsV1": set});
     with(

@@ -14,9 +14,6 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-use self::discovery::Discovery;
-use crate::base::tasks::Tasks;
-
 pub use availability::Availability;
 pub use cache::Cache;
 pub(crate) use cache::{Index, Store, indexer};
@@ -33,6 +30,9 @@ pub(crate) use server::{
 };
 pub(crate) use watch::{Description, ErasedHandle, ErasedSource, Rule, Set, Work, namespaces_matching};
 pub use watch::{Handle, KindSelector, KindSet, Source, Watch};
+
+use self::discovery::Discovery;
+use crate::base::tasks::Tasks;
 
 /// How a cluster is followed. `ManagerBuilder` documents each.
 #[derive(Clone, Copy)]

@@ -1,12 +1,11 @@
 //! What every pass goes through: it is guarded, and its report is completed, logged and counted.
 
-use futures::FutureExt;
 use std::{
     panic::AssertUnwindSafe,
     time::{Duration, Instant},
 };
 
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
 
 use super::state::ControllerState;
 use crate::{

@@ -1,7 +1,8 @@
 //! Runs each object of a controller once. The queue stays closed meanwhile, as on a standby.
 
-use futures::StreamExt;
 use std::time::Duration;
+
+use futures::StreamExt;
 
 use crate::{
     Causes, Plan, PlanFailure, State,

@@ -4,9 +4,9 @@
 
 mod pace;
 
-pub(crate) use pace::Fight;
 use std::time::{Duration, Instant};
 
+pub(crate) use pace::Fight;
 use parking_lot::Mutex;
 
 use self::pace::{Pace, spec_mark};

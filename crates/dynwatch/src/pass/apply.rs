@@ -12,6 +12,8 @@ use kube::api::PropagationPolicy;
 use serde_json::Value;
 
 use super::Pass;
+#[cfg(doc)]
+use crate::Error;
 use crate::{
     ApplyOutcome, Context, Desired, Entry, Handle, Readiness,
     children::{ApplyOptions, Relation, json_of},

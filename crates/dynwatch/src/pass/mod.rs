@@ -11,16 +11,16 @@ mod memories;
 mod report;
 mod table;
 
+use std::sync::Arc;
+
 pub use apply::{Applied, Apply};
 pub use context::Context;
 pub(crate) use dependencies::{dependencies_condition, lacking};
 pub use failure::{Action, Failure, Terminal};
-pub(crate) use memories::{DELETION_BACKLOG, Loan, Memories, Memory};
-pub(crate) use report::{Ending, PassReport, Setback};
-use std::sync::Arc;
-
 use kube::Client;
+pub(crate) use memories::{DELETION_BACKLOG, Loan, Memories, Memory};
 use parking_lot::Mutex;
+pub(crate) use report::{Ending, PassReport, Setback};
 
 use crate::{
     Causes,

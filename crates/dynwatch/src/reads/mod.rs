@@ -10,13 +10,13 @@ mod permit;
 mod presence;
 mod reader;
 
+use std::sync::Arc;
+
 pub(crate) use held::{ClaimLimits, Held, Tally};
+use parking_lot::Mutex;
 pub(crate) use permit::{Permit, Permits};
 pub use presence::Presence;
 pub(crate) use reader::Reader;
-use std::sync::Arc;
-
-use parking_lot::Mutex;
 
 use crate::{
     Availability, Kind,

@@ -1,8 +1,8 @@
 //! What a pass has written or skipped, in names and paths alone.
 
-use http::{Method, Request, Response, StatusCode};
 use std::{fmt, sync::Arc};
 
+use http::{Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
 use serde::Serialize;
 

@@ -1,7 +1,6 @@
 //! Requests about one watched object. Their answers go straight into the cache.
 
 use http::{HeaderValue, Request, header};
-
 use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy};
 use serde_json::{Value, json};
 

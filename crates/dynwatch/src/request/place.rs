@@ -1,8 +1,8 @@
 //! Where a watched object lives, on the server and in the cache.
 
-use kube::core::SelectorExt;
 use std::sync::Arc;
 
+use kube::core::SelectorExt;
 use serde_json::Value;
 
 use crate::{

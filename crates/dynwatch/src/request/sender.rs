@@ -8,7 +8,6 @@
 //! 6. the authority: the pass has not ended, and this replica holds the Lease
 //! 7. the cluster's transport, which in a plan makes a dry run of each write
 
-use http::{Method, Request, Response};
 use std::{
     sync::{
         Arc,
@@ -21,6 +20,7 @@ use std::{
 };
 
 use futures::future::OptionFuture;
+use http::{Method, Request, Response};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 

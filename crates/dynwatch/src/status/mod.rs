@@ -14,7 +14,6 @@ mod write;
 pub use condition::Condition;
 #[cfg(feature = "schemars")]
 pub use condition::conditions_schema;
-
 use parking_lot::Mutex;
 use serde_json::Value;
 

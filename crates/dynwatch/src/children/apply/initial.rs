@@ -18,8 +18,8 @@ const MAX_FIELDS: usize = 8;
 pub(crate) struct Initial(Vec<FieldPath>);
 
 impl Initial {
-    /// `body` is as the server will store it. `None` without fields.
-    pub fn new(fields: &[FieldPath], body: &Value, served: &Served) -> Result<Option<Self>> {
+    /// `body` is as the server will store it.
+    pub fn new(fields: &[FieldPath], body: &Value, served: &Served) -> Result<Self> {
         let too_many = fields.len() > MAX_FIELDS;
         let mut fields = fields.to_vec();
         for field in &mut fields {
@@ -36,7 +36,7 @@ impl Initial {
             };
             return Err(Error::invalid("initial field", &given, reason));
         }
-        Ok((!fields.is_empty()).then_some(Self(fields)))
+        Ok(Self(fields))
     }
 
     /// The part of the body that stays ours.

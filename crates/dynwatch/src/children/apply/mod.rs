@@ -11,9 +11,7 @@ mod send;
 mod takeover;
 
 pub(super) use initial::Initial;
-use kube::core::SelectorExt;
-
-use kube::api::PropagationPolicy;
+use kube::{api::PropagationPolicy, core::SelectorExt};
 use serde_json::{Value, json};
 
 use super::{
@@ -92,7 +90,9 @@ impl ChildWriter<'_> {
         self.check_owned(handle)?;
         let place = &self.place_of(handle, &body["metadata"], options.in_owners_namespace)?;
         body::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
-        let initial = Initial::new(&options.initial, &body, &place.served)?;
+        let has_initial = !options.initial.is_empty();
+        let initial =
+            has_initial.then(|| Initial::new(&options.initial, &body, &place.served)).transpose()?;
         body::drop_placeholders(&mut body, &place.served);
 
         let reconciled = match options.relation {

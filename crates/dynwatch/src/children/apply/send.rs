@@ -1,10 +1,11 @@
 //! The write of an apply, and the requests that must go before it.
 
+use serde_json::Value;
+
 use super::{Application, outside_fields, takeover::Takeover};
 use crate::{
     ApplyOutcome, Error, children::decide::Wanted, loops::LoopStep, object::Record, values::error::Result,
 };
-use serde_json::Value;
 
 impl Application<'_> {
     /// Applies on condition that the object is still `existing`, so that what was checked of it holds.

@@ -1,10 +1,9 @@
 //! One pass over one object: which hook runs, and the writes around it.
 
-use futures::FutureExt;
 use std::{marker::PhantomData, pin::pin, sync::Arc, time::Duration};
-use tracing::Instrument;
 
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
+use tracing::Instrument;
 
 use crate::{
     Action, Causes, Context, Decodable, Error, Key, Reconciler, Unavailable,
