@@ -92,7 +92,13 @@ async fn an_edit_neither_creates_an_object_nor_reaches_a_namesake() -> Result<()
             false => Value::Null,
         };
         drop(held);
-        journal.failed("a", "it has been deleted").await?;
+        journal.failed("a", "theirs, so that is put off: it has been deleted").await?;
+        rig.idle().await?;
+        assert_eq!(
+            metric(&rig.manager.metrics(), "controller_runtime_reconcile_errors_total", &[]),
+            Some(0.0)
+        );
+        assert!(journal.calls().iter().flat_map(|call| &call.error).all(|error| !error.contains("answered")));
         assert_eq!(rig.scene.get("ConfigMap", "theirs").await?, expected);
     }
     Ok(())
