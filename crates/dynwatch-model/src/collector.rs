@@ -103,7 +103,9 @@ impl Model {
         };
         let others =
             Vec::from_iter(items(&object["metadata"]["finalizers"]).iter().filter(|name| *name != finalizer));
-        (!by_uid.values().any(|child| owners(child).iter().any(blocks)))
+        // A server that is behind can store an object whose CRD has gone. The collector cannot list that one.
+        let mut seen = self.etcd.all().filter(|(key, _)| catalog.kind(&key.plural).is_some());
+        (!seen.any(|(_, child)| owners(child).iter().any(blocks)))
             .then(|| Chore::Patch(json!({"finalizers": others})))
     }
 }
