@@ -123,8 +123,9 @@ async fn a_database_is_made_rolled_grown_and_deleted_with_upstream_crds() -> Res
     operator.signal("TERM").await?;
     operator.exit().await?;
     let writes = || proxy.count(|request| request.is_write() && !about("leases")(request));
-    let (settled, _operator) = (writes(), start()?);
+    // Before the start, since a pass that meets the kind while it is syncing says so in the status.
     cluster.install(&upstream_crd("prometheus-servicemonitor")).await?;
+    let (settled, _operator) = (writes(), start()?);
     cluster.wait_for(&child("monitoring.coreos.com/v1", "ServiceMonitor", "default", "shop"), exists).await?;
     assert_eq!(
         writes() - settled,
