@@ -6,6 +6,7 @@ mod children;
 mod controllers;
 mod examples;
 mod explaining;
+mod guards;
 mod kit;
 mod operating;
 mod released;

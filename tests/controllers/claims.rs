@@ -301,7 +301,7 @@ async fn bad_input_and_the_limits_fail_that_object_alone() -> Result<()> {
 }
 
 #[tokio::test]
-async fn kinds_are_limited_per_object_and_in_all() -> Result<()> {
+async fn kinds_are_limited_per_object_and_absent_ones_leave_room_for_others() -> Result<()> {
     let rig = Rig::new().await?;
     let (group, refusals) = (rig.scene.group.clone(), Arc::new(Mutex::new(BTreeMap::new())));
     let noted = refusals.clone();
@@ -324,9 +324,9 @@ async fn kinds_are_limited_per_object_and_in_all() -> Result<()> {
         until("a pass", || refusals.lock().contains_key(&app)).await?;
     }
     let refusals = refusals.lock().clone();
-    assert!(matches!(&refusals["app7"][..], [only] if only.contains("32 kinds")), "{refusals:?}");
-    assert!(refusals["app8"].len() == 33 && refusals["app8"][0].contains("256 other kinds"), "{refusals:?}");
-    assert_eq!(rig.claimed().len(), 256);
+    let is_past_its_own = |refused: &Vec<String>| matches!(&refused[..], [only] if only.contains("32 kinds"));
+    assert!(refusals.values().all(is_past_its_own), "{refusals:?}");
+    assert_eq!(rig.claimed().len(), 288);
     Ok(())
 }
 

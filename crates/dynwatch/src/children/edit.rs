@@ -141,6 +141,10 @@ impl<'a> Editor<'a> {
 
     /// `None` if the object has gone.
     async fn apply(&self, place: &Place, object: &Record, mut body: Value) -> Result<Option<Vec<u8>>> {
+        // A pass may take its own object out of the watch, as by a label that says "done", and still write its status.
+        if self.children.scope.object().is_ok_and(|reconciled| reconciled.uid() == object.uid()) {
+            self.sender.tether.iter().for_each(|tether| tether.untie());
+        }
         body["metadata"]["uid"] = object.uid().into();
         match self.sender.apply(place, &forced_apply(&self.manager), &body).await {
             // The server refuses a UID with 409 where there is no object, and with 422 where there is a namesake.

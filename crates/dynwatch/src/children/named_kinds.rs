@@ -104,6 +104,7 @@ impl ChildWriter<'_> {
             kind.clone(),
             metadata_only,
             reader.child_namespaces(&kind, self.reads.home())?,
+            self.reads.asker(),
         )?;
         let handle =
             ErasedHandle::sharing(tap.guard.clone(), reader.registry(), watch.keep_decoded, watch.readiness);
@@ -156,7 +157,7 @@ impl ChildWriter<'_> {
             };
             let tap = match reader.child_taps(kind.group()).into_iter().find(will_do) {
                 Some(tap) => tap,
-                None => reader.tap_for_children(kind, false, namespaces)?,
+                None => reader.tap_for_children(kind, false, namespaces, self.reads.asker())?,
             };
             self.reads.hold(&tap, &Question::children_of(owner));
             let handle = ErasedHandle::sharing(tap.guard.clone(), reader.registry(), false, None);

@@ -63,7 +63,7 @@ impl<'a> Tie<'a> {
 
     /// `None` if the object has no mark.
     pub fn has_marked(&self, object: &Record) -> Option<bool> {
-        object.annotation(APPLIED_BY).map(|mark| mark == self.mark)
+        object.has_mark(self.mark)
     }
 
     /// Whether other controllers apply the object too, whose fields and mark we must leave to them.

@@ -7,6 +7,7 @@ use std::{
 
 use prometheus::Histogram;
 
+use super::running::SLOW;
 use crate::{
     base::scrape::{Scrape, new_histogram},
     pass::{Ending, PassReport},
@@ -117,6 +118,14 @@ impl ControllerMetrics {
             "Reconciles running.",
             &[controller],
             queue.running_for.len() as f64,
+        );
+
+        let slow = queue.running_for.iter().filter(|time| **time >= SLOW).count();
+        scrape.gauge(
+            "dynwatch_slow_passes",
+            "Passes that have run for 10 s or more.",
+            &[controller],
+            slow as f64,
         );
 
         for (priority, depth) in ["-100", "0"].into_iter().zip(queue.depth) {

@@ -2,6 +2,7 @@
 
 use std::{
     panic::AssertUnwindSafe,
+    pin::pin,
     time::{Duration, Instant},
 };
 
@@ -17,6 +18,9 @@ use crate::{
     schedule::{Outcome, Runner},
     values::error::Result,
 };
+
+/// A pass that has run for this long is named in a warning, and counted.
+pub(super) const SLOW: Duration = Duration::from_secs(10);
 
 /// Makes the passes of one controller. The queue wants only what is to follow each, and a plan the whole report.
 pub(crate) trait Passes: Runner {
@@ -39,13 +43,24 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 }
 
 impl ControllerState {
-    /// Runs a user's hook, so that its panic or time-out is a failure of this pass alone.
+    /// Runs a user's hook over `work`, so that its panic or time-out is a failure of this pass alone.
     pub(super) async fn guard<T>(
         &self,
+        work: &Work,
         hook: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Setback> {
         let limit = self.settings.timeout;
-        match tokio::time::timeout(limit, AssertUnwindSafe(hook).catch_unwind()).await {
+        let mut hook = pin!(AssertUnwindSafe(hook).catch_unwind());
+        let mut ended = tokio::time::timeout(limit.min(SLOW), &mut hook).await;
+        if ended.is_err() && limit > SLOW {
+            tracing::warn!(
+                controller = self.settings.name,
+                "the pass over {} has run for {SLOW:?}",
+                one_line(&work.to_string())
+            );
+            ended = tokio::time::timeout(limit - SLOW, hook).await;
+        }
+        match ended {
             Ok(Ok(result)) => Ok(result?),
             // The panic hook has printed the message, which may hold anything.
             Ok(Err(_)) => Err(Setback { failure: "the reconciler panicked".into(), ending: Ending::Panic }),

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use super::{
     Decoded,
     applied::{Appliers, SUMMARY_BYTES},
+    managed::APPLIED_BY,
     packed::Packed,
 };
 use crate::Key;
@@ -269,6 +270,11 @@ impl Record {
     pub fn annotation(&self, name: &str) -> Option<String> {
         let find = |json: &str| serde_json::from_str::<BTreeMap<String, String>>(json).ok()?.remove(name);
         self.read(self.0.spans.annotations, |json| json.contains(name).then(|| find(json))?)
+    }
+
+    /// `None` if no controller has marked the object.
+    pub fn has_mark(&self, mark: &str) -> Option<bool> {
+        self.annotation(APPLIED_BY).map(|found| found == mark)
     }
 
     pub fn finalizers(&self) -> Vec<String> {

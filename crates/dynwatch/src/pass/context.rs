@@ -17,13 +17,15 @@ use crate::{
     children::{Direction, Editor, json_object},
     cluster::{ErasedHandle, ErasedSource},
     object::Record,
+    request::tethered,
     values::error::Result,
 };
 
 /// Writes on behalf of one object, during one pass.
 ///
 /// It is cheap to clone. Each write but an Event can fail with *the request's errors*: [`Error::Api`],
-/// [`Error::Connection`], [`Error::NotLeader`] once the Lease is lost, and [`Error::PassEnded`]. A status set
+/// [`Error::Connection`], [`Error::NotLeader`] once the Lease is lost, [`Error::PutOff`] once the object has left
+/// its watch's label selector or set of namespaces, and [`Error::PassEnded`]. A status set
 /// after the pass has ended is dropped, logged and counted.
 ///
 /// ```
@@ -71,10 +73,10 @@ impl<K> Context<K> {
         self.pass.setup.layers.is_dry_run
     }
 
-    /// The [manager's client](crate::Manager::client), for anything else. Its writes need the Lease, but have none of
-    /// this context's other guards, and reach the caches only with their events. In a plan they are dry runs too.
+    /// The [manager's client](crate::Manager::client), for anything else. Its writes need the Lease and the object's
+    /// shard, but have none of this context's other guards, and reach the caches only with their events. In a plan they are dry runs too.
     pub fn client(&self) -> Client {
-        self.pass.setup.client.clone()
+        tethered(&self.pass.setup.client, &self.pass.scope)
     }
 
     /// Reads one object, and has this one reconciled again when that changes, appears or goes, or when its kind does.
@@ -102,8 +104,8 @@ impl<K> Context<K> {
     /// # Errors
     /// [`Error::Unavailable`] when it is not known, as for a forbidden kind; a pass waits up to 2 s for new watches
     /// first. [`Error::Invalid`] for a malformed name, a watch with selectors, namespaces or indexes, a kind that the
-    /// controller [may not read](crate::Controller::may_read), and past 1,000 reads or 32 kinds in one pass, or 256
-    /// kinds in the manager. [`Error::NotWatched`] without a namespace for a kind that has them, [`Error::Decode`], and
+    /// controller [may not read](crate::Controller::may_read), and past 1,000 reads or 32 kinds in one pass, or the
+    /// limit of kinds in its namespace: 256 that are installed, and 1,024 that are not. [`Error::NotWatched`] without a namespace for a kind that has them, [`Error::Decode`], and
     /// the request's errors.
     pub async fn get<C: Decodable>(
         &self,
@@ -271,7 +273,7 @@ impl<K> Context<K> {
     ///
     /// # Errors
     /// [`Error::Invalid`] in [`Reconciler::deleted`](crate::Reconciler::deleted), where there is no object, or if the
-    /// kind of a child is past the manager's [limit](Self::get).
+    /// kind of a child is past its namespace's [limit](Self::get).
     pub fn children(&self) -> Result<Children> {
         let children = self.pass.children();
         Children::find(children, &children.named_watches()?)

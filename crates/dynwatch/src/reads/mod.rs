@@ -45,6 +45,11 @@ impl<'a> Reads<'a> {
         self.tally.lock().count(kind, question)
     }
 
+    /// The namespace whose limits the pass's questions count against.
+    pub fn asker(&self) -> &'a str {
+        self.scope.work.key.namespace()
+    }
+
     /// The namespaces in which the object's own kind is watched.
     pub fn home(&self) -> &'a Namespaces {
         let work = &self.scope.work;
@@ -85,7 +90,7 @@ impl<'a> Reads<'a> {
     /// Has the pass run again when an object of a declared watch changes.
     pub fn follow(&self, handle: &ErasedHandle, object: &Record) -> Result<()> {
         let question = Question::named(object.namespace(), object.name(), true)?;
-        self.hold(&self.reader.tap_on(handle)?, &question);
+        self.hold(&self.reader.tap_on(handle, self.asker())?, &question);
         Ok(())
     }
 
@@ -100,14 +105,14 @@ impl<'a> Reads<'a> {
 
     async fn claim_removal(&self, handle: &ErasedHandle, obstacle: &Record) -> Result<()> {
         let question = Question::removal_of(obstacle)?;
-        let tap = self.reader.tap_beside(handle, obstacle)?;
+        let tap = self.reader.tap_beside(handle, obstacle, self.asker())?;
         tap.settle(|| self.tally.lock().patient_until()).await;
         let claim = tap.claim(&question, &self.reader.alarm, self.scope.work.clone());
         let id = claim.id();
         self.held.lock().obstacles.push(claim);
         let view = tap.informer().view();
         let is_installed = view.installed(availability_in(&view, obstacle.namespace()))?;
-        if is_installed && tap.has_missed_removal(id, &question, &view).await? {
+        if is_installed && tap.has_missed_removal(id, &question, &view, self.asker()).await? {
             let cause = Cause::of_object(CauseType::Deleted, handle.kind(), obstacle.key());
             self.reader.alarm.wake(&self.scope.work, WakeReason::Input, &cause);
         }

@@ -12,7 +12,7 @@ impl Reads<'_> {
     /// `None` if the kind is not installed.
     async fn read(&self, kind: &Kind, question: &Question, is_get: bool) -> Result<Option<Vec<Record>>> {
         self.count(kind, question)?;
-        let tap = self.reader.tap_for(kind, question, self.home())?;
+        let tap = self.reader.tap_for(kind, question, self.home(), self.asker())?;
         let Some((claim, view)) = self.claim(&tap, question, &question.namespace).await? else {
             return Ok(None);
         };
@@ -20,7 +20,7 @@ impl Reads<'_> {
             "" if is_get && view.stores.namespaced => "the kind is namespaced, and no namespace was given",
             // It has just left a set of namespaces.
             namespace if view.lane(namespace)?.is_none() => "its namespace is not watched",
-            _ => return tap.answer(claim, question, &view).await.map(Some),
+            _ => return tap.answer(claim, question, &view, self.asker()).await.map(Some),
         };
         let key = Key::new(&question.namespace, question.only_name().unwrap_or("*"));
         Err(Error::NotWatched { kind: kind.name().into(), key, reason: reason.into() })

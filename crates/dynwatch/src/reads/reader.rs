@@ -51,26 +51,32 @@ impl Reader {
         self.alarm.claims.load(Relaxed)
     }
 
-    /// For a watch that the controller has declared.
-    pub fn tap_on(&self, handle: &ErasedHandle) -> Result<Arc<Tap>> {
-        self.cluster.claimed.tap(handle.informer().identity.clone())
+    /// For a watch that the controller has declared. Here and below, `asker` is the namespace of the object being reconciled.
+    pub fn tap_on(&self, handle: &ErasedHandle, asker: &str) -> Result<Arc<Tap>> {
+        self.cluster.claimed.tap(handle.informer().identity.clone(), asker)
     }
 
     /// For an object of the kind of `handle`, which may not select it. The rights for that watch are enough, and it takes
     /// none of the few watches that reads have for themselves.
-    pub(super) fn tap_beside(&self, handle: &ErasedHandle, object: &Record) -> Result<Arc<Tap>> {
+    pub(super) fn tap_beside(&self, handle: &ErasedHandle, object: &Record, asker: &str) -> Result<Arc<Tap>> {
         if handle.view().find(object.namespace(), object.name()).is_some() {
-            return self.tap_on(handle);
+            return self.tap_on(handle, asker);
         }
         let Identity { kind, selection, namespaces, .. } = handle.informer().identity.clone();
         // A role may allow that one name only.
         let fields = selection.fields.only_name().map(Fields::named).unwrap_or_default();
         let selection = Selection { fields, metadata_only: true, changes_only: true, ..Selection::default() };
-        self.cluster.claimed.tap(Identity { kind, selection, namespaces, is_claimed: true })
+        self.cluster.claimed.tap(Identity { kind, selection, namespaces, is_claimed: true }, asker)
     }
 
     /// `home` are the namespaces in which the controller is known to have some rights.
-    pub fn tap_for(&self, kind: &Kind, question: &Question, home: &Namespaces) -> Result<Arc<Tap>> {
+    pub fn tap_for(
+        &self,
+        kind: &Kind,
+        question: &Question,
+        home: &Namespaces,
+        asker: &str,
+    ) -> Result<Arc<Tap>> {
         let mut declared = None;
         for source in &self.declared {
             source.each_of_group(kind.group(), |handle| {
@@ -80,19 +86,15 @@ impl Reader {
             });
         }
         if let Some(identity) = declared {
-            return self.cluster.claimed.tap(identity);
+            return self.cluster.claimed.tap(identity, asker);
         }
         let namespaces = match self.permits.to_read(kind, question) {
             // A role for one name would not allow the shared watch.
             Some(permit) if permit.name.is_some() => {
                 let selection = Selection { labels: Default::default(), ..question.selection.clone() };
                 let namespaces = permit.namespaces.clone();
-                return self.cluster.claimed.tap(Identity {
-                    kind: kind.clone(),
-                    selection,
-                    namespaces,
-                    is_claimed: true,
-                });
+                let identity = Identity { kind: kind.clone(), selection, namespaces, is_claimed: true };
+                return self.cluster.claimed.tap(identity, asker);
             }
             Some(permit) => &permit.namespaces,
             None if !self.permits.kinds.is_empty() => {
@@ -101,7 +103,7 @@ impl Reader {
             None if home.contains(&question.namespace) => home,
             None => &Namespaces::All,
         };
-        self.cluster.claimed.tap_for(kind, question, namespaces)
+        self.cluster.claimed.tap_for(kind, question, namespaces, asker)
     }
 
     fn refusal(&self, kind: &Kind, lacks: &str) -> Error {
@@ -126,15 +128,12 @@ impl Reader {
         kind: Kind,
         metadata_only: bool,
         namespaces: &Namespaces,
+        asker: &str,
     ) -> Result<Arc<Tap>> {
         let labels = Expression::Exists(self.child_label.clone()).into();
         let selection = Selection { labels, metadata_only, ..Selection::default() };
-        let tap = self.cluster.claimed.tap(Identity {
-            kind,
-            selection,
-            namespaces: namespaces.clone(),
-            is_claimed: true,
-        })?;
+        let identity = Identity { kind, selection, namespaces: namespaces.clone(), is_claimed: true };
+        let tap = self.cluster.claimed.tap(identity, asker)?;
         let weak = Arc::downgrade(&tap);
         let mut known = self.child_taps.lock();
         if !known.iter().any(|known| known.ptr_eq(&weak)) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::{Method, Request, Response, header};
 use kube::{Client, client::Body, core::Status};
 
-use super::sender::Layers;
+use super::{Scope, sender::Layers};
 use crate::{
     Error,
     base::{skips::Skipped, tasks::Tasks},
@@ -30,6 +30,23 @@ pub(crate) fn users_client(credentials: Arc<Credentials>, layers: Arc<Layers>, t
     let sender = Arc::new(UsersSender { credentials, layers, tasks });
     let service = tower::service_fn(move |request| sender.clone().exchange(request));
     Client::new(service, inner.default_namespace()).with_valid_until(expiry)
+}
+
+/// Like `client`, but while the pass of `scope` runs, its writes also need the object to be in this shard.
+pub(crate) fn tethered(client: &Client, scope: &Scope) -> Client {
+    let Some(tether) = scope.sender.tether.clone() else { return client.clone() };
+    let inner = client.clone();
+    let skips = scope.skips().clone();
+    let service = tower::service_fn(move |request: Request<Body>| {
+        let doing = || format!("{} {}", request.method(), request.uri().path());
+        let checked = if is_write(&request) { tether.check(&skips, doing) } else { Ok(()) };
+        let inner = inner.clone();
+        async move {
+            checked.map_err(|error| kube::Error::Service(error.into()))?;
+            inner.send(request).await
+        }
+    });
+    Client::new(service, client.default_namespace()).with_valid_until(*client.valid_until())
 }
 
 /// `exec` and port-forwards begin as a GET.

@@ -15,8 +15,9 @@ mod place;
 mod remote;
 mod scope;
 mod sender;
+mod tether;
 
-pub(crate) use client::users_client;
+pub(crate) use client::{tethered, users_client};
 #[cfg(feature = "plan")]
 pub(crate) use dry_run::Rehearsal;
 #[cfg(feature = "plan")]

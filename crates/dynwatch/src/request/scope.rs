@@ -12,12 +12,13 @@ use super::{
     objects::{as_manager, metadata_patch},
     place::Place,
     sender::Sender,
+    tether::Tether,
 };
 use crate::{
     Error,
     base::skips::Skips,
     cluster::{ErasedHandle, Work},
-    object::{Record, managed::APPLIED_BY},
+    object::Record,
     schedule::Wakeups,
     values::error::Result,
 };
@@ -27,7 +28,7 @@ const CONFLICT_RETRIES: usize = 4;
 /// The names under which one controller writes. All are stored in the cluster.
 pub(crate) struct Author {
     pub field_manager: String,
-    /// The value of [`APPLIED_BY`]. Unlike the field manager, it cannot be overridden.
+    /// The value of `dynwatch/applied-by`. Unlike the field manager, it cannot be overridden.
     pub mark: String,
     /// The finalizer that holds an owner of annotated children, and the label on children of kinds that a pass names.
     pub qualified_name: String,
@@ -48,7 +49,7 @@ impl Author {
 
     /// `None` if the object has no mark.
     pub fn has_marked(&self, object: &Record) -> Option<bool> {
-        object.annotation(APPLIED_BY).map(|mark| mark == self.mark)
+        object.has_mark(&self.mark)
     }
 
     /// A copy has the mark too, but no entry of ours in its `managedFields`. The mark is the default field manager, which
@@ -107,7 +108,12 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    pub fn new(author: Arc<Author>, sender: Sender, work: Work, object: Option<Record>) -> Self {
+    pub fn new(author: Arc<Author>, mut sender: Sender, work: Work, object: Option<Record>) -> Self {
+        sender.tether = work
+            .handle
+            .as_ref()
+            .zip(object.as_ref())
+            .and_then(|(handle, object)| Tether::new(handle, object));
         let primary = work.handle.clone().zip(object).map(|(handle, given)| Primary {
             handle,
             latest: given.clone().into(),

@@ -5,7 +5,7 @@
 //! 3. the limit on requests that are under way at once
 //! 4. retries after `Retry-After`
 //! 5. the write rate
-//! 6. the authority: the pass has not ended, and this replica holds the Lease
+//! 6. the authority: the pass has not ended, its object is still in this shard, and this replica holds the Lease
 //! 7. the cluster's transport, which in a plan makes a dry run of each write
 
 use std::{
@@ -24,7 +24,7 @@ use http::{Method, Request, Response};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{log::WriteLog, place::Place};
+use super::{log::WriteLog, place::Place, tether::Tether};
 use crate::{
     Error,
     base::{backoff::Throttle, clock},
@@ -86,16 +86,19 @@ impl Layers {
 pub(crate) struct Sender {
     pub layers: Arc<Layers>,
     pub log: WriteLog,
+    pub tether: Option<Arc<Tether>>,
     has_ended: AtomicBool,
 }
 
 impl Sender {
     pub fn new(layers: Arc<Layers>, log: WriteLog) -> Self {
-        Self { layers, log, has_ended: false.into() }
+        Self { layers, log, tether: None, has_ended: false.into() }
     }
 
     /// Refuses all further requests. False if it did so already.
     pub fn end(&self) -> bool {
+        // A client that the pass has left behind is like any other.
+        self.tether.iter().for_each(|tether| tether.untie());
         !self.has_ended.swap(true, AcqRel)
     }
 
@@ -143,15 +146,19 @@ impl Sender {
     ) -> Result<Response<Vec<u8>>> {
         let layers = &*self.layers;
         let _permit = OptionFuture::from(layers.at_once.as_deref().map(Semaphore::acquire)).await;
+        let check = || {
+            self.check()?;
+            self.tether.as_ref().map_or(Ok(()), |tether| tether.check(&layers.transport.skips, &doing))
+        };
         let mut retries = 0..THROTTLED_RETRIES;
         loop {
-            self.check()?;
+            check()?;
             let fetch = || layers.transport.fetch(request.clone());
             let answer = if request.method() == Method::GET {
                 fetch().await
             } else {
                 layers.wait_for_rate().await;
-                self.check()?;
+                check()?;
                 layers.authority.while_open(fetch()).await.ok_or(Error::NotLeader)?
             };
             match answer {

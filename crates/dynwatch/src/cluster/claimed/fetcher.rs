@@ -1,10 +1,14 @@
 //! Asks the server for the answers that no watch holds.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::question::Question;
@@ -17,29 +21,38 @@ use crate::{
     values::error::Result,
 };
 
-/// Each takes a connection, and a world may make all its reads side by side.
+/// For the passes of one namespace. Each takes a connection, and a world may make all its reads side by side.
 const AT_ONCE: usize = 16;
 
 pub(super) struct Fetcher {
     transport: Arc<Transport>,
-    turns: Semaphore,
+    /// By namespace, while it has a fetch under way.
+    turns: Mutex<BTreeMap<String, Weak<Semaphore>>>,
     count: AtomicU64,
 }
 
 impl Fetcher {
     pub fn new(transport: Arc<Transport>) -> Self {
-        Self { transport, turns: Semaphore::new(AT_ONCE), count: 0.into() }
+        Self { transport, turns: Mutex::default(), count: 0.into() }
     }
 
     pub fn count(&self) -> u64 {
         self.count.load(Relaxed)
     }
 
-    pub async fn fetch(&self, question: &Question, view: &View) -> Result<Vec<Record>> {
+    fn turns_of(&self, asker: &str) -> Arc<Semaphore> {
+        let mut all = self.turns.lock();
+        all.retain(|_, turns| turns.strong_count() > 0);
+        let turns = all.get(asker).and_then(Weak::upgrade).unwrap_or_else(|| Semaphore::new(AT_ONCE).into());
+        all.insert(asker.into(), Arc::downgrade(&turns));
+        turns
+    }
+
+    pub async fn fetch(&self, question: &Question, view: &View, asker: &str) -> Result<Vec<Record>> {
         let served = view.served().cloned().ok_or_else(|| view.unavailable(&view.availability))?;
         let Question { namespace, selection, .. } = question.fitted_to(view);
         let query = Query { served, namespace, selection };
-        let _turn = self.turns.acquire().await;
+        let _turn = self.turns_of(asker).acquire_owned().await;
         self.count.fetch_add(1, Relaxed);
         match question.one_object_in(view) {
             Some(name) => Ok(Vec::from_iter(query.object(&self.transport, name).await?)),

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{fetcher::Fetcher, question::Question, tap::Tap};
 use crate::{
-    Error, Kind,
+    Error, Kind, State,
     base::random::HashMap,
     cluster::{
         informer::{Identity, Informer, Namespaces, Registry},
@@ -18,7 +18,10 @@ use crate::{
     values::error::Result,
 };
 
+/// Of the kinds whose watch one namespace's passes have started: how many may be served, and how many may not be.
+/// No limit is shared by namespaces.
 pub(crate) const MAX_KINDS: usize = 256;
+const MAX_UNSERVED_KINDS: usize = 1024;
 /// So many questions get a watch of their own. The others share one that tells of changes and stores nothing.
 const NARROW_PER_KIND: usize = 16;
 const NARROW_IN_ALL: usize = 256;
@@ -26,16 +29,40 @@ const NARROW_IN_ALL: usize = 256;
 struct PooledWatch {
     identity: Identity,
     is_narrow: bool,
+    /// The namespace of the object whose pass has started it.
+    asker: String,
     informer: Weak<Informer>,
     tap: Weak<Tap>,
 }
 
 impl PooledWatch {
+    fn is_served(&self) -> bool {
+        self.informer.upgrade().is_some_and(|informer| {
+            let view = informer.view();
+            view.served().is_some() && view.state() != State::Absent
+        })
+    }
+
+    fn is_absent(&self) -> bool {
+        self.informer.upgrade().is_some_and(|informer| informer.view().state() == State::Absent)
+    }
+
     /// An informer lingers after its last claim, and counts until it has stopped.
     fn is_taken(&self) -> bool {
         let lingers = || self.informer.upgrade().is_some_and(|informer| !informer.view().stopped);
         self.tap.strong_count() > 0 || (self.identity.is_claimed && lingers())
     }
+}
+
+/// Why a namespace can name no further kind, given whether each of its kinds is served.
+fn refusal(kinds: impl Iterator<Item = bool>) -> Option<String> {
+    let (served, unserved): (Vec<_>, Vec<_>) = kinds.partition(|is_served| *is_served);
+    let (limit, which) = match () {
+        () if served.len() >= MAX_KINDS => (MAX_KINDS, "are installed"),
+        () if unserved.len() >= MAX_UNSERVED_KINDS => (MAX_UNSERVED_KINDS, "are not installed"),
+        () => return None,
+    };
+    Some(format!("passes in this namespace have named {limit} other kinds that {which}, which is the limit"))
 }
 
 type Kinds = HashMap<Kind, Vec<PooledWatch>>;
@@ -58,13 +85,19 @@ impl ClaimedWatches {
         Self { fetcher: Fetcher::new(registry.transport.clone()).into(), registry, kinds: Mutex::default() }
     }
 
-    /// A tap on exactly this watch.
-    pub fn tap(&self, identity: Identity) -> Result<Arc<Tap>> {
-        self.open(&mut self.kinds.lock(), identity, false)
+    /// A tap on exactly this watch, for a pass in the namespace `asker`.
+    pub fn tap(&self, identity: Identity, asker: &str) -> Result<Arc<Tap>> {
+        self.open(&mut self.kinds.lock(), identity, false, asker)
     }
 
     /// A tap that can answer the question. If that is the shared one, it is over `namespaces`.
-    pub fn tap_for(&self, kind: &Kind, question: &Question, namespaces: &Namespaces) -> Result<Arc<Tap>> {
+    pub fn tap_for(
+        &self,
+        kind: &Kind,
+        question: &Question,
+        namespaces: &Namespaces,
+        asker: &str,
+    ) -> Result<Arc<Tap>> {
         let identity =
             |selection, namespaces| Identity { kind: kind.clone(), selection, namespaces, is_claimed: true };
         let kinds = &mut *self.kinds.lock();
@@ -84,29 +117,31 @@ impl ClaimedWatches {
         // A question stays with the shared watch, unless that does not work, as under a role for a few names.
         let serves = |tap: &Arc<Tap>| tap.is_claimed(question) && tap.informer().view().state().is_readable();
         let stays = || find(&shared).and_then(|slot| slot.tap.upgrade()).as_ref().is_some_and(serves);
-        let count =
-            |slots: &[PooledWatch]| slots.iter().filter(|slot| slot.is_narrow && slot.is_taken()).count();
+        let is_counted = |slot: &&PooledWatch| slot.is_narrow && slot.is_taken();
         let has_room = || {
-            count(slots) < NARROW_PER_KIND
-                && kinds.values().map(|slots| count(slots)).sum::<usize>() < NARROW_IN_ALL
+            let all = kinds.values().flatten().filter(is_counted).filter(|slot| !slot.is_absent());
+            slots.iter().filter(is_counted).count() < NARROW_PER_KIND && all.count() < NARROW_IN_ALL
         };
         match find(&narrow).is_some() || (!stays() && has_room()) {
-            true => self.open(kinds, narrow, true),
-            false => self.open(kinds, shared, false),
+            true => self.open(kinds, narrow, true, asker),
+            false => self.open(kinds, shared, false, asker),
         }
     }
 
-    fn open(&self, kinds: &mut Kinds, identity: Identity, is_narrow: bool) -> Result<Arc<Tap>> {
+    fn open(&self, kinds: &mut Kinds, identity: Identity, is_narrow: bool, asker: &str) -> Result<Arc<Tap>> {
         let kind = identity.kind.clone();
         let known = kinds.get(&kind).into_iter().flatten().find(|slot| slot.identity == identity);
         if let Some(tap) = known.and_then(|slot| slot.tap.upgrade()) {
             return Ok(tap);
         }
         free_slots(kinds);
-        let is_claimed = |slots: &&Vec<PooledWatch>| slots.iter().any(|slot| slot.identity.is_claimed);
-        let is_new = identity.is_claimed && kinds.get(&kind).filter(is_claimed).is_none();
-        if is_new && kinds.values().filter(is_claimed).count() >= MAX_KINDS {
-            let reason = format!("passes have named {MAX_KINDS} other kinds, which is the manager's limit");
+        let is_new = kinds.get(&kind).into_iter().flatten().all(|slot| !slot.identity.is_claimed);
+        let is_askers = |slot: &&PooledWatch| slot.identity.is_claimed && slot.asker == asker;
+        let named = kinds.values().filter_map(|slots| slots.iter().find(is_askers));
+        if identity.is_claimed
+            && is_new
+            && let Some(reason) = refusal(named.map(PooledWatch::is_served))
+        {
             return Err(Error::invalid("kind", &kind.to_string(), reason));
         }
         let guard = self.registry.hold(identity.clone());
@@ -116,6 +151,7 @@ impl ClaimedWatches {
         slots.push(PooledWatch {
             identity,
             is_narrow,
+            asker: asker.into(),
             informer: Arc::downgrade(tap.informer()),
             tap: Arc::downgrade(&tap),
         });
@@ -136,5 +172,23 @@ impl ClaimedWatches {
     /// How many answers have been fetched so far.
     pub fn fetches(&self) -> u64 {
         self.fetcher.count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kinds_that_are_not_served_have_a_limit_of_their_own() {
+        for (served, unserved, expected) in [
+            (255, 1023, None),
+            (256, 0, Some("256 other kinds that are installed")),
+            (0, 1024, Some("1024 other kinds that are not")),
+        ] {
+            let found = refusal([vec![true; served], vec![false; unserved]].concat().into_iter());
+            assert_eq!(found.is_some(), expected.is_some(), "{served} {unserved}");
+            assert!(found.unwrap_or_default().contains(expected.unwrap_or_default()));
+        }
     }
 }

@@ -170,9 +170,15 @@ impl Tap {
     }
 
     /// The objects that a claim asks for. `view` was taken after the claim was made, and can be read.
-    pub async fn answer(&self, (_, topic): ClaimId, question: &Question, view: &View) -> Result<Vec<Record>> {
+    pub async fn answer(
+        &self,
+        (_, topic): ClaimId,
+        question: &Question,
+        view: &View,
+        asker: &str,
+    ) -> Result<Vec<Record>> {
         if self.informer().identity.selection.changes_only {
-            return Box::pin(self.fetch(topic, question)).await;
+            return Box::pin(self.fetch(topic, question, asker)).await;
         }
         let question = question.fitted_to(view);
         if let Some(name) = question.one_object_in(view) {
@@ -185,14 +191,20 @@ impl Tap {
     }
 
     /// Whether an obstacle has gone or changed hands before it was claimed, so that no event will tell.
-    pub async fn has_missed_removal(&self, claim: ClaimId, question: &Question, view: &View) -> Result<bool> {
+    pub async fn has_missed_removal(
+        &self,
+        claim: ClaimId,
+        question: &Question,
+        view: &View,
+        asker: &str,
+    ) -> Result<bool> {
         let has_gone = |found: Vec<Record>| found.first().map(as_obstacle) != question.obstacle;
         // The watch may be behind the pass. To believe it would then wake the owner again and again.
-        Ok(has_gone(self.answer(claim, question, view).await?)
-            && has_gone(self.fetcher.fetch(question, view).await?))
+        Ok(has_gone(self.answer(claim, question, view, asker).await?)
+            && has_gone(self.fetcher.fetch(question, view, asker).await?))
     }
 
-    async fn fetch(&self, topic: u64, question: &Question) -> Result<Vec<Record>> {
+    async fn fetch(&self, topic: u64, question: &Question, asker: &str) -> Result<Vec<Record>> {
         let fetching = self.topics.lock().fetching(topic);
         let _one_at_a_time = fetching.lock().await;
         if let Some(answer) = self.topics.lock().answer(topic) {
@@ -201,7 +213,7 @@ impl Tap {
         self.topics.lock().begin_fetch(topic);
         let _abandons = Abandons(self, topic);
         // A new view, since the version may have changed while this waited for its turn.
-        let answer = self.fetcher.fetch(question, &self.informer().view()).await?;
+        let answer = self.fetcher.fetch(question, &self.informer().view(), asker).await?;
         let woken = self.topics.lock().end_fetch(topic, answer.clone());
         let key = || Key::new(&question.namespace, question.only_name().unwrap_or("*"));
         wake(woken, || Cause::of_object(CauseType::Updated, &self.informer().identity.kind, key()));

@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Ordering,
+    fmt,
     hash::{Hash, Hasher},
     sync::Arc,
 };
@@ -28,6 +29,15 @@ impl Work {
 
     fn identity(&self) -> (Option<u64>, &Key) {
         (self.handle.as_ref().map(|handle| handle.id()), &self.key)
+    }
+}
+
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.handle {
+            Some(handle) => write!(f, "{} {}", handle.kind().name(), self.key),
+            None => f.write_str("the world"),
+        }
     }
 }
 

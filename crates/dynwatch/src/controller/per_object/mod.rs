@@ -186,6 +186,10 @@ impl<K: Decodable> Controller<K> {
     }
 
     /// How many objects may be reconciled at once. The default is 8.
+    ///
+    /// Namespaces take turns. While passes of one namespace have filled this for over 2 s, others may each run one
+    /// more, so up to twice as many less one can run. For a hard limit, use
+    /// [`ManagerBuilder::concurrency`](crate::ManagerBuilder::concurrency).
     pub fn concurrency(mut self, limit: usize) -> Self {
         self.settings.concurrency = limit;
         self

@@ -207,8 +207,10 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             pass.scope.wakeups.wait_for(view.wait);
         }
         if is_blocked {
-            let action =
-                Box::pin(controller.guard(async { self.reconciler.blocked(object, cx).await })).await?;
+            let action = Box::pin(
+                controller.guard(&pass.scope.work, async { self.reconciler.blocked(object, cx).await }),
+            )
+            .await?;
             return Ok(without_pruning(action, "blocked", pass));
         }
         if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
@@ -221,7 +223,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             Box::pin(pass.children().tie_up()).await?;
         }
 
-        let action = controller.guard(async { self.reconciler.reconcile(object, cx).await }).await?;
+        let action =
+            controller.guard(&pass.scope.work, async { self.reconciler.reconcile(object, cx).await }).await?;
         if action.prune {
             let children = pass.children();
             Box::pin(children.prune(&children.owned_kinds()?)).await?;
@@ -246,7 +249,10 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             view.installed(&view.availability)?;
         }
         let object = decode(handle, record, pass)?;
-        let action = self.controller.guard(async { self.reconciler.cleanup(object, cx).await }).await?;
+        let action = self
+            .controller
+            .guard(&pass.scope.work, async { self.reconciler.cleanup(object, cx).await })
+            .await?;
         let action = without_pruning(action, "cleanup", pass);
         if action.requeue_after.is_none() {
             // Written now, because the object may go with the finalizer.
@@ -261,7 +267,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if has_only_left(handle, cx.key(), self.controller.transport()).await? {
             return Ok(Action::done());
         }
-        let action = self.controller.guard(async { self.reconciler.deleted(cx).await }).await?;
+        let action =
+            self.controller.guard(&pass.scope.work, async { self.reconciler.deleted(cx).await }).await?;
         Ok(without_pruning(action, "deleted", pass))
     }
 }

@@ -219,8 +219,11 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let world = self.begin(start);
         let _refuses_later_writes = OnDrop(|| drop(world.close()));
         self.show_unsent(&world, &unsent);
-        let result =
-            self.inbox.controller.guard(async { self.reconciler.reconcile(world.clone()).await }).await;
+        let result = self
+            .inbox
+            .controller
+            .guard(&Work::world(), async { self.reconciler.reconcile(world.clone()).await })
+            .await;
         let succeeded = result.is_ok();
         let mut setbacks = Vec::from_iter(result.err());
 

@@ -138,7 +138,7 @@ impl World {
     /// which every step runs, until a pass succeeds without this read.
     ///
     /// # Errors
-    /// As [`Context::get`], but a world can make 100,000 reads of as many kinds as the manager allows.
+    /// As [`Context::get`], but a world can make 100,000 reads of 256 kinds.
     pub async fn get<K: Decodable>(
         &self,
         watch: Watch<K>,

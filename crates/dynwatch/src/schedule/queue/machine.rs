@@ -1,7 +1,7 @@
 //! The shared queue. No I/O and no clock.
 //!
 //! A key is queued at most once, never runs twice at a time, and runs again if it was added while it
-//! ran. Controllers take turns.
+//! ran. Controllers take turns, and so do the namespaces in each.
 //!
 //! It knows only when keys are to run, and why. All else about a key, its backoff too, is in its `Memory`.
 
@@ -11,6 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::{
+    line::{Line, Tenanted},
+    workers::Workers,
+};
 use crate::{
     Causes,
     base::{clock::after, random::HashMap},
@@ -24,6 +28,8 @@ use crate::{
 pub(super) const AGED: Duration = Duration::from_secs(1);
 /// A parked key is tried again after this, in case it waits for a watch that will never wake it.
 pub(super) const PARKED_RETRY: Duration = Duration::from_secs(60);
+/// While keys wait for a worker, the queue looks this often whether running passes have become long.
+pub(super) const REVIEW: Duration = Duration::from_secs(1);
 /// Tables are shrunk when they empty, if a burst has left them larger than this.
 const KEPT_CAPACITY: usize = 256;
 
@@ -77,7 +83,7 @@ pub(crate) struct QueueStats {
 
 enum KeyPhase {
     Queued { priority: Priority, ticket: u64, since: Instant },
-    Running { again: Option<Priority>, since: Instant },
+    Running { again: Option<Priority>, since: Instant, ticket: u64 },
     Waiting { timer: (Instant, u64), watches: Box<[u64]>, is_requeue: bool },
 }
 
@@ -88,12 +94,11 @@ struct Item {
 }
 
 struct ControllerQueue<K> {
-    concurrency: usize,
+    workers: Workers,
     /// A key that is idle, with nothing to wait for, is not here.
     items: HashMap<K, Item>,
-    /// The queued keys by ticket: low, then high.
-    queued: [BTreeMap<u64, K>; 2],
-    running: usize,
+    /// Low, then high.
+    queued: [Line<K>; 2],
     open: bool,
     in_turns: bool,
     last_ran: Priority,
@@ -101,10 +106,17 @@ struct ControllerQueue<K> {
     retries: u64,
 }
 
-pub(crate) struct Queue<K> {
-    controllers: HashMap<ControllerId, ControllerQueue<K>>,
+#[derive(Default)]
+struct ControllerTurns {
     /// Every controller that can start a key is here, once. Others drop out when their turn comes.
-    turns: VecDeque<ControllerId>,
+    next: VecDeque<ControllerId>,
+    /// When to look again at those whose workers are all busy.
+    review: Option<Instant>,
+}
+
+pub(crate) struct Queue<K> {
+    controllers: BTreeMap<ControllerId, ControllerQueue<K>>,
+    turns: ControllerTurns,
     timers: BTreeMap<(Instant, u64), (ControllerId, K)>,
     /// The keys that wait for a watch, by watch.
     parked: HashMap<u64, BTreeSet<(ControllerId, K)>>,
@@ -124,24 +136,36 @@ impl Item {
     }
 }
 
-impl<K> ControllerQueue<K> {
-    fn can_start(&self) -> bool {
-        self.open && self.running < self.concurrency && self.queued.iter().any(|queue| !queue.is_empty())
+impl<K: Eq + Hash + Tenanted> ControllerQueue<K> {
+    /// The priority, tenant and ticket of the key that is to start next, if one can.
+    fn next(&self, now: Instant) -> Option<(Priority, u64, u64)> {
+        let vacancy = self.workers.vacancy(now)?;
+        let [low, high] = self.queued.each_ref().map(|line| line.next(|tenant| vacancy.is_for(tenant)));
+        let has_aged = |(_, key): (u64, &K)| matches!(self.items[key].phase, KeyPhase::Queued { since, .. } if now >= since + AGED);
+        let is_lows_turn = high.is_none() || (self.last_ran == Priority::High && low.is_some_and(has_aged));
+        let (priority, (ticket, key)) =
+            if is_lows_turn { (Priority::Low, low?) } else { (Priority::High, high?) };
+        Some((priority, key.tenant(), ticket))
     }
 
-    fn take_turn(&mut self, id: ControllerId, turns: &mut VecDeque<ControllerId>) {
-        if !self.in_turns && self.can_start() {
+    fn take_turn(&mut self, id: ControllerId, turns: &mut ControllerTurns, now: Instant) {
+        if self.in_turns || !self.open || self.queued.iter().all(|line| line.len() == 0) {
+            return;
+        }
+        if self.next(now).is_some() {
             self.in_turns = true;
-            turns.push_back(id);
+            turns.next.push_back(id);
+        } else {
+            turns.review.get_or_insert(now + REVIEW);
         }
     }
 }
 
-impl<K: Clone + Ord + Hash> Queue<K> {
+impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
     pub fn new(concurrency: usize) -> Self {
         Self {
-            controllers: HashMap::default(),
-            turns: VecDeque::new(),
+            controllers: BTreeMap::new(),
+            turns: ControllerTurns::default(),
             timers: BTreeMap::new(),
             parked: HashMap::default(),
             epochs: HashMap::default(),
@@ -155,10 +179,9 @@ impl<K: Clone + Ord + Hash> Queue<K> {
     pub fn add_controller(&mut self, concurrency: usize) -> ControllerId {
         self.tickets += 1;
         let controller = ControllerQueue {
-            concurrency,
+            workers: Workers::new(concurrency),
             items: HashMap::default(),
             queued: Default::default(),
-            running: 0,
             open: false,
             in_turns: false,
             last_ran: Priority::Low,
@@ -169,10 +192,10 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         self.tickets
     }
 
-    pub fn open(&mut self, id: ControllerId) {
+    pub fn open(&mut self, id: ControllerId, now: Instant) {
         if let Some(controller) = self.controllers.get_mut(&id) {
             controller.open = true;
-            controller.take_turn(id, &mut self.turns);
+            controller.take_turn(id, &mut self.turns, now);
         }
     }
 
@@ -206,7 +229,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         match phase {
             Some(KeyPhase::Queued { priority: queued, .. }) if *queued >= priority => return,
             Some(&mut KeyPhase::Queued { priority, ticket, since: first }) => {
-                controller.queued[priority as usize].remove(&ticket);
+                controller.queued[priority as usize].remove(key.tenant(), ticket);
                 since = first;
             }
             Some(KeyPhase::Running { again, .. }) => return *again = (*again).max(Some(priority)),
@@ -216,8 +239,8 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         let (phase, causes) =
             (KeyPhase::Queued { priority, ticket: self.tickets, since }, std::mem::take(causes));
         let before = controller.items.insert(key.clone(), Item { phase, causes });
-        controller.queued[priority as usize].insert(self.tickets, key.clone());
-        controller.take_turn(id, &mut self.turns);
+        controller.queued[priority as usize].push(self.tickets, key.clone());
+        controller.take_turn(id, &mut self.turns, now);
         if let Some(before) = before {
             self.stop_waiting(id, &key, &before.phase);
         }
@@ -231,7 +254,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         }
         match controller.items.remove(key).map(|item| item.phase) {
             Some(KeyPhase::Queued { priority, ticket, .. }) => {
-                _ = controller.queued[priority as usize].remove(&ticket)
+                _ = controller.queued[priority as usize].remove(key.tenant(), ticket)
             }
             Some(phase) => self.stop_waiting(id, key, &phase),
             None => {}
@@ -254,27 +277,26 @@ impl<K: Clone + Ord + Hash> Queue<K> {
 
     pub fn start(&mut self, now: Instant) -> Option<Started<K>> {
         while self.running < self.concurrency {
-            let id = self.turns.pop_front()?;
+            let id = self.turns.next.pop_front()?;
             let Some(controller) = self.controllers.get_mut(&id) else { continue };
             controller.in_turns = false;
-            if !controller.can_start() {
+            let Some((priority, tenant, ticket)) = controller.next(now) else {
+                controller.take_turn(id, &mut self.turns, now);
                 continue;
-            }
-            let [low, high] = &controller.queued;
-            let has_aged = |key| matches!(controller.items[key].phase, KeyPhase::Queued { since, .. } if now >= since + AGED);
-            let lows_turn = high.is_empty()
-                || (controller.last_ran == Priority::High && low.values().next().is_some_and(has_aged));
-            controller.last_ran = if lows_turn { Priority::Low } else { Priority::High };
-            let (_, key) = controller.queued[controller.last_ran as usize].pop_first()?;
-            let running =
-                Item { phase: KeyPhase::Running { again: None, since: now }, causes: Causes::default() };
+            };
+            controller.last_ran = priority;
+            let key = controller.queued[priority as usize].take(tenant, ticket)?;
+            self.tickets += 1;
+            let phase = KeyPhase::Running { again: None, since: now, ticket: self.tickets };
+            let running = Item { phase, causes: Causes::default() };
             let Item { phase: KeyPhase::Queued { since, .. }, causes } =
                 std::mem::replace(controller.items.get_mut(&key)?, running)
             else {
                 continue;
             };
-            (controller.running, self.running) = (controller.running + 1, self.running + 1);
-            controller.take_turn(id, &mut self.turns);
+            controller.workers.begin(self.tickets, tenant, now);
+            self.running += 1;
+            controller.take_turn(id, &mut self.turns, now);
             return Some(Started {
                 controller: id,
                 key,
@@ -295,15 +317,15 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         missed.iter().for_each(|cause| causes.add(cause));
         let missed = outcome.backoff.is_none() && missed.is_some();
         let Some(controller) = self.controllers.get_mut(&id) else { return };
-        let Some(Item { phase: KeyPhase::Running { again, .. }, causes: meanwhile }) =
+        let Some(Item { phase: KeyPhase::Running { again, ticket, .. }, causes: meanwhile }) =
             controller.items.remove(&key)
         else {
             return;
         };
         causes.merge(&meanwhile);
-        controller.running -= 1;
+        controller.workers.end(ticket);
         controller.retries += u64::from(outcome.retry);
-        controller.take_turn(id, &mut self.turns);
+        controller.take_turn(id, &mut self.turns, now);
 
         let parked = (!outcome.waits.is_empty()).then_some(PARKED_RETRY);
         let delays = [outcome.backoff, outcome.requeue_after, parked];
@@ -354,10 +376,15 @@ impl<K: Clone + Ord + Hash> Queue<K> {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.timers.first_key_value().map(|((at, _), _)| *at)
+        self.timers.first_key_value().map(|((at, _), _)| *at).into_iter().chain(self.turns.review).min()
     }
 
     pub fn fire_timers(&mut self, now: Instant) {
+        if self.turns.review.take_if(|review| *review <= now).is_some() {
+            for (&id, controller) in &mut self.controllers {
+                controller.take_turn(id, &mut self.turns, now);
+            }
+        }
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let (id, key) = timer.remove();
             let cause = self.item(id, &key).and_then(Item::cause_of_timer);
@@ -394,16 +421,17 @@ impl<K: Clone + Ord + Hash> Queue<K> {
 
     pub fn stats(&self, id: ControllerId, now: Instant) -> QueueStats {
         let Some(controller) = self.controllers.get(&id) else { return QueueStats::default() };
-        let running_for = |item: &Item| match item.phase {
-            KeyPhase::Running { since, .. } => Some(now.saturating_duration_since(since)),
-            _ => None,
-        };
         QueueStats {
-            depth: controller.queued.each_ref().map(BTreeMap::len),
+            depth: controller.queued.each_ref().map(Line::len),
             adds: controller.adds,
             retries: controller.retries,
-            running_for: controller.items.values().filter_map(running_for).collect(),
+            running_for: controller.workers.running_for(now),
         }
+    }
+
+    #[cfg(test)]
+    pub(super) fn has_timers(&self) -> bool {
+        !self.timers.is_empty()
     }
 
     #[cfg(test)]

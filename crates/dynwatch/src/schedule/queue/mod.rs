@@ -3,9 +3,11 @@
 //! There is no standing pool: a worker is spawned when a key can start, and goes on to the next key
 //! until none can.
 
+mod line;
 mod machine;
 #[cfg(test)]
 mod model;
+mod workers;
 
 use std::{
     collections::BTreeMap,
@@ -24,11 +26,18 @@ use crate::{
     Causes,
     base::{clock, clock::sleep_until, tasks::Tasks},
     cluster::Work,
+    object::hash,
     values::{cause::Cause, state::Wait},
 };
 
 /// Passes catch their own panics. One in the queue itself may have lost keys, so it does not start again.
 const TASK: &str = "the queue";
+
+impl line::Tenanted for Work {
+    fn tenant(&self) -> u64 {
+        hash(self.key.namespace())
+    }
+}
 
 /// Runs one controller's passes.
 pub(crate) trait Runner: Send + Sync {
@@ -175,7 +184,7 @@ impl Dispatcher {
     }
 
     pub fn open(self: &Arc<Self>, controller: ControllerId) {
-        self.change(|state, _| state.queue.open(controller));
+        self.change(|state, now| state.queue.open(controller, now));
     }
 
     /// Tells when the controller has been removed and its reconciles have ended.

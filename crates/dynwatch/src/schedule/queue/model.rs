@@ -7,7 +7,7 @@ use std::{
 
 use proptest::prelude::*;
 
-use super::machine::*;
+use super::{line::Tenanted, machine::*, workers::LONG};
 use crate::{
     Causes,
     base::clock,
@@ -17,6 +17,12 @@ use crate::{
 
 const EACH: usize = 2;
 const OVERALL: usize = 3;
+
+impl Tenanted for u8 {
+    fn tenant(&self) -> u64 {
+        u64::from(self / 100)
+    }
+}
 
 type ModelKey = (ControllerId, u8);
 
@@ -83,7 +89,7 @@ impl Model {
 fn open_queue(overall: usize) -> (Queue<u8>, [ControllerId; 2]) {
     let mut queue = Queue::new(overall);
     let controllers = [queue.add_controller(EACH), queue.add_controller(EACH)];
-    controllers.into_iter().for_each(|controller| queue.open(controller));
+    controllers.into_iter().for_each(|controller| queue.open(controller, clock::now()));
     (queue, controllers)
 }
 
@@ -168,7 +174,7 @@ proptest! {
                     }
                 }
             }
-            prop_assert_eq!(queue.next_timer().is_some(), !model.due.is_empty());
+            prop_assert_eq!(queue.has_timers(), !model.due.is_empty());
         }
         controllers.into_iter().for_each(|controller| queue.remove_controller(controller));
         prop_assert!(queue.is_empty());
@@ -197,4 +203,35 @@ fn controllers_take_turns() {
     (0..4).for_each(|key| queue.add(busy, key, Priority::High, &CauseType::Start.into(), now));
     (10..12).for_each(|key| queue.add(quiet, key, Priority::High, &CauseType::Start.into(), now));
     assert_eq!([(); 6].map(|()| run_next(&mut queue, now)), [0, 10, 1, 11, 2, 3]);
+}
+
+#[test]
+fn namespaces_take_turns() {
+    let (mut queue, [controller, _]) = open_queue(1);
+    let now = clock::now();
+    for key in [0, 1, 2, 3, 100, 101, 200] {
+        queue.add(controller, key, Priority::High, &CauseType::Retry.into(), now);
+    }
+    assert_eq!([(); 7].map(|()| run_next(&mut queue, now)), [0, 100, 200, 1, 101, 2, 3]);
+}
+
+#[test]
+fn a_timer_lets_another_namespace_past_passes_that_hang() {
+    let (mut queue, [controller, _]) = open_queue(usize::MAX);
+    let start = clock::now();
+    let add = |queue: &mut Queue<u8>, key| {
+        queue.add(controller, key, Priority::High, &CauseType::Start.into(), start)
+    };
+    (0..3).for_each(|key| add(&mut queue, key));
+    assert_eq!([(); 3].map(|()| queue.start(start).map(|started| started.key)), [Some(0), Some(1), None]);
+    add(&mut queue, 100);
+    let (key, now) = loop {
+        let now = queue.next_timer().expect("nothing would wake the queue");
+        assert!(now <= start + LONG + REVIEW);
+        queue.fire_timers(now);
+        if let Some(started) = queue.start(now) {
+            break (started.key, now);
+        }
+    };
+    assert!(key == 100 && now >= start + LONG && queue.start(now).is_none());
 }

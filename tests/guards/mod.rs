@@ -1,0 +1,4 @@
+//! One bad pass cannot destroy data, and one tenant cannot stop another.
+
+mod shards;
+mod tenants;
