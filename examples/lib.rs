@@ -18,7 +18,7 @@ macro_rules! compile_pages {
         mod $page {}
     )*};
 }
-compile_pages!(children claims crds explaining guide migrating operations recipes status testing webhooks world);
+compile_pages!(children claims crds explaining guards guide migrating operations recipes status testing webhooks world);
 
 use std::{
     io::Write,

@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use buckets::Buckets;
 use dynwatch::{
     Action, ApplyOutcome, Condition, Context, Controller, Decodable, Entry, Error, Failure, Handle, Key,
-    Manager, Readiness, Reconciler, Watch,
+    Manager, Readiness, Reconciler, Rollout, Watch,
 };
 use k8s_openapi::{
     api::{
@@ -229,6 +229,8 @@ impl Databases {
         };
         let controller = Controller::new("database", &manager.watch(Watch::<Database>::typed())?)
             .finalizer("demo.example.com/bucket")
+            // A release that changes the Pod template restarts a tenth of the databases at a time.
+            .rollout(Rollout::percent(10))
             .owns(&operator.secrets)
             .owns(&operator.config_maps)
             .owns(&operator.services)

@@ -74,7 +74,7 @@ impl Scope {
         let shard = self.shard.as_deref().map(str::trim);
         if leader_elect {
             let name = shard.map_or(NAME.into(), |shard| format!("{NAME}-{shard}"));
-            let election = LeaderElection::new().name(&name);
+            let election = LeaderElection::new().name(&name).pausable();
             builder = builder.leader_election(match &self.namespace {
                 Some(namespace) => election.namespace(namespace),
                 None => election,

@@ -164,6 +164,7 @@ impl WebApps {
             certificates: child(manager, certificates, namespace)?,
         };
         let controller = Controller::new("webapp", &operator.apps)
+            .pausable()
             .owns(&operator.deployments)
             .descendants(&operator.replica_sets)
             .descendants(&operator.pods)

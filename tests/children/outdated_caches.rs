@@ -88,7 +88,7 @@ async fn an_unsent_status_is_shown_though_the_watch_has_just_become_forbidden() 
 }
 
 #[tokio::test]
-async fn a_status_write_does_not_bring_back_an_object_that_has_left_the_selector() -> Result<()> {
+async fn a_status_is_not_sent_again_for_an_object_that_has_left_the_selector() -> Result<()> {
     let mut rig = Rig::new().await?;
     rig.apps = rig.manager.watch(rig.scene.describe("App").labels("!left"))?;
     let (_made, held) = (provision(&rig, false)?, rig.proxy.inject(Fault::stall(), Request::is_write));
@@ -98,7 +98,7 @@ async fn a_status_write_does_not_bring_back_an_object_that_has_left_the_selector
     holds(&rig.apps, &[]).await?;
     drop(held);
     until("the end of the pass", || passes(&rig) >= 1.0).await?;
-    assert!(exists(&rig.scene.get("App", "a").await?["status"]));
+    assert!(rig.scene.get("App", "a").await?["status"].is_null());
     assert_eq!(names(&rig.apps), Some(Vec::new()));
     Ok(())
 }

@@ -73,5 +73,7 @@ async fn a_pass_that_takes_its_own_object_out_of_the_watch_still_writes_its_stat
     let _running = run(&rig.manager);
     rig.scene.until("App", "a", |app| app["status"]["done"] == true).await?;
     assert_eq!(events(&rig.scene).await?.len(), 1);
+    rig.idle().await?;
+    assert_eq!(names(&rig.apps), Some(Vec::new()), "the answer has brought it back");
     Ok(())
 }

@@ -292,3 +292,15 @@ async fn a_finalized_object_that_changes_shard_is_cleaned_up_only_by_its_new_one
     assert!(east.calls().iter().all(|call| call.hook == Hook::Reconcile));
     Ok(())
 }
+
+#[tokio::test]
+async fn the_example_can_be_paused_for_one_web_app_and_as_a_whole() -> Result<()> {
+    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let process = replica(cluster, operator, &ns, &[]).await?;
+    let pause = json!({"metadata": {"annotations": {"dynwatch/paused": "true"}}});
+    let paused = served(cluster, merged(app(&ns, "a"), pause.clone())).await?;
+    assert_eq!(condition(&paused, "Paused")["status"], "True");
+    assert!(cluster.get(&child("apps/v1", "Deployment", &ns, "a")).await?.is_none());
+    cluster.patch(&lease(&ns, "webapp-operator"), pause).await?;
+    Ok(eventually("the pause", || async { gauge(&process, "dynwatch_lease_paused").await == 1.0 }).await?)
+}

@@ -60,6 +60,10 @@ impl Kind {
         self.versions.iter().any(|served| served == version)
     }
 
+    pub fn api_version(&self, version: &str) -> String {
+        if self.group.is_empty() { version.into() } else { format!("{}/{version}", self.group) }
+    }
+
     /// A stored object as a client of `version` gets it.
     pub fn show(&self, stored: &Value, version: &str, metadata_only: bool) -> Value {
         if metadata_only {
@@ -67,8 +71,7 @@ impl Kind {
             return json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": metadata});
         }
         let mut object = stored.clone();
-        (object["apiVersion"], object["kind"]) =
-            (format!("{}/{version}", self.group).into(), self.name.clone().into());
+        (object["apiVersion"], object["kind"]) = (self.api_version(version).into(), self.name.clone().into());
         if !self.default.is_null() {
             object["defaulted"] = self.default.clone();
         }
@@ -140,7 +143,8 @@ impl Catalog {
         let document = match request.uri.path() {
             "/apis" if request.known_etag == self.etag => return Answer { code: 304, body: "".into() },
             "/apis" => Some(self.all_groups()),
-            "/version" | "/api/v1" => Some(json!({"resources": []})),
+            "/version" => Some(json!({})),
+            "/api/v1" => self.resources("", "v1").or(Some(json!({"resources": []}))),
             _ if request.version.is_empty() => self.group(&request.group),
             _ => self.resources(&request.group, &request.version),
         };
@@ -159,7 +163,11 @@ impl Catalog {
             };
             json!({"metadata": {"name": group}, "versions": Vec::from_iter(self.versions(group).into_iter().map(version))})
         };
-        let groups = self.kinds.iter().filter(|kind| !kind.versions.is_empty()).map(|kind| &kind.group);
+        let groups = self
+            .kinds
+            .iter()
+            .filter(|kind| !kind.versions.is_empty() && !kind.group.is_empty())
+            .map(|kind| &kind.group);
         json!({"items": Vec::from_iter(BTreeSet::from_iter(groups).into_iter().map(group))})
     }
 

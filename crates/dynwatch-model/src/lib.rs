@@ -80,7 +80,7 @@ impl Model {
         answer.unwrap_or_else(|refusal| refusal)
     }
 
-    /// Creates or changes a CRD, which is established at once.
+    /// Creates or changes a CRD, which is established at once. One with the group `""` stands in for a kind of the core group.
     pub fn install(&mut self, manifest: &Value) {
         let key = Key::new(CRDS, "", text(&manifest["metadata"]["name"]));
         let mut crd = self.etcd.get(&key).cloned().unwrap_or_else(|| {

@@ -30,6 +30,9 @@ impl Request {
     pub fn parse(request: &http::Request<impl AsRef<[u8]>>) -> Self {
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or("");
         let mut parts = Vec::from_iter(request.uri().path().split('/').skip(2));
+        if request.uri().path().starts_with("/api/") {
+            parts.insert(0, "");
+        }
         let namespace = match parts[..] {
             [_, _, "namespaces", namespace, _, ..] => {
                 parts.drain(2..4);

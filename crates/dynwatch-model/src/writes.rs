@@ -173,7 +173,7 @@ impl Model {
             is_update: !request.is_apply,
             time: super::text(&self.timestamp()).into(),
             manager: request.parameter("fieldManager").into(),
-            api_version: format!("{}/{}", kind.group, request.version),
+            api_version: kind.api_version(&request.version),
             subresource: request.subresource.clone(),
         };
         let (mut managers, mut new);

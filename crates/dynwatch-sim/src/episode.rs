@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Failure, Summary,
     apps::{APPS, AWAY, controller_of},
-    checks::{check_own_crd, check_planning},
+    checks::{check_guards, check_own_crd, check_planning},
     network::{self, Rights},
     replica,
     setup::Setup,
@@ -104,7 +104,8 @@ async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
         };
         wait_for(shared, has_ended, || ()).await?;
     }
-    check_own_crd(shared).await
+    check_own_crd(shared).await?;
+    check_guards(shared).await
 }
 
 /// Fails with what `check` has said last, or at once if another promise is broken meanwhile.

@@ -43,6 +43,7 @@
 //! | write children, others' objects and status | [`Context`], [`Apply`], [`Children`], [`Owner`] |
 //! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
 //! | learn why a pass ran, or what a new version would do | [`Causes`], [`Manager::history`], [`Manager::plan`] |
+//! | limit what a bad release can do | [`Action::prune`], [`Controller::disposable`], [`Controller::rollout`], [`Controller::pausable`] |
 //! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`], [`Manager::install_crd`] |
 //!
 //! # Features
@@ -75,6 +76,7 @@ mod controller;
 #[cfg(feature = "crds")]
 mod crd;
 mod explain;
+mod guards;
 mod loops;
 mod manager;
 mod object;
@@ -98,7 +100,8 @@ pub use controller::{
 };
 pub use explain::{History, PastPass};
 #[cfg(feature = "plan")]
-pub use explain::{Plan, PlanFailure};
+pub use explain::{Plan, PlanFailure, PlanHold};
+pub use guards::Rollout;
 pub use kube;
 #[cfg(feature = "server")]
 pub use manager::Callers;

@@ -238,3 +238,59 @@ async fn an_address_of_the_bucket_service_that_cannot_work_is_refused() -> Resul
     );
     Ok(())
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_release_with_another_template_restarts_a_tenth_of_the_databases_at_a_time() -> Result<()> {
+    let (cluster, config) = cluster_with_operator().await?;
+    cluster.install(&Process::yaml(OPERATOR, &["crd"]).await?[0]).await?;
+    let fakes = Fakes::start(&cluster).await?;
+    let kubeconfig = cluster.kubeconfig(&config)?;
+    let start = || Process::start(OPERATOR, Some(&kubeconfig), &["run", "--buckets", &fakes.buckets_url]);
+    let servers = Vec::from_iter(
+        (0..20).map(|number| child("apps/v1", "StatefulSet", "default", &format!("d{number}"))),
+    );
+    let mut operator = start()?;
+    for server in &servers {
+        let made =
+            cluster.apply(&merged(database(json!({})), json!({"metadata": server["metadata"]}))).await?;
+        cluster.wait_for(&made, |database| exists(condition(database, "Ready"))).await?;
+    }
+    operator.signal("TERM").await?;
+    operator.exit().await?;
+    // As an earlier release would have left them.
+    let stamp = json!({"annotations": {"dynwatch/template-hash": "1"}});
+    let template = json!({"metadata": {"annotations": {"demo.example.com/settings": "earlier"}}});
+    for server in &servers {
+        cluster.patch(server, json!({"metadata": stamp, "spec": {"template": template}})).await?;
+    }
+
+    let _operator = start()?;
+    let halted = async |count: usize| {
+        let held = async || {
+            let all = Api::<dynwatch_examples::database::Database>::all(cluster.client().unwrap());
+            all.list(&Default::default())
+                .await
+                .unwrap()
+                .iter()
+                .filter(|it| exists(condition(&json!(it), "Held")))
+                .count()
+        };
+        eventually("the roll-out to halt", || async { held().await == 20 - count }).await?;
+        let mut restarted = Vec::new();
+        for server in &servers {
+            restarted.extend(
+                cluster.get(server).await?.filter(|server| !server["spec"].to_string().contains("earlier")),
+            );
+        }
+        assert_eq!(restarted.len(), count);
+        anyhow::Ok(restarted)
+    };
+    for server in halted(2).await? {
+        let status = json!({
+            "observedGeneration": server["metadata"]["generation"], "currentRevision": "2", "updateRevision": "2",
+            "replicas": 1, "readyReplicas": 1, "currentReplicas": 1, "updatedReplicas": 1, "availableReplicas": 1,
+        });
+        cluster.patch_status(&server, status).await?;
+    }
+    halted(4).await.map(drop)
+}

@@ -1,10 +1,11 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
 //! writes that guard state, `claims` for the kinds that passes name, and `explaining` for causes, histories and plans.
-//! `own_crd` plays releases of an operator that installs its CRD.
+//! `own_crd` plays releases of an operator that installs its CRD, and `guards` one that has a bug.
 
 mod claims;
 mod explaining;
+mod guards;
 mod history;
 mod own_crd;
 mod running;
@@ -12,6 +13,7 @@ mod settled;
 mod stateful;
 
 pub use explaining::check_planning;
+pub use guards::check_guards;
 pub use history::History;
 pub use own_crd::check_own_crd;
 pub use running::Seen;

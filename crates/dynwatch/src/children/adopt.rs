@@ -2,7 +2,7 @@
 
 use kube::{
     api::PatchParams,
-    core::{PartialObjectMeta, Selector, SelectorExt},
+    core::{ObjectMeta, PartialObjectMeta, Selector, SelectorExt},
 };
 use serde_json::{Map, Value, json};
 
@@ -231,6 +231,12 @@ impl Transfer<'_> {
                 Ok(body) if !self.params.dry_run && place.cached().is_some() => _ = place.wrote(&body)?,
                 answer => _ = answer?,
             }
+            if !self.params.dry_run {
+                tracing::info!(
+                    "{} {object:?}",
+                    if self.direction == Direction::Adopt { "adopted" } else { "released" }
+                );
+            }
             return Ok(AdoptionOutcome::Changed);
         }
     }
@@ -251,6 +257,9 @@ impl Transfer<'_> {
                 {
                     annotations.retain(|name, mark| name != APPLIED_BY || !(self.adopter.is_our_mark)(mark));
                 }
+            }
+            Direction::Adopt if object.is_kept() && self.owner.can_be_referred_from(object.namespace()) => {
+                self.owner.withhold(&mut after, !self.shared)?
             }
             Direction::Adopt if self.shared => self.owner.share(&mut after)?,
             Direction::Adopt if self.owner.can_be_referred_from(object.namespace()) => {
@@ -277,10 +286,14 @@ impl Transfer<'_> {
         if self.direction == Direction::Adopt && !self.shared {
             after.annotations.iter_mut().for_each(|annotations| _ = annotations.remove(APPLIED_BY));
         }
-        let mut annotations: Map<String, Value> =
-            before.annotations.into_iter().flatten().map(|(name, _)| (name, Value::Null)).collect();
-        annotations.extend(after.annotations.into_iter().flatten().map(|(name, value)| (name, value.into())));
-        let metadata = json!({"ownerReferences": after.owner_references, "annotations": annotations});
-        Ok(Some(metadata_patch(object, metadata)))
+        Ok(Some(ownership_patch(object, before, after)))
     }
+}
+
+/// A merge patch that changes the references and annotations of this state of `object`.
+pub(super) fn ownership_patch(object: &Record, before: ObjectMeta, after: ObjectMeta) -> Value {
+    let mut annotations: Map<String, Value> =
+        before.annotations.into_iter().flatten().map(|(name, _)| (name, Value::Null)).collect();
+    annotations.extend(after.annotations.into_iter().flatten().map(|(name, value)| (name, value.into())));
+    metadata_patch(object, json!({"ownerReferences": after.owner_references, "annotations": annotations}))
 }

@@ -11,7 +11,7 @@ use super::{
     declared::Declared,
     fate,
     fate::{Cascade, Fate, is_our_annotated},
-    ownership::{OWNERSHIP_ANNOTATIONS, annotated_key},
+    ownership::{OWNERSHIP_ANNOTATIONS, WITHHELD, annotated_key},
 };
 use crate::{
     Error, State,
@@ -30,8 +30,10 @@ fn annotated_children(
     let mut found = Vec::new();
     for handle in declared.owned.iter().flat_map(ErasedSource::members) {
         for store in handle.view().readable_stores() {
-            let ours =
-                store.owned_by_uid(owner.uid()).into_iter().filter(|child| is_our_annotated(child, author));
+            let ours = store
+                .owned_by_uid(owner.uid())
+                .into_iter()
+                .filter(|child| is_our_annotated(child, author) && child.annotation(WITHHELD).is_none());
             found.extend(ours.map(|child| (handle.clone(), child)));
         }
     }
@@ -80,7 +82,7 @@ impl ChildWriter<'_> {
     }
 
     /// A role or a policy that refuses such a write must not stop the operator's work. Other failures are tried again.
-    fn bear_refusal(&self, written: Result<()>, what: &str) -> Result<()> {
+    pub(super) fn bear_refusal(&self, written: Result<()>, what: &str) -> Result<()> {
         match written {
             // It comes with an event, and so with another try.
             Err(error) if error.is_conflict() => Ok(()),
@@ -112,7 +114,7 @@ impl ChildWriter<'_> {
     pub async fn release_owner(&self) -> Result<()> {
         let owner = self.scope.object()?;
         let finalizer = &self.scope.author.qualified_name;
-        if !owner.finalizers().contains(finalizer) {
+        if !owner.finalizers().contains(finalizer) || !self.detach_all_kept().await? {
             return Ok(());
         }
         let cascade = self.memory.lock().cascade(owner);
@@ -126,14 +128,14 @@ impl ChildWriter<'_> {
                 is_done &= is_complete;
                 for child in &children {
                     let fate = fate::with_owner(child, cascade, &self.scope.author);
-                    self.note_if_copy(child, fate);
+                    self.note_if_spared(child, fate);
                     if matches!(fate, Fate::Delete | Fate::Disown)
                         && !std::mem::replace(&mut is_confirmed, true)
                     {
                         self.confirm_deletion(cascade).await?;
                     }
                     match fate {
-                        Fate::Stays | Fate::CopyOfApplied | Fate::CopyOfAdopted => continue,
+                        Fate::Stays | Fate::Kept | Fate::CopyOfApplied | Fate::CopyOfAdopted => continue,
                         Fate::Going => {}
                         Fate::Delete => self.delete(&handle, child, PropagationPolicy::Background).await?,
                         Fate::Disown => {

@@ -18,7 +18,11 @@ use super::{
 use crate::{
     Error, Owner, OwnershipError,
     base::sealed::Token,
-    object::{OWNER_KEY, OWNER_KIND, Record, group_of, managed::BODY_HASH},
+    guards::data::ORIGIN,
+    object::{
+        OWNER_KEY, OWNER_KIND, Record, group_of,
+        managed::{BODY_HASH, TEMPLATE_HASH},
+    },
     values::{error::Result, path::FieldPath, served::Served},
 };
 
@@ -145,6 +149,9 @@ pub(super) fn add_owner(body: &mut Value, tie: &Tie<'_>) -> Result<()> {
     let mut child = DynamicObject { types: None, metadata, data: Value::Null };
     match tie.owner().map(Owner::of) {
         None => {}
+        Some(owner) if tie.is_kept && !tie.is_annotated => {
+            owner.withhold(&mut child, tie.relation == Relation::Controlled)?
+        }
         Some(owner) if tie.relation == Relation::Shared => owner.share(&mut child)?,
         Some(owner) if tie.is_annotated => owner.name_in_annotations(&mut child)?,
         Some(owner) => owner.control(&mut child)?,
@@ -170,9 +177,10 @@ fn drop_copied_ownership(body: &mut Value, source: Option<&Record>) {
     }
 }
 
-/// Likewise for a record of kinds, which is only about the object that has it.
+/// Likewise for what we have noted on an object, which is only about the object that has it.
 pub(super) fn drop_copied_records(body: &mut Value) {
     if let Some(annotations) = annotations_of(body) {
+        annotations.retain(|name, _| name != ORIGIN && name != TEMPLATE_HASH);
         annotations.retain(|name, _| !(name.starts_with(RECORD_PREFIX) && name.contains(".dynwatch/")));
     }
 }

@@ -141,10 +141,6 @@ impl<'a> Editor<'a> {
 
     /// `None` if the object has gone.
     async fn apply(&self, place: &Place, object: &Record, mut body: Value) -> Result<Option<Vec<u8>>> {
-        // A pass may take its own object out of the watch, as by a label that says "done", and still write its status.
-        if self.children.scope.object().is_ok_and(|reconciled| reconciled.uid() == object.uid()) {
-            self.sender.tether.iter().for_each(|tether| tether.untie());
-        }
         body["metadata"]["uid"] = object.uid().into();
         match self.sender.apply(place, &forced_apply(&self.manager), &body).await {
             // The server refuses a UID with 409 where there is no object, and with 422 where there is a namesake.
@@ -152,8 +148,15 @@ impl<'a> Editor<'a> {
                 let stored = self.sender.get_record(place).await?;
                 if stored.is_some_and(|stored| stored.uid() == object.uid()) { Err(error) } else { Ok(None) }
             }
-            answer => answer.map(Some),
+            answer => answer.and_then(|answer| self.let_leave(place, &answer).map(|()| Some(answer))),
         }
+    }
+
+    /// A pass may take its own object out of the watch, as by a label that says "done", and still write its status.
+    fn let_leave(&self, place: &Place, answer: &[u8]) -> Result<()> {
+        let Some(tether) = &self.sender.tether else { return Ok(()) };
+        tether.untie_if_unselected(&place.record(answer)?);
+        Ok(())
     }
 
     pub async fn withdraw(&self, handle: &ErasedHandle, object: &Record) -> Result<()> {

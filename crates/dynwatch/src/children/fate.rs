@@ -40,6 +40,8 @@ impl Cascade {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
     Stays,
+    /// It stays, since it is marked to be kept.
+    Kept,
     /// It stays, since it has our mark and we have never applied it.
     CopyOfApplied,
     /// It stays, since its annotations are meant for another object.
@@ -56,6 +58,7 @@ pub(super) fn when_pruning(child: &Record, wanted: &WantedChildren, author: &Aut
         _ if child.is_deleting() => Fate::Going,
         _ if wanted.has(child) || author.has_marked(child) != Some(true) => Fate::Stays,
         _ if !author.has_applied(child) => Fate::CopyOfApplied,
+        _ if child.is_kept() => Fate::Kept,
         _ => Fate::Delete,
     }
 }
@@ -68,6 +71,7 @@ pub(super) fn with_owner(child: &Record, cascade: Cascade, author: &Author) -> F
         None if names_another_child(child) => Fate::CopyOfAdopted,
         _ if child.is_deleting() => Fate::Going,
         _ if cascade == Cascade::Orphan => Fate::Disown,
+        _ if child.is_kept() => Fate::Kept,
         _ => Fate::Delete,
     }
 }
@@ -110,6 +114,7 @@ mod tests {
             "another's mark" => json!({"annotations": {"dynwatch/applied-by": "m/other"}}),
             "another's name" => json!({"annotations": {"dynwatch/child": "ns/other"}}),
             "deleting" => deleting("a/b"),
+            "keep" => json!({"annotations": {"helm.sh/resource-policy": "keep"}}),
             "new UID" => json!({"uid": "new"}),
             "new name" => json!({"name": "new"}),
             _ => unreachable!(),
@@ -123,6 +128,7 @@ mod tests {
         for (changes, if_pruned, if_owner_goes, if_orphaned) in [
             (&[][..], Delete, Stays, Stays),
             (&["annotated"], Delete, Delete, Disown),
+            (&["annotated", "keep"], Kept, Kept, Disown),
             (&["annotated", "deleting"], Going, Going, Going),
             (&["annotated", "never applied"], CopyOfApplied, CopyOfApplied, CopyOfApplied),
             (&["annotated", "another's mark"], Stays, Stays, Stays),
@@ -156,8 +162,16 @@ mod tests {
         }
     }
 
-    const CHANGES: [&str; 7] =
-        ["annotated", "never applied", "unmarked", "another's mark", "deleting", "new UID", "new name"];
+    const CHANGES: [&str; 8] = [
+        "annotated",
+        "never applied",
+        "unmarked",
+        "another's mark",
+        "deleting",
+        "keep",
+        "new UID",
+        "new name",
+    ];
 
     proptest! {
         #![proptest_config(seeded(500))]
@@ -172,7 +186,7 @@ mod tests {
                 wanted.keep(&child(&[]));
             }
             let is_another_object = changes.contains(&"new UID") && changes.contains(&"new name");
-            let is_ours = !CHANGES[1..5].iter().any(|change| changes.contains(change));
+            let is_ours = !CHANGES[1..6].iter().any(|change| changes.contains(change));
             let is_pruned = when_pruning(&child(&changes), &wanted, &author()) == Delete;
             prop_assert_eq!(is_pruned, is_ours && (!is_kept || is_another_object));
         }

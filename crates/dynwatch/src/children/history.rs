@@ -41,13 +41,14 @@ pub(super) struct WantedChildren {
 }
 
 impl WantedChildren {
-    pub fn keep(&mut self, child: &Record) {
+    /// False if the child was wanted already.
+    pub fn keep(&mut self, child: &Record) -> bool {
         self.ids.insert(ChildId::of(child));
-        self.keep_uid(child);
+        self.keep_uid(child)
     }
 
-    pub fn keep_uid(&mut self, child: &Record) {
-        self.uids.insert(hash(child.uid()));
+    pub fn keep_uid(&mut self, child: &Record) -> bool {
+        self.uids.insert(hash(child.uid()))
     }
 
     pub fn has(&self, child: &Record) -> bool {

@@ -6,6 +6,7 @@
 //! | edit, scale | `decide` | `edit` |
 //! | prune | `fate` | `prune` |
 //! | clean up after an owner | `fate` | `annotated` |
+//! | let a child outlive its owner | `keep` | `keep` |
 //! | adopt, release | `ownership` | `adopt` |
 //!
 //! `history` has what was last applied to each object. `named_kinds` finds the children of kinds that no declaration has,
@@ -21,6 +22,7 @@ mod declared;
 mod edit;
 mod fate;
 mod history;
+mod keep;
 mod named_kinds;
 mod ownership;
 mod prune;
@@ -40,6 +42,7 @@ pub use body::{Desired, Partial};
 pub(crate) use body::{json_object, json_of};
 pub(crate) use declared::Declared;
 pub(crate) use edit::Editor;
+pub(crate) use keep::misattached;
 pub use ownership::{Ownable, Owner};
 use parking_lot::Mutex;
 pub(crate) use tie::Relation;
@@ -55,6 +58,7 @@ use crate::{
     Error, State,
     base::random::HashMap,
     cluster::{ErasedHandle, ErasedSource, LaneView, View},
+    guards::Guarding,
     loops::Loops,
     object::Record,
     reads::Reads,
@@ -117,6 +121,7 @@ pub(crate) struct ChildWriter<'a> {
     pub scope: &'a Scope,
     pub loops: Loops<'a>,
     pub reads: Reads<'a>,
+    pub guarding: Guarding<'a>,
     pub declared: &'a Declared,
     pub memory: &'a Mutex<ChildMemory>,
     pub state: &'a Mutex<ChildState>,
@@ -194,7 +199,10 @@ impl ChildWriter<'_> {
 
     /// Spares a child from pruning in this pass.
     pub fn keep(&self, child: &Record) {
-        self.state.lock().wanted.keep(child);
+        let is_new = self.state.lock().wanted.keep(child);
+        if is_new && child.controller().is_some() && self.scope.author.has_applied(child) {
+            self.guarding.note_wanted();
+        }
     }
 
     fn has_unfinished_applies(&self) -> bool {

@@ -106,6 +106,7 @@ impl ChildWriter<'_> {
             reader.child_namespaces(&kind, self.reads.home())?,
             self.reads.asker(),
         )?;
+        watch.readiness.iter().for_each(|rule| reader.note_readiness_rule(&tap, rule));
         let handle =
             ErasedHandle::sharing(tap.guard.clone(), reader.registry(), watch.keep_decoded, watch.readiness);
         note(&|named| {
@@ -171,9 +172,7 @@ impl ChildWriter<'_> {
         let reader = self.reads.reader;
         let kinds =
             Vec::from_iter(self.recorded(self.scope.object()?).iter().filter_map(|entry| parse(entry)));
-        let taps = reader.all_child_taps().into_iter();
-        let handles =
-            taps.map(|tap| ErasedHandle::sharing(tap.guard.clone(), reader.registry(), false, None));
+        let handles = reader.child_watches().into_iter();
         Ok(handles.filter(|handle| kinds.iter().any(|kind| is_of(handle, kind))).collect())
     }
 

@@ -13,8 +13,11 @@ use crate::{
     values::error::Result,
 };
 
+/// On a kept child that names its owner in annotations only so that the garbage collector leaves it alone.
+pub(super) const WITHHELD: &str = "dynwatch/reference-withheld";
 /// All that a child loses when it is released.
-pub(super) const OWNERSHIP_ANNOTATIONS: [&str; 5] = [OWNER_KEY, OWNER_KIND, OWNER_UID, CHILD_KEY, APPLIED_BY];
+pub(super) const OWNERSHIP_ANNOTATIONS: [&str; 6] =
+    [OWNER_KEY, OWNER_KIND, OWNER_UID, CHILD_KEY, WITHHELD, APPLIED_BY];
 
 /// Whether an owner reference is legal. An owner without a namespace has `""`.
 pub(super) fn can_refer(childs_namespace: &str, owners_namespace: &str) -> bool {
@@ -178,6 +181,36 @@ impl Owner {
                 .for_each(|references| references.retain(|reference| reference.uid != self.uid));
             Ok(())
         })
+    }
+
+    /// For a child that is kept: takes this owner's reference off. One that it `controls` names it in annotations instead.
+    pub(super) fn withhold(&self, child: &mut impl Ownable, controls: bool) -> Result<(), OwnershipError> {
+        if controls {
+            self.annotate(child)?;
+        }
+        child.edit(Token, |child| {
+            if controls {
+                child.annotations.get_or_insert_default().insert(WITHHELD.into(), "true".into());
+            }
+            child
+                .owner_references
+                .iter_mut()
+                .for_each(|references| references.retain(|reference| reference.uid != self.uid));
+            child.owner_references.take_if(|references| references.is_empty());
+            Ok(())
+        })
+    }
+
+    pub(super) fn stop_withholding(&self, child: &mut impl Ownable) -> Result<(), OwnershipError> {
+        child.edit(Token, |child| {
+            let is_tie = |name: &str| name != APPLIED_BY && OWNERSHIP_ANNOTATIONS.contains(&name);
+            child.annotations.iter_mut().for_each(|annotations| annotations.retain(|name, _| !is_tie(name)));
+            self.refer(child, true)
+        })
+    }
+
+    pub(super) fn uid(&self) -> &str {
+        &self.uid
     }
 
     pub(super) fn can_be_referred_from(&self, namespace: &str) -> bool {

@@ -13,10 +13,13 @@ use crate::{
     Effect, Error, State,
     base::skips::Skipped,
     cluster::{ErasedHandle, ErasedSource},
+    guards::{Guard, Hold},
     object::Record,
     request::{Author, Place},
     values::error::Result,
 };
+
+type Unwanted = (Arc<ErasedHandle>, Record);
 
 impl ChildWriter<'_> {
     /// The declared watches that may hold children, and those of kinds that passes have named.
@@ -26,7 +29,7 @@ impl ChildWriter<'_> {
     }
 
     /// This controller's children that the pass neither applied nor kept; none after a failed apply.
-    pub fn unwanted(&self, kinds: &[ErasedSource]) -> Result<Vec<(Arc<ErasedHandle>, Record)>> {
+    pub fn unwanted(&self, kinds: &[ErasedSource]) -> Result<Vec<Unwanted>> {
         let owner = self.scope.object()?;
         let log = &self.scope.sender.log;
         let mut unwanted = Vec::new();
@@ -41,10 +44,12 @@ impl ChildWriter<'_> {
                 owner,
                 "its children are not pruned, since an apply has failed or was never awaited",
             );
+            self.guarding.note_not_pruning();
             return Ok(unwanted);
         }
         // The stored form of a child whose apply was put off may still need what the new form does not.
-        if self.loops.has_put_off() {
+        if self.loops.has_put_off() || self.guarding.holds_a_rollout() {
+            self.guarding.note_not_pruning();
             log.skip_object(owner, "its children are not pruned while a write is put off");
             return Ok(unwanted);
         }
@@ -53,11 +58,16 @@ impl ChildWriter<'_> {
         for handle in kinds.iter().flat_map(ErasedSource::members) {
             self.check_owned(&handle)?;
             if self.state.lock().named.spares(&handle) {
+                self.guarding.note_not_pruning_in(&handle);
                 continue;
             }
-            for child in self.controlled(&handle, &[State::Ready])?.0 {
+            let (children, is_complete) = self.controlled(&handle, &[State::Ready])?;
+            if !is_complete {
+                self.guarding.note_not_pruning_in(&handle);
+            }
+            for child in children {
                 let fate = fate::when_pruning(&child, &self.state.lock().wanted, &self.scope.author);
-                self.note_if_copy(&child, fate);
+                self.note_if_spared(&child, fate);
                 if fate == Fate::Delete && seen.insert(child.uid().to_owned()) {
                     unwanted.push((handle.clone(), child));
                 }
@@ -66,7 +76,7 @@ impl ChildWriter<'_> {
         Ok(unwanted)
     }
 
-    pub(super) fn note_if_copy(&self, child: &Record, fate: Fate) {
+    pub(super) fn note_if_spared(&self, child: &Record, fate: Fate) {
         let Author { mark, field_manager, .. } = &*self.scope.author;
         let why = match fate {
             Fate::CopyOfApplied => {
@@ -75,6 +85,10 @@ impl ChildWriter<'_> {
                     .log
                     .skip_object(child, "it is not deleted, since this controller has never applied it");
                 format!("it has the mark of {mark}, but {field_manager} has never applied it")
+            }
+            Fate::Kept => {
+                self.scope.sender.log.skip_object(child, "it is marked to be kept");
+                "it is marked to be kept".into()
             }
             Fate::CopyOfAdopted => "its annotations are copied from another object".into(),
             _ => return,
@@ -92,21 +106,58 @@ impl ChildWriter<'_> {
         if unwanted.is_empty() {
             return Ok(());
         }
-        let spare =
-            |reason| unwanted.iter().for_each(|(_, child)| self.scope.sender.log.skip_object(child, reason));
-        let checked = self.check_owner_is_current("prune the children of").await;
-        checked.inspect_err(|_| spare("it is not pruned yet, since its owner may have changed"))?;
-        // After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
-        if self.declared.answers() != self.answers || self.reads.has_new_answers() {
-            spare("it is not pruned yet, since a kind has come, gone or changed meanwhile");
-            return Err(self.outdated_answers());
+        // Also before the guards, which would take a prune for unasked.
+        self.check_answers(&unwanted)?;
+        let is_asked = self.guarding.is_asked();
+        let due = self.past_the_guards(unwanted, is_asked).await?;
+        if due.is_empty() {
+            return Ok(());
         }
+        let checked = self.check_owner_is_current("prune the children of").await;
+        checked
+            .inspect_err(|_| self.spare(&due, "it is not pruned yet, since its owner may have changed"))?;
+        self.check_answers(&due)?;
         let mut result = Ok(());
-        for (handle, child) in unwanted {
-            result =
-                result.and(self.remove(&handle, &child, PropagationPolicy::Background, Effect::Prune).await);
+        for (handle, child) in due {
+            let removed = self.remove(&handle, &child, PropagationPolicy::Background, Effect::Prune).await;
+            result = result.and(removed.inspect(|()| self.guarding.note_pruned(is_asked)));
         }
         result
+    }
+
+    fn spare(&self, children: &[Unwanted], reason: &str) {
+        children.iter().for_each(|(_, child)| self.scope.sender.log.skip_object(child, reason));
+    }
+
+    /// After the children were found: a kind that has returned meanwhile has brought some that the pass never saw.
+    fn check_answers(&self, children: &[Unwanted]) -> Result<()> {
+        if self.declared.answers() == self.answers && !self.reads.has_new_answers() {
+            return Ok(());
+        }
+        self.spare(children, "it is not pruned yet, since a kind has come, gone or changed meanwhile");
+        Err(self.outdated_answers())
+    }
+
+    /// Gives the children that may go now.
+    async fn past_the_guards(&self, unwanted: Vec<Unwanted>, is_asked: bool) -> Result<Vec<Unwanted>> {
+        let mut due = Vec::new();
+        let mut unasked = Vec::new();
+        for (handle, child) in unwanted {
+            let Some(place) = Place::if_installed(&handle, &child)? else { continue };
+            let hold = Hold::of_prune(Guard::Data, handle.id(), &child);
+            match self.guarding.destroys_data(&place, &hold).await? {
+                true if !self.guarding.is_confirmed(&hold) => self.guarding.hold(hold),
+                false if !is_asked => unasked.push((handle, child)),
+                _ => due.push((handle, child)),
+            }
+        }
+        if !unasked.is_empty() {
+            let prunes =
+                unasked.iter().map(|(handle, child)| Hold::of_prune(Guard::Brake, handle.id(), child));
+            let may_go = self.guarding.brake(prunes.collect());
+            due.extend(unasked.into_iter().zip(may_go).filter_map(|(child, may_go)| may_go.then_some(child)));
+        }
+        Ok(due)
     }
 
     pub fn outdated_answers(&self) -> Error {
@@ -126,13 +177,18 @@ impl ChildWriter<'_> {
         is_current.then_some(()).ok_or_else(|| Error::outdated(place.doing(verb)))
     }
 
-    /// Deletes exactly this state of an object.
+    /// Deletes exactly this state of an object, unless it is kept.
     pub async fn delete(
         &self,
         handle: &ErasedHandle,
         object: &Record,
         propagation: PropagationPolicy,
     ) -> Result<()> {
+        if object.is_kept() {
+            self.check_owned(handle)?;
+            self.note_if_spared(object, Fate::Kept);
+            return Ok(());
+        }
         self.remove(handle, object, propagation, Effect::Delete).await
     }
 

@@ -28,6 +28,8 @@ pub(super) struct Tie<'a> {
     pub relation: Relation,
     /// No reference is legal, so the owner is named in annotations.
     pub is_annotated: bool,
+    /// The child is to outlive its owner, and so gets no reference.
+    pub is_kept: bool,
     pub field_manager: String,
     pub mark: &'a str,
     adopts: bool,
@@ -54,7 +56,7 @@ impl<'a> Tie<'a> {
         };
         let is_annotated = relation == Relation::Controlled
             && reconciled.is_some_and(|owner| !can_refer(namespace, owner.namespace()));
-        Self { reconciled, relation, is_annotated, field_manager, mark, adopts }
+        Self { reconciled, relation, is_annotated, is_kept: false, field_manager, mark, adopts }
     }
 
     pub fn owner(&self) -> Option<&'a Record> {

@@ -28,7 +28,9 @@ pub(crate) use informer::{
 pub(crate) use server::{
     Credentials, Fault, Limits, Query, Selection, Traffic, Transport, Wire, without_credentials,
 };
-pub(crate) use watch::{Description, ErasedHandle, ErasedSource, Rule, Set, Work, namespaces_matching};
+pub(crate) use watch::{
+    Description, ErasedHandle, ErasedSource, ReadinessRule, Rule, Set, Work, namespaces_matching,
+};
 pub use watch::{Handle, KindSelector, KindSet, Source, Watch};
 
 use self::discovery::Discovery;

@@ -2,10 +2,11 @@
 //!
 //! A controller's `Settings` say what it has declared. Once it is added, its passes share one `ControllerState`.
 //! `per_object` and `world` each turn events into keys, and keys into passes. `running` guards each pass and files its
-//! report.
+//! report. `oversight` wakes the owners that guards have held.
 
 mod departure;
 mod metrics;
+mod oversight;
 mod per_object;
 mod running;
 mod settings;

@@ -6,6 +6,7 @@ use crate::{
     Error,
     base::names::check_qualified,
     cluster::{ErasedSource, Registry},
+    guards::{GuardOptions, Rollout},
     reads::Permits,
     values::error::Result,
 };
@@ -36,6 +37,7 @@ pub(crate) struct Settings {
     pub name: String,
     pub uses: Vec<(Role, ErasedSource)>,
     pub permits: Permits,
+    pub guards: GuardOptions,
     pub finalizer: Option<String>,
     pub field_manager: Option<String>,
     pub concurrency: usize,
@@ -52,6 +54,7 @@ impl Settings {
             name: name.trim().into(),
             uses: Vec::new(),
             permits: Permits::default(),
+            guards: GuardOptions::default(),
             finalizer: None,
             field_manager: None,
             concurrency,
@@ -132,6 +135,7 @@ impl Settings {
                 "the first delay is longer than the longest",
             ));
         }
+        self.guards.rollout.map_or(Ok(()), Rollout::check)?;
         self.permits.check()?;
         self.uses.iter().try_for_each(|(_, source)| source.check_belongs_to(registry))
     }
@@ -186,6 +190,27 @@ macro_rules! shared_setters {
         /// [`in_owners_namespace`](crate::Apply::in_owners_namespace). No derived role covers such children.
         pub fn may_own_any(mut self) -> Self {
             self.settings.permits.owns_any_kind = true;
+            self
+        }
+
+        /// Lets pruning and [`replace`](crate::Apply::replace) delete children of the kind `C`, though they hold data.
+        ///
+        /// By default these stay until someone confirms, or the pass [deletes](crate::Context::delete) them: a
+        /// PersistentVolumeClaim, a PersistentVolume, a Namespace, a CRD, a Secret that was made
+        /// [`once`](crate::Apply::once), and an adopted Secret or ConfigMap that has keys which you did not apply.
+        pub fn disposable<C: kube::Resource<DynamicType = ()>>(mut self) -> Self {
+            self.settings.guards.disposable.push(crate::object::group_kind(&C::group(&()), &C::kind(&())));
+            self
+        }
+
+        /// Gives a new Pod template to a share of the owners at a time, unless an edit of the owner has asked for it. Off by
+        /// default.
+        ///
+        /// The next owners wait while those children are not [ready](crate::Watch::readiness). Meanwhile an apply gives the
+        /// child as it is, the owner's children are not pruned, and its condition `Held` says so. A template is a
+        /// `spec.template` that has containers, or the `spec` of a Pod.
+        pub fn rollout(mut self, share: crate::Rollout) -> Self {
+            self.settings.guards.rollout = Some(share);
             self
         }
 

@@ -19,11 +19,12 @@ use crate::{
     base::{clock, panics::Panics, scrape::Scrape, skips::Skipped, tasks::Tasks},
     children::Declared,
     cluster::{Cluster, ErasedSource, Subscription, Transport, Work},
+    guards::Guards,
     loops::Pacing,
     pass::{DELETION_BACKLOG, Memories, PassReport, PassSetup, PassStart},
     reads::Reader,
     request::{Author, Layers, WriteLog},
-    schedule::{ControllerId, Dispatcher, Priority, QueueStats},
+    schedule::{ControllerId, Dispatcher, Election, Priority, QueueStats},
     values::{cause::Cause, state::Wait},
 };
 
@@ -40,6 +41,7 @@ pub(crate) struct Runtime {
     pub cluster: Arc<Cluster>,
     pub dispatcher: Arc<Dispatcher>,
     pub layers: Arc<Layers>,
+    pub election: Option<Arc<Election>>,
     pub client: Client,
     pub start_timeout: Duration,
     /// Reports are to list their writes.
@@ -94,6 +96,13 @@ fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
             has_cleanup: settings.finalizer.is_some(),
             claims_edited,
         },
+        guards: Guards::new(
+            settings.guards.clone(),
+            with(&[Role::Primary, Role::Reported]),
+            with(&[Role::Owned]),
+            runtime.election.clone(),
+            !layers.is_dry_run,
+        ),
         required: with(&[Role::Required]),
         author: author.into(),
         client: runtime.client.clone(),
@@ -134,12 +143,27 @@ impl ControllerState {
     }
 
     pub fn pass_start(&self, causes: &Causes) -> PassStart {
-        let answers = self.setup.declared.answers();
+        let start = PassStart { log: WriteLog::new(self.logs_writes), ..self.start_of_look(causes) };
+        self.with_current_kinds(start)
+    }
+
+    /// For a `Pass` that only reads.
+    pub fn start_of_look(&self, causes: &Causes) -> PassStart {
         PassStart {
             setup: self.setup.clone(),
             causes: causes.clone(),
-            log: WriteLog::new(self.logs_writes),
+            log: WriteLog::default(),
+            answers: 0,
+            kind_changes: 0,
+        }
+    }
+
+    pub(super) fn with_current_kinds(&self, start: PassStart) -> PassStart {
+        let answers = self.setup.declared.answers();
+        PassStart {
             answers,
+            kind_changes: self.setup.guards.begin_pass(&self.setup.declared.all, answers),
+            ..start
         }
     }
 
@@ -188,6 +212,7 @@ impl ControllerState {
     pub fn report(&self, scrape: &mut Scrape, queue: &QueueStats) {
         let name = &self.settings.name;
         self.metrics.report(scrape, name, self.settings.concurrency, queue);
+        self.report_guards(scrape);
         // Anyone can read the metrics, so no label names an object.
         let mut fights = BTreeMap::<_, BTreeSet<_>>::new();
         for fight in self.memories.fights(clock::now()) {

@@ -13,7 +13,7 @@ mod recall;
 
 pub use history::{History, PastPass};
 #[cfg(feature = "plan")]
-pub use plan::{Plan, PlanFailure};
+pub use plan::{Plan, PlanFailure, PlanHold};
 #[cfg(feature = "plan")]
 pub(crate) use planning::plan_controller;
 pub(crate) use recall::Chronicle;

@@ -19,6 +19,8 @@ pub struct Plan {
     pub changes: Vec<PlannedChange>,
     /// With any of these, the changes may not be all.
     pub failures: Vec<PlanFailure>,
+    /// What guards would hold back. A running operator lets some of it go in time.
+    pub held: Vec<PlanHold>,
     /// How many objects and worlds were reconciled.
     pub reconciled: usize,
 }
@@ -37,15 +39,44 @@ pub struct PlanFailure {
     pub reason: String,
 }
 
+/// What one guard would hold back for one owner in a [`Plan`].
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct PlanHold {
+    /// The controller's name.
+    pub controller: String,
+    /// The owner.
+    #[serde(serialize_with = "Key::as_text")]
+    pub key: Key,
+    /// `data`, `brake`, `rollout` or `keep`.
+    pub guard: String,
+    /// Which children, and why, in words.
+    pub reason: String,
+    /// The `kubectl` command that releases them.
+    pub command: String,
+}
+
+impl fmt::Display for PlanHold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { controller, reason, command, .. } = self;
+        write!(
+            f,
+            "held for {}: the controller {controller} {reason}\n  {command}",
+            one_line(&self.key.to_string())
+        )
+    }
+}
+
 fn as_optional_text<S: Serializer>(key: &Option<Key>, serializer: S) -> Result<S::Ok, S::Error> {
     key.as_ref().map(Key::to_string).serialize(serializer)
 }
 
 impl Plan {
-    /// 0 if nothing would change, 3 if something would, and 1 if anything has failed. So an error from `main` counts as
+    /// 0 if nothing would change, 3 if something would or is held, and 1 if anything has failed. So an error from `main` counts as
     /// a failure too, and 2 is left for a wrong command line.
     pub fn exit_code(&self) -> ExitCode {
-        match (self.failures.is_empty(), self.changes.is_empty()) {
+        match (self.failures.is_empty(), self.changes.is_empty() && self.held.is_empty()) {
             (false, _) => ExitCode::FAILURE,
             (true, false) => 3.into(),
             (true, true) => ExitCode::SUCCESS,
@@ -71,9 +102,11 @@ impl fmt::Display for Plan {
             counts.entry(change.effect as u8).or_insert((change.effect, 0)).1 += 1;
             writeln!(f, "{change}")?;
         }
+        self.held.iter().try_for_each(|hold| writeln!(f, "{hold}"))?;
         self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
         let counts = Vec::from_iter(counts.values().map(|(effect, count)| format!("{count} {effect}")));
         let changes = if counts.is_empty() { "none".into() } else { counts.join(", ") };
-        write!(f, "Reconciled: {}. Failures: {}. Changes: {changes}.", self.reconciled, self.failures.len())
+        write!(f, "Reconciled: {}. Failures: {}. Changes: {changes}.", self.reconciled, self.failures.len())?;
+        if self.held.is_empty() { Ok(()) } else { write!(f, " Held: {}.", self.held.len()) }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::StreamExt;
 
 use crate::{
-    Causes, Plan, PlanFailure, State,
+    Causes, Plan, PlanFailure, PlanHold, State,
     base::text::one_line,
     cluster::{ErasedSource, Informer, Work},
     controller::{ControllerState, Passes, Runtime},
@@ -63,14 +63,23 @@ pub(crate) async fn plan_controller(
     doubts_so_far.dedup();
     plan.failures.extend(doubts_so_far.into_iter().map(|reason| failure(None, reason)));
     plan.failures.extend(failed.into_iter().flatten());
+    let mut notices = controller.memories.scan_guards(|_, memory| Some(memory.notices())).concat();
+    notices.sort_by(|a, b| a.owner.cmp(&b.owner));
+    plan.held.extend(notices.into_iter().map(|notice| PlanHold {
+        controller: controller.settings.name.clone(),
+        key: notice.owner,
+        guard: notice.guard.word().into(),
+        reason: notice.reason,
+        command: notice.command,
+    }));
 }
 
-/// Whether another pass would end otherwise, since this one has met a conflict or has pruned.
+/// Whether another pass would end otherwise, since this one has met a conflict or a confirmation, or has pruned.
 fn is_outdated(report: &PassReport) -> bool {
     let is_conflict =
         |setback: &Setback| setback.ending == Ending::Requeue && setback.failure.wait().is_none();
     // Pruning comes after the reconciler, which has judged with those children still there.
-    report.writes.has_pruned || report.worst_setback().is_some_and(is_conflict)
+    report.writes.has_pruned || report.guards.is_confirmed || report.worst_setback().is_some_and(is_conflict)
 }
 
 /// Gives the reason if it has failed.

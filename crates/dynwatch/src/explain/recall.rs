@@ -82,12 +82,25 @@ fn waits_for(runtime: &Runtime, controller: &ControllerState, work: &Work, is_ca
     waits.extend(
         controller.memories.fight(work, clock::now()).map(|fight| format!("the end of a loop: {fight}")),
     );
+    let mut notices = match work.handle {
+        Some(_) => controller.memories.with_guards(work, |memory| memory.notices()).unwrap_or_default(),
+        None => controller.memories.scan_guards(|_, memory| Some(memory.notices())).concat(),
+    };
+    notices.sort_by(|a, b| a.owner.cmp(&b.owner));
+    for notice in notices {
+        waits.push(format!("a release: {}", notice.text(&controller.setup.author.mark)));
+        let for_all = controller.setup.guards.command_for_all(notice.guard);
+        waits.extend(for_all.map(|command| format!("or a release for all owners: {command}")));
+    }
+    if controller.memories.with_guards(work, |memory| memory.is_paused) == Some(true) {
+        waits.push("the end of its pause".into());
+    }
     waits.iter().map(|what| one_line(what)).collect()
 }
 
 fn children(controller: &ControllerState, work: &Work) -> Option<Vec<String>> {
     let object = work.handle.as_ref()?.view().find(work.key.namespace(), work.key.name())?;
-    let start = controller.pass_start(&Causes::default());
+    let start = controller.start_of_look(&Causes::default());
     // With a memory of its own, so that looking changes nothing for the next pass.
     let pass = Pass::new(start, work.clone(), Some(object), Arc::default(), ClaimLimits::OF_OBJECT);
     let children = pass.children();

@@ -6,12 +6,12 @@ mod pace;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use pace::Fight;
+pub(crate) use pace::{Fight, spec_mark};
 use parking_lot::Mutex;
 
-use self::pace::{Pace, spec_mark};
+use self::pace::Pace;
 use crate::{
-    base::{clock, text::one_line},
+    base::clock,
     object::Record,
     request::{Place, Scope},
     values::error::Result,
@@ -162,11 +162,6 @@ impl Loops<'_> {
     }
 
     pub async fn announce(&self, fight: Fight) {
-        let note = one_line(&format!("{fight}, so writes are slowed down"));
-        tracing::warn!("{note}");
-        // The operator need not have the right to publish Events, and a world's write need not have an owner.
-        if let Err(error) = self.scope.publish_event("Warning", "WriteLoop", note).await {
-            tracing::debug!("{error}");
-        }
+        self.scope.warn("WriteLoop", format!("{fight}, so writes are slowed down")).await;
     }
 }

@@ -58,7 +58,7 @@ pub(super) struct Pace {
 }
 
 /// Changes with an edit of the object's spec, and with the start of its deletion.
-pub(super) fn spec_mark(object: Option<&Record>) -> u64 {
+pub(crate) fn spec_mark(object: Option<&Record>) -> u64 {
     let Some(object) = object else { return 0 };
     let without_generation = || {
         let mut fields: serde_json::Map<String, Value> = object.parse().unwrap_or_default();

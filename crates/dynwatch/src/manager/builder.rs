@@ -279,6 +279,7 @@ impl ManagerBuilder {
             tasks,
             dispatcher,
             layers,
+            election: election.clone(),
             start_timeout: self.start_timeout,
             logs_writes: chronicle.is_some() || self.is_planning,
             report_reader: chronicle.clone().map(Chronicle::into_reader),
@@ -286,7 +287,6 @@ impl ManagerBuilder {
         let manager = Manager::new(Core::new(
             runtime,
             chronicle,
-            election.clone(),
             #[cfg(feature = "plan")]
             rehearsal,
             self.shutdown_grace,

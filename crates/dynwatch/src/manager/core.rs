@@ -16,14 +16,13 @@ use crate::{
     cluster::Set,
     controller::{Attached, ControllerState, Passes, Runtime, Settings},
     explain::Chronicle,
-    schedule::{Campaign, ControllerId, Election},
+    schedule::{Campaign, ControllerId},
     values::{error::Result, served::Served},
 };
 
 pub(super) struct Core {
     pub runtime: Runtime,
     pub chronicle: Option<Chronicle>,
-    pub election: Option<Arc<Election>>,
     #[cfg(feature = "plan")]
     pub rehearsal: Option<Arc<crate::request::Rehearsal>>,
     #[cfg(feature = "server")]
@@ -52,7 +51,6 @@ impl Core {
     pub fn new(
         runtime: Runtime,
         chronicle: Option<Chronicle>,
-        election: Option<Arc<Election>>,
         #[cfg(feature = "plan")] rehearsal: Option<Arc<crate::request::Rehearsal>>,
         shutdown_grace: Duration,
         is_offline: bool,
@@ -61,7 +59,6 @@ impl Core {
             is_offline,
             runtime,
             chronicle,
-            election,
             #[cfg(feature = "plan")]
             rehearsal,
             #[cfg(feature = "server")]
@@ -168,7 +165,7 @@ impl Core {
         };
         tokio::select! {
             biased;
-            () = leading_alone, if self.election.is_none() && !self.runtime.layers.is_dry_run => {}
+            () = leading_alone, if self.runtime.election.is_none() && !self.runtime.layers.is_dry_run => {}
             _ = shutdown => {}
         }
 
@@ -180,7 +177,7 @@ impl Core {
             dispatcher.drain().await;
         }
         self.additions.end_tasks().await;
-        if self.election.is_some() {
+        if self.runtime.election.is_some() {
             self.resign.cancel();
             self.resigned.cancelled().await;
         }

@@ -51,7 +51,8 @@ impl Manager {
         let Some(rehearsal) = &core.rehearsal else {
             return Err(Error::invalid("call", "plan", "the manager must be built with `planning`"));
         };
-        let mut plan = crate::Plan { changes: Vec::new(), failures: Vec::new(), reconciled: 0 };
+        let mut plan =
+            crate::Plan { changes: Vec::new(), failures: Vec::new(), held: Vec::new(), reconciled: 0 };
         let planning = async {
             #[cfg(feature = "crds")]
             for installation in core.installations.all() {

@@ -16,7 +16,7 @@ use crate::{
 pub struct NotReady(Vec<String>);
 
 impl Manager {
-    /// Whether this replica may reconcile: it holds the Lease, or there is no election.
+    /// Whether this replica may reconcile: it holds the Lease and that is not paused, or there is no election.
     pub fn is_leader(&self) -> bool {
         self.core().runtime.layers.authority.is_open()
     }
@@ -87,7 +87,7 @@ impl Core {
         };
         let mut reasons: Vec<String> = informers.iter().filter_map(reason).collect();
         reasons.extend(unknown_sets.iter().filter(|_| !has_synced).map(ToString::to_string));
-        let fault = self.election.as_ref().and_then(|election| election.health.lock().fault.clone());
+        let fault = self.runtime.election.as_ref().and_then(|election| election.health.lock().fault.clone());
         reasons.extend(
             fault
                 .filter(|fault| matches!(fault.code(), Some(403 | 404)))

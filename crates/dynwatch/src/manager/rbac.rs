@@ -351,7 +351,7 @@ impl Manager {
                 }
             }
         }
-        if let Some(election) = &core.election {
+        if let Some(election) = &core.runtime.election {
             let leases = RuleTarget::new(
                 &Namespaces::Fixed([election.namespace.clone()].into()),
                 "coordination.k8s.io",

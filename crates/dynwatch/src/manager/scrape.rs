@@ -22,9 +22,16 @@ impl Core {
         for controller in self.controllers() {
             controller.report(&mut scrape, &self.runtime.dispatcher.stats(controller.id));
         }
-        if let Some(election) = &self.election {
-            let (labels, leads) =
-                ([("name", election.name.as_str())], self.runtime.layers.authority.is_open());
+        if let Some(election) = &self.runtime.election {
+            let labels = [("name", election.name.as_str())];
+            let is_paused = election.orders.read().is_paused;
+            let leads = is_paused || self.runtime.layers.authority.is_open();
+            scrape.gauge(
+                "dynwatch_lease_paused",
+                "1 on a leader whose Lease is paused.",
+                &labels,
+                is_paused.into(),
+            );
             scrape.gauge(
                 "leader_election_master_status",
                 "1 on the leader, 0 on a standby.",

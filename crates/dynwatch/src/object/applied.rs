@@ -15,7 +15,9 @@ use serde_json::{Map, Value, value::RawValue};
 
 use super::{
     Record,
-    managed::{BODY_HASH, OUR_PREFIX, extract, is_abandoned, is_early_adoption, is_edit, is_marking},
+    managed::{
+        BODY_HASH, OUR_PREFIX, TEMPLATE_HASH, extract, is_abandoned, is_early_adoption, is_edit, is_marking,
+    },
     tripwire::{self, Tripwire},
 };
 
@@ -133,7 +135,9 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
         } else {
             let mut ours = extract(&object, set);
             let annotations = ours.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-            annotations.and_then(|annotations| annotations.remove(BODY_HASH));
+            annotations.into_iter().for_each(|annotations| {
+                annotations.retain(|name, _| name != BODY_HASH && name != TEMPLATE_HASH)
+            });
             Digest::of(&ours)
         };
         let manager = entry["manager"].as_str().unwrap_or_default();

@@ -3,6 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::orders::says_keep;
 use crate::values::path::{FieldPath, below};
 
 /// The annotation that names the controller which applied an object.
@@ -13,6 +14,8 @@ pub(crate) const SHARED_MARK: &str = "shared";
 const MARK_STEP: &str = "f:dynwatch/applied-by";
 /// On a child that may be replaced, a hash of the body that it was last given. It is in no digest.
 pub(crate) const BODY_HASH: &str = "dynwatch/body-hash";
+/// On a workload under a roll-out, a hash of the Pod template that it was last given. It is in no digest.
+pub(crate) const TEMPLATE_HASH: &str = "dynwatch/template-hash";
 /// How the field manager of an edit begins.
 pub(crate) const EDIT_MANAGER: &str = "dynwatch/edit/";
 /// Each entry of ours holds it, so one search rules them all out.
@@ -43,6 +46,8 @@ pub(super) fn is_abandoned(entry: &Value, object: &Value) -> bool {
     let mut references = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
     is_marking(entry)
         && object["metadata"]["annotations"][APPLIED_BY] == SHARED_MARK
+        // One that is kept has no references to go by.
+        && !says_keep(|name| object["metadata"]["annotations"][name].as_str())
         && owner.is_some_and(|uid| uid.len() == 36 && !references.any(|reference| reference["uid"] == uid))
 }
 

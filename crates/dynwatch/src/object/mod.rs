@@ -10,6 +10,7 @@ mod decoding;
 mod dictionary;
 mod entry;
 pub mod managed;
+pub mod orders;
 mod packed;
 pub mod readiness;
 mod record;

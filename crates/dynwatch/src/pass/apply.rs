@@ -113,8 +113,9 @@ impl<K> Apply<K> {
     /// Only creates, as for a generated password or a one-off Job. If the object exists, the result is the stored one
     /// and the body is ignored, also if the cache lacks it or it has left the watch's selectors.
     ///
-    /// It is spared from pruning like any applied child, and made again if it is deleted. The only later write is to
-    /// give it its owner, after a restore or with [`Self::adopt`].
+    /// It is spared from pruning like any applied child, and made again if it is deleted. Later writes touch only its
+    /// metadata, as to give it its owner after a restore or with [`Self::adopt`]. A Secret that is made so counts as
+    /// [data](crate::Controller::disposable).
     pub fn once(mut self) -> Self {
         self.options.once = true;
         self
@@ -149,6 +150,9 @@ impl<K> Apply<K> {
     /// is [put off](Error::PutOff), and the owner runs again when it has gone. It cannot be
     /// combined with [`Self::once`], [`Self::initial`] or [`Self::shared`]. An object that [`Self::adopt`] has yet to
     /// take over is never deleted. Nor is one that was made from this same body and that a webhook has rewritten.
+    ///
+    /// One that is marked to be kept, or that holds [data](crate::Controller::disposable), is held: the apply gives it as it
+    /// is, and the owner's condition `Held` says how to go ahead.
     pub fn replace(mut self, propagation: PropagationPolicy) -> Self {
         self.options.replace = Some(propagation);
         self

@@ -167,7 +167,7 @@ impl<K> Context<K> {
     }
 
     /// Deletes an object of an owned watch, if it is still as `entry` shows it. One that is gone is no
-    /// error.
+    /// error. One that is [marked to be kept](crate::Action::prune) stays, which is logged and counted.
     ///
     /// # Errors
     /// [`Error::Api`] with code 409 if it has changed, [`Error::Invalid`] for a watch that is not owned, and

@@ -36,6 +36,13 @@ impl Action {
     /// it. A copy of a child is never pruned. A kind whose watch is not `Ready` is pruned once it is. An object that
     /// leaves its watch's selector gets no pass, and so keeps its children.
     ///
+    /// Three guards limit what a bug can do. What they hold shows in the condition `Held`, and is no error.
+    ///
+    /// - A child with the annotation `dynwatch/keep: "true"` or `helm.sh/resource-policy: keep` stays.
+    /// - One that holds [data](crate::Controller::disposable) stays until someone confirms.
+    /// - Unless the owner's spec was edited, or a kind has come or gone, a controller prunes at most 20 children in five
+    ///   minutes, or a tenth of them if that is more. The rest wait their turn.
+    ///
     /// Only [`reconcile`](crate::Reconciler::reconcile) can prune. From another hook, this is logged and counted.
     pub fn prune(self) -> Self {
         Self { prune: true, ..self }

@@ -18,6 +18,7 @@ use crate::{
     base::backoff::Backoff,
     children::ChildMemory,
     cluster::{ErasedSource, Work},
+    guards::GuardMemory,
     loops::{Fight, LoopMemory},
     object::Record,
     reads::Held,
@@ -27,6 +28,7 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Memory {
     pub claims: Mutex<Held>,
+    pub guards: Mutex<GuardMemory>,
     pub children: Mutex<ChildMemory>,
     pub status: Mutex<StatusMemory>,
     pub loops: Mutex<LoopMemory>,
@@ -43,14 +45,20 @@ pub(crate) struct Failures {
 
 impl Memory {
     pub(super) fn is_empty(&self) -> bool {
-        let Self { claims, children, status, loops, failures } = self;
+        let Self { claims, guards, children, status, loops, failures } = self;
         let has_failed =
             matches!(*failures.lock(), Failures { backoff: Some(_), .. } | Failures { logged: Some(_), .. });
         // One statement each, so that one lock is held at a time.
         let lacks_claims = claims.lock().is_empty();
         let lacks_children = children.lock().is_empty();
+        let lacks_guards = guards.lock().is_empty();
         let lacks_status = status.lock().is_empty();
-        lacks_claims && lacks_children && lacks_status && !has_failed && loops.lock().is_empty()
+        lacks_claims
+            && lacks_guards
+            && lacks_children
+            && lacks_status
+            && !has_failed
+            && loops.lock().is_empty()
     }
 }
 
@@ -138,6 +146,15 @@ impl Memories {
     /// Scans all memories.
     pub fn fights(&self, now: Instant) -> Vec<Fight> {
         self.table.lock().scan(|_, memory| memory.loops.lock().fight(now))
+    }
+
+    /// Scans all memories.
+    pub fn scan_guards<T>(&self, find: impl Fn(&Work, &GuardMemory) -> Option<T>) -> Vec<T> {
+        self.table.lock().scan(|work, memory| find(work, &memory.guards.lock()))
+    }
+
+    pub fn with_guards<T>(&self, work: &Work, edit: impl FnOnce(&mut GuardMemory) -> T) -> Option<T> {
+        self.table.lock().edit_existing(work, |memory| edit(&mut memory.guards.lock()))
     }
 
     pub fn fight(&self, work: &Work, now: Instant) -> Option<Fight> {

@@ -1,8 +1,9 @@
 //! One pass over one object.
 //!
-//! A `Pass` holds the state of each job: reads, children, status and loops. What a job keeps for the next pass is its part
+//! A `Pass` holds the state of each job: reads, guards, children, status and loops. What a job keeps for the next pass is its part
 //! of the object's `Memory`. Users call the jobs through a `Context`. The pass ends in a `PassReport`.
 
+mod announce;
 mod apply;
 mod context;
 mod dependencies;
@@ -13,6 +14,7 @@ mod table;
 
 use std::sync::Arc;
 
+pub(crate) use announce::GuardReport;
 pub use apply::{Applied, Apply};
 pub use context::Context;
 pub(crate) use dependencies::{dependencies_condition, lacking};
@@ -26,6 +28,7 @@ use crate::{
     Causes,
     children::{ChildState, ChildWriter, Declared},
     cluster::{ErasedSource, Work},
+    guards::{GuardState, Guarding, Guards},
     loops::{LoopReport, Loops, Pacing},
     object::Record,
     reads::{ClaimLimits, Reader, Reads, Tally},
@@ -40,6 +43,7 @@ pub(crate) struct PassSetup {
     pub client: Client,
     pub reader: Reader,
     pub declared: Declared,
+    pub guards: Guards,
     pub required: Vec<ErasedSource>,
     pub pacing: Pacing,
 }
@@ -59,6 +63,8 @@ pub(crate) struct PassStart {
     pub log: WriteLog,
     /// [`Declared::answers`], from before the pass read anything.
     pub answers: u64,
+    /// From [`Guards::begin_pass`].
+    pub kind_changes: u64,
 }
 
 /// How much of the object's work a pass has done.
@@ -76,9 +82,11 @@ pub(crate) struct Pass {
     setup: Arc<PassSetup>,
     causes: Causes,
     answers: u64,
+    kind_changes: u64,
     has_outside_change: bool,
     memory: Arc<Memory>,
     reads: Mutex<Tally>,
+    guards: Mutex<GuardState>,
     children: Mutex<ChildState>,
     status: Mutex<StatusState>,
     loops: Mutex<LoopReport>,
@@ -92,7 +100,7 @@ impl Pass {
         memory: Arc<Memory>,
         limits: ClaimLimits,
     ) -> Self {
-        let PassStart { setup, causes, log, answers } = start;
+        let PassStart { setup, causes, log, answers, kind_changes } = start;
         memory.claims.lock().obstacles = Vec::new();
         let has_outside_change = std::mem::take(&mut memory.loops.lock().has_outside_change);
         Self {
@@ -100,9 +108,11 @@ impl Pass {
             setup,
             causes,
             answers,
+            kind_changes,
             has_outside_change,
             memory,
             reads: Tally::new(limits).into(),
+            guards: Mutex::default(),
             children: Mutex::default(),
             status: Mutex::default(),
             loops: Mutex::default(),
@@ -118,11 +128,23 @@ impl Pass {
         }
     }
 
+    pub fn guarding(&self) -> Guarding<'_> {
+        Guarding {
+            scope: &self.scope,
+            reads: self.reads(),
+            guards: &self.setup.guards,
+            memory: &self.memory.guards,
+            state: &self.guards,
+            kind_changes: self.kind_changes,
+        }
+    }
+
     pub fn children(&self) -> ChildWriter<'_> {
         ChildWriter {
             scope: &self.scope,
             loops: self.loops(),
             reads: self.reads(),
+            guarding: self.guarding(),
             declared: &self.setup.declared,
             memory: &self.memory.children,
             state: &self.children,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::GuardReport;
 use crate::{
     Causes, Error, Failure,
     loops::LoopReport,
@@ -60,6 +61,7 @@ pub(crate) struct PassReport {
     /// Empty unless the manager keeps a history, or plans.
     pub writes: Writes,
     pub loops: LoopReport,
+    pub guards: GuardReport,
     pub setbacks: Vec<Setback>,
     /// Why no hook was called: the object does not decode. That is no setback, since a retry cannot help.
     pub undecoded: Option<Box<Error>>,

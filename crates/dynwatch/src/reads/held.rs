@@ -84,6 +84,10 @@ impl Tally {
         }
     }
 
+    pub fn watches(&self) -> Vec<Arc<Informer>> {
+        self.read.values().map(|(informer, _)| informer.clone()).collect()
+    }
+
     /// Whether a kind has come, gone or changed since the pass read it.
     pub fn has_new_answers(&self) -> bool {
         self.read.values().any(|(informer, answers)| informer.view().answers != *answers)

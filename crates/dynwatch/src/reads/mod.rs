@@ -21,7 +21,7 @@ pub(crate) use reader::Reader;
 use crate::{
     Availability, Kind,
     base::skips::Skipped,
-    cluster::{ClaimId, ErasedHandle, Namespaces, Question, Tap, View, WakeReason},
+    cluster::{ClaimId, ErasedHandle, Informer, Namespaces, Question, Tap, View, WakeReason},
     object::Record,
     request::Scope,
     values::{
@@ -122,6 +122,11 @@ impl<'a> Reads<'a> {
     /// The kinds that the pass has named, and that were not known to be installed.
     pub fn lacking(&self) -> Vec<Availability> {
         self.tally.lock().lacking.clone()
+    }
+
+    /// Those that the pass has read through.
+    pub fn watches(&self) -> Vec<Arc<Informer>> {
+        self.tally.lock().watches()
     }
 
     /// Whether a kind that the pass has named has come, gone or changed since.

@@ -9,11 +9,11 @@ use super::permit::Permits;
 use crate::{
     Error, Kind,
     cluster::{
-        Alarm, Cluster, ErasedHandle, ErasedSource, Identity, Informer, Namespaces, Question, Registry,
-        Selection, Subscription, Tap, WakeListener,
+        Alarm, Cluster, ErasedHandle, ErasedSource, Identity, Informer, Namespaces, Question, ReadinessRule,
+        Registry, Selection, Subscription, Tap, WakeListener, WakeReason, Work,
     },
     object::Record,
-    values::{error::Result, selector::Fields},
+    values::{cause::Cause, error::Result, selector::Fields},
 };
 
 pub(crate) struct Reader {
@@ -23,7 +23,8 @@ pub(crate) struct Reader {
     pub(super) alarm: Arc<Alarm>,
     /// The key of the label that children of kinds named in a pass have. Their watches select by it.
     child_label: String,
-    child_taps: Mutex<Vec<Weak<Tap>>>,
+    /// Each with the readiness rule that a pass has last given for its kind.
+    child_taps: Mutex<Vec<(Weak<Tap>, Option<ReadinessRule>)>>,
 }
 
 impl Reader {
@@ -45,6 +46,11 @@ impl Reader {
     /// Hears of each key for which something claimed has changed.
     pub fn listen(&self, listener: Arc<WakeListener>) -> Subscription {
         self.alarm.listeners.add(listener)
+    }
+
+    /// As if something that `work` has claimed had changed.
+    pub fn wake(&self, work: &Work, cause: &Cause) {
+        self.alarm.wake(work, WakeReason::Input, cause);
     }
 
     pub fn claims(&self) -> usize {
@@ -136,9 +142,9 @@ impl Reader {
         let tap = self.cluster.claimed.tap(identity, asker)?;
         let weak = Arc::downgrade(&tap);
         let mut known = self.child_taps.lock();
-        if !known.iter().any(|known| known.ptr_eq(&weak)) {
-            known.retain(|known| known.strong_count() > 0);
-            known.push(weak);
+        if !known.iter().any(|(known, _)| known.ptr_eq(&weak)) {
+            known.retain(|(known, _)| known.strong_count() > 0);
+            known.push((weak, None));
         }
         Ok(tap)
     }
@@ -151,8 +157,25 @@ impl Reader {
             .collect()
     }
 
-    pub fn all_child_taps(&self) -> Vec<Arc<Tap>> {
-        Vec::from_iter(self.child_taps.lock().iter().filter_map(Weak::upgrade))
+    pub fn note_readiness_rule(&self, tap: &Arc<Tap>, rule: &ReadinessRule) {
+        let mut known = self.child_taps.lock();
+        let slot = known.iter_mut().find(|(known, _)| known.as_ptr() == Arc::as_ptr(tap));
+        let replaced = slot.and_then(|(_, noted)| noted.replace(rule.clone()));
+        // It is the user's, and so is dropped outside the lock.
+        drop((known, replaced));
+    }
+
+    /// The watches of all such taps.
+    pub fn child_watches(&self) -> Vec<Arc<ErasedHandle>> {
+        let known = self.child_taps.lock().clone();
+        let watch = |(tap, rule): (Weak<Tap>, _)| {
+            Some(ErasedHandle::sharing(tap.upgrade()?.guard.clone(), self.registry(), false, rule))
+        };
+        known.into_iter().filter_map(watch).collect()
+    }
+
+    fn all_child_taps(&self) -> Vec<Arc<Tap>> {
+        Vec::from_iter(self.child_taps.lock().iter().filter_map(|(tap, _)| tap.upgrade()))
     }
 }
 

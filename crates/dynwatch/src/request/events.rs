@@ -19,7 +19,10 @@ use serde_json::json;
 use super::scope::Scope;
 use crate::{
     Effect, Error, Key, PastWrite,
-    base::{clock, random, text::cut},
+    base::{
+        clock, random,
+        text::{cut, one_line},
+    },
     object::hash,
     values::error::Result,
 };
@@ -51,6 +54,16 @@ impl Events {
 }
 
 impl Scope {
+    /// Logs a warning, and publishes it if it can: the operator need not have the right, and a world's write need not have
+    /// an owner.
+    pub async fn warn(&self, reason: &str, note: String) {
+        let note = one_line(&note);
+        tracing::warn!("{note}");
+        if let Err(error) = self.publish_event("Warning", reason, note).await {
+            tracing::debug!("{error}");
+        }
+    }
+
     /// `type_` is `Normal` or `Warning`.
     pub async fn publish_event(&self, type_: &str, reason: &str, note: String) -> Result<()> {
         let object = self.object()?;

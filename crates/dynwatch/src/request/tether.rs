@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use kube::core::SelectorExt;
+
 use crate::{
     Error,
     base::skips::{Skipped, Skips},
@@ -40,6 +42,14 @@ impl Tether {
     /// No later write is refused by this.
     pub fn untie(&self) {
         self.is_untied.store(true, Relaxed);
+    }
+
+    /// `written` is the answer to a write of the pass.
+    pub fn untie_if_unselected(&self, written: &Record) {
+        let labels = &self.handle.informer().identity.selection.labels;
+        if written.uid() == self.object.uid() && !labels.matches(&written.labels()) {
+            self.untie();
+        }
     }
 
     pub fn check(&self, skips: &Skips, doing: impl Fn() -> String) -> Result<()> {

@@ -4,6 +4,7 @@
 //! server has it. One that is still there at the next pass is sent first, and if that fails too, the pass is shown the
 //! object as if it had been stored. `decide` says what to send, and `write` sends it.
 
+mod aside;
 mod condition;
 mod decide;
 mod draft;
@@ -11,11 +12,13 @@ mod own_write;
 mod unsent;
 mod write;
 
+pub(crate) use aside::stored_condition;
 pub use condition::Condition;
 #[cfg(feature = "schemars")]
 pub use condition::conditions_schema;
 use parking_lot::Mutex;
 use serde_json::Value;
+pub(crate) use unsent::status_of;
 
 use self::{condition::check_type, draft::Draft, own_write::OwnWrites, unsent::Unsent};
 use crate::{

@@ -118,7 +118,7 @@ impl StatusWriter<'_> {
         let _logs_when_dropped = self.memory.lock().unsent.take();
     }
 
-    async fn write_so_far(&self) -> Result<()> {
+    pub(super) async fn write_so_far(&self) -> Result<()> {
         self.keep();
         let malformed = self.state.lock().malformed.take();
         let is_due = self.memory.lock().has_unsent();

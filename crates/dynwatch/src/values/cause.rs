@@ -36,17 +36,29 @@ pub(crate) enum CauseType {
     Deleted,
     /// A kind has come, gone or changed, or is not known for now.
     Availability,
+    /// What a guard has held may go ahead: its turn has come, or it is confirmed.
+    Guard,
 }
 
 impl CauseType {
-    pub(crate) const ALL: [Self; 9] = {
+    pub(crate) const ALL: [Self; 10] = {
         use CauseType::*;
-        [Start, Resync, Retry, Timer, Trigger, Added, Updated, Deleted, Availability]
+        [Start, Resync, Retry, Timer, Trigger, Added, Updated, Deleted, Availability, Guard]
     };
 
     pub(crate) fn word(self) -> &'static str {
-        ["start", "resync", "retry", "timer", "trigger", "added", "updated", "deleted", "availability"]
-            [self as usize]
+        [
+            "start",
+            "resync",
+            "retry",
+            "timer",
+            "trigger",
+            "added",
+            "updated",
+            "deleted",
+            "availability",
+            "guard",
+        ][self as usize]
     }
 }
 

@@ -1,12 +1,14 @@
 //! One server-side apply of a child, from the user's JSON to the stored object.
 //!
 //! This file looks, decides and repeats. `send` makes the write, for which `takeover` mends `managedFields` and `repair`
-//! clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names.
+//! clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names, and
+//! `rollout` holds back a new Pod template.
 
 mod initial;
 mod once;
 mod repair;
 mod replace;
+mod rollout;
 mod send;
 mod takeover;
 
@@ -14,6 +16,7 @@ pub(super) use initial::Initial;
 use kube::{api::PropagationPolicy, core::SelectorExt};
 use serde_json::{Value, json};
 
+use self::rollout::Gate;
 use super::{
     ChildWriter, body,
     body::is_secret,
@@ -24,7 +27,12 @@ use super::{
 use crate::{
     Error, Key, OwnershipError,
     cluster::{ErasedHandle, Namespaces},
-    object::{Record, managed::APPLIED_BY},
+    guards::data::{ADOPTED, ORIGIN, has_keys},
+    object::{
+        Record,
+        managed::{APPLIED_BY, TEMPLATE_HASH},
+        orders::says_keep,
+    },
     request::{Place, Sender},
     values::{error::Result, path::FieldPath},
 };
@@ -99,8 +107,11 @@ impl ChildWriter<'_> {
             Relation::Unowned => self.scope.object().ok(),
             _ => Some(self.scope.object()?),
         };
-        let tie =
-            &Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace());
+        let mut tie =
+            Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace());
+        tie.is_kept = says_keep(|name| body["metadata"]["annotations"][name].as_str())
+            || place.cached().is_some_and(|child| child.is_kept());
+        let tie = &tie;
         body::add_owner(&mut body, tie)?;
         body::drop_copied_records(&mut body);
         let is_named = self.has_named(handle);
@@ -133,9 +144,16 @@ impl ChildWriter<'_> {
             true => Box::pin(application.make_once(body)).await?,
             false => application.run(body).await?,
         };
-        let mut state = self.state.lock();
+        // It has no reference by which its events would find this owner.
+        if tie.is_kept && tie.relation == Relation::Shared {
+            self.reads.follow(handle, &stored.0)?;
+        }
         // By its UID too, since another group may serve the same object.
-        state.wanted.keep_uid(&stored.0);
+        let is_new = self.state.lock().wanted.keep_uid(&stored.0);
+        if is_new && tie.relation == Relation::Controlled && self.scope.author.has_applied(&stored.0) {
+            self.guarding.note_wanted();
+        }
+        let mut state = self.state.lock();
         state.unfinished = state.unfinished.saturating_sub(1);
         Ok(stored)
     }
@@ -204,6 +222,7 @@ impl Application<'_> {
         loop {
             let existing = found.as_ref();
             body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark_for(existing).into();
+            self.note_adoption(&mut body, existing);
             let wanted = self.wanted(&body);
             match (decide(&wanted, &terms, existing, look, self.history.last), existing) {
                 (ApplyStep::Skip, Some(existing)) => {
@@ -224,6 +243,25 @@ impl Application<'_> {
         }
     }
 
+    /// It may have keys that we did not write, and so must not be pruned like our own.
+    fn note_adoption(&self, body: &mut Value, existing: Option<&Record>) {
+        if !has_keys(&self.place.served.group, &self.place.served.kind)
+            || self.tie.relation != Relation::Controlled
+        {
+            return;
+        }
+        let is_adopted = |existing: &Record| {
+            let is_new_to_us = self.tie.has_marked(existing) != Some(true)
+                && !self.children.scope.author.has_applied(existing);
+            is_new_to_us || existing.annotation(ORIGIN).is_some_and(|origin| origin == ADOPTED)
+        };
+        if existing.is_some_and(is_adopted) {
+            body["metadata"]["annotations"][ORIGIN] = ADOPTED.into();
+        } else if let Some(annotations) = body["metadata"]["annotations"].as_object_mut() {
+            annotations.remove(ORIGIN);
+        }
+    }
+
     /// With `None`, the object is to be looked at again.
     async fn try_write(
         &self,
@@ -235,6 +273,28 @@ impl Application<'_> {
         if self.options.replace.is_some() {
             self.set_body_hash(&mut body);
         }
+        let gate = self.gate(wanted, existing).await?;
+        match gate {
+            Gate::None => {}
+            Gate::Open(stamp) | Gate::Turn(stamp) => {
+                body["metadata"]["annotations"][TEMPLATE_HASH] = stamp.to_string().into()
+            }
+            Gate::Held => return Ok(existing.map(|existing| (existing.clone(), ApplyOutcome::Unchanged))),
+        }
+        let written = self.write(body, wanted, existing, tries).await;
+        if matches!((gate, &written), (Gate::Turn(_), Ok(Some(_)) | Err(Error::Api(_)))) {
+            self.children.guarding.end_turn();
+        }
+        written
+    }
+
+    async fn write(
+        &self,
+        body: Value,
+        wanted: &Wanted<'_>,
+        existing: Option<&Record>,
+        tries: usize,
+    ) -> Result<Option<(Record, ApplyOutcome)>> {
         let error = match self.send(body, wanted, existing, tries <= STRICT_TRIES).await {
             Err(error) if tries < TRIES => error,
             stored => return stored.map(Some),

@@ -5,7 +5,13 @@ use serde_json::{Value, json};
 use super::{Application, TRIES};
 use crate::{
     ApplyOutcome,
-    children::{body::add_owner, decide::Refusal, ownership::annotated_key},
+    children::{
+        Relation,
+        body::{add_owner, is_secret},
+        decide::Refusal,
+        ownership::annotated_key,
+    },
+    guards::data::{MADE_ONCE, ORIGIN},
     object::{CHILD_KEY, Digest, Record, managed::APPLIED_BY},
     request::{as_manager, metadata_patch},
     values::error::Result,
@@ -14,6 +20,9 @@ use crate::{
 impl Application<'_> {
     pub(super) async fn make_once(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
         body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark.into();
+        if self.is_prunable_secret() {
+            body["metadata"]["annotations"][ORIGIN] = MADE_ONCE.into();
+        }
         let mut wanted = self.wanted(&body);
         // All bodies count as the same, so making it again is a turn even with a new password.
         wanted.digest = Digest::of(&Value::Null);
@@ -39,7 +48,11 @@ impl Application<'_> {
         }
     }
 
-    /// Gives the object as it is, but for an owner that it lacks.
+    fn is_prunable_secret(&self) -> bool {
+        is_secret(&self.place.served) && self.tie.relation == Relation::Controlled
+    }
+
+    /// Gives the object as it is, but for an owner that it lacks, or the note that it is made once.
     async fn keep(&self, existing: Record) -> Result<(Record, ApplyOutcome)> {
         if let Err(error) = self.tie.check(&existing) {
             return Err(self.refuse(Refusal::NotOurs(error), Some(&existing)).await);
@@ -78,10 +91,17 @@ impl Application<'_> {
             json!({"ownerReferences": metadata["ownerReferences"], "annotations": annotations})
         };
         let mut wanted = ownership(&owned["metadata"]);
-        if wanted == ownership(&metadata) {
+        let lacks_owner = wanted != ownership(&metadata);
+        let is_unnoted = self.is_prunable_secret()
+            && existing.annotation(ORIGIN).is_none()
+            && self.tie.has_marked(existing) == Some(true);
+        if !lacks_owner && !is_unnoted {
             return Ok(None);
         }
-        if self.tie.is_annotated {
+        if is_unnoted {
+            wanted["annotations"][ORIGIN] = MADE_ONCE.into();
+        }
+        if lacks_owner && self.tie.is_annotated {
             wanted["annotations"][CHILD_KEY] = annotated_key(&existing.key()).into();
         }
         Ok(Some(metadata_patch(existing, wanted)))

@@ -13,6 +13,7 @@ use super::Application;
 use crate::{
     ApplyOutcome, Effect, Error, OwnershipError,
     children::{body::is_secret, decide::Wanted},
+    guards::{Guard, Hold},
     loops::LoopStep,
     object::{ManagedFields, Record, managed, managed::BODY_HASH, stable_hash},
     values::error::Result,
@@ -70,6 +71,10 @@ impl Application<'_> {
                 stored => return stored.map(Some),
             }
         }
+        self.check_replaceable(wanted).await?;
+        if self.is_held(old).await? {
+            return Ok(Some((old.clone(), ApplyOutcome::Unchanged)));
+        }
         self.make_room(wanted, old, refusal).await.map(|()| None)
     }
 
@@ -110,15 +115,38 @@ impl Application<'_> {
         }
     }
 
-    /// Deletes `old`, unless it has changed meanwhile.
-    async fn make_room(&self, wanted: &Wanted<'_>, old: &Record, refusal: Error) -> Result<()> {
-        let Some(propagation) = self.options.replace.clone() else { return Err(refusal) };
+    async fn check_replaceable(&self, wanted: &Wanted<'_>) -> Result<()> {
         self.check_creatable().await?;
         match self.sender().try_create(self.place, wanted.manager, &wanted.fields).await {
             // The server tries the name last, so it would create the object if that were free.
-            Err(Error::Api(refusal)) if refusal.status().is_already_exists() => {}
-            trial => drop(trial?),
+            Err(Error::Api(refusal)) if refusal.status().is_already_exists() => Ok(()),
+            trial => trial.map(drop),
         }
+    }
+
+    async fn is_held(&self, old: &Record) -> Result<bool> {
+        let guarding = self.children.guarding;
+        let is_kept = old.is_kept() || self.tie.is_kept;
+        let hold = Hold::new(if is_kept { Guard::Keep } else { Guard::Data }, "replace", old);
+        if !is_kept && (guarding.is_confirmed(&hold) || !guarding.destroys_data(self.place, &hold).await?) {
+            return Ok(false);
+        }
+        if self.tie.reconciled.is_none_or(Record::is_deleting) {
+            // There is no owner to report on, or to confirm on.
+            let why = if is_kept {
+                "it is marked to be kept"
+            } else {
+                "that would destroy data, so delete it yourself"
+            };
+            return Err(Error::invalid("object to replace", &old.to_string(), why));
+        }
+        guarding.hold(hold);
+        Ok(true)
+    }
+
+    /// Deletes `old`, unless it has changed meanwhile.
+    async fn make_room(&self, wanted: &Wanted<'_>, old: &Record, refusal: Error) -> Result<()> {
+        let Some(propagation) = self.options.replace.clone() else { return Err(refusal) };
         if self.tie.reconciled.is_some() {
             self.children.check_owner_is_current("replace a child of").await?;
         }
@@ -131,6 +159,7 @@ impl Application<'_> {
             deleted => deleted?,
         }
         tracing::info!("deleted {old:?} to replace it: {refusal}");
+        self.children.guarding.extend_turn();
         self.children.loops.count(step);
         Ok(())
     }

@@ -57,6 +57,9 @@ impl Application<'_> {
             }
             answer => answer?,
         };
+        if let Some(adopted) = existing.filter(|existing| self.tie.is_ours(existing) == Ok(false)) {
+            tracing::info!("adopted {adopted:?}");
+        }
         self.history.end(step, wanted, existing, &answer)
     }
 

@@ -23,17 +23,24 @@ use crate::{
 
 /// For the passes of one namespace. Each takes a connection, and a world may make all its reads side by side.
 const AT_ONCE: usize = 16;
+const AT_ONCE_IN_ALL: usize = 4 * AT_ONCE;
 
 pub(super) struct Fetcher {
     transport: Arc<Transport>,
     /// By namespace, while it has a fetch under way.
     turns: Mutex<BTreeMap<String, Weak<Semaphore>>>,
+    all_turns: Semaphore,
     count: AtomicU64,
 }
 
 impl Fetcher {
     pub fn new(transport: Arc<Transport>) -> Self {
-        Self { transport, turns: Mutex::default(), count: 0.into() }
+        Self {
+            transport,
+            turns: Mutex::default(),
+            all_turns: Semaphore::new(AT_ONCE_IN_ALL),
+            count: 0.into(),
+        }
     }
 
     pub fn count(&self) -> u64 {
@@ -42,8 +49,11 @@ impl Fetcher {
 
     fn turns_of(&self, asker: &str) -> Arc<Semaphore> {
         let mut all = self.turns.lock();
+        if let Some(turns) = all.get(asker).and_then(Weak::upgrade) {
+            return turns;
+        }
         all.retain(|_, turns| turns.strong_count() > 0);
-        let turns = all.get(asker).and_then(Weak::upgrade).unwrap_or_else(|| Semaphore::new(AT_ONCE).into());
+        let turns = Arc::new(Semaphore::new(AT_ONCE));
         all.insert(asker.into(), Arc::downgrade(&turns));
         turns
     }
@@ -53,6 +63,7 @@ impl Fetcher {
         let Question { namespace, selection, .. } = question.fitted_to(view);
         let query = Query { served, namespace, selection };
         let _turn = self.turns_of(asker).acquire_owned().await;
+        let _turn_of_all = self.all_turns.acquire().await;
         self.count.fetch_add(1, Relaxed);
         match question.one_object_in(view) {
             Some(name) => Ok(Vec::from_iter(query.object(&self.transport, name).await?)),

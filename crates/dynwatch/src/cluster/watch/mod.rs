@@ -43,7 +43,7 @@ use crate::{
     values::{error::Result, selector::Fields},
 };
 
-pub(crate) type ReadinessRule = Box<dyn Fn(&Record) -> Readiness + Send + Sync>;
+pub(crate) type ReadinessRule = Arc<dyn Fn(&Record) -> Readiness + Send + Sync>;
 
 /// Describes what to watch. [`Manager::watch`](crate::Manager::watch) starts it, and reports any
 /// malformed part. It also names what a pass [gets](crate::Context::get), [lists](crate::Context::list) or
@@ -228,7 +228,7 @@ impl<K: Decodable> Watch<K> {
     ///
     /// If your rule goes by the time, have the reconciler [requeue](crate::Action::requeue_after).
     pub fn readiness(mut self, rule: impl Fn(&K) -> Readiness + Send + Sync + 'static) -> Self {
-        self.readiness = Some(Box::new(move |record| match record.decode(false) {
+        self.readiness = Some(Arc::new(move |record| match record.decode(false) {
             Ok(object) => rule(&object),
             Err(error) => Readiness::Unknown(error.to_string()),
         }));

@@ -158,8 +158,8 @@ impl<K: Decodable> Controller<K> {
         self.declare(Role::Required, watch)
     }
 
-    /// Ignores the updates of a watch for which `wanted(old, new)` is false. Creations, deletions and the
-    /// start of a deletion always count. The controller must declare the watch.
+    /// Ignores the updates of a watch for which `wanted(old, new)` is false. Creations, deletions, the
+    /// start of a deletion, and annotations that keep, pause or confirm always count. The controller must declare the watch.
     pub fn filter<C>(
         mut self,
         watch: &impl Source<C>,
@@ -192,6 +192,14 @@ impl<K: Decodable> Controller<K> {
     /// [`ManagerBuilder::concurrency`](crate::ManagerBuilder::concurrency).
     pub fn concurrency(mut self, limit: usize) -> Self {
         self.settings.concurrency = limit;
+        self
+    }
+
+    /// Lets the annotation `dynwatch/paused` on an object stop its passes. It then has the condition `Paused`, can still be
+    /// deleted, and is reconciled when the annotation goes. Off by default, since whoever can edit the object could
+    /// switch off a policy.
+    pub fn pausable(mut self) -> Self {
+        self.settings.guards.is_pausable = true;
         self
     }
 

@@ -15,6 +15,7 @@ use crate::{
         running::{OnDrop, Passes},
         state::ControllerState,
     },
+    guards::Reach,
     object::Record,
     pass::{Coverage, Loan, Pass, PassReport, PassStart, Setback},
     reads::ClaimLimits,
@@ -151,21 +152,35 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         let pass = Arc::new(begin(start, loan, object.clone()));
         let _refuses_later_writes = OnDrop(|| pass.end());
         let cx = Context::new(pass.clone(), handle.clone());
+        let detached = pass.children().detach_kept().await;
+        let is_paused = pass.is_paused();
         // The rarer paths are boxed here and below, which keeps the future of an ordinary pass small.
         let result = match &object {
+            Some(_) if is_paused => {
+                Box::pin(pass.children().detach_all_kept()).await.map(|_| Action::done()).map_err(Halt::from)
+            }
             Some(object) if object.is_deleting() && self.manages_deletion() => {
                 Box::pin(self.finalize(handle, object, &pass, cx)).await
             }
             Some(object) => self.reconcile(handle, object, &pass, cx).await,
             None => Box::pin(self.deleted(handle, &pass, cx)).await,
         };
+        // The watches of kinds that the pass has named may have begun with it.
+        let detached = match self.controller.settings.permits.let_own_some() {
+            true => pass.children().detach_kept().await,
+            false => detached,
+        };
         let written = pass.status().write().await;
+        let (guards, is_event_held) = pass.announce().await;
+        has_held_event |= is_event_held && written.is_ok();
 
-        let is_complete = !matches!(result, Err(Halt::Setback(_)));
+        let is_complete = !is_paused && !matches!(result, Err(Halt::Setback(_)));
         if is_complete {
             pass.reads().drop_old_claims();
         }
         let mut report = pass.finish(if is_complete { Coverage::All } else { Coverage::Some }).await;
+        report.guards = guards;
+        report.setbacks.extend(detached.err().map(Into::into));
         match result {
             Ok(action) => {
                 report.requeue_after = report.requeue_after.into_iter().chain(action.requeue_after).min()
@@ -229,6 +244,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             let children = pass.children();
             Box::pin(children.prune(&children.owned_kinds()?)).await?;
         }
+        pass.guarding().note_reach(Reach::All);
         Ok(action)
     }
 
@@ -257,8 +273,10 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if action.requeue_after.is_none() {
             // Written now, because the object may go with the finalizer.
             pass.status().write_last().await?;
-            pass.children().release_owner().await?;
-            pass.scope.set_finalizer(finalizer, false).await?;
+            if pass.children().detach_all_kept().await? {
+                pass.children().release_owner().await?;
+                pass.scope.set_finalizer(finalizer, false).await?;
+            }
         }
         Ok(action)
     }

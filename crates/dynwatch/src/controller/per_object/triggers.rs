@@ -96,6 +96,10 @@ impl Triggers {
     }
 
     pub async fn supervise(self: Arc<Self>, streams: Vec<BoxStream<'static, Key>>) {
+        futures::future::join(self.keep_running(streams), self.controller.oversee()).await;
+    }
+
+    async fn keep_running(&self, streams: Vec<BoxStream<'static, Key>>) {
         self.controller.first_verdicts().await;
         // Joining the primary has queued every object, so the verdicts so far need no second round.
         drop(std::mem::take(&mut *self.all_due.lock()));
@@ -189,9 +193,11 @@ impl Triggers {
         else {
             return true;
         };
-        self.filters.iter().filter(|(filtered, _)| filtered.is_same(source)).all(|(_, wanted)| {
-            self.controller.panics.contain("a filter", new, || wanted(handle, old, new)).unwrap_or(true)
-        })
+        let passes =
+            self.filters.iter().filter(|(filtered, _)| filtered.is_same(source)).all(|(_, wanted)| {
+                self.controller.panics.contain("a filter", new, || wanted(handle, old, new)).unwrap_or(true)
+            });
+        passes || old.orders() != new.orders()
     }
 
     fn add_indexes(&self, member: &ErasedHandle) {

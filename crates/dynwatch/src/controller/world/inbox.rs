@@ -154,6 +154,10 @@ impl Inbox {
     }
 
     pub async fn supervise(self: Arc<Self>) {
+        futures::future::join(self.keep_running(), self.controller.oversee()).await;
+    }
+
+    async fn keep_running(&self) {
         self.controller.first_verdicts().await;
         *self.causes.lock() = Causes::of(CauseType::Start);
         self.controller.open();

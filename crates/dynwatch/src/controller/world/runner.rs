@@ -22,15 +22,16 @@ use super::{
 use crate::{
     Causes, WorldReconciler,
     base::{clock, clock::after},
-    children::has_loose_ends,
+    children::{has_loose_ends, misattached},
     cluster::{ErasedHandle, ErasedSource, WakeReason, Work},
     controller::{
         departure::has_only_left,
         running::{OnDrop, Passes},
         settings::{Granularity, Role},
     },
+    guards::Reach,
     object::{Link, Record},
-    pass::{Coverage, Pass, PassReport, PassStart, Setback},
+    pass::{Coverage, GuardReport, Pass, PassReport, PassStart, Setback},
     reads::ClaimLimits,
     schedule::{Outcome, Runner},
     values::{
@@ -138,7 +139,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
             }
             changes = backlog.unhandled.changes();
         }
-        let start = PassStart { answers: controller.setup.declared.answers(), ..start.clone() };
+        let start = controller.with_current_kinds(start.clone());
         let mut views = BTreeMap::new();
         let mut sets = Vec::new();
         for source in controller.settings.sources() {
@@ -231,7 +232,10 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let prunes = prunes.iter().filter(|_| succeeded);
         let prunes = prunes.map(|(pass, kind)| Box::pin(self.prune(&world, pass, kind.clone())) as _);
         setbacks.extend(self.side_by_side(prunes.collect()).await);
+        let is_good = setbacks.is_empty();
         setbacks.extend(self.write_statuses(&world).await);
+        let guards = self.announce(&world, is_good).await;
+        setbacks.extend(self.detach_kept(&world).await);
         setbacks.extend(self.keep_children_finalizers(&world).await);
         if succeeded {
             self.drop_old_claims(&world);
@@ -251,7 +255,13 @@ impl<R: WorldReconciler> WorldRunner<R> {
             backlog.unhandled.handled();
         }
         setbacks.extend(unanswered);
-        PassReport { setbacks, requeue_after: self.inbox.until_full_pass(), waits, ..PassReport::default() }
+        PassReport {
+            setbacks,
+            guards,
+            requeue_after: self.inbox.until_full_pass(),
+            waits,
+            ..PassReport::default()
+        }
     }
 
     /// Ends the pass of each object, and gives the watches that any of them waits for.
@@ -288,6 +298,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
             return children.prune(&kinds).await;
         }
         if !children.unwanted(&kinds)?.is_empty() {
+            pass.guarding().note_not_pruning();
             self.inbox.revisit(&pass.scope.work);
             match left_out.unknown.is_empty() {
                 true => self.inbox.ask_for_full_pass(clock::now()),
@@ -325,11 +336,47 @@ impl<R: WorldReconciler> WorldRunner<R> {
         self.side_by_side(passes.iter().map(|pass| Box::pin(self.write_status(pass)) as _).collect()).await
     }
 
+    /// `is_good` if the reconciler and the pruning have succeeded.
+    async fn announce(&self, world: &World, is_good: bool) -> GuardReport {
+        let announced = Mutex::new(GuardReport::default());
+        let (reach, passes) = {
+            let Agenda { left_out, passes, visited, .. } = &*world.0.agenda.lock();
+            let reach = match left_out {
+                _ if !is_good || !left_out.unknown.is_empty() => Reach::Unfinished,
+                _ if left_out.unchanged => Reach::Changes,
+                _ => Reach::All,
+            };
+            (reach, Vec::from_iter(visited.iter().filter_map(|work| Some(passes.get(work)?.0.clone()))))
+        };
+        let announce = async |pass: &Pass| {
+            pass.guarding().note_reach(reach);
+            let has_held_event = async {
+                let (report, has_held_event) = pass.announce().await;
+                let all = &mut *announced.lock();
+                all.notices.extend(report.notices);
+                all.is_confirmed |= report.is_confirmed;
+                Ok(has_held_event)
+            };
+            self.revisit_after(&pass.scope.work, has_held_event).await
+        };
+        self.side_by_side(passes.iter().map(|pass| Box::pin(announce(pass)) as _).collect()).await;
+        let announced = announced.into_inner();
+        // Only a pass with every step can tell what is still held.
+        if reach == Reach::Changes && !announced.notices.is_empty() {
+            self.inbox.ask_for_full_pass(clock::now());
+        }
+        announced
+    }
+
     async fn write_status(&self, pass: &Pass) -> Result<()> {
-        let work = &pass.scope.work;
+        self.revisit_after(&pass.scope.work, pass.status().write()).await
+    }
+
+    /// `write` gives true if it has held back an event.
+    async fn revisit_after(&self, work: &Work, write: impl Future<Output = Result<bool>>) -> Result<()> {
         // An edit that arrives during the write is held back, and would be lost if the write failed or was cancelled.
         let revisits = OnDrop(|| self.inbox.revisit(work));
-        if pass.status().write().await? {
+        if write.await? {
             drop(revisits);
             let cause = |handle: &Arc<ErasedHandle>| {
                 Cause::of_object(CauseType::Updated, handle.kind(), work.key.clone())
@@ -341,19 +388,35 @@ impl<R: WorldReconciler> WorldRunner<R> {
         Ok(())
     }
 
-    /// The objects that have changed, and the owners that changed children name in annotations.
+    /// The objects that have changed, and the owners of changed children that are kept or name them in annotations.
     fn changed_or_owning(&self, world: &World) -> BTreeSet<Work> {
         let mut found = BTreeSet::from_iter(world.changes().iter().filter_map(|change| change.work()));
-        for (_, child) in Vec::from_iter(found.iter().filter_map(|work| world.find(work))) {
-            let Some(owner) = child.controller().filter(|owner| owner.link == Link::Annotation) else {
-                continue;
-            };
+        let children = Vec::from_iter(found.iter().filter_map(|work| Some(world.find(work)?.1)));
+        let owners = children.iter().flat_map(|child| {
+            child.owners().filter(|owner| owner.link == Link::Annotation || child.is_kept())
+        });
+        for owner in owners {
             for (handle, view) in world.0.views.values() {
                 let named = view.find(owner.namespace, owner.name).filter(|object| owner.names(object));
                 found.extend(named.map(|object| Work::object(handle, &object)));
             }
         }
         found
+    }
+
+    async fn detach_kept(&self, world: &World) -> Vec<Setback> {
+        let setup = &self.inbox.controller.setup;
+        let due = if setup.owns_any() { self.changed_or_owning(world) } else { BTreeSet::new() };
+        let has_any = |(_, owner): &(_, Record)| {
+            !misattached(&setup.declared, &setup.reader, &setup.author, owner).is_empty()
+        };
+        let owners = Vec::from_iter(due.iter().filter_map(|work| world.find(work)).filter(has_any));
+        let detach =
+            async |handle, owner| world.pass(Some((handle, owner))).children().detach_kept().await.map(drop);
+        self.side_by_side(
+            owners.iter().map(|(handle, owner)| Box::pin(detach(*handle, owner)) as _).collect(),
+        )
+        .await
     }
 
     /// Puts the finalizer on owners of annotated children, and sees to those that are being deleted.

@@ -38,7 +38,7 @@ pub(super) struct Agenda {
     pub left_out: LeftOut,
     /// By the object that they write for. The world's own key stands for the objects without an owner.
     pub passes: BTreeMap<Work, (Arc<Pass>, Loan)>,
-    /// The objects that the reconciler has asked a context for.
+    /// The objects that the reconciler has asked a context for, or has pruned for.
     pub visited: BTreeSet<Work>,
     /// The pass of the owner, and the watch to prune, or `None` for all.
     pub prunes: Vec<(Arc<Pass>, Option<ErasedSource>)>,
@@ -289,7 +289,7 @@ impl World {
     pub fn prune<K, O>(&self, watch: &Handle<K>, owner: &Entry<O>) -> Result<()> {
         let (_, pass) = self.pass_of(&owner.record)?;
         pass.children().check_owned(&watch.erased)?;
-        self.0.agenda.lock().prunes.push((pass, Some(ErasedSource::of(watch))));
+        self.plan_pruning(pass, Some(ErasedSource::of(watch)));
         Ok(())
     }
 
@@ -300,8 +300,14 @@ impl World {
     /// [`Error::Invalid`] if `owner` is not from this snapshot.
     pub fn prune_all<O>(&self, owner: &Entry<O>) -> Result<()> {
         let (_, pass) = self.pass_of(&owner.record)?;
-        self.0.agenda.lock().prunes.push((pass, None));
+        self.plan_pruning(pass, None);
         Ok(())
+    }
+
+    fn plan_pruning(&self, pass: Arc<Pass>, watch: Option<ErasedSource>) {
+        let mut agenda = self.0.agenda.lock();
+        agenda.visited.insert(pass.scope.work.clone());
+        agenda.prunes.push((pass, watch));
     }
 
     /// Asks for a pass after `delay`, even if nothing changes. The earliest request counts.

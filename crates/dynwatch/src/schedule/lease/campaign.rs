@@ -1,6 +1,7 @@
 //! Drives the election: takes the Lease, renews it, and gives it up.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,14 +19,14 @@ use tokio_util::sync::CancellationToken;
 use super::machine::{Elector, Holding};
 use crate::{
     Handle,
-    base::{clock, clock::sleep_until},
+    base::{clock, clock::sleep_until, latest::Latest},
     cluster::{ErasedSource, Fault, Traffic, Transport},
+    object::orders::{PAUSED, is_on},
     schedule::{Authority, Dispatcher},
 };
 
 pub(crate) const ELECTION_TASK: &str = "the leader election";
 
-#[derive(Debug)]
 pub(crate) struct Election {
     pub name: String,
     pub namespace: String,
@@ -33,7 +34,19 @@ pub(crate) struct Election {
     pub lease_seconds: i32,
     pub renew_deadline: Duration,
     pub retry_period: Duration,
+    pub is_pausable: bool,
     pub health: Mutex<LeaseHealth>,
+    pub orders: Latest<LeaseOrders>,
+}
+
+/// What people have written on the Lease, as of this replica's last renewal.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct LeaseOrders {
+    /// How often this replica has won the Lease.
+    pub term: u64,
+    /// It holds the Lease, and may not write.
+    pub is_paused: bool,
+    pub annotations: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Default)]
@@ -101,18 +114,26 @@ impl Campaign {
         let changed = Arc::new(Notify::new());
         let _listening = ErasedSource::of(lease).notify(&changed);
         let (mut leading, mut next_try) = (false, clock::now());
+        let mut is_working = false;
         loop {
             let until = self.elector.leads_until(clock::now());
-            authority.open_until(until);
-            match (std::mem::replace(&mut leading, until.is_some()), leading) {
+            let was_leading = std::mem::replace(&mut leading, until.is_some());
+            let orders = self.orders(was_leading, leading);
+            let is_paused = orders.is_paused;
+            authority.open_until(until.filter(|_| !is_paused));
+            // After the authority, which those who hear of this will ask.
+            self.election.orders.edit_if(|known| std::mem::replace(known, orders) != *known);
+            match (was_leading, leading) {
                 (false, true) => {
-                    tracing::info!(lease = self.election.name, identity = self.election.identity, "leading");
-                    dispatcher.begin_term();
+                    tracing::info!(lease = self.election.name, identity = self.election.identity, "leading")
                 }
-                (true, false) => {
-                    dispatcher.end_term();
-                    tracing::warn!(lease = self.election.name, "lost the Lease; standing by");
-                }
+                (true, false) => tracing::warn!(lease = self.election.name, "lost the Lease; standing by"),
+                _ => {}
+            }
+            let may_work = leading && !is_paused;
+            match (std::mem::replace(&mut is_working, may_work), may_work) {
+                (false, true) => dispatcher.begin_term(),
+                (true, false) => dispatcher.end_term(),
                 _ => {}
             }
             let round = async {
@@ -138,6 +159,24 @@ impl Campaign {
                 "cannot release the Lease, so it will expire: {fault}"
             );
         }
+    }
+
+    fn orders(&self, was_leading: bool, is_leading: bool) -> LeaseOrders {
+        let before = self.election.orders.read().clone();
+        let annotations =
+            self.ours.as_ref().map(|lease| lease.metadata.annotations.clone().unwrap_or_default());
+        let annotations = annotations.unwrap_or_else(|| before.annotations.clone());
+        let is_paused = is_leading
+            && self.election.is_pausable
+            && annotations.get(PAUSED).is_some_and(|value| is_on(value));
+        match (before.is_paused, is_paused) {
+            (false, true) => {
+                tracing::warn!(lease = self.election.name, "the Lease has {PAUSED}, so nothing is written")
+            }
+            (true, false) if is_leading => tracing::info!(lease = self.election.name, "the pause has ended"),
+            _ => {}
+        }
+        LeaseOrders { term: before.term + u64::from(is_leading && !was_leading), is_paused, annotations }
     }
 
     /// One try, and when to make the next.

@@ -34,6 +34,7 @@ pub struct LeaderElection {
     name: Option<String>,
     namespace: Option<String>,
     identity: Option<String>,
+    is_pausable: bool,
     lease_duration: Duration,
     renew_deadline: Duration,
     retry_period: Duration,
@@ -42,7 +43,15 @@ pub struct LeaderElection {
 impl Default for LeaderElection {
     fn default() -> Self {
         let [lease_duration, renew_deadline, retry_period] = [15, 10, 2].map(Duration::from_secs);
-        Self { name: None, namespace: None, identity: None, lease_duration, renew_deadline, retry_period }
+        Self {
+            name: None,
+            namespace: None,
+            identity: None,
+            is_pausable: false,
+            lease_duration,
+            renew_deadline,
+            retry_period,
+        }
     }
 }
 
@@ -78,6 +87,15 @@ impl LeaderElection {
         Self { lease_duration, renew_deadline, retry_period, ..self }
     }
 
+    /// Lets the annotation `dynwatch/paused` on the Lease stop every write. Off by default.
+    ///
+    /// From its next renewal on, the leader keeps the Lease and acts as a standby does, so finalizers wait too. It catches up
+    /// when the annotation goes.
+    pub fn pausable(mut self) -> Self {
+        self.is_pausable = true;
+        self
+    }
+
     pub(crate) fn resolve(self, manager: &str, default_namespace: &str) -> Result<Election> {
         let Self { lease_duration, renew_deadline, retry_period, .. } = self;
         let ordered =
@@ -110,7 +128,9 @@ impl LeaderElection {
             lease_seconds,
             renew_deadline,
             retry_period,
+            is_pausable: self.is_pausable,
             health: Default::default(),
+            orders: Default::default(),
         })
     }
 }
