@@ -21,11 +21,15 @@ use tokio::{
 };
 
 use self::{
-    operator::{Bug, CLAIMS, MOVED, SHOPS, Shops},
+    operator::{Bug, CLAIMS, SHOPS, Shops},
     site::{Site, held, kept_key, shop_key},
 };
 use super::settled::{Check, ensure};
-use crate::{apps::HOME, replica::NAME, state::Shared};
+use crate::{
+    apps::{HOME, MANAGED},
+    replica::NAME,
+    state::Shared,
+};
 
 /// From the brake's decision to the server, for a pass with several requests.
 const LONGEST_WAY: Duration = Duration::from_secs(5);
@@ -186,7 +190,7 @@ impl Trial {
         let key = shop_key(0);
         self.site.lock().write(&key, Method::PATCH, "", json!({"spec": {"n": 3, "takes": 10}}));
         sleep(Duration::from_secs(5)).await;
-        self.site.lock().write(&key, Method::PATCH, "", json!({"metadata": {"labels": {MOVED: "yes"}}}));
+        self.site.lock().write(&key, Method::PATCH, "", json!({"metadata": {"labels": {MANAGED: "no"}}}));
         self.pass_time(Duration::from_secs(30)).await?;
         ensure(!self.site.lock().has_edit(3), || format!("the old shard of {key} has written its Server"))
     }

@@ -10,7 +10,7 @@ use kube::core::DynamicObject;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::apps::{GROUP, PARTS};
+use crate::apps::{GROUP, MANAGED, PARTS};
 
 pub const SHOPS: &str = "shops";
 pub const CLAIMS: &str = "persistentvolumeclaims";
@@ -23,8 +23,6 @@ pub const KINDS: [(&str, &str, &str); 4] = [
     (GROUP, SERVERS, "Server"),
 ];
 pub const BROKEN_IMAGE: &str = "broken";
-/// A Shop with this label is another shard's.
-pub const MOVED: &str = "moved";
 pub const SHARE: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +62,7 @@ impl Shops {
         let mut watches = Vec::new();
         for (group, plural, kind) in KINDS {
             let watch = Watch::dynamic(format!("{group}/v1/{kind}").trim_start_matches('/').parse()?);
-            let watch = if plural == SHOPS { watch.labels(format!("!{MOVED}")) } else { watch };
+            let watch = if plural == SHOPS { watch.labels(format!("{MANAGED}=yes")) } else { watch };
             let watch = if plural == SERVERS {
                 watch.readiness(|server| Readiness::by_condition(server, "Ready"))
             } else {

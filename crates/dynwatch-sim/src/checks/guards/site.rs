@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::operator::{BROKEN_IMAGE, CLAIMS, KINDS, SERVERS, SHARE, SHOPS, children};
 use crate::{
-    apps::{AWAY, HOME, PARTS},
+    apps::{AWAY, HOME, MANAGED, PARTS},
     checks::settled::{Check, ensure},
 };
 
@@ -70,7 +70,12 @@ impl Site {
             });
         }
         for key in (0..shops).map(shop_key) {
-            site.write(&key, Method::POST, "", json!({"metadata": {"name": key.name}, "spec": {"n": 1}}));
+            site.write(
+                &key,
+                Method::POST,
+                "",
+                json!({"metadata": {"name": key.name, "labels": {MANAGED: "yes"}}, "spec": {"n": 1}}),
+            );
         }
         site
     }
@@ -82,7 +87,7 @@ impl Site {
                 &key,
                 Method::POST,
                 "",
-                json!({"metadata": {"name": key.name}, "spec": {"takes": 86400}}),
+                json!({"metadata": {"name": key.name, "labels": {MANAGED: "yes"}}, "spec": {"takes": 86400}}),
             );
         }
     }
