@@ -165,7 +165,7 @@ async fn crashes_do_not_refill_the_brake_where_no_status_can_be_written() -> Res
     let began = Instant::now();
     for _ in 0..3 {
         let (manager, running) = fleet.start(nothing)?;
-        until("the holds", || held_count(&manager, "brake") > 0.0).await?;
+        until("the holds", || held_count(&manager, "brake") as usize + fleet.deletes() == 60).await?;
         running.crash().await;
     }
     assert!(fleet.deletes() as u64 <= began.elapsed().as_secs() / 15);

@@ -10,7 +10,7 @@ mod site;
 use std::{io, sync::Arc, time::Duration};
 
 use dynwatch::{LeaderElection, Manager};
-use dynwatch_model::{Request, client_from, text};
+use dynwatch_model::{Answer, Request, client_from, plain_response, text};
 use fastrand::Rng;
 use http::Method;
 use parking_lot::Mutex;
@@ -64,6 +64,9 @@ impl Trial {
             async move {
                 sleep(delay).await;
                 let site = &mut *site.lock();
+                if site.refuses_statuses && request.subresource == "status" {
+                    return plain_response(Some(Answer::refusal(503, "ServiceUnavailable", "")));
+                }
                 let before = site.server.edit(|model, _| model.etcd.revision);
                 let response = site.server.respond(&request);
                 if site.server.edit(|model, _| model.etcd.revision) != before {
@@ -151,6 +154,7 @@ impl Trial {
         let uptime = self.rng.u64(30..600);
         self.pass_time(Duration::from_secs(uptime)).await?;
 
+        self.site.lock().refuses_statuses = self.rng.u8(..3) == 0;
         if self.rng.bool() {
             self.release(Some(bug)).await?
         } else {
@@ -162,6 +166,7 @@ impl Trial {
             self.pass_time(life).await?;
             self.release(Some(bug)).await?;
         }
+        self.site.lock().refuses_statuses = false;
         self.pass_time(Duration::from_secs(90)).await?;
         if bug == Bug::BreaksTemplate {
             self.edit_one().await?;

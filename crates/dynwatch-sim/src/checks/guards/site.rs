@@ -23,6 +23,8 @@ pub struct Site {
     /// The Shops that were edited while the bug was there.
     pub edited: BTreeSet<String>,
     pub paused: Option<String>,
+    /// No Shop can then show that the brake is on.
+    pub refuses_statuses: bool,
     /// When, and by which process.
     pub prunes: Vec<(Instant, usize)>,
     /// The process that has begun while each Shop with something to prune showed the brake, and when.
@@ -59,6 +61,7 @@ impl Site {
             confirmed: BTreeSet::new(),
             edited: BTreeSet::new(),
             paused: None,
+            refuses_statuses: false,
             prunes: Vec::new(),
             began_braked: None,
             violation: None,
