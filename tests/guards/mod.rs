@@ -181,8 +181,8 @@ impl Fleet {
         let (kind, name) = words[5].split_once('/').unwrap();
         let kind = match kind {
             "lease" => "coordination.k8s.io/v1/Lease".into(),
-            "configmap" => MAP.into(),
-            app => Some(self.app_kind()).filter(|_| app == format!("app.{}", self.scene.group)).unwrap(),
+            "ConfigMap" => MAP.into(),
+            app => Some(self.app_kind()).filter(|_| app == format!("App.{}", self.scene.group)).unwrap(),
         };
         let change = |word: &&str| match word.split_once('=') {
             Some((name, value)) => (name.to_owned(), json!(value)),

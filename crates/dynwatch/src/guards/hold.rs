@@ -4,7 +4,7 @@ use crate::{
     Key,
     base::text::{cut, one_line, some_of},
     object::{
-        Record,
+        Record, group_kind,
         orders::{CONFIRM, HELM_POLICY, KEEP},
         stable_hash,
     },
@@ -99,7 +99,7 @@ impl Notice {
             Some(Hold { child, .. }) => (child, format!("{KEEP}- {HELM_POLICY}-")),
             None => (owner, format!("{}={digest}", guard.annotation())),
         };
-        let kind = crate::object::group_kind(object.group(), object.kind()).to_lowercase();
+        let kind = group_kind(object.group(), object.kind());
         Self {
             guard,
             owner: owner.key(),

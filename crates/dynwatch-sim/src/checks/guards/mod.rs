@@ -54,8 +54,8 @@ impl Trial {
         self.bug = Arc::new(bug.into());
         let process = self.processes;
         let site = self.site.clone();
-        let is_braked = bug == Some(Bug::WantsNothing) && site.lock().is_braked();
-        site.lock().began_braked = is_braked.then(|| (process, Instant::now()));
+        let allowance = site.lock().first_allowance().filter(|_| bug == Some(Bug::WantsNothing));
+        site.lock().cold_start = allowance.map(|allowance| (process, Instant::now(), allowance));
         let rng = Arc::new(Mutex::new(self.rng.fork()));
         let exchange = move |request: Request| {
             let site = site.clone();
@@ -92,7 +92,7 @@ impl Trial {
     fn change(&mut self, bug: Option<Bug>) {
         *self.bug.lock() = bug;
         let mut site = self.site.lock();
-        site.began_braked = None;
+        site.cold_start = None;
         for key in (0..site.shops).map(shop_key) {
             site.write(
                 &key,

@@ -27,8 +27,9 @@ pub struct Site {
     pub refuses_statuses: bool,
     /// When, and by which process.
     pub prunes: Vec<(Instant, usize)>,
-    /// The process that has begun while each Shop with something to prune showed the brake, and when.
-    pub began_braked: Option<(usize, Instant)>,
+    /// The process that has begun with more to prune than the limit or under the brake: when, and how many it may prune in
+    /// its first five minutes.
+    pub cold_start: Option<(usize, Instant, u32)>,
     pub violation: Option<String>,
 }
 
@@ -63,7 +64,7 @@ impl Site {
             paused: None,
             refuses_statuses: false,
             prunes: Vec::new(),
-            began_braked: None,
+            cold_start: None,
             violation: None,
         };
         for (group, plural, kind) in KINDS {
@@ -147,8 +148,14 @@ impl Site {
         }
     }
 
+    /// For a process that wants nothing. `None` if it may prune all at once.
+    pub fn first_allowance(&self) -> Option<u32> {
+        let children = [CLAIMS, PARTS, SERVERS].map(|plural| self.all(plural).len()).iter().sum::<usize>();
+        if self.is_braked() { Some(0) } else { (children > 20).then_some(20) }
+    }
+
     /// Whether each Shop that still has a Part or a Server shows the brake.
-    pub fn is_braked(&self) -> bool {
+    fn is_braked(&self) -> bool {
         let left = [self.all(PARTS), self.all(SERVERS)].concat();
         let shows_it = |(key, shop): &(Key, Value)| {
             held(shop).is_some_and(|held| text(&held["reason"]).contains("Brake"))
@@ -183,10 +190,15 @@ impl Site {
             });
         }
         let now = Instant::now();
-        let is_held =
-            self.began_braked.is_some_and(|(braked, since)| braked == process && now < since + WINDOW);
-        ensure(!is_held, || format!("{key} was held, and a restart has let it go"))?;
         self.prunes.push((now, process));
+        if let Some((_, since, allowance)) =
+            self.cold_start.filter(|start| start.0 == process && now < start.1 + WINDOW)
+        {
+            let pruned = self.prunes.iter().filter(|(_, by)| *by == process).count() as u32;
+            ensure(WINDOW * pruned <= (now - since) * allowance, || {
+                format!("{key} was held, and a restart has let it go")
+            })?;
+        }
         // The brake counts a prune when it lets it go, which is before it arrives here.
         let recent = || self.prunes.iter().filter(|(time, _)| now < *time + WINDOW - super::LONGEST_WAY);
         // There are at most twice the four children of each Shop.
