@@ -252,12 +252,7 @@ async fn children_are_spared_though_the_orphan_finalizer_is_gone_before_the_pass
     };
     until("the worker to be held", is_busy).await?;
 
-    let secrets = kube::core::Request::new(format!("/api/v1/namespaces/{}/secrets", scene.ns));
-    scene
-        .cluster
-        .client()?
-        .request_text(secrets.delete("owner", &kube::api::DeleteParams::orphan())?)
-        .await?;
+    delete_orphaning(&scene).await?;
     let is_ours_alone = |owner: Arc<DynamicObject>| {
         owner.metadata.deletion_timestamp.is_some() && owner.finalizers() == ["test.dynwatch/owners"]
     };
@@ -295,12 +290,7 @@ async fn children_are_spared_though_the_collector_has_come_and_gone_while_the_op
     scene.cluster.wait_for(&far, exists).await?;
     running.stop().await?;
 
-    let secrets = kube::core::Request::new(format!("/api/v1/namespaces/{}/secrets", scene.ns));
-    scene
-        .cluster
-        .client()?
-        .request_text(secrets.delete("owner", &kube::api::DeleteParams::orphan())?)
-        .await?;
+    delete_orphaning(&scene).await?;
     scene
         .cluster
         .wait_for(&owner, |owner| owner["metadata"]["finalizers"] == json!(["test.dynwatch/owners"]))
@@ -308,5 +298,16 @@ async fn children_are_spared_though_the_collector_has_come_and_gone_while_the_op
     let _running = start()?;
     scene.cluster.wait_for(&owner, Value::is_null).await?;
     assert!(scene.cluster.get(&far).await?.is_some());
+    Ok(())
+}
+
+/// Deletes the Secret `owner` as `--cascade=orphan` does.
+async fn delete_orphaning(scene: &Scene) -> Result<()> {
+    let secrets = kube::core::Request::new(format!("/api/v1/namespaces/{}/secrets", scene.ns));
+    scene
+        .cluster
+        .client()?
+        .request_text(secrets.delete("owner", &kube::api::DeleteParams::orphan())?)
+        .await?;
     Ok(())
 }

@@ -176,3 +176,37 @@ async fn with_no_place_for_the_condition_and_no_right_to_events_the_log_has_it()
     assert_eq!((fleet.deletes(), failures(&manager)), (0, 0.0));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_world_holds_a_claim_until_it_is_confirmed() -> Result<()> {
+    let fleet = Fleet::new(&[CLAIM]).await?;
+    let manager = builder(fleet.proxy.config()).history(4, 100).build()?;
+    let apps = manager.watch(fleet.scene.describe("App").namespaces([&fleet.scene.ns]))?;
+    let claims = manager.watch(Watch::dynamic(CLAIM.parse()?).namespaces([&fleet.scene.ns]))?;
+    let controller = WorldController::new("apps").reports_on(&apps).owns(&claims);
+    manager.add_world(controller, move |world: World| {
+        let (apps, claims) = (apps.clone(), claims.clone());
+        async move {
+            for app in world.entries(&apps)? {
+                let cx = world.context(&app)?;
+                for body in as_listed(&*app.object()?) {
+                    cx.apply(&claims, Partial::new(body)).await?;
+                }
+                cx.set_status(json!({"seen": app.generation()}));
+                world.prune_all(&app)?;
+            }
+            Ok(())
+        }
+    })?;
+    let _running = run(&manager);
+    let claim = fleet.child(CLAIM, "data", claim_spec("fast"));
+    fleet.want(&[&claim]).await?;
+    fleet.want(&[]).await?;
+    let message = fleet.held("a", "Data", "data").await?;
+    assert!(
+        manager.history(&Key::new("", "apps"))?[0].to_string().contains(&message) && fleet.deletes() == 0
+    );
+    fleet.run_command(&message).await?;
+    fleet.scene.cluster.wait_for(&claim, is_going).await?;
+    fleet.is_free("a").await
+}

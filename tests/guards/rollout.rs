@@ -136,3 +136,47 @@ async fn a_share_of_none_is_refused() -> Result<()> {
     assert!(refusal.unwrap_err().to_string().contains("1 to 100 percent"));
     Ok(())
 }
+
+#[tokio::test]
+async fn pods_that_must_be_replaced_go_in_turns_too() -> Result<()> {
+    let mut fleet = Fleet::new(&["v1/Pod"]).await?;
+    fleet.options = |controller| controller.rollout(Rollout::count(1));
+    fleet.scene.cluster.apply(&fleet.object("v1/ServiceAccount", "default")).await?;
+    fleet.create_apps(3).await?;
+    let pod = |command: &'static str| {
+        move |app: &DynamicObject| {
+            let spec = json!({"containers": [{"name": "app", "image": "app", "command": [command]}]});
+            let pod = child("v1", "Pod", &app.namespace().unwrap(), &app.name_any());
+            vec![merged(pod, json!({"spec": spec, "options": "replace"}))]
+        }
+    };
+    let (_, running) = fleet.start(pod("old"))?;
+    fleet.until_all("v1/Pod", |pods| pods.len() == 3).await?;
+    running.stop().await?;
+    let is_new = |pod: &&Value| pod["spec"]["containers"][0]["command"][0] == "new";
+    // The second process has only the stamp of the new Pod to go by.
+    for _ in 0..2 {
+        let (manager, running) = fleet.start(pod("new"))?;
+        fleet.until_all("v1/Pod", |pods| pods.iter().filter(is_new).count() == 1).await?;
+        until("the others to wait", || held_count(&manager, "rollout") == 2.0).await?;
+        running.stop().await?;
+    }
+    assert_eq!(fleet.deletes(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_workload_whose_readiness_cannot_be_known_is_refused() -> Result<()> {
+    let rig = crate::children::apply::Rig::new().await?;
+    let watch = Watch::<kube::core::PartialObjectMeta<k8s_openapi::api::apps::v1::Deployment>>::typed();
+    let journal = rig.add_for(
+        watch.namespaces([&rig.scene.ns]),
+        |controller, deployments| controller.owns(deployments).rollout(Rollout::count(1)),
+        async |app, cx, deployments| {
+            cx.apply(&deployments, Partial::new(release("one")(&app).remove(1))).await?;
+            Ok(Action::done())
+        },
+    );
+    let _running = run(&rig.manager);
+    journal.failed("a", "a roll-out must know when it is ready").await
+}

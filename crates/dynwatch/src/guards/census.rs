@@ -10,7 +10,7 @@ use super::{
     brake::{Brake, Exposure},
     hold::{Guard, Hold},
     is_catching_up,
-    rollout::{Progress, Rollout, Stamp},
+    rollout::{Rollout, RolloutProgress, Stamp},
 };
 use crate::{
     Readiness,
@@ -25,7 +25,7 @@ use crate::{
 const CHEAP: usize = 1000;
 const REUSED_FOR: Duration = Duration::from_secs(1);
 
-struct Look<T> {
+struct LastLook<T> {
     at: Instant,
     watches: usize,
     found: T,
@@ -34,13 +34,13 @@ struct Look<T> {
 pub(super) struct Census {
     owners: Vec<ErasedSource>,
     owned: Vec<ErasedSource>,
-    exposure: Option<Look<Exposure>>,
-    progress: Option<Look<Progress>>,
+    exposure: Option<LastLook<Exposure>>,
+    progress: Option<LastLook<RolloutProgress>>,
 }
 
 /// `look` is given all objects of the `watches`.
 fn reuse_or<T: Clone>(
-    last: &mut Option<Look<T>>,
+    last: &mut Option<LastLook<T>>,
     watches: &[Arc<ErasedHandle>],
     now: Instant,
     look: impl FnOnce(Vec<(&ErasedHandle, Record)>) -> T,
@@ -56,7 +56,7 @@ fn reuse_or<T: Clone>(
     }
     let is_costly = objects.len() > CHEAP;
     let found = look(objects);
-    *last = is_costly.then(|| Look { at: now, watches: watches.len(), found: found.clone() });
+    *last = is_costly.then(|| LastLook { at: now, watches: watches.len(), found: found.clone() });
     found
 }
 
@@ -119,7 +119,13 @@ impl Census {
         })
     }
 
-    pub fn progress(&mut self, reader: &Reader, author: &Author, rollout: Rollout, now: Instant) -> Progress {
+    pub fn progress(
+        &mut self,
+        reader: &Reader,
+        author: &Author,
+        rollout: Rollout,
+        now: Instant,
+    ) -> RolloutProgress {
         let watches = self.watches(reader);
         reuse_or(&mut self.progress, &watches, now, |objects| {
             let owners = Owners::find(&self.owners);
@@ -137,7 +143,7 @@ impl Census {
             } else {
                 rollout.share_of(owners.uids.len())
             };
-            Progress { at: now, share, under_way }
+            RolloutProgress { at: now, share, under_way }
         })
     }
 }

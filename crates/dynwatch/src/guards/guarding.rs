@@ -1,14 +1,13 @@
-//! One pass's questions to the guards, and what it leaves for the next.
+//! What one pass tells the guards, and asks them.
 
 use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use parking_lot::Mutex;
 
 use super::{
-    Fleet, Guard, GuardMemory, Guards, Hold, Notice,
+    Fleet, Guard, GuardMemory, Guards, Hold,
     asked::{Asker, Inputs},
     data, how_served, is_catching_up,
-    memory::WantedCount,
 };
 use crate::{
     base::clock,
@@ -27,7 +26,7 @@ const NEXT_LOOK: Duration = Duration::from_secs(1);
 
 /// How far a pass has got.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum Completion {
     #[default]
     Unfinished,
     /// It has succeeded, but has left out steps that had no reason to run.
@@ -38,25 +37,13 @@ pub(crate) enum Reach {
 /// What ends with a pass.
 #[derive(Default)]
 pub(crate) struct GuardState {
-    reach: Reach,
-    has_skipped_pruning: bool,
-    unpruned_watches: Vec<u64>,
-    holds: BTreeMap<u64, Hold>,
+    pub(super) completion: Completion,
+    pub(super) has_skipped_pruning: bool,
+    pub(super) unpruned_watches: Vec<u64>,
+    pub(super) holds: BTreeMap<u64, Hold>,
     /// How many children that it controls the pass has applied or kept.
-    wanted: usize,
-    pruned: usize,
-}
-
-/// What a pass has come to.
-#[derive(Default)]
-pub(crate) struct Settled {
-    pub notices: Vec<Notice>,
-    /// Nothing else is held, though an earlier process may have held more.
-    pub is_all: bool,
-    /// A confirmation was there before the pass knew what it stood for, so another pass is due.
-    pub is_confirmed: bool,
-    pub pruned: usize,
-    pub wanted: usize,
+    pub(super) wanted: usize,
+    pub(super) pruned: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -72,8 +59,8 @@ pub(crate) struct Guarding<'a> {
 
 /// What the pass tells the guards.
 impl Guarding<'_> {
-    pub fn note_reach(&self, reach: Reach) {
-        self.state.lock().reach = reach;
+    pub fn note_completion(&self, completion: Completion) {
+        self.state.lock().completion = completion;
     }
 
     pub fn note_wanted(&self) {
@@ -107,7 +94,7 @@ impl Guarding<'_> {
 
 /// What the pass asks.
 impl Guarding<'_> {
-    fn inputs(&self, owner: &Record) -> Inputs {
+    pub(super) fn inputs(&self, owner: &Record) -> Inputs {
         let named = self
             .reads
             .watches()
@@ -120,7 +107,7 @@ impl Guarding<'_> {
         }
     }
 
-    fn asker(&self) -> Asker {
+    pub(super) fn asker(&self) -> Asker {
         let Ok(owner) = self.scope.object() else { return Asker::Nobody };
         let now = self.inputs(owner);
         let first = || now.clone().before_the_start(owner.generation(), &status_of(owner));
@@ -182,7 +169,7 @@ impl Guarding<'_> {
     }
 
     /// Tells the brake if the owner shows that it was on under an earlier leader.
-    fn recall_brake(&self) {
+    pub(super) fn recall_brake(&self) {
         let Some(condition) = self.scope.object().ok().and_then(|owner| stored_condition(owner, HELD)) else {
             return;
         };
@@ -265,75 +252,5 @@ impl Guarding<'_> {
 
     pub fn end_turn(&self) {
         self.guards.fleet.lock().turns.end(self.owners_id(), clock::now());
-    }
-}
-
-/// At the end of the pass.
-impl Guarding<'_> {
-    fn count_wanted(&self) {
-        let count = self.state.lock().wanted;
-        let mut memory = self.memory.lock();
-        // First, so that the sum never has this owner twice.
-        memory.wanted = None;
-        memory.wanted = (count > 0).then(|| WantedCount::new(&self.guards.wanted, count));
-    }
-
-    /// Moves what the pass has found into the memory.
-    pub fn settle(&self) -> Settled {
-        let Some(owner) = self.scope.object().ok().filter(|owner| !owner.is_deleting()) else {
-            self.memory.lock().holding = None;
-            return Settled::default();
-        };
-        self.recall_brake();
-        if self.state.lock().reach == Reach::All {
-            self.count_wanted();
-        }
-        let state = std::mem::take(&mut *self.state.lock());
-        self.remember_inputs(owner, &state);
-        let is_all = state.reach == Reach::All && !state.has_skipped_pruning;
-        let mut settled =
-            Settled { is_all, pruned: state.pruned, wanted: state.wanted, ..Settled::default() };
-        settled.is_confirmed = self
-            .remember_holds(owner, state)
-            .iter()
-            .any(|hold| hold.guard != Guard::Keep && self.is_confirmed(hold));
-        settled.notices = self.memory.lock().notices();
-        settled
-    }
-
-    fn remember_inputs(&self, owner: &Record, state: &GuardState) {
-        if state.reach == Reach::Unfinished || state.has_skipped_pruning {
-            // An edit that mends the failure must be told from the spec as it is now.
-            self.asker();
-            return;
-        }
-        let has_children = state.wanted > 0 || !state.holds.is_empty() || state.reach == Reach::Changes;
-        let inputs = has_children.then(|| self.inputs(owner));
-        self.memory.lock().inputs = inputs;
-    }
-
-    /// Gives the holds that this pass has found.
-    fn remember_holds(&self, owner: &Record, state: GuardState) -> Vec<Hold> {
-        let mut memory = self.memory.lock();
-        if state.holds.is_empty() && memory.holding.is_none() {
-            return Vec::new();
-        }
-        let holding = memory.holding.get_or_insert_default();
-        let is_unseen = |hold: &Hold| {
-            let is_unpruned = |watch| state.has_skipped_pruning || state.unpruned_watches.contains(&watch);
-            state.reach != Reach::All || hold.pruned_from.is_some_and(is_unpruned)
-        };
-        holding.holds.retain(|_, hold| is_unseen(hold));
-        holding.holds.extend(state.holds.clone());
-        for hold in state.holds.values() {
-            holding.waits_since[hold.guard as usize] = Some(clock::now());
-            holding.term = self.guards.term();
-        }
-        holding.renew_notices(owner);
-        if holding.notices.iter().any(|notice| notice.is_new) {
-            self.guards.more_is_held.notify_one();
-        }
-        memory.holding.take_if(|holding| holding.holds.is_empty());
-        state.holds.into_values().collect()
     }
 }

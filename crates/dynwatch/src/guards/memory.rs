@@ -21,7 +21,7 @@ pub(crate) struct GuardMemory {
     /// Of the last good pass, if the owner has children.
     pub(super) inputs: Option<Inputs>,
     pub(super) wanted: Option<WantedCount>,
-    pub(super) holding: Option<Box<Holding>>,
+    pub(super) holding: Option<Box<OwnerHolds>>,
     pub is_paused: bool,
     /// A hash of the conditions that the server has refused, and until when they are not sent again.
     pub refused: Option<(u64, Instant)>,
@@ -47,7 +47,7 @@ impl Drop for WantedCount {
 }
 
 #[derive(Default)]
-pub(super) struct Holding {
+pub(super) struct OwnerHolds {
     pub holds: BTreeMap<u64, Hold>,
     /// By guard.
     pub offers: [Offers; Guard::ALL.len()],
@@ -74,7 +74,7 @@ impl Waiting {
     }
 }
 
-impl Holding {
+impl OwnerHolds {
     pub fn renew_notices(&mut self, owner: &Record) {
         self.owner = hash(owner.uid());
         self.notices.clear();
@@ -101,7 +101,7 @@ impl GuardMemory {
     }
 
     pub fn waiting(&self) -> Option<Waiting> {
-        let Holding { holds, waits_since, owner, .. } = self.holding.as_deref()?;
+        let OwnerHolds { holds, waits_since, owner, .. } = self.holding.as_deref()?;
         Some(Waiting {
             since: *waits_since,
             owner: *owner,

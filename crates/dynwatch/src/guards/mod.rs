@@ -21,18 +21,20 @@ mod hold;
 mod memory;
 mod review;
 mod rollout;
+mod settle;
 
 use std::sync::{
     Arc,
     atomic::{AtomicU64, AtomicUsize},
 };
 
-pub(crate) use guarding::{GuardState, Guarding, HELD, Reach, Settled};
+pub(crate) use guarding::{Completion, GuardState, Guarding, HELD};
 pub(crate) use hold::{Guard, Hold, Notice};
 pub(crate) use memory::{GuardMemory, Waiting};
 use parking_lot::Mutex;
 pub use rollout::Rollout;
 pub(crate) use rollout::{Stamp, Update, pod_template};
+pub(crate) use settle::Settled;
 use tokio::sync::Notify;
 
 use self::{asked::KindChanges, brake::Brake, census::Census, confirm::Offers, rollout::Turns};

@@ -118,7 +118,7 @@ impl Update {
 
 /// What the caches showed at one time.
 #[derive(Clone)]
-pub(super) struct Progress {
+pub(super) struct RolloutProgress {
     pub at: Instant,
     /// How many owners may be under way. It is none while a cache may hide some.
     pub share: usize,
@@ -126,7 +126,7 @@ pub(super) struct Progress {
     pub under_way: BTreeSet<u64>,
 }
 
-impl Progress {
+impl RolloutProgress {
     /// These need no free turn, so that a fix or a roll-back reaches them. More than the share can be unready, as when
     /// nodes are drained, and a bad release must not reach all of those.
     pub fn may_go_on(&self) -> impl Iterator<Item = u64> {
@@ -139,13 +139,13 @@ impl Progress {
 pub(super) struct Turns(BTreeMap<u64, Instant>);
 
 impl Turns {
-    pub fn free(&mut self, progress: &Progress) -> usize {
+    pub fn free(&mut self, progress: &RolloutProgress) -> usize {
         self.0.retain(|_, shown_by| *shown_by >= progress.at);
         let unseen = self.0.keys().filter(|owner| !progress.under_way.contains(owner)).count();
         progress.share.saturating_sub(progress.under_way.len() + unseen)
     }
 
-    pub fn take(&mut self, owner: u64, progress: &Progress, now: Instant) -> bool {
+    pub fn take(&mut self, owner: u64, progress: &RolloutProgress, now: Instant) -> bool {
         let may_go = self.free(progress) > 0
             || progress.may_go_on().any(|known| known == owner)
             || self.0.contains_key(&owner);
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn of_more_unready_owners_than_the_share_only_the_share_goes_on() {
-        let progress = Progress { at: clock::now(), share: 2, under_way: [1, 2, 3].into() };
+        let progress = RolloutProgress { at: clock::now(), share: 2, under_way: [1, 2, 3].into() };
         assert_eq!(
             [1, 2, 3, 4].map(|owner| Turns::default().take(owner, &progress, progress.at)),
             [true, true, false, false]
@@ -229,7 +229,7 @@ mod tests {
         ) {
             let mut now = clock::now();
             let mut turns = Turns::default();
-            let mut progress = Progress { at: now, share, under_way: BTreeSet::new() };
+            let mut progress = RolloutProgress { at: now, share, under_way: BTreeSet::new() };
             let mut writing = BTreeSet::new();
             let mut unready = BTreeSet::new();
             for (step, owner) in steps {
@@ -242,7 +242,7 @@ mod tests {
                     }
                     2 => _ = unready.remove(&owner),
                     3 => {
-                        progress = Progress { at: now, share, under_way: unready.clone() };
+                        progress = RolloutProgress { at: now, share, under_way: unready.clone() };
                         prop_assert_eq!(turns.free(&progress), share - writing.union(&unready).count());
                     }
                     _ => {}

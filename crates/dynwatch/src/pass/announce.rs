@@ -8,7 +8,7 @@ use super::Pass;
 use crate::{
     Condition, Error,
     base::{clock, skips::Skipped, text::one_line},
-    guards::{HELD, Notice, Settled},
+    guards::{HELD, Settled},
     object::{Record, hash, orders::PAUSED},
     status::stored_condition,
 };
@@ -16,14 +16,13 @@ use crate::{
 const PAUSED_TYPE: &str = "Paused";
 /// A pass that prunes so many children is announced. So is one that prunes several and leaves none.
 const MANY_PRUNED: usize = 10;
-const CONDITION_RETRY: Duration = Duration::from_secs(5);
-
+const CONDITION_RETRY: Duration = Duration::from_secs(15);
 const AFTER_REFUSAL: Duration = Duration::from_secs(600);
 
 /// What a pass leaves to its report.
 #[derive(Default)]
 pub(crate) struct GuardReport {
-    pub notices: Vec<Notice>,
+    pub is_holding: bool,
     /// Another pass will do what this one has held.
     pub is_confirmed: bool,
 }
@@ -92,7 +91,7 @@ impl Pass {
             Box::pin(self.correct(corrections)).await;
         }
         (
-            GuardReport { notices: settled.notices, is_confirmed: settled.is_confirmed },
+            GuardReport { is_holding: !settled.notices.is_empty(), is_confirmed: settled.is_confirmed },
             primary.take_held_event(),
         )
     }
@@ -140,7 +139,8 @@ impl Pass {
             .lock()
             .refused
             .is_some_and(|(refused, until)| refused == id && clock::now() < until);
-        if !can_show || was_refused {
+        // The rest of the status goes first, and its retry brings another pass.
+        if !can_show || was_refused || self.memory.status.lock().has_unsent() {
             return;
         }
         let Err(error) = self.status().write_aside(&corrections.0, &corrections.1).await else { return };

@@ -15,7 +15,7 @@ use crate::{
         running::{OnDrop, Passes},
         state::ControllerState,
     },
-    guards::Reach,
+    guards::Completion,
     object::Record,
     pass::{Coverage, Loan, Pass, PassReport, PassStart, Setback},
     reads::ClaimLimits,
@@ -244,7 +244,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             let children = pass.children();
             Box::pin(children.prune(&children.owned_kinds()?)).await?;
         }
-        pass.guarding().note_reach(Reach::All);
+        pass.guarding().note_completion(Completion::All);
         Ok(action)
     }
 

@@ -29,7 +29,7 @@ use crate::{
         running::{OnDrop, Passes},
         settings::{Granularity, Role},
     },
-    guards::Reach,
+    guards::Completion,
     object::{Link, Record},
     pass::{Coverage, GuardReport, Pass, PassReport, PassStart, Setback},
     reads::ClaimLimits,
@@ -339,21 +339,21 @@ impl<R: WorldReconciler> WorldRunner<R> {
     /// `is_good` if the reconciler and the pruning have succeeded.
     async fn announce(&self, world: &World, is_good: bool) -> GuardReport {
         let announced = Mutex::new(GuardReport::default());
-        let (reach, passes) = {
+        let (completion, passes) = {
             let Agenda { left_out, passes, visited, .. } = &*world.0.agenda.lock();
-            let reach = match left_out {
-                _ if !is_good || !left_out.unknown.is_empty() => Reach::Unfinished,
-                _ if left_out.unchanged => Reach::Changes,
-                _ => Reach::All,
+            let completion = match left_out {
+                _ if !is_good || !left_out.unknown.is_empty() => Completion::Unfinished,
+                _ if left_out.unchanged => Completion::Changes,
+                _ => Completion::All,
             };
-            (reach, Vec::from_iter(visited.iter().filter_map(|work| Some(passes.get(work)?.0.clone()))))
+            (completion, Vec::from_iter(visited.iter().filter_map(|work| Some(passes.get(work)?.0.clone()))))
         };
         let announce = async |pass: &Pass| {
-            pass.guarding().note_reach(reach);
+            pass.guarding().note_completion(completion);
             let has_held_event = async {
                 let (report, has_held_event) = pass.announce().await;
                 let all = &mut *announced.lock();
-                all.notices.extend(report.notices);
+                all.is_holding |= report.is_holding;
                 all.is_confirmed |= report.is_confirmed;
                 Ok(has_held_event)
             };
@@ -362,7 +362,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         self.side_by_side(passes.iter().map(|pass| Box::pin(announce(pass)) as _).collect()).await;
         let announced = announced.into_inner();
         // Only a pass with every step can tell what is still held.
-        if reach == Reach::Changes && !announced.notices.is_empty() {
+        if completion == Completion::Changes && announced.is_holding {
             self.inbox.ask_for_full_pass(clock::now());
         }
         announced

@@ -15,7 +15,7 @@ struct Tenant<K> {
     by_ticket: BTreeMap<u64, K>,
 }
 
-pub(super) struct Line<K> {
+pub(super) struct KeyLine<K> {
     /// Only those that have a key here.
     tenants: HashMap<u64, Tenant<K>>,
     /// Each of them once.
@@ -24,13 +24,13 @@ pub(super) struct Line<K> {
     len: usize,
 }
 
-impl<K> Default for Line<K> {
+impl<K> Default for KeyLine<K> {
     fn default() -> Self {
         Self { tenants: HashMap::default(), by_turn: BTreeMap::new(), turns: 0, len: 0 }
     }
 }
 
-impl<K: Tenanted> Line<K> {
+impl<K: Tenanted> KeyLine<K> {
     pub fn len(&self) -> usize {
         self.len
     }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    line::{Line, Tenanted},
+    line::{KeyLine, Tenanted},
     workers::Workers,
 };
 use crate::{
@@ -98,7 +98,7 @@ struct ControllerQueue<K> {
     /// A key that is idle, with nothing to wait for, is not here.
     items: HashMap<K, Item>,
     /// Low, then high.
-    queued: [Line<K>; 2],
+    queued: [KeyLine<K>; 2],
     open: bool,
     in_turns: bool,
     last_ran: Priority,
@@ -422,7 +422,7 @@ impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
     pub fn stats(&self, id: ControllerId, now: Instant) -> QueueStats {
         let Some(controller) = self.controllers.get(&id) else { return QueueStats::default() };
         QueueStats {
-            depth: controller.queued.each_ref().map(Line::len),
+            depth: controller.queued.each_ref().map(KeyLine::len),
             adds: controller.adds,
             retries: controller.retries,
             running_for: controller.workers.running_for(now),
