@@ -116,14 +116,13 @@ async fn what_is_braked_stays_so_under_new_leaders_until_it_is_confirmed_on_the_
     };
     let (mut manager, mut running) = fleet.start(wants(has_bug.clone()))?;
     fleet.until_all(&fleet.app_kind(), |apps| apps.iter().all(|app| exists(&app["status"]))).await?;
-    until("the last passes", || {
-        metric(&manager.metrics(), "controller_runtime_active_workers", &[]) == Some(0.0)
-    })
-    .await?;
+    // The pass that the events of the children cause must be over too.
+    for app in ["a0", "a1", "a2"] {
+        fleet.poke_app(app).await?;
+    }
     has_bug.store(true, Relaxed);
     for app in ["a0", "a1", "a2"] {
-        fleet.scene.patch("App", app, json!({"metadata": {"labels": {"poke": "1"}}})).await?;
-        fleet.scene.until("App", app, |app| app["status"]["poke"] == "1").await?;
+        fleet.poke_app(app).await?;
     }
     // Some are gone, and once an App's own are confirmed, the rest would fit in a new allowance.
     fleet.run_command(&fleet.held("a2", "Brake", "a2-0").await?).await?;

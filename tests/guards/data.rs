@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 
 use super::*;
+use crate::children::apply::Rig;
 
 #[tokio::test]
 async fn a_claim_that_is_left_out_is_held_and_shown_until_its_command_is_run() -> Result<()> {
@@ -155,14 +156,15 @@ async fn a_secret_that_was_adopted_by_a_slip_is_held_with_its_keys() -> Result<(
 
 #[tokio::test]
 async fn with_no_place_for_the_condition_and_no_right_to_events_the_log_has_it() -> Result<()> {
-    let fleet = Fleet::without_events(Scene::new().await?, &[CLAIM]).await?;
-    let mut crd = json!(fleet.scene.crd("App"));
+    let scene = Scene::new().await?;
+    let mut crd = json!(scene.crd("App"));
     let status =
         json!({"type": "object", "properties": {"seen": {"type": "integer"}, "poke": {"type": "string"}}});
     let spec = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"] =
         json!({"type": "object", "properties": {"spec": spec, "status": status}});
-    fleet.scene.cluster.install(&crd).await?;
+    scene.cluster.install(&crd).await?;
+    let fleet = Fleet::without_events(scene, &[CLAIM]).await?;
     let (manager, _running) = fleet.start(as_listed)?;
     fleet.want(&[&fleet.child(CLAIM, "data", claim_spec("fast"))]).await?;
     fleet.want(&[]).await?;
@@ -209,4 +211,46 @@ async fn a_world_holds_a_claim_until_it_is_confirmed() -> Result<()> {
     fleet.run_command(&message).await?;
     fleet.scene.cluster.wait_for(&claim, is_going).await?;
     fleet.is_free("a").await
+}
+
+#[tokio::test]
+async fn replace_spares_the_keys_of_an_adopted_secret_however_it_was_adopted() -> Result<()> {
+    for is_unowned in [false, true] {
+        let rig = Rig::new().await?;
+        let theirs = merged(rig.manifest(SECRET, "theirs"), json!({"stringData": {"theirs": "value"}}));
+        rig.scene.cluster.apply(&theirs).await?;
+        rig.add_for(rig.built_in(SECRET), Controller::owns, move |_, cx, secrets| async move {
+            if is_unowned {
+                cx.apply(&secrets, named("theirs")).unowned().adopt().await?;
+            } else {
+                cx.adopt(&secrets, Adoption::named(["theirs"])).await?;
+            }
+            let body = Partial::new(json!({"metadata": {"name": "theirs"}, "type": "example.com/other"}));
+            let apply = cx.apply(&secrets, body).replace(PropagationPolicy::Background);
+            if is_unowned { apply.unowned() } else { apply }.await?;
+            cx.set_status(json!({"done": true}));
+            Ok(Action::done())
+        });
+        let _running = run(&rig.manager);
+        rig.scene.until("App", "a", |app| exists(&app["status"])).await?;
+        assert_eq!(
+            rig.scene.cluster.get(&theirs).await?.unwrap()["data"]["theirs"],
+            "dmFsdWU=",
+            "{is_unowned}"
+        );
+        rig.scene.until("App", "a", |app| condition(app, "Held")["reason"] == "Data").await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_password_that_is_an_initial_field_is_held_too() -> Result<()> {
+    let fleet = Fleet::new(&[SECRET]).await?;
+    let secret =
+        fleet.child(SECRET, "secret", json!({"stringData": {"password": "first"}, "options": "initial"}));
+    let _running = fleet.start(as_listed)?;
+    fleet.want(&[&secret]).await?;
+    fleet.want(&[]).await?;
+    assert_eq!(fleet.deletes(), 0);
+    fleet.held("a", "Data", "secret").await.map(drop)
 }

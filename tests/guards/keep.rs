@@ -52,26 +52,30 @@ async fn a_kept_child_loses_its_reference_is_repaired_and_is_not_pruned_until_th
 }
 
 #[tokio::test]
-async fn a_kept_child_is_not_replaced() -> Result<()> {
+async fn a_kept_child_is_not_replaced_until_the_mark_is_taken_off() -> Result<()> {
     let fleet = Fleet::new(&[MAP]).await?;
-    let map =
-        |value| with(&fleet.child(MAP, "map", json!({"immutable": true, "data": {"a": value}})), "replace");
+    let map = |value| {
+        let fields =
+            json!({"metadata": {"annotations": {KEEP: "true"}}, "immutable": true, "data": {"a": value}});
+        with(&fleet.child(MAP, "map", fields), "replace")
+    };
     let _running = fleet.start(as_listed)?;
     fleet.want(&[&map("old")]).await?;
-    fleet.annotate(&map(""), KEEP, Some("true")).await?;
-    fleet.scene.cluster.wait_for(&map(""), has_no_reference).await?;
+
     fleet.want(&[&map("new")]).await?;
     let message = fleet.held("a", "Keep", "map").await?;
     assert_eq!(fleet.deletes(), 0);
     fleet.run_command(&message).await?;
-    fleet.scene.cluster.wait_for(&map(""), |map| map["data"]["a"] == "new").await?;
+    fleet.scene.cluster.wait_for(&map(""), |map| map["data"]["a"] == "new" && has_no_reference(map)).await?;
     fleet.is_free("a").await
 }
 
 #[tokio::test]
 #[ignore = "needs kube-controller-manager"]
 async fn kept_children_of_each_sort_outlive_their_owner_and_a_namesake_has_them_back() -> Result<()> {
-    let fleet = Fleet::without_events(Scene::with_controller_manager().await?, &[MAP]).await?;
+    let scene = Scene::with_controller_manager().await?;
+    scene.install("App").await?;
+    let fleet = Fleet::without_events(scene, &[MAP]).await?;
     let cluster = fleet.scene.cluster;
     let from_birth = fleet.child(MAP, "from-birth", json!({"metadata": {"annotations": {KEEP: "true"}}}));
     let marked = ["plain", "once", "shared"].map(|option| with(&fleet.object(MAP, option), option));

@@ -45,14 +45,16 @@ fn nothing(_: &DynamicObject) -> Vec<Value> {
 impl Fleet {
     /// The operator owns `kinds`, and may publish Events.
     async fn new(kinds: &[&str]) -> Result<Self> {
-        let fleet = Self::without_events(Scene::new().await?, kinds).await?;
+        let scene = Scene::new().await?;
+        scene.install("App").await?;
+        let fleet = Self::without_events(scene, kinds).await?;
         let user = fleet.scene.cluster.user(&fleet.scene.ns, &fleet.scene.ns).await?;
         user.grant(Some(&fleet.scene.ns), "events.events.k8s.io", &["create", "patch"]).await?;
         Ok(fleet)
     }
 
+    /// The scene has the CRD of Apps.
     async fn without_events(scene: Scene, kinds: &[&str]) -> Result<Self> {
-        scene.install("App").await?;
         let kinds = Vec::from_iter(kinds.iter().map(|kind| kind.replace("GROUP", &scene.group)));
         let mut config = scene
             .under_derived_role(|manager| declare(&scene, &kinds, manager, |it| it, Arc::new(nothing)))
@@ -146,11 +148,15 @@ impl Fleet {
 
     /// Waits for a whole pass over the App `a` that no edit has asked for.
     async fn poke(&self) -> Result<()> {
+        self.poke_app("a").await
+    }
+
+    async fn poke_app(&self, name: &str) -> Result<()> {
         // The second begins only when the first has ended.
         for _ in 0..2 {
             let mark = fastrand::u32(..).to_string();
-            self.scene.patch("App", "a", json!({"metadata": {"labels": {"poke": mark}}})).await?;
-            self.scene.until("App", "a", |app| app["status"]["poke"] == mark).await?;
+            self.scene.patch("App", name, json!({"metadata": {"labels": {"poke": mark}}})).await?;
+            self.scene.until("App", name, |app| app["status"]["poke"] == mark).await?;
         }
         Ok(())
     }
@@ -250,6 +256,7 @@ fn declare(scene: &Scene, kinds: &[String], manager: &Manager, options: Options,
             let apply = cx.apply(watch, Partial::new(body));
             match options.as_str() {
                 Some("once") => apply.once(),
+                Some("initial") => apply.initial("stringData.password"),
                 Some("adopt") => apply.adopt(),
                 Some("shared") => apply.shared(),
                 Some("replace") => apply.replace(PropagationPolicy::Background),

@@ -75,3 +75,29 @@ async fn a_namespace_that_is_past_its_limit_of_kinds_uses_up_nothing_of_anothers
     create_in(&rig, &rig.scene.other_namespace("other").await?, "modest").await?;
     succeeds("modest").await
 }
+
+#[tokio::test]
+async fn kinds_that_do_not_exist_keep_no_other_namespace_waiting() -> Result<()> {
+    let rig = Rig::new().await?;
+    let journal = rig.add(async |app, cx, _| {
+        let namespace = cx.key().namespace();
+        if app.name_any() == "modest" {
+            cx.get(Watch::<ConfigMap>::typed(), namespace, "settings").await?;
+        } else if app.name_any().starts_with("greedy") {
+            let kind = |number| format!("g{number}.{}.test/v1/Nothing", app.name_any()).parse().unwrap();
+            let reads = (0..32).map(|number| cx.get(Watch::dynamic(kind(number)), namespace, "one"));
+            futures::future::try_join_all(reads).await?;
+        }
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    let other = rig.scene.other_namespace("other").await?;
+    let has_succeeded =
+        |name: &str| journal.calls().iter().any(|call| call.key.name() == name && call.error.is_none());
+    for name in (0..9).map(|number| format!("greedy{number}")) {
+        rig.scene.create("App", &name).await?;
+        until("32 more kinds", || has_succeeded(&name)).await?;
+    }
+    create_in(&rig, &other, "modest").await?;
+    until("the other namespace", || has_succeeded("modest")).await
+}

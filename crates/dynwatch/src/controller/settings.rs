@@ -197,7 +197,7 @@ macro_rules! shared_setters {
         ///
         /// By default these stay until someone confirms, or the pass [deletes](crate::Context::delete) them: a
         /// PersistentVolumeClaim, a PersistentVolume, a Namespace, a CRD, a Secret that was made
-        /// [`once`](crate::Apply::once), and an adopted Secret or ConfigMap that has keys which you did not apply.
+        /// [`once`](crate::Apply::once) or has [`initial`](crate::Apply::initial) keys, and an adopted Secret or ConfigMap that has keys which you did not apply.
         pub fn disposable<C: kube::Resource<DynamicType = ()>>(mut self) -> Self {
             self.settings.guards.disposable.push(crate::object::group_kind(&C::group(&()), &C::kind(&())));
             self

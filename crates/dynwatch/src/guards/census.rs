@@ -9,11 +9,11 @@ use std::{
 use super::{
     brake::{Brake, Exposure},
     hold::{Guard, Hold},
-    is_catching_up,
+    is_starting,
     rollout::{Rollout, RolloutProgress, Stamp},
 };
 use crate::{
-    Readiness,
+    Readiness, State,
     base::random::HashSet,
     cluster::{ErasedHandle, ErasedSource},
     object::{Record, hash},
@@ -138,11 +138,14 @@ impl Census {
             let controllers =
                 objects.iter().filter(is_under_way).filter_map(|(_, workload)| workload.controller());
             let under_way = BTreeSet::from_iter(controllers.map(|owner| hash(owner.uid)));
-            let share = if watches.iter().any(|watch| is_catching_up(watch)) {
-                0
-            } else {
-                rollout.share_of(owners.uids.len())
+            // Not for a kind that one tenant has named, or for an unwell one that has no workloads.
+            let is_outdated = |(handle, object): &(&ErasedHandle, Record)| {
+                handle.view().state() == State::Stale && Stamp::on(object).is_some()
             };
+            let may_hide_some =
+                self.owned.iter().flat_map(ErasedSource::members).any(|watch| is_starting(&watch))
+                    || objects.iter().any(is_outdated);
+            let share = if may_hide_some { 0 } else { rollout.share_of(owners.uids.len()) };
             RolloutProgress { at: now, share, under_way }
         })
     }

@@ -13,19 +13,21 @@ pub(crate) fn has_keys(group: &str, kind: &str) -> bool {
     matches!((group, kind), ("", "Secret" | "ConfigMap"))
 }
 
-/// `None` if it takes the whole object to tell.
-pub(super) fn by_metadata(child: &Record) -> Option<bool> {
+/// `None` if it takes the whole object to tell. An adopted child has no annotation until we have applied it.
+pub(super) fn by_metadata(child: &Record, has_applied: bool) -> Option<bool> {
     match (child.group(), child.kind()) {
         ("", "PersistentVolumeClaim" | "PersistentVolume" | "Namespace")
         | ("apiextensions.k8s.io", "CustomResourceDefinition") => Some(true),
-        (group, kind) if has_keys(group, kind) && child.annotation(ORIGIN).is_some() => None,
+        (group, kind) if has_keys(group, kind) && (!has_applied || child.annotation(ORIGIN).is_some()) => {
+            None
+        }
         _ => Some(false),
     }
 }
 
 /// `managers` are the names under which we may have applied it.
 pub(super) fn by_object(stored: &Value, managers: [&str; 2]) -> bool {
-    let is_adopted = stored["metadata"]["annotations"][ORIGIN] == ADOPTED;
+    let is_adopted = stored["metadata"]["annotations"][ORIGIN] != MADE_ONCE;
     let sets = managers.map(|manager| ManagedFields::of(stored).applied_by(manager, ""));
     ["data", "binaryData"].into_iter().any(|field| {
         let is_ours = |key| {
@@ -64,7 +66,8 @@ mod tests {
             let annotations = Value::from_iter(origin.map(|origin| (ORIGIN, origin)));
             let object = json!({"metadata": {"name": "a", "uid": "a", "resourceVersion": "1", "annotations": annotations}});
             let child = Scanner::new(&served, false).object(object.to_string().as_bytes()).unwrap();
-            assert_eq!(by_metadata(&child), expected, "{kind}.{group} {origin:?}");
+            assert_eq!(by_metadata(&child, true), expected, "{kind}.{group} {origin:?}");
+            assert_eq!(by_metadata(&child, false).is_none(), has_keys(group, kind));
         }
     }
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{
     Fleet, Guard, GuardMemory, Guards, Hold,
     asked::{Asker, Inputs},
-    data, how_served, is_catching_up,
+    data, how_served, is_starting,
 };
 use crate::{
     base::clock,
@@ -79,7 +79,7 @@ impl Guarding<'_> {
     /// A watch that will soon answer leaves the pruning unfinished. One that is forbidden, say, must not do so for ever.
     pub fn note_not_pruning_in(&self, watch: &ErasedHandle) {
         let mut state = self.state.lock();
-        state.has_skipped_pruning |= is_catching_up(watch);
+        state.has_skipped_pruning |= is_starting(watch);
         state.unpruned_watches.push(watch.id());
     }
 
@@ -153,7 +153,7 @@ impl Guarding<'_> {
     /// Whether the write of `hold` would destroy data.
     pub async fn destroys_data(&self, place: &Place, hold: &Hold) -> Result<bool> {
         let child = &hold.child;
-        match data::by_metadata(child) {
+        match data::by_metadata(child, self.scope.author.has_applied(child)) {
             _ if self.guards.options.disposable.contains(&group_kind(child.group(), child.kind())) => {
                 Ok(false)
             }

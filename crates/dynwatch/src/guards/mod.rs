@@ -92,9 +92,9 @@ fn how_served(view: &View) -> Option<u64> {
     Some(hash(&view.served().filter(|_| is_installed).map(|served| &served.version)))
 }
 
-/// Whether a watch may hide some objects, and will soon show them.
-fn is_catching_up(watch: &ErasedHandle) -> bool {
-    matches!(watch.view().state(), State::Probing | State::Syncing | State::Stale)
+/// Whether a watch has yet to show its objects.
+fn is_starting(watch: &ErasedHandle) -> bool {
+    matches!(watch.view().state(), State::Probing | State::Syncing)
 }
 
 impl Guards {

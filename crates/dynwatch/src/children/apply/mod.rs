@@ -27,7 +27,7 @@ use super::{
 use crate::{
     Error, Key, OwnershipError,
     cluster::{ErasedHandle, Namespaces},
-    guards::data::{ADOPTED, ORIGIN, has_keys},
+    guards::data::{ADOPTED, MADE_ONCE, ORIGIN, has_keys},
     object::{
         Record,
         managed::{APPLIED_BY, TEMPLATE_HASH},
@@ -222,7 +222,7 @@ impl Application<'_> {
         loop {
             let existing = found.as_ref();
             body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark_for(existing).into();
-            self.note_adoption(&mut body, existing);
+            self.note_origin(&mut body, existing);
             let wanted = self.wanted(&body);
             match (decide(&wanted, &terms, existing, look, self.history.last), existing) {
                 (ApplyStep::Skip, Some(existing)) => {
@@ -243,21 +243,28 @@ impl Application<'_> {
         }
     }
 
-    /// It may have keys that we did not write, and so must not be pruned like our own.
-    fn note_adoption(&self, body: &mut Value, existing: Option<&Record>) {
-        if !has_keys(&self.place.served.group, &self.place.served.kind)
-            || self.tie.relation != Relation::Controlled
-        {
+    /// Marks a Secret or ConfigMap that may have data which we could not write again.
+    fn note_origin(&self, body: &mut Value, existing: Option<&Record>) {
+        let served = &self.place.served;
+        if !has_keys(&served.group, &served.kind) || self.tie.relation == Relation::Shared {
             return;
         }
         let is_adopted = |existing: &Record| {
             let is_new_to_us = self.tie.has_marked(existing) != Some(true)
+                && !self.tie.is_one_of_several(existing)
                 && !self.children.scope.author.has_applied(existing);
             is_new_to_us || existing.annotation(ORIGIN).is_some_and(|origin| origin == ADOPTED)
         };
-        if existing.is_some_and(is_adopted) {
-            body["metadata"]["annotations"][ORIGIN] = ADOPTED.into();
-        } else if let Some(annotations) = body["metadata"]["annotations"].as_object_mut() {
+        let is_data = |field: &FieldPath| matches!(field.0[0].as_str(), "data" | "stringData");
+        let has_first_values = is_secret(served)
+            && self.tie.relation == Relation::Controlled
+            && self.options.initial.iter().any(is_data);
+        let annotations = &mut body["metadata"]["annotations"];
+        if has_first_values {
+            annotations[ORIGIN] = MADE_ONCE.into();
+        } else if existing.is_some_and(is_adopted) {
+            annotations[ORIGIN] = ADOPTED.into();
+        } else if let Some(annotations) = annotations.as_object_mut() {
             annotations.remove(ORIGIN);
         }
     }

@@ -66,6 +66,7 @@ impl Application<'_> {
                 self.hold_owner().await?;
                 let params = as_manager(&self.tie.field_manager);
                 let answer = self.sender().merge(self.place, &params, &patch).await?;
+                self.log_adoption(&existing);
                 (self.place.wrote(&answer)?, ApplyOutcome::Updated)
             }
         };

@@ -126,7 +126,7 @@ impl Application<'_> {
 
     async fn is_held(&self, old: &Record) -> Result<bool> {
         let guarding = self.children.guarding;
-        let is_kept = old.is_kept() || self.tie.is_kept;
+        let is_kept = old.is_kept();
         let hold = Hold::new(if is_kept { Guard::Keep } else { Guard::Data }, "replace", old);
         if !is_kept && (guarding.is_confirmed(&hold) || !guarding.destroys_data(self.place, &hold).await?) {
             return Ok(false);

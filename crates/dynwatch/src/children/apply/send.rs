@@ -57,10 +57,15 @@ impl Application<'_> {
             }
             answer => answer?,
         };
-        if let Some(adopted) = existing.filter(|existing| self.tie.is_ours(existing) == Ok(false)) {
-            tracing::info!("adopted {adopted:?}");
-        }
+        existing.inspect(|existing| self.log_adoption(existing));
         self.history.end(step, wanted, existing, &answer)
+    }
+
+    /// After a write to `existing`.
+    pub(super) fn log_adoption(&self, existing: &Record) {
+        if self.tie.is_ours(existing) == Ok(false) {
+            tracing::info!("adopted {existing:?}");
+        }
     }
 
     async fn take_over_and_apply(
