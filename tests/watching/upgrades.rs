@@ -46,7 +46,10 @@ async fn editing_a_crd_with_thousands_of_objects_costs_one_paged_list() -> Resul
     until("the new watch", || open_watches(&proxy, "widgets") == 1).await?;
     // A second one only if the old schema's watch ended before the CRD's event came, or served the first.
     let lists = proxy.count(lists_of("widgets")) - before;
-    assert!(lists == 1 || (lists == 2 && proxy.count(watches_of("widgets")) > 2), "{lists} lists");
+    // And one more if the server's new cache has begun after the list, as it can when others write, and so answers 410.
+    let is_too_old = !logged(&[&scene.group, "answered 410"]).is_empty();
+    let has_cause = (lists == 2 || (lists == 3 && is_too_old)) && proxy.count(watches_of("widgets")) > 2;
+    assert!(lists == 1 || has_cause, "{lists} lists");
     assert!(proxy.count(|request| request.parameter("continue").is_some()) >= 8);
     assert_eq!(widgets.installed()?.unwrap().len(), 2100);
     assert!(seen.so_far().iter().all(|state| matches!(state, State::Ready | State::Stale)), "{seen:?}");
