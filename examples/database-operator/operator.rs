@@ -100,9 +100,7 @@ impl Reconciler<Database> for Databases {
             }
         }
         cx.set_condition(match &applied {
-            Ok(()) => {
-                cx.children()?.leave_out(|child| child.entry().kind() == "ServiceMonitor").ready_condition()
-            }
+            Ok(()) => ready_condition(&status, &cx)?,
             Err(Error::Unavailable(why)) => Condition::new("Ready", None, "Waiting", why.to_string()),
             Err(error) => Condition::new("Ready", false, "NotApplied", error.to_string()),
         });
@@ -244,6 +242,15 @@ impl Databases {
             .watches(&operator.secrets, database_of);
         manager.add(controller, operator).map(drop)
     }
+}
+
+fn ready_condition(status: &DatabaseStatus, cx: &Context<Database>) -> Result<Condition, Error> {
+    let children = cx.children()?.leave_out(|child| child.entry().kind() == "ServiceMonitor");
+    // A child can become ready after this pass has applied it, and so before the pass that takes the next step.
+    if !status.initialized && children.iter().all(|child| *child.readiness() == Readiness::Ready) {
+        return Ok(Condition::new("Ready", false, "Initializing", "the init Job has not succeeded yet"));
+    }
+    Ok(children.ready_condition())
 }
 
 fn database_of<K>(object: &Entry<K>) -> Option<Key> {
