@@ -11,6 +11,7 @@ mod kit;
 mod operating;
 mod released;
 mod servers;
+mod shipping;
 mod status;
 mod trust;
 mod watching;

@@ -67,9 +67,9 @@ impl From<Error> for Problem {
     }
 }
 
-pub fn add(manager: &Manager, namespace: Option<&str>) -> Result<(), Error> {
-    let bundles = namespace.iter().fold(Watch::typed(), |watch, name| watch.namespaces([name]));
-    manager.add_fn(Controller::new("bundle", &manager.watch(bundles)?).may_own_any(), (), reconcile).map(drop)
+pub fn add(manager: &Manager) -> Result<(), Error> {
+    let bundles = manager.watch(Watch::typed())?;
+    manager.add_fn(Controller::new("bundle", &bundles).may_own_any(), (), reconcile).map(drop)
 }
 
 async fn reconcile(bundle: Arc<Bundle>, cx: Context<Bundle>, (): ()) -> Result<Action, Failure> {

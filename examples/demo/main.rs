@@ -110,7 +110,7 @@ impl Story<'_> {
 
     async fn plan_next_version(&self) -> Result<()> {
         let next = Manager::builder(self.cluster.config(), NAME).planning().build()?;
-        let (operator, controller) = WebApps::describe(&next, None, None)?;
+        let (operator, controller) = WebApps::describe(&next, None)?;
         next.add_fn(controller, operator, |app, cx, operator| async move {
             let mut app = WebApp::clone(&app);
             app.spec.replicas = app.spec.replicas.max(Some(2));
@@ -216,7 +216,7 @@ async fn demo(args: Args) -> Result<()> {
     println!("Starting etcd and kube-apiserver on loopback");
     let cluster = Cluster::start().await?;
     let manager = Manager::builder(cluster.config(), NAME).history(16, 100).build()?;
-    let operator = WebApps::add(&manager, None, None)?;
+    let operator = WebApps::add(&manager, None)?;
     let tree = follow_tree(&manager, &operator)?;
     let mut story = Story {
         cluster: &cluster,

@@ -155,9 +155,10 @@ fn gateways_of(route: &DynamicObject) -> Vec<Key> {
 /// Adds the operator to a manager. With `dot_file`, each pass writes its topology there.
 pub fn add(manager: &Manager, dot_file: Option<PathBuf>) -> Result<(), Error> {
     let policies = manager.watch(Watch::<TlsPolicy>::typed())?;
-    let gateways = manager.watch(Watch::dynamic("gateway.networking.k8s.io/v1,v1beta1/Gateway".parse()?))?;
-    let routes = manager.watch(Watch::dynamic("gateway.networking.k8s.io/v1,v1beta1/HTTPRoute".parse()?))?;
-    let certificates = manager.watch(Watch::dynamic("cert-manager.io/v1/Certificate".parse()?))?;
+    let watch = |kind: &str, plural| manager.watch(Watch::dynamic(kind.parse()?).plural(plural));
+    let gateways = watch("gateway.networking.k8s.io/v1,v1beta1/Gateway", "gateways")?;
+    let routes = watch("gateway.networking.k8s.io/v1,v1beta1/HTTPRoute", "httproutes")?;
+    let certificates = watch("cert-manager.io/v1/Certificate", "certificates")?;
     let links = Links::new()
         .link(&routes, &gateways, gateways_of)
         .link(&policies, &gateways, |policy| {

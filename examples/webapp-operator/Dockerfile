@@ -3,9 +3,9 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked -p dynwatch-examples --bin webapp-operator
+RUN cargo rustc --release --locked -p dynwatch-examples --bin webapp-operator -- -C target-feature=+crt-static -C strip=symbols
 
-FROM debian:bookworm-slim
-COPY --from=build /src/target/release/webapp-operator /usr/local/bin/
+FROM scratch
+COPY --from=build /src/target/release/webapp-operator /
 USER 65532:65532
-ENTRYPOINT ["webapp-operator"]
+ENTRYPOINT ["/webapp-operator"]

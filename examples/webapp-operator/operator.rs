@@ -128,24 +128,16 @@ impl WebApps {
     }
 
     /// Adds the operator to a manager. Without a shard, it takes the WebApps that have no shard label.
-    pub fn add(manager: &Manager, namespace: Option<&str>, shard: Option<&str>) -> Result<Self, Error> {
-        let (operator, controller) = Self::describe(manager, namespace, shard)?;
+    pub fn add(manager: &Manager, shard: Option<&str>) -> Result<Self, Error> {
+        let (operator, controller) = Self::describe(manager, shard)?;
         manager.add(controller, operator.clone())?;
         Ok(operator)
     }
 
     /// Starts the watches, and gives the reconciler and its controller.
-    pub fn describe(
-        manager: &Manager,
-        namespace: Option<&str>,
-        shard: Option<&str>,
-    ) -> Result<(Self, Controller<WebApp>), Error> {
-        fn child<K: Decodable>(
-            manager: &Manager,
-            watch: Watch<K>,
-            namespace: Option<&str>,
-        ) -> Result<Handle<K>, Error> {
-            manager.watch(within(watch.labels(format!("{}={NAME}", children::MANAGED_BY)), namespace))
+    pub fn describe(manager: &Manager, shard: Option<&str>) -> Result<(Self, Controller<WebApp>), Error> {
+        fn child<K: Decodable>(manager: &Manager, watch: Watch<K>) -> Result<Handle<K>, Error> {
+            manager.watch(watch.labels(format!("{}={NAME}", children::MANAGED_BY)))
         }
         let share = match shard {
             Some(shard) => kube::core::Expression::Equal(SHARD.into(), shard.into()),
@@ -154,14 +146,14 @@ impl WebApps {
         let routes = Watch::dynamic("route.openshift.io/v1/Route".parse()?).plural("routes");
         let certificates = Watch::dynamic("cert-manager.io/v1/Certificate".parse()?).plural("certificates");
         let operator = Self {
-            apps: manager.watch(within(Watch::typed().labels(share), namespace))?,
-            deployments: child(manager, Watch::typed(), namespace)?,
-            replica_sets: child(manager, Watch::typed(), namespace)?,
-            pods: child(manager, Watch::typed(), namespace)?,
-            services: child(manager, Watch::typed(), namespace)?,
-            ingresses: child(manager, Watch::typed(), namespace)?,
-            routes: child(manager, routes, namespace)?,
-            certificates: child(manager, certificates, namespace)?,
+            apps: manager.watch(Watch::typed().labels(share))?,
+            deployments: child(manager, Watch::typed())?,
+            replica_sets: child(manager, Watch::typed())?,
+            pods: child(manager, Watch::typed())?,
+            services: child(manager, Watch::typed())?,
+            ingresses: child(manager, Watch::typed())?,
+            routes: child(manager, routes)?,
+            certificates: child(manager, certificates)?,
         };
         let controller = Controller::new("webapp", &operator.apps)
             .pausable()
@@ -172,14 +164,7 @@ impl WebApps {
             .owns(&operator.ingresses)
             .owns(&operator.routes)
             .owns(&operator.certificates)
-            .may_read(within(Watch::<Secret>::typed(), namespace));
+            .may_read(Watch::<Secret>::typed());
         Ok((operator, controller))
-    }
-}
-
-fn within<K: Decodable>(watch: Watch<K>, namespace: Option<&str>) -> Watch<K> {
-    match namespace {
-        Some(namespace) => watch.namespaces([namespace]),
-        None => watch,
     }
 }

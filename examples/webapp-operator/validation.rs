@@ -5,9 +5,8 @@ use dynwatch_examples::webapp::{WebApp, WebApps};
 use dynwatch_webhook::{Admission, Hook, Webhooks};
 use kube::core::DynamicObject;
 
-pub fn add(webhooks: &mut Webhooks, operator: &WebApps, namespace: Option<&str>) -> Result<(), Error> {
-    let hook = namespace.into_iter().fold(Hook::typed(), |hook, namespace| hook.namespaces([namespace]));
-    webhooks.validate(hook, operator.certificates.clone(), validate)
+pub fn add(webhooks: &mut Webhooks, operator: &WebApps) -> Result<(), Error> {
+    webhooks.validate(Hook::typed(), operator.certificates.clone(), validate)
 }
 
 async fn validate(

@@ -1,7 +1,5 @@
 //! `webapp-operator` as a process.
 
-use std::path::PathBuf;
-
 use crate::support::*;
 
 pub const OPERATOR: &str = env!("CARGO_BIN_EXE_webapp-operator");
@@ -17,10 +15,6 @@ pub fn child(api_version: &str, kind: &str, namespace: &str, name: &str) -> Valu
 
 pub async fn printed(args: &[&str]) -> Result<Vec<Value>> {
     Process::yaml(OPERATOR, args).await
-}
-
-pub fn deploy_folder() -> PathBuf {
-    [env!("CARGO_MANIFEST_DIR"), "examples", "webapp-operator", "deploy"].iter().collect()
 }
 
 /// Routes are an aggregated API here, as on OpenShift.
@@ -179,42 +173,6 @@ async fn readiness_says_what_to_grant() -> Result<()> {
     };
     eventually("the reason", || async { says_so(operator.get("/readyz").await.unwrap()) }).await?;
     assert_eq!(operator.get("/healthz").await?.0, 200);
-    Ok(())
-}
-
-#[tokio::test]
-async fn the_manifests_to_copy_are_current_and_the_server_accepts_them() -> Result<()> {
-    let read = |name: &str| read_manifests(deploy_folder().join(name));
-    assert_eq!(read("crd.yaml")?, printed(&["crd"]).await?);
-    assert_eq!(
-        read("rbac.yaml")?,
-        printed(&["rbac", "--operator-namespace", "webapp-operator", "--webhook-service", "webapp-operator"])
-            .await?
-    );
-    let cluster = Scene::new().await?.cluster;
-    for manifest in [
-        read("namespace.yaml")?,
-        read("crd.yaml")?,
-        read("rbac.yaml")?,
-        read("service.yaml")?,
-        read("deployment.yaml")?,
-    ]
-    .concat()
-    {
-        cluster.apply(&manifest).await?;
-    }
-    // The namespace enforces the restricted Pod Security level, which only a Pod is checked against.
-    let spec = read("deployment.yaml")?[0]["spec"]["template"]["spec"].take();
-    cluster.apply(&merged(child("v1", "Pod", "webapp-operator", "sample"), json!({"spec": spec}))).await?;
-    let args = Vec::from_iter(
-        spec["containers"][0]["args"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|arg| arg.as_str().unwrap())
-            .chain(["--help"]),
-    );
-    assert!(Process::start(OPERATOR, None, &args)?.exit().await?.success());
     Ok(())
 }
 

@@ -167,8 +167,8 @@ async fn the_page_is_off_until_it_is_asked_for_and_then_answers_only_loopback() 
 async fn a_hot_loop_in_the_webapp_operator_is_diagnosed_from_its_history_alone() -> Result<()> {
     let scene = Scene::new().await?;
     scene.cluster.install(&WebApp::crd()).await?;
-    let manager = builder(scene.config()).history(16, 100).build()?;
-    let (operator, controller) = WebApps::describe(&manager, Some(&scene.ns), None)?;
+    let manager = builder(scene.config()).namespaces([&scene.ns]).history(16, 100).build()?;
+    let (operator, controller) = WebApps::describe(&manager, None)?;
     manager.add_fn(
         controller,
         (operator, Arc::new(AtomicU32::new(0))),

@@ -70,7 +70,7 @@ async fn the_webapp_operator_ends_alike_under_every_trial() -> Result<()> {
     let config = cluster.user("default", NAME).await?.config();
     let build = |config| {
         let manager = Manager::builder(config, NAME).leader_election(LeaderElection::new()).build()?;
-        WebApps::add(&manager, None, None).map(|_| manager)
+        WebApps::add(&manager, None).map(|_| manager)
     };
     for manifest in build(config.clone())?.rbac(Rbac::new("default", NAME))?.iter() {
         cluster.apply(&manifest).await?;

@@ -1,4 +1,5 @@
 //! The test kit.
 
+mod deployments;
 mod explore;
 mod processes;

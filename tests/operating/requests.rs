@@ -46,7 +46,7 @@ async fn three_hundred_web_apps_cost_a_request_per_child_and_then_nothing() -> R
     let start = |identity: &str| {
         let manager =
             builder(proxy.config()).leader_election(LeaderElection::new().identity(identity)).build()?;
-        WebApps::add(&manager, None, None)?;
+        WebApps::add(&manager, None)?;
         anyhow::Ok((run(&manager), manager))
     };
     let settles = async |manager: &Manager| {

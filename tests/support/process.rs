@@ -35,9 +35,15 @@ fn collect(pipe: impl AsyncRead + Send + Unpin + 'static, into: Lines) -> JoinHa
 impl Process {
     /// With `None`, `KUBECONFIG` names a missing file, so the user's own is never read.
     pub fn start(binary: &str, kubeconfig: Option<&Path>, args: &[&str]) -> Result<Self> {
+        Self::spawn(&mut Self::command(binary, kubeconfig, args))
+    }
+
+    /// What [`Self::start`] runs.
+    pub fn command(binary: &str, kubeconfig: Option<&Path>, args: &[&str]) -> Command {
         let mut command = Command::new(binary);
         command.args(args).env("KUBECONFIG", kubeconfig.unwrap_or(Path::new("/nonexistent")));
-        Self::spawn(command.env_remove("KUBERNETES_SERVICE_HOST").env_remove("RUST_LOG"))
+        command.env_remove("KUBERNETES_SERVICE_HOST").env_remove("RUST_LOG").env_remove("WATCH_NAMESPACE");
+        command
     }
 
     pub fn spawn(command: &mut Command) -> Result<Self> {

@@ -111,3 +111,50 @@ async fn deleting_a_namespace_with_our_role_binding_forbids_only_that_one() -> R
     assert!(tries() - before < 8 && logged(&[&doomed, "is Forbidden"]).len() == 1);
     Ok(())
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_confined_manager_needs_only_roles_but_for_what_is_cluster_wide() -> Result<()> {
+    use k8s_openapi::api::core::v1::{Namespace, Secret};
+    let scene = Scene::new().await?;
+    let (ns, outside) = (scene.ns.as_str(), scene.other_namespace("outside").await?);
+    scene.install("Widget").await?;
+    let zones = crd(&format!("zones.{}", scene.group), "Zone").cluster_scoped();
+    scene.cluster.install(&zones).await?;
+    for namespace in [ns, &outside] {
+        scene.cluster.apply(&scene.crd("Widget").object(namespace, "w")).await?;
+        scene.cluster.apply(&config_map(namespace, "map")).await?;
+    }
+    let listed = std::sync::Arc::new(Mutex::new(Vec::new()));
+    let declare = |builder: ManagerBuilder| {
+        let manager = builder.namespaces([ns.to_uppercase()]).build()?;
+        let zones = Watch::dynamic(format!("zones.{}/v1/Zone", scene.group).parse()?).plural("zones");
+        let controller =
+            Controller::new("widgets", &manager.watch(scene.describe("Widget").plural("widgets"))?)
+                .requires(&manager.watch(Watch::<Namespace>::typed())?)
+                .requires(&manager.watch(zones.all_namespaces())?)
+                .requires(&manager.watch(Watch::<Secret>::typed().namespaces([&outside]))?)
+                .uses(&manager.watch_set(format!("*.{}", scene.group).parse()?, Watch::metadata)?)
+                .may_read(Watch::<ConfigMap>::typed());
+        manager.add_fn(controller, listed.clone(), |_, cx, listed| async move {
+            let maps = cx.list(Watch::<ConfigMap>::typed()).await?.unwrap_or_default();
+            listed.lock().extend(maps.iter().map(|map| format!("{} {}", cx.key(), map.key())));
+            Ok(Action::done())
+        })?;
+        anyhow::Ok(manager)
+    };
+
+    let mut cluster_wide = Vec::new();
+    for role in declare(Manager::offline(ns, "test"))?.rbac(Rbac::new(ns, ns))? {
+        let role = scene.cluster.apply(&role).await?;
+        let rules = role["rules"].as_array().into_iter().flatten().filter(|_| role["kind"] == "ClusterRole");
+        cluster_wide.extend(rules.map(|rule| rule["resources"][0].clone()));
+    }
+    assert_eq!(cluster_wide, ["namespaces", "zones"]);
+    let manager = declare(builder(scene.cluster.user(ns, ns).await?.config()))?;
+    let _running = run(&manager);
+    until("a pass, with no watch forbidden", || !listed.lock().is_empty() && manager.check_ready().is_ok())
+        .await?;
+    assert!(listed.lock().iter().all(|line| *line == format!("{ns}/w {ns}/map")), "{listed:?}");
+    assert!(Manager::offline(ns, "test").namespaces([""; 0]).build().is_err());
+    Ok(())
+}

@@ -4,7 +4,7 @@ use super::{
     conversion::{database, new_spec, old_spec},
     *,
 };
-use crate::examples::webapp::{OPERATOR, app, deploy_folder, printed};
+use crate::examples::webapp::{OPERATOR, app, printed};
 
 const DATABASE_OPERATOR: &str = env!("CARGO_BIN_EXE_database-operator");
 
@@ -23,10 +23,9 @@ async fn start(
 #[tokio::test(flavor = "multi_thread")]
 async fn the_examples_validate_and_convert_by_url_and_through_a_service() -> Result<()> {
     let (cluster, name) = (Cluster::start().await?, "webapp-operator");
-    for file in ["namespace.yaml", "rbac.yaml"] {
-        for manifest in read_manifests(deploy_folder().join(file))? {
-            cluster.apply(&manifest).await?;
-        }
+    cluster.create_namespace(name).await?;
+    for manifest in printed(&["rbac", "--operator-namespace", name, "--webhook-service", name]).await? {
+        cluster.apply(&manifest).await?;
     }
     cluster.install(&printed(&["crd"]).await?[0]).await?;
     let service = cluster.webhook_service(name, name).await?;

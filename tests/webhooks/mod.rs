@@ -6,6 +6,7 @@ mod conversion;
 mod examples;
 mod registration;
 mod server;
+mod shutdown;
 mod subresources;
 
 use std::net::SocketAddr;
@@ -122,10 +123,10 @@ fn refusal<T: std::fmt::Debug, E: std::fmt::Display>(answer: Result<T, E>) -> St
 }
 
 /// A CA such as cert-manager might run.
-struct OutsideCa(rcgen::CertifiedIssuer<'static, rcgen::KeyPair>);
+pub struct OutsideCa(rcgen::CertifiedIssuer<'static, rcgen::KeyPair>);
 
 impl OutsideCa {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let mut params = rcgen::CertificateParams::default();
         params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "outside CA");
@@ -133,7 +134,7 @@ impl OutsideCa {
     }
 
     /// Writes `ca.crt`, `tls.crt` and `tls.key`.
-    fn issue(&self, host: &str, folder: &std::path::Path) -> Result<()> {
+    pub fn issue(&self, host: &str, folder: &std::path::Path) -> Result<()> {
         let key = rcgen::KeyPair::generate()?;
         let certificate = rcgen::CertificateParams::new([host.into()])?.signed_by(&key, &self.0)?;
         for (name, pem) in

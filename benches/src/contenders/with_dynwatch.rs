@@ -75,7 +75,7 @@ fn stored_as<K: Decodable>(contender: &str, watch: Watch<K>) -> Watch<K> {
 
 /// The example operator as it is. Its passes are counted by the manager's metrics.
 fn run_webapps(manager: Manager) -> Result<()> {
-    WebApps::add(&manager, None, None)?;
+    WebApps::add(&manager, None)?;
     let _ = READS.set(Box::new(move |_| {
         let metrics = manager.metrics();
         let totals = metrics.lines().filter(|line| line.starts_with("controller_runtime_reconcile_total"));

@@ -178,6 +178,11 @@ impl Cluster {
         self.janitor().spawn(&self.0.assets.join(ETCD), ETCD, &self.0.etcd_args)
     }
 
+    /// The API server's, which is also its CA.
+    pub(crate) fn certificate(&self) -> &Path {
+        &self.0.certificate
+    }
+
     pub(crate) fn etcd_port(&self) -> u16 {
         self.0.etcd_port
     }

@@ -6,8 +6,10 @@ use std::{
     io::Write,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
 };
+
+use rustix::process::Pid;
 
 use crate::{Result, error::Doing};
 
@@ -49,27 +51,34 @@ impl Janitor {
     /// `name` tells apart the processes of one binary.
     pub fn spawn(&mut self, binary: &Path, name: &str, args: &[String]) -> Result<()> {
         let log = File::create(self.log_path(name)).doing("create a log file")?;
-        let child = Command::new(binary)
+        let mut command = Command::new(binary);
+        command
             .args(args)
             // No proxy setting, kubeconfig or ETCD_* variable of the user's may reach the servers.
             .env_clear()
             // The servers are small and short-lived, so they may trade memory for CPU.
             .env("GOGC", "200")
             .current_dir(&self.folder)
-            .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(log)
+            .stderr(log);
+        self.launch(name, &mut command).map(drop)
+    }
+
+    /// Gives the process's id.
+    pub fn launch(&mut self, name: &str, command: &mut Command) -> Result<Pid> {
+        let child = command
+            .stdin(Stdio::null())
             .spawn()
-            .doing(format_args!("start {}", binary.display()))?;
+            .doing(format_args!("start {}", command.get_program().display()))?;
+        let id = Pid::from_child(&child);
         self.processes.insert(name.into(), child);
         self.report();
-        Ok(())
+        Ok(id)
     }
 
     pub fn signal(&mut self, name: &str, signal: rustix::process::Signal) -> Result<()> {
         let Some(child) = self.processes.get(name) else { return Ok(()) };
-        rustix::process::kill_process(rustix::process::Pid::from_child(child), signal)
-            .doing(format_args!("signal {name}"))
+        rustix::process::kill_process(Pid::from_child(child), signal).doing(format_args!("signal {name}"))
     }
 
     pub fn kill(&mut self, name: &str) {
@@ -82,11 +91,16 @@ impl Janitor {
     }
 
     pub fn exited(&mut self, name: &str) -> bool {
-        let running = self.processes.get_mut(name).is_some_and(|child| matches!(child.try_wait(), Ok(None)));
-        if !running && self.processes.remove(name).is_some() {
-            self.report();
-        }
-        !running
+        self.reap(name);
+        !self.processes.contains_key(name)
+    }
+
+    /// Forgets a process that has ended, and gives its status.
+    pub fn reap(&mut self, name: &str) -> Option<ExitStatus> {
+        let ended = self.processes.get_mut(name)?.try_wait().transpose()?;
+        self.processes.remove(name);
+        self.report();
+        ended.ok()
     }
 
     pub fn log_tail(&self, name: &str) -> String {

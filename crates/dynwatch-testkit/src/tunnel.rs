@@ -1,6 +1,10 @@
 //! Passes TCP connections on, from loopback to loopback.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -15,7 +19,7 @@ use crate::{Result, error::Doing};
 #[derive(Debug)]
 struct Routes {
     /// The first gets the next connection.
-    ports: Vec<u16>,
+    targets: Vec<SocketAddr>,
     /// Ends the connections accepted since it last fired.
     cut: CancellationToken,
 }
@@ -31,19 +35,27 @@ pub(crate) struct Tunnel {
 }
 
 impl Tunnel {
+    /// From a free port to these, all on 127.0.0.1.
     pub async fn start(ports: Vec<u16>) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen")?;
+        let tunnel = Self::start_at(local(0)).await?;
+        tunnel.route(ports);
+        Ok(tunnel)
+    }
+
+    /// With no target yet.
+    pub async fn start_at(address: SocketAddr) -> Result<Self> {
+        let listener = TcpListener::bind(address).await.doing(format_args!("listen on {address}"))?;
         let (address, stop) = (listener.local_addr().doing("listen")?, CancellationToken::new());
-        let routes = Arc::new(Mutex::new(Routes { ports, cut: CancellationToken::new() }));
+        let routes = Arc::new(Mutex::new(Routes { targets: Vec::new(), cut: CancellationToken::new() }));
         let (holds, held) = watch::channel(0);
         let (shared, stopped) = (routes.clone(), stop.clone());
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
             while let Ok((client, _)) = listener.accept().await {
                 let mut routes = shared.lock();
-                let Some(&port) = routes.ports.first() else { continue };
-                routes.ports.rotate_left(1);
+                let Some(&target) = routes.targets.first() else { continue };
+                routes.targets.rotate_left(1);
                 let passing =
-                    routes.cut.clone().run_until_cancelled_owned(connect(client, port, held.clone()));
+                    routes.cut.clone().run_until_cancelled_owned(connect(client, target, held.clone()));
                 tokio::spawn(stopped.clone().run_until_cancelled_owned(passing));
             }
         }));
@@ -51,7 +63,17 @@ impl Tunnel {
     }
 
     pub fn route(&self, ports: Vec<u16>) {
-        self.routes.lock().ports = ports;
+        self.routes.lock().targets = ports.into_iter().map(local).collect();
+    }
+
+    /// The turns go on where they were if the targets are the same.
+    pub fn route_to(&self, targets: Vec<SocketAddr>) {
+        let mut routes = self.routes.lock();
+        if targets.len() != routes.targets.len()
+            || !targets.iter().all(|target| routes.targets.contains(target))
+        {
+            routes.targets = targets;
+        }
     }
 
     pub fn cut(&self) {
@@ -59,8 +81,12 @@ impl Tunnel {
     }
 }
 
-async fn connect(mut client: TcpStream, port: u16, held: watch::Receiver<usize>) -> io::Result<()> {
-    let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
+fn local(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+async fn connect(mut client: TcpStream, target: SocketAddr, held: watch::Receiver<usize>) -> io::Result<()> {
+    let mut server = TcpStream::connect(target).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());

@@ -99,7 +99,8 @@ impl Webhooks {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let call = move |object, admission| validate(object, admission, state.clone());
-        self.add(Reviewer::validating(&Host::of(&self.manager), hook.checked(Phase::Validating)?, call))
+        let host = Host::of(&self.manager);
+        self.add(Reviewer::validating(&host, hook.checked(Phase::Validating, &host)?, call))
     }
 
     /// Has `mutate` change objects before they are validated, as to fill in defaults. Only what it changes is patched,
@@ -119,7 +120,8 @@ impl Webhooks {
         F: Future<Output = Result<K, Failure>> + Send + 'static,
     {
         let call = move |object, admission| mutate(object, admission, state.clone());
-        self.add(Reviewer::defaulting(&Host::of(&self.manager), hook.checked(Phase::Mutating)?, call))
+        let host = Host::of(&self.manager);
+        self.add(Reviewer::defaulting(&host, hook.checked(Phase::Mutating, &host)?, call))
     }
 
     fn add(&mut self, reviewer: Reviewer) -> Result<(), Error> {
@@ -156,6 +158,11 @@ impl Webhooks {
     /// The configurations for the validating and defaulting hooks so far, without a `caBundle`. It needs no cluster.
     pub fn manifests(&self) -> Vec<Value> {
         [Phase::Mutating, Phase::Validating].into_iter().filter_map(|phase| self.manifest(phase)).collect()
+    }
+
+    /// Whether there is no hook and no conversion so far.
+    pub fn is_empty(&self) -> bool {
+        self.reviewers.is_empty() && self.converters.is_empty()
     }
 
     /// With the namespace, since an operator can be installed in several.

@@ -78,7 +78,7 @@ async fn a_real_run_of_the_webapp_operator_does_exactly_what_was_planned() -> Re
 
     let next_version = |builder: ManagerBuilder| {
         let manager = builder.build()?;
-        let (operator, controller) = WebApps::describe(&manager, None, None)?;
+        let (operator, controller) = WebApps::describe(&manager, None)?;
         manager.add_fn(controller, operator, |app, cx, operator| async move {
             let mut app = WebApp::clone(&app);
             (app.spec.image, app.spec.host) = (format!("mirror.example.com/{}", app.spec.image), None);

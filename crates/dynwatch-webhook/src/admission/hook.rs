@@ -3,7 +3,7 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use dynwatch::{
-    __private::{check_subdomain, invalid, namespace, selector},
+    __private::{Host, check_subdomain, invalid, is_cluster_scoped, namespace, selector},
     Error, IntoSelector,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -30,7 +30,8 @@ fn changes_labels_or_annotations() -> String {
         .join(" || ")
 }
 
-/// Which requests a validating or defaulting function gets. By default, every create and update of the kind.
+/// Which requests a validating or defaulting function gets. By default, every create and update of the kind, in
+/// [the manager's namespaces](dynwatch::ManagerBuilder::namespaces).
 ///
 /// Updates include those through `scale`, and a Pod's `resize` and `ephemeralcontainers`, and changes of labels or
 /// annotations through the `status` of a built-in kind. The function gets the whole object for these too.
@@ -64,6 +65,8 @@ pub(crate) struct Rule {
     operations: Vec<Operation>,
     pub(super) labels: Selector,
     pub(super) namespaces: Option<Vec<String>>,
+    /// Otherwise it gets the manager's.
+    has_own_namespaces: bool,
     timeout: Duration,
     pub(super) fails_open: bool,
 }
@@ -72,9 +75,10 @@ impl<K> Hook<K> {
     /// For the kind and version of a Rust type. The API server converts requests for other versions to this one.
     pub fn typed() -> Self
     where
-        K: Resource<DynamicType = ()>,
+        K: Resource<DynamicType = ()> + 'static,
     {
-        Self::of(&ApiResource::erase::<K>(&()))
+        let hook = Self::of(&ApiResource::erase::<K>(&()));
+        if is_cluster_scoped::<K>() { hook.all_namespaces() } else { hook }
     }
 
     /// For a kind that is named at run time. `K` is `DynamicObject`, or any type with the fields that you need.
@@ -84,6 +88,7 @@ impl<K> Hook<K> {
             operations: vec![Operation::Create, Operation::Update],
             labels: Selector::default(),
             namespaces: None,
+            has_own_namespaces: false,
             timeout: Duration::from_secs(10),
             fails_open: false,
         };
@@ -112,7 +117,15 @@ impl<K> Hook<K> {
     /// Only objects in these namespaces.
     pub fn namespaces(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let names: Result<_, _> = names.into_iter().map(|name| namespace(name.as_ref())).collect();
-        self.with(|rule| names.map(|names| rule.namespaces = Some(names)))
+        self.with(|rule| names.map(|names| rule.choose_namespaces(Some(names))))
+    }
+
+    /// Objects in the whole cluster, whatever the manager's namespaces. Say it of a cluster-scoped kind that has no Rust type.
+    pub fn all_namespaces(self) -> Self {
+        self.with(|rule| {
+            rule.choose_namespaces(None);
+            Ok(())
+        })
     }
 
     /// How long the API server waits: whole seconds from 1 to 30, and 10 by default. The function gets nine tenths of
@@ -133,8 +146,11 @@ impl<K> Hook<K> {
         })
     }
 
-    pub(crate) fn checked(self, phase: Phase) -> Result<Rule, Error> {
-        let rule = self.rule?;
+    pub(crate) fn checked(self, phase: Phase, host: &Host) -> Result<Rule, Error> {
+        let mut rule = self.rule?;
+        if !rule.has_own_namespaces {
+            rule.namespaces = host.watched_namespaces();
+        }
         let is_fit = |operation: &Operation| match operation {
             Operation::Create | Operation::Update => true,
             Operation::Delete => phase == Phase::Validating,
@@ -166,6 +182,11 @@ impl<K> fmt::Debug for Hook<K> {
 }
 
 impl Rule {
+    fn choose_namespaces(&mut self, names: Option<Vec<String>>) {
+        self.namespaces = names;
+        self.has_own_namespaces = true;
+    }
+
     /// Users read it in each refusal. The server demands three parts.
     pub fn name(&self) -> String {
         let ApiResource { group, version, plural, .. } = &self.resource;

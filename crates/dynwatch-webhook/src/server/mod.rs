@@ -72,8 +72,11 @@ impl Server {
         let is_trusted = !self.identity.asks_clients() || stream.get_ref().1.peer_certificates().is_some();
         let service = hyper::service::service_fn(|request| async {
             let mut response = self.router.answer(request, is_trusted, &berth).await;
-            if !self.identity.config.borrow().as_ref().is_some_and(|now| Arc::ptr_eq(now, &config)) {
-                // So that a new certificate is in use, and seen to work, long before the old one expires.
+            let is_current =
+                self.identity.config.borrow().as_ref().is_some_and(|now| Arc::ptr_eq(now, &config));
+            // A new certificate should be seen to work long before the old one expires. And if we closed an idle
+            // connection at shutdown, we could cut off a request as it is sent.
+            if !is_current || self.host.is_leaving() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)

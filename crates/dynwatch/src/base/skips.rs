@@ -13,7 +13,6 @@ pub enum Skipped {
     ListItem,
     Deletion,
     VersionSwitch,
-    #[cfg_attr(not(feature = "server"), expect(dead_code, reason = "only `serve` has connections"))]
     Connection,
     Status,
     Prune,

@@ -31,14 +31,14 @@ pub(crate) use server::{
 pub(crate) use watch::{
     Description, ErasedHandle, ErasedSource, ReadinessRule, Rule, Set, Work, namespaces_matching,
 };
-pub use watch::{Handle, KindSelector, KindSet, Source, Watch};
+pub use watch::{Handle, KindSelector, KindSet, Source, Watch, is_cluster_scoped};
 
 use self::discovery::Discovery;
 use crate::base::tasks::Tasks;
 
 /// How a cluster is followed. `ManagerBuilder` documents each.
-#[derive(Clone, Copy)]
 pub(crate) struct ClusterOptions {
+    pub namespaces: Namespaces,
     pub limits: Limits,
     pub poll_interval: Duration,
     pub watch_crds: bool,

@@ -83,7 +83,7 @@ fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
         reader: Reader::new(
             runtime.cluster.clone(),
             &settings.name,
-            settings.permits.clone(),
+            settings.permits.clone().confined(&runtime.cluster.registry.namespaces),
             settings.sources(),
             author.qualified_name.clone(),
         ),

@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Client, Config};
 
-use super::core::Core;
+use super::core::{Core, Shutdown};
 use crate::{
     Error, LeaderElection, Manager, Watch,
     base::{names::check_label, tasks::Tasks},
@@ -53,11 +53,12 @@ pub struct ManagerBuilder {
     connection: ClientSource,
     name: String,
     cluster: ClusterOptions,
+    namespaces: Option<Vec<String>>,
     /// Writes per second, and the burst.
     write_rate: Option<(u32, u32)>,
     concurrency: usize,
     start_timeout: Duration,
-    shutdown_grace: Duration,
+    shutdown: Shutdown,
     leader_election: Option<LeaderElection>,
     /// Passes per object, and in all.
     history: Option<(usize, usize)>,
@@ -70,6 +71,7 @@ impl ManagerBuilder {
             connection,
             name: name.trim().into(),
             cluster: ClusterOptions {
+                namespaces: Namespaces::All,
                 poll_interval: Duration::from_secs(2),
                 watch_crds: true,
                 verdict_delay: Duration::from_secs(60),
@@ -80,14 +82,24 @@ impl ManagerBuilder {
                 },
                 names_fields: false,
             },
+            namespaces: None,
             write_rate: None,
             concurrency: usize::MAX,
             start_timeout: Duration::from_secs(10),
-            shutdown_grace: Duration::from_secs(30),
+            shutdown: Shutdown { delay: Duration::ZERO, grace: Duration::from_secs(30) },
             leader_election: None,
             history: None,
             is_planning: false,
         }
+    }
+
+    /// Confines the operator to these namespaces, so that Roles in them are enough. There must be at least one.
+    ///
+    /// It holds for each watch, set, permitted kind, list and admission hook that names no namespaces itself. Use
+    /// [`Watch::all_namespaces`] for one that must reach further, and for a cluster-scoped kind that has no Rust type.
+    pub fn namespaces(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.namespaces = Some(names.into_iter().map(|name| name.as_ref().into()).collect());
+        self
     }
 
     /// How often discovery is polled: from 10 ms to a day, and 2 s by default. Without the CRD watch, it is
@@ -159,7 +171,14 @@ impl ManagerBuilder {
 
     /// How long running reconciles get to finish at shutdown before they are cancelled. The default is 30 s.
     pub fn shutdown_grace(mut self, limit: Duration) -> Self {
-        self.shutdown_grace = limit;
+        self.shutdown.grace = limit;
+        self
+    }
+
+    /// How long all goes on after the order to shut down, and none by default. A Service sends requests to a Pod for a
+    /// few seconds more, so give an operator with webhooks 5 s. They then close each connection after its next answer.
+    pub fn shutdown_delay(mut self, delay: Duration) -> Self {
+        self.shutdown.delay = delay;
         self
     }
 
@@ -242,8 +261,11 @@ impl ManagerBuilder {
     /// # Errors
     /// [`Error::Invalid`] for an option out of range, or outside a tokio runtime; [`Error::Client`] if kube
     /// cannot use the configuration.
-    pub fn build(self) -> Result<Manager> {
+    pub fn build(mut self) -> Result<Manager> {
         self.check()?;
+        if let Some(names) = self.namespaces {
+            self.cluster.namespaces = Namespaces::fixed(names)?;
+        }
         let is_offline = matches!(self.connection, ClientSource::Offline(_));
         let tasks = Arc::new(Tasks::new());
         let host = self.connection.host();
@@ -289,7 +311,7 @@ impl ManagerBuilder {
             chronicle,
             #[cfg(feature = "plan")]
             rehearsal,
-            self.shutdown_grace,
+            self.shutdown,
             is_offline,
         ));
         if let Some(election) = election {

@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Weak, atomic::AtomicBool},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -20,6 +23,13 @@ use crate::{
     values::{error::Result, served::Served},
 };
 
+/// `ManagerBuilder` documents each.
+#[derive(Clone, Copy)]
+pub(super) struct Shutdown {
+    pub delay: Duration,
+    pub grace: Duration,
+}
+
 pub(super) struct Core {
     pub runtime: Runtime,
     pub chronicle: Option<Chronicle>,
@@ -27,6 +37,9 @@ pub(super) struct Core {
     pub rehearsal: Option<Arc<crate::request::Rehearsal>>,
     #[cfg(feature = "server")]
     pub history_callers: Mutex<Option<super::Callers>>,
+    /// Another port has the pages, so that of `serve` answers only probes.
+    #[cfg(feature = "server")]
+    pub has_moved_pages: AtomicBool,
     pub additions: Additions,
     pub sets: Mutex<Vec<Weak<Set>>>,
     /// Set once every watch has had a verdict. One that starts later does not make the manager unready.
@@ -38,11 +51,13 @@ pub(super) struct Core {
     pub converted: Mutex<Vec<Served>>,
     /// The rights that CRDs and webhooks need.
     pub further_rules: Mutex<Rules>,
+    pub shutdown: Shutdown,
+    /// From the order to shut down. `stopping` follows after the delay.
+    pub is_leaving: AtomicBool,
     pub stopping: CancellationToken,
     pub is_offline: bool,
     /// By slug, since two names with one slug would share a finalizer.
     controllers: Mutex<BTreeMap<String, Attached>>,
-    shutdown_grace: Duration,
     resign: CancellationToken,
     resigned: CancellationToken,
 }
@@ -52,7 +67,7 @@ impl Core {
         runtime: Runtime,
         chronicle: Option<Chronicle>,
         #[cfg(feature = "plan")] rehearsal: Option<Arc<crate::request::Rehearsal>>,
-        shutdown_grace: Duration,
+        shutdown: Shutdown,
         is_offline: bool,
     ) -> Self {
         Self {
@@ -63,6 +78,8 @@ impl Core {
             rehearsal,
             #[cfg(feature = "server")]
             history_callers: Mutex::default(),
+            #[cfg(feature = "server")]
+            has_moved_pages: AtomicBool::new(false),
             additions: Additions::default(),
             sets: Mutex::default(),
             has_synced: AtomicBool::new(false),
@@ -73,7 +90,8 @@ impl Core {
             further_rules: Mutex::default(),
             stopping: CancellationToken::new(),
             controllers: Mutex::default(),
-            shutdown_grace,
+            shutdown,
+            is_leaving: AtomicBool::new(false),
             resign: CancellationToken::new(),
             resigned: CancellationToken::new(),
         }
@@ -163,16 +181,23 @@ impl Core {
             dispatcher.begin_term();
             std::future::pending().await
         };
+        let shutdown = async {
+            shutdown.await;
+            self.is_leaving.store(true, Relaxed);
+            if !self.shutdown.delay.is_zero() {
+                tokio::time::sleep(self.shutdown.delay).await;
+            }
+        };
         tokio::select! {
             biased;
             () = leading_alone, if self.runtime.election.is_none() && !self.runtime.layers.is_dry_run => {}
-            _ = shutdown => {}
+            () = shutdown => {}
         }
 
         // The caches and the Lease are kept up until the last reconcile has ended.
         self.stopping.cancel();
-        if tokio::time::timeout(self.shutdown_grace, dispatcher.drain()).await.is_err() {
-            tracing::warn!("cancelling the reconciles that outlasted {:?}", self.shutdown_grace);
+        if tokio::time::timeout(self.shutdown.grace, dispatcher.drain()).await.is_err() {
+            tracing::warn!("cancelling the reconciles that outlasted {:?}", self.shutdown.grace);
             dispatcher.end_term();
             dispatcher.drain().await;
         }

@@ -1,10 +1,11 @@
-//! What `dynwatch-webhook` needs of a manager. It is no part of the public API, so that crate asks for this exact
-//! version of this one.
+//! What `dynwatch-webhook` and `dynwatch-cli` need of a manager. It is no part of the public API, so those crates ask for
+//! this exact version of this one.
 
 use std::{
     any::Any,
     fmt::Display,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
 use futures::FutureExt;
@@ -16,6 +17,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::core::Core;
+#[cfg(feature = "server")]
+pub use super::serve::{HttpPage, TEXT, serve_one_request};
 #[cfg(feature = "server")]
 pub use crate::base::accept::{Berth, accept};
 use crate::{
@@ -30,10 +33,11 @@ pub use crate::{
         names::{check_label, check_subdomain},
         text::{one_line, without_values},
     },
+    cluster::is_cluster_scoped,
     request::{Remote, metadata_patch_of},
 };
 
-/// A manager, as its webhooks see it. Unlike a [`Manager`], it does not keep that from stopping.
+/// A manager, as its extensions see it. Unlike a [`Manager`], it does not keep that from stopping.
 #[derive(Clone)]
 pub struct Host(Arc<Core>);
 
@@ -49,7 +53,7 @@ fn served(resource: &ApiResource) -> Served {
 }
 
 impl Host {
-    /// The host of this manager's webhooks.
+    /// The host of this manager's extensions.
     pub fn of(manager: &Manager) -> Self {
         Self(manager.core().clone())
     }
@@ -62,6 +66,50 @@ impl Host {
     /// Where the operator runs.
     pub fn namespace(&self) -> &str {
         self.0.runtime.client.default_namespace()
+    }
+
+    /// Those that the manager is confined to, if it is.
+    pub fn watched_namespaces(&self) -> Option<Vec<String>> {
+        let Namespaces::Fixed(names) = &self.0.runtime.cluster.registry.namespaces else { return None };
+        Some(names.iter().cloned().collect())
+    }
+
+    /// Whether [`Manager::install_crd`] was given the CRD of this name.
+    #[cfg(feature = "crds")]
+    pub fn installs_crd(&self, name: &str) -> bool {
+        self.0.installations.all().iter().any(|installation| installation.key.name() == name)
+    }
+
+    /// The Lease, if there is an election.
+    pub fn lease(&self) -> Option<Key> {
+        self.0.runtime.election.as_ref().map(|election| Key::new(&election.namespace, &election.name))
+    }
+
+    /// The longest time from the order to shut down to the end of the last reconcile.
+    pub fn time_to_drain(&self) -> Duration {
+        self.0.shutdown.delay.saturating_add(self.0.shutdown.grace)
+    }
+
+    /// Whether it has been told to shut down.
+    pub fn is_leaving(&self) -> bool {
+        self.0.is_leaving.load(Relaxed)
+    }
+
+    /// Leaves only the probes on the port of [`Manager::serve`].
+    #[cfg(feature = "server")]
+    pub fn move_pages(&self) {
+        self.0.has_moved_pages.store(true, Relaxed);
+    }
+
+    /// The metrics or a debug page, for a caller who may see it.
+    #[cfg(feature = "server")]
+    pub fn page(&self, uri: &http::Uri) -> HttpPage {
+        super::serve::page(&self.0, uri, super::watch_status::Audience::Trusted)
+    }
+
+    /// Counts a caller who gets no page, and logs each distinct line once.
+    pub fn turned_away(&self, line: String) {
+        self.0.runtime.tasks.skips.note(Skipped::Connection, 1, || line);
     }
 
     /// False for a manager that is offline or plans.
@@ -115,10 +163,11 @@ impl Host {
             return Ok(Box::new(()));
         }
         let kind: Kind = format!("{}/{kind}", remote.served.api_version()).parse()?;
-        let mut watch = Watch::metadata(kind).plural(plural).fields(&format!("metadata.name={}", key.name()));
-        if !key.namespace().is_empty() {
-            watch = watch.namespaces([key.namespace()]);
-        }
+        let watch = Watch::metadata(kind).plural(plural).fields(&format!("metadata.name={}", key.name()));
+        let watch = match key.namespace() {
+            "" => watch.all_namespaces(),
+            namespace => watch.namespaces([namespace]),
+        };
         let watch = watch.start(&self.0.runtime.cluster.registry)?;
         let listening = watch.erased.informer().listeners.add(Arc::new(move |_| changed.notify_one()));
         Ok(Box::new((listening, watch)))

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::{
     core::Core,
     serve::{HttpPage, JSON, TEXT},
+    watch_status::Audience,
 };
 #[cfg(doc)]
 use crate::Error;
@@ -77,13 +78,13 @@ fn latest(core: &Core) -> Vec<Listed> {
     listed.take(LISTED).collect()
 }
 
-pub(super) fn page(core: &Core, query: &str, caller: IpAddr) -> HttpPage {
+pub(super) fn page(core: &Core, query: &str, audience: Audience) -> HttpPage {
     let refuse = |status, why: &str| (status, TEXT, format!("{}\n", one_line(why)));
     match &*core.history_callers.lock() {
         None => {
             return refuse(StatusCode::NOT_FOUND, "this page is off; `Manager::serve_history` turns it on");
         }
-        Some(callers) if callers.include(caller) => {}
+        Some(_) if matches!(audience, Audience::Trusted) => {}
         Some(_) => {
             return refuse(
                 StatusCode::FORBIDDEN,

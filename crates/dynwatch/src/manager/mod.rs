@@ -1,7 +1,7 @@
 //! The entry point: it owns the watches, the queue and the controllers.
 //!
 //! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
-//! controllers, `crds` installs their CRDs, and `extension` serves the webhook crate. The other files report on them.
+//! controllers, `crds` installs their CRDs, and `extension` serves the webhook and command-line crates. The other files report on them.
 
 mod additions;
 mod builder;
@@ -299,7 +299,7 @@ impl Manager {
 
     /// Runs until `shutdown` completes, whatever its output. An outage or a missing kind never ends it.
     ///
-    /// It then starts no more reconciles, gives running ones the [grace period](ManagerBuilder::shutdown_grace),
+    /// After the [delay](ManagerBuilder::shutdown_delay), it starts no more reconciles. It gives running ones the [grace period](ManagerBuilder::shutdown_grace),
     /// releases the Lease, ends its tasks and drops the reconcilers. Dropping the future ends all at once.
     ///
     /// # Errors

@@ -306,7 +306,7 @@ impl Manager {
             rules.allow(&RuleTarget::of_watch(informer)?, &["list", "watch"]);
         }
         for controller in core.controllers() {
-            let (owns_any, permits) = (controller.setup.owns_any(), &controller.settings.permits);
+            let (owns_any, permits) = (controller.setup.owns_any(), &controller.setup.reader.permits);
             for permit in &permits.kinds {
                 let target = RuleTarget::of_permit(permit)?;
                 rules.allow(&target, &["get", "list", "watch"]);

@@ -4,13 +4,16 @@ use std::{
     convert::Infallible,
     io,
     net::{IpAddr, SocketAddr, TcpListener},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::task::JoinSet;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    task::JoinSet,
+};
 
 use super::{core::Core, history_page, watch_status::Audience};
 use crate::{
@@ -25,11 +28,12 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Each connection serves one request, so a slow client cannot hold a place for longer.
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const TASK: &str = "the HTTP server";
-pub(super) const TEXT: &str = "text/plain; charset=utf-8";
+/// The content type of plain text.
+pub const TEXT: &str = "text/plain; charset=utf-8";
 pub(super) const JSON: &str = "application/json";
 
 /// With its content type.
-pub(super) type HttpPage = (StatusCode, &'static str, String);
+pub type HttpPage = (StatusCode, &'static str, String);
 
 impl Manager {
     /// Listens on `address` now, and serves plain HTTP there while the manager runs. Gives the address, which
@@ -75,8 +79,27 @@ async fn supervise(listener: &tokio::net::TcpListener, core: &Arc<Core>) {
 }
 
 async fn serve_one(stream: tokio::net::TcpStream, caller: IpAddr, core: Arc<Core>) {
+    serve_one_request(stream, |request| std::future::ready(answer(&core, &request, caller))).await;
+}
+
+/// Answers one request of a bounded size, in a bounded time.
+pub async fn serve_one_request<F: Future<Output = HttpPage>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    answer: impl Fn(Request<()>) -> F,
+) {
     let service = hyper::service::service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(answer(&core, &request, caller)))
+        let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+        let answering = is_read.then(|| answer(request.map(drop)));
+        async {
+            let (status, content_type, body) = match answering {
+                Some(answering) => answering.await,
+                None => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into()),
+            };
+            let mut response = Response::new(body);
+            *response.status_mut() = status;
+            response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
     server.timer(TokioTimer::new()).keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
@@ -84,28 +107,33 @@ async fn serve_one(stream: tokio::net::TcpStream, caller: IpAddr, core: Arc<Core
         tokio::time::timeout(CONNECTION_TIME, server.serve_connection(TokioIo::new(stream), service)).await;
 }
 
-fn answer<B>(core: &Core, request: &Request<B>, caller: IpAddr) -> Response<String> {
+fn answer(core: &Core, request: &Request<()>, caller: IpAddr) -> HttpPage {
     let probe = |check: Result<(), NotReady>| match check {
         Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
         Err(reasons) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reasons}\n")),
     };
     let is_trusted = core.history_callers.lock().as_ref().is_some_and(|callers| callers.include(caller));
     let audience = if is_trusted { Audience::Trusted } else { Audience::Anyone };
-    let (status, content_type, body): HttpPage = match request.uri().path() {
-        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
-            (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
-        }
+    match request.uri().path() {
         "/healthz" => probe(core.check_health()),
         "/readyz" => probe(core.check_ready(audience)),
+        _ if core.has_moved_pages.load(Relaxed) => (
+            StatusCode::NOT_FOUND,
+            TEXT,
+            "this port has /healthz and /readyz; the rest is on the port for metrics\n".into(),
+        ),
+        _ => page(core, request.uri(), audience),
+    }
+}
+
+/// Any but the probes.
+pub(super) fn page(core: &Core, uri: &Uri, audience: Audience) -> HttpPage {
+    match uri.path() {
         "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, core.metrics()),
         "/debug/watches" => {
             (StatusCode::OK, JSON, format!("{:#}\n", serde_json::json!(core.watch_statuses(audience))))
         }
-        "/debug/history" => history_page::page(core, request.uri().query().unwrap_or_default(), caller),
+        "/debug/history" => history_page::page(core, uri.query().unwrap_or_default(), audience),
         _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /debug/watches\n".into()),
-    };
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
+    }
 }

@@ -50,11 +50,11 @@ impl<'a> Reads<'a> {
         self.scope.work.key.namespace()
     }
 
-    /// The namespaces in which the object's own kind is watched.
+    /// The namespaces in which the object's own kind is watched, or the manager's for an object that is in none.
     pub fn home(&self) -> &'a Namespaces {
         let work = &self.scope.work;
         let handle = work.handle.as_ref().filter(|_| !work.key.namespace().is_empty());
-        handle.map_or(&Namespaces::All, |handle| &handle.informer().identity.namespaces)
+        handle.map_or(&self.reader.registry().namespaces, |handle| &handle.informer().identity.namespaces)
     }
 
     /// The claim comes before the view, so that no change falls between the two.

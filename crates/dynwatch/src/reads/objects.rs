@@ -43,7 +43,7 @@ impl Reads<'_> {
     }
 
     pub async fn list<K>(&self, watch: Watch<K>) -> Result<Option<Vec<Entry<K>>>> {
-        let mut watch = watch.into_description();
+        let mut watch = watch.confined(self.reader.registry()).into_description();
         watch.check()?;
         let kind = &watch.identity.kind;
         let mut records = Vec::new();

@@ -11,6 +11,7 @@ pub(crate) struct Permit {
     pub kind: Kind,
     pub plural: Option<String>,
     pub namespaces: Namespaces,
+    has_own_namespaces: bool,
     /// The only object that may be read.
     pub name: Option<String>,
     pub owns: bool,
@@ -32,7 +33,15 @@ impl Permit {
             None => None,
         };
         let name = name.map(Into::into);
-        Self { kind: watch.identity.kind, plural, namespaces: watch.identity.namespaces, name, owns, fault }
+        Self {
+            kind: watch.identity.kind,
+            plural,
+            namespaces: watch.identity.namespaces,
+            has_own_namespaces: watch.has_own_namespaces,
+            name,
+            owns,
+            fault,
+        }
     }
 
     fn is_for(&self, kind: &Kind) -> bool {
@@ -72,6 +81,14 @@ impl Permits {
             }
         }
         Ok(())
+    }
+
+    /// Gives the manager's namespaces to each that has none of its own.
+    pub fn confined(mut self, namespaces: &Namespaces) -> Self {
+        for permit in self.kinds.iter_mut().filter(|permit| !permit.has_own_namespaces) {
+            permit.namespaces = namespaces.clone();
+        }
+        self
     }
 
     pub fn let_own_some(&self) -> bool {

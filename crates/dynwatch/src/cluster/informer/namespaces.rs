@@ -106,6 +106,14 @@ impl Namespaces {
         names.into_iter().map(|name| Self::check_one(name.as_ref())).collect()
     }
 
+    pub fn fixed(names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let names = Self::check(names)?;
+        if names.is_empty() {
+            return Err(Error::invalid("list of namespaces", "", "it is empty; leave it out to watch all"));
+        }
+        Ok(Self::Fixed(names))
+    }
+
     pub fn check_one(name: &str) -> Result<String> {
         let clean = name.trim().to_ascii_lowercase();
         check_label(&clean).map_err(|why| Error::invalid("namespace", name, format!("it {why}")))?;

@@ -63,6 +63,8 @@ pub(crate) struct Registry {
     pub discovery: Arc<Discovery>,
     /// How long evidence that is no proof must last.
     pub verdict_delay: Duration,
+    /// For each watch that names none.
+    pub namespaces: Namespaces,
     names_fields: bool,
     pub(super) state_log: Arc<StateLog>,
     informers: DashMap<Identity, Registered>,
@@ -83,6 +85,7 @@ impl Registry {
             tasks,
             discovery,
             verdict_delay: options.verdict_delay,
+            namespaces: options.namespaces,
             names_fields: options.names_fields,
             state_log,
             informers: DashMap::new(),

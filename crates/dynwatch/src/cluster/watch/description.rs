@@ -12,6 +12,7 @@ use crate::{
 
 pub(crate) struct Description {
     pub identity: Identity,
+    pub has_own_namespaces: bool,
     pub keep_decoded: bool,
     pub readiness: Option<ReadinessRule>,
     pub plural: Option<String>,
@@ -21,7 +22,7 @@ pub(crate) struct Description {
 
 impl<K> Watch<K> {
     pub(crate) fn into_description(self) -> Description {
-        let Self { identity, indexes, keep_decoded, readiness, plural, error, .. } = self;
+        let Self { identity, has_own_namespaces, indexes, keep_decoded, readiness, plural, error, .. } = self;
         let unusable = match (indexes.first(), &identity.selection) {
             (Some((name, _)), _) => Some(Error::invalid("index", name, "only a declared watch can have one")),
             (_, Selection { trim: None, compress: false, .. }) => None,
@@ -31,7 +32,14 @@ impl<K> Watch<K> {
                 "only a declared watch can trim or compress",
             )),
         };
-        Description { identity, keep_decoded, readiness, plural, error: error.or(unusable) }
+        Description {
+            identity,
+            has_own_namespaces,
+            keep_decoded,
+            readiness,
+            plural,
+            error: error.or(unusable),
+        }
     }
 }
 

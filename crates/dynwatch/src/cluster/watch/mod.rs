@@ -13,7 +13,7 @@ mod source;
 mod verdict;
 mod work;
 
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{any::TypeId, fmt, marker::PhantomData, sync::Arc};
 
 pub(crate) use description::Description;
 pub(crate) use handle::ErasedHandle;
@@ -22,7 +22,7 @@ pub use kinds::KindSelector;
 pub(crate) use kinds::Rule;
 use kube::{
     Resource,
-    core::{DynamicObject, PartialObjectMeta},
+    core::{ClusterResourceScope, DynamicObject, PartialObjectMeta},
 };
 pub(crate) use namespaces::namespaces_matching;
 pub use set::KindSet;
@@ -49,8 +49,8 @@ pub(crate) type ReadinessRule = Arc<dyn Fn(&Record) -> Readiness + Send + Sync>;
 /// malformed part. It also names what a pass [gets](crate::Context::get), [lists](crate::Context::list) or
 /// [owns](crate::Context::owns).
 ///
-/// By default a watch covers all namespaces and all objects. Equal watches share one stream and one
-/// copy of the objects, whatever their Rust types and indexes.
+/// By default a watch covers all objects, in all of [the manager's namespaces](crate::ManagerBuilder::namespaces). Equal
+/// watches share one stream and one copy of the objects, whatever their Rust types and indexes.
 ///
 /// ```
 /// # use dynwatch::Watch;
@@ -64,6 +64,8 @@ pub(crate) type ReadinessRule = Arc<dyn Fn(&Record) -> Readiness + Send + Sync>;
 #[must_use]
 pub struct Watch<K> {
     identity: Identity,
+    /// Otherwise it gets the manager's.
+    has_own_namespaces: bool,
     indexes: Vec<(String, Indexer)>,
     keep_decoded: bool,
     readiness: Option<ReadinessRule>,
@@ -94,7 +96,8 @@ impl<K: Decodable> Watch<K> {
     where
         K: Resource<DynamicType = ()>,
     {
-        Self::of(Kind::of::<K>()).plural(&K::plural(&()))
+        let watch = Self::of(Kind::of::<K>()).plural(&K::plural(&()));
+        if is_cluster_scoped::<K>() { watch.all_namespaces() } else { watch }
     }
 
     /// Watches `kind` and decodes to `K`, which must fit each accepted version.
@@ -104,6 +107,7 @@ impl<K: Decodable> Watch<K> {
         let identity = Identity { kind, selection, namespaces: Namespaces::All, is_claimed: false };
         Self {
             identity,
+            has_own_namespaces: false,
             indexes: Vec::new(),
             keep_decoded: false,
             readiness: None,
@@ -139,17 +143,25 @@ impl<K: Decodable> Watch<K> {
     /// Watches only these namespaces, each with its own stream and state, so rights in them are
     /// enough. There must be at least one. A cluster-scoped kind ignores them.
     pub fn namespaces(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let names = Namespaces::check(names).and_then(|names| match names.is_empty() {
-            true => Err(Error::invalid("list of namespaces", "", "it is empty; leave it out to watch all")),
-            false => Ok(names),
-        });
-        self.set(names, |watch, names| watch.identity.namespaces = Namespaces::Fixed(names))
+        self.set(Namespaces::fixed(names), Self::choose_namespaces)
     }
 
     /// Like [`Self::namespaces`], for a set that changes.
     pub fn namespace_set(mut self, set: &NamespaceSet) -> Self {
-        self.identity.namespaces = Namespaces::Set(set.clone());
+        self.choose_namespaces(Namespaces::Set(set.clone()));
         self
+    }
+
+    /// Watches the whole cluster, whatever [the manager's namespaces](crate::ManagerBuilder::namespaces). Say it of a
+    /// cluster-scoped kind that has no Rust type, so that the derived role for it is a ClusterRole.
+    pub fn all_namespaces(mut self) -> Self {
+        self.choose_namespaces(Namespaces::All);
+        self
+    }
+
+    fn choose_namespaces(&mut self, namespaces: Namespaces) {
+        self.identity.namespaces = namespaces;
+        self.has_own_namespaces = true;
     }
 
     /// Adds an index for [`Cache::indexed`](crate::Cache::indexed).
@@ -197,7 +209,7 @@ impl<K: Decodable> Watch<K> {
     ///     .index("node", |pod| pod.kept().spec.as_ref().and_then(|spec| spec.node_name.clone()));
     /// ```
     pub fn keep_only(self, fields: impl IntoIterator<Item = impl AsRef<str>>) -> Watch<Trimmed<K>> {
-        let Self { identity, indexes, keep_decoded, readiness, plural, error, .. } = self;
+        let Self { identity, has_own_namespaces, indexes, keep_decoded, readiness, plural, error, .. } = self;
         let misplaced = |why| Err(Error::invalid("call", "keep_only", why));
         let trim = match () {
             () if !identity.selection.has_whole_objects() => {
@@ -208,8 +220,16 @@ impl<K: Decodable> Watch<K> {
             }
             () => Trim::new(fields),
         };
-        let watch =
-            Watch { identity, indexes, keep_decoded, readiness, plural, error, decodes_to: PhantomData };
+        let watch = Watch {
+            identity,
+            has_own_namespaces,
+            indexes,
+            keep_decoded,
+            readiness,
+            plural,
+            error,
+            decodes_to: PhantomData,
+        };
         watch.set(trim, |watch, trim| watch.identity.selection.trim = Some(trim.into()))
     }
 
@@ -245,8 +265,22 @@ impl<K: Decodable> Watch<K> {
     }
 }
 
+/// As far as its Rust type tells.
+pub fn is_cluster_scoped<K: Resource + 'static>() -> bool {
+    TypeId::of::<K::Scope>() == TypeId::of::<ClusterResourceScope>()
+}
+
 impl<K> Watch<K> {
-    pub(crate) fn start(self, registry: &Arc<Registry>) -> Result<Handle<K>> {
+    /// Gives it the manager's namespaces, unless it has its own.
+    pub(crate) fn confined(mut self, registry: &Registry) -> Self {
+        if !self.has_own_namespaces {
+            self.identity.namespaces = registry.namespaces.clone();
+        }
+        self
+    }
+
+    pub(crate) fn start(mut self, registry: &Arc<Registry>) -> Result<Handle<K>> {
+        self = self.confined(registry);
         if let Some(error) = self.error {
             return Err(error);
         }

@@ -90,6 +90,7 @@ impl<K: 'static> KindSet<K> {
         let sample = sample.ok_or_else(|| {
             Error::invalid("set of kinds", &kinds.to_string(), format!("its description panicked on {kind}"))
         })?;
+        let sample = sample.confined(registry);
         sample.error.map_or(Ok(()), Err)?;
         let set = Arc::new(Set {
             kinds,

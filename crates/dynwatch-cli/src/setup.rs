@@ -1,0 +1,49 @@
+use std::fmt;
+
+use dynwatch::{__private::Host, Manager, Rbac};
+use dynwatch_webhook::Webhooks;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+
+/// What the function that is given to [`Operator::main`](crate::Operator::main) fills in.
+pub struct Setup {
+    pub(crate) manager: Manager,
+    pub(crate) webhooks: Option<Webhooks>,
+    pub(crate) crds: Vec<CustomResourceDefinition>,
+    pub(crate) rbac: Rbac,
+}
+
+impl Setup {
+    /// The manager to add watches and controllers to. They keep to `WATCH_NAMESPACE` by themselves.
+    pub fn manager(&self) -> &Manager {
+        &self.manager
+    }
+
+    /// Declares one of the operator's own CRDs. A later one of the same name replaces it, as that from
+    /// [`Webhooks::convert`] should.
+    pub fn crd(&mut self, crd: CustomResourceDefinition) {
+        self.crds.retain(|earlier| earlier.metadata.name != crd.metadata.name);
+        self.crds.push(crd);
+    }
+
+    /// The webhooks to add hooks to. `None` in a plan, and where no flag says how API servers reach them. What is
+    /// generated has those flags if a hook was added.
+    pub fn webhooks(&mut self) -> Option<&mut Webhooks> {
+        self.webhooks.as_mut()
+    }
+
+    /// Changes the options of the derived roles, as to add a [rule](Rbac::rule). Events are allowed to begin with.
+    pub fn rbac(&mut self, change: impl FnOnce(Rbac) -> Rbac) {
+        self.rbac = change(self.rbac.clone());
+    }
+
+    /// The namespaces that are watched, or `None` for all. For a chart or a bundle, a placeholder stands for them.
+    pub fn namespaces(&self) -> Option<Vec<String>> {
+        Host::of(&self.manager).watched_namespaces()
+    }
+}
+
+impl fmt::Debug for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Setup({:?})", self.manager)
+    }
+}

@@ -1,0 +1,189 @@
+//! The OLM bundle.
+
+use anyhow::{Result, bail, ensure};
+use dynwatch::__private::check_subdomain;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use serde_json::{Map, Value, json};
+
+use super::{
+    HOME, WATCHED, confined,
+    files::{Files, MARK, marked_yaml},
+    image::Image,
+    install::{Install, Registrar, without_namespace},
+    workload::WEBHOOK_PORT,
+};
+use crate::assembly::Program;
+
+pub(crate) fn bundle(program: &Program<'_>, image: &str, channel: &str) -> Result<Files> {
+    let (name, channel) = (program.name, channel.trim());
+    if let Err(why) = check_subdomain(channel) {
+        bail!("invalid --channel {channel:?}: it {why}");
+    }
+    // OLM gives the rights of a confined operator in each namespace that it is to watch, or in all.
+    let install = Install::new(program, HOME, confined(), Registrar::Olm)?;
+    let lease = install.host.lease();
+    ensure!(
+        lease.is_none_or(|lease| lease.namespace() == HOME),
+        "in a bundle, the Lease must be in the operator's namespace"
+    );
+
+    let mut reader = install.metrics_reader();
+    reader["metadata"]["name"] = format!("{name}-metrics").into();
+    let mut manifests = vec![
+        (format!("{name}.clusterserviceversion"), service_version(&install, &Image::parse(image)?)?),
+        (format!("{name}.clusterrole"), reader),
+        (format!("{name}.service"), without_namespace(install.service())),
+        (format!("{name}.poddisruptionbudget"), without_namespace(install.disruption_budget())),
+    ];
+    for crd in &install.assembly.crds {
+        let crd_name = crd_name(crd);
+        if let Err(why) = check_subdomain(&crd_name) {
+            bail!("the name of the CRD {crd_name:?} {why}");
+        }
+        manifests.push((format!("{crd_name}.crd"), json!(crd)));
+    }
+
+    let annotations = [
+        ("mediatype", "registry+v1"),
+        ("manifests", "manifests/"),
+        ("metadata", "metadata/"),
+        ("package", name),
+        ("channels", channel),
+        ("channel.default", channel),
+    ]
+    .map(|(key, value)| (format!("operators.operatorframework.io.bundle.{key}.v1"), json!(value)));
+    let labels = String::from_iter(annotations.iter().map(|(key, value)| format!("LABEL {key}={value}\n")));
+    let dockerfile =
+        format!("# {MARK}\nFROM scratch\n{labels}COPY manifests /manifests/\nCOPY metadata /metadata/\n");
+    let mut files = Files::from([
+        (
+            "metadata/annotations.yaml".into(),
+            marked_yaml(&json!({"annotations": Map::from_iter(annotations)}))?,
+        ),
+        ("bundle.Dockerfile".into(), dockerfile),
+    ]);
+    for (file, manifest) in manifests {
+        files.insert(format!("manifests/{file}.yaml").into(), marked_yaml(&manifest)?);
+    }
+    Ok(files)
+}
+
+fn crd_name(crd: &CustomResourceDefinition) -> String {
+    format!("{}.{}", crd.spec.names.plural, crd.spec.group)
+}
+
+/// No kind is listed as required, since the operator waits for any that is absent.
+fn service_version(install: &Install<'_>, image: &Image) -> Result<Value> {
+    let Program { name, version, about, .. } = install.program;
+    let deployment = install.deployment(image)?;
+    let (namespaced, cluster_wide) = rules(install)?;
+    let permissions = |rules| json!([{"serviceAccountName": name, "rules": rules}]);
+    let strategy = json!({
+        "permissions": permissions(namespaced),
+        "clusterPermissions": permissions(cluster_wide),
+        "deployments": [{"name": name, "label": install.selector(), "spec": deployment["spec"]}],
+    });
+    let conversions =
+        Vec::from_iter(install.assembly.crds.iter().filter_map(|crd| conversion_hook(name, crd)));
+    // A CRD has one converter, so OLM allows such an operator only once in a cluster.
+    let mode = |mode| json!({"type": mode, "supported": mode == "AllNamespaces" || conversions.is_empty()});
+    let modes = ["OwnNamespace", "SingleNamespace", "MultiNamespace", "AllNamespaces"].map(mode);
+    let annotations = json!({
+        "containerImage": image.to_string(),
+        "description": about.lines().next().unwrap_or_default(),
+        // So that a catalog needs no chain of releases.
+        "olm.skipRange": format!("<{version}"),
+    });
+    Ok(json!({
+        "apiVersion": "operators.coreos.com/v1alpha1",
+        "kind": "ClusterServiceVersion",
+        "metadata": {"name": format!("{name}.v{}", version.to_lowercase().replace('+', "-")), "annotations": annotations},
+        "spec": {
+            "displayName": name,
+            "description": about,
+            "version": version,
+            "minKubeVersion": "1.27.0",
+            "installModes": modes,
+            "install": {"strategy": "deployment", "spec": strategy},
+            "customresourcedefinitions": {"owned": Vec::from_iter(install.assembly.crds.iter().flat_map(owned_versions))},
+            "webhookdefinitions": ([admission_hooks(install)?, conversions].concat()),
+            "relatedImages": [{"name": "operator", "image": image.to_string()}],
+        },
+    }))
+}
+
+/// Those for a namespace, and those for the cluster.
+fn rules(install: &Install<'_>) -> Result<(Vec<Value>, Vec<Value>)> {
+    let (mut namespaced, mut cluster_wide) = (Vec::new(), Vec::new());
+    for role in install.roles()? {
+        let Some(rules) = role["rules"].as_array() else { continue };
+        match role["metadata"]["namespace"].as_str() {
+            None => cluster_wide.extend_from_slice(rules),
+            Some(HOME | WATCHED) => namespaced.extend_from_slice(rules),
+            Some(other) => {
+                bail!("the operator needs rights in the namespace {other}, and a bundle cannot name one")
+            }
+        }
+    }
+    Ok((namespaced, cluster_wide))
+}
+
+fn owned_versions(crd: &CustomResourceDefinition) -> impl Iterator<Item = Value> {
+    let kind = &crd.spec.names.kind;
+    crd.spec.versions.iter().map(move |version| {
+        let description = version
+            .schema
+            .as_ref()
+            .and_then(|schema| schema.open_api_v3_schema.as_ref()?.description.as_ref());
+        json!({
+            "name": crd_name(crd), "version": version.name, "kind": kind, "displayName": kind,
+            "description": description.unwrap_or(kind),
+        })
+    })
+}
+
+fn hook(operator: &str, type_: &str, name: &Value, path: &Value) -> Value {
+    json!({
+        "type": type_, "generateName": name, "webhookPath": path, "deploymentName": operator,
+        "containerPort": 443, "targetPort": WEBHOOK_PORT, "admissionReviewVersions": ["v1"], "sideEffects": "None",
+    })
+}
+
+fn conversion_hook(operator: &str, crd: &CustomResourceDefinition) -> Option<Value> {
+    let service = crd.spec.conversion.as_ref()?.webhook.as_ref()?.client_config.as_ref()?.service.as_ref()?;
+    let mut hook = hook(
+        operator,
+        "ConversionWebhook",
+        &json!(format!("convert.{}", crd_name(crd))),
+        &json!(service.path),
+    );
+    hook["conversionCRDs"] = json!([crd_name(crd)]);
+    Some(hook)
+}
+
+/// OLM has no place for a hook's namespaces, for which it takes the watched ones, or for its match conditions.
+fn admission_hooks(install: &Install<'_>) -> Result<Vec<Value>> {
+    let watched = json!({"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "In", "values": [WATCHED]}]});
+    let mut hooks = Vec::new();
+    for configuration in install.assembly.webhooks.iter().flat_map(|webhooks| &webhooks.configurations) {
+        let (type_, prefix) = match configuration["kind"] == "MutatingWebhookConfiguration" {
+            true => ("MutatingAdmissionWebhook", "mutate"),
+            false => ("ValidatingAdmissionWebhook", "validate"),
+        };
+        for entry in configuration["webhooks"].as_array().into_iter().flatten() {
+            let name = entry["name"].as_str().unwrap_or_default();
+            ensure!(
+                entry["matchConditions"].is_null()
+                    && [&json!({}), &watched].contains(&&entry["namespaceSelector"]),
+                "OLM cannot register the hook {name} safely: it has namespaces of its own, or is for a built-in kind"
+            );
+            let path = &entry["clientConfig"]["service"]["path"];
+            let mut hook = hook(install.program.name, type_, &json!(format!("{prefix}.{name}")), path);
+            for field in ["rules", "objectSelector", "failurePolicy", "sideEffects", "timeoutSeconds"] {
+                hook[field] = entry[field].clone();
+            }
+            hooks.push(hook);
+        }
+    }
+    Ok(hooks)
+}

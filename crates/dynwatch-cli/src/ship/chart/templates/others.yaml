@@ -1,0 +1,1 @@
+{{- include "dynwatch.print" (include "dynwatch.data" . | fromJson).others }}

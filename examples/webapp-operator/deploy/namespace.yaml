@@ -1,6 +1,0 @@
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: webapp-operator
-  labels:
-    pod-security.kubernetes.io/enforce: restricted

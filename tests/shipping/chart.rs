@@ -1,0 +1,204 @@
+//! The chart, as Helm reads it.
+
+use super::*;
+
+async fn rendered(chart: &Path, flags: &str) -> Result<Vec<Value>> {
+    Ok(serde_saphyr::from_multiple(&helm(None, chart, &format!("template web CHART -n ops {flags}")).await?)?)
+}
+
+fn of_kind<'a>(manifests: &'a [Value], kind: &str) -> Vec<&'a Value> {
+    manifests.iter().filter(|manifest| manifest["kind"] == kind).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs helm"]
+async fn each_chart_passes_lint_and_by_default_holds_the_deployment_of_the_manifests() -> Result<()> {
+    for (binary, flags) in EXAMPLES {
+        let chart = generate(binary, "chart", flags).await?;
+        helm(None, chart.path(), "lint --strict CHART").await?;
+        let plain = [&["manifests", "--image", IMAGE, "--operator-namespace", "ops"], flags].concat();
+        let plain = Process::yaml(binary, &plain).await?;
+        let from_chart = rendered(chart.path(), "--set crds.enabled=false").await?;
+        assert_eq!(from_chart.len() + 1, plain.len(), "all but the CRD");
+        assert!(from_chart.iter().all(|manifest| plain.contains(manifest)), "{from_chart:#?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs helm"]
+async fn values_reach_the_pod_as_text_and_a_slip_in_them_is_refused() -> Result<()> {
+    let (scene, chart) = (Scene::new().await?, generate(OPERATOR, "chart", &[]).await?);
+    let text = "{{ fail 1 }} <no value>\n--- yes";
+    let placement = json!({
+        "imagePullSecrets": [{"name": "pull"}], "nodeSelector": {"a": "1"}, "tolerations": [{"operator": "Exists"}],
+        "priorityClassName": "high", "affinity": {"nodeAffinity": {}},
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}],
+    });
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let values = json!({
+        "image": {"repository": "other", "tag": "1.10", "digest": digest, "pullPolicy": "Always"}, "replicaCount": 3,
+        "resources": {"limits": {"memory": "1Gi"}}, "watchNamespaces": ["a", "123", "a"],
+        "podLabels": {"team": "true", "app.kubernetes.io/name": "other"}, "podAnnotations": {"note": text},
+        "extraEnv": [{"name": "NOTE", "value": text}], "extraArgs": ["--log-format=json"], "metrics": {"certSecret": "tls"},
+    });
+    let file = chart.path().join("mine.json");
+    std::fs::write(&file, merged(values, placement.clone()).to_string())?;
+    let manifests = rendered(chart.path(), &format!("-f {}", file.display())).await?;
+    let deployment =
+        merged(of_kind(&manifests, "Deployment")[0].clone(), json!({"metadata": {"namespace": scene.ns}}));
+    scene.cluster.dry_run(&deployment).await?;
+
+    let (template, container) =
+        (&deployment["spec"]["template"], &deployment["spec"]["template"]["spec"]["containers"][0]);
+    assert!(
+        placement.as_object().unwrap().iter().all(|(field, value)| template["spec"][field] == *value),
+        "{template}"
+    );
+    assert_eq!(deployment["spec"]["replicas"], 3);
+    assert_eq!(template["metadata"]["annotations"], json!({"note": text}));
+    assert_eq!(
+        [&template["metadata"]["labels"]["team"], &template["metadata"]["labels"]["app.kubernetes.io/name"]],
+        ["true", NAME]
+    );
+    assert_eq!(
+        [&container["image"], &container["imagePullPolicy"]],
+        [&format!("other:1.10@{digest}"), "Always"]
+    );
+    assert_eq!(
+        container["resources"],
+        json!({"limits": {"memory": "1Gi"}, "requests": {"cpu": "10m", "memory": "64Mi"}})
+    );
+    assert_eq!(
+        container["env"],
+        json!([{"name": "WATCH_NAMESPACE", "value": "a,123,a"}, {"name": "NOTE", "value": text}])
+    );
+    assert!(
+        container["args"].to_string().ends_with(
+            r#""--install-crd","--metrics-cert-dir=/var/run/secrets/metrics","--log-format=json"]"#
+        )
+    );
+    assert_eq!(template["spec"]["volumes"][0]["secret"]["secretName"], "tls");
+    let homes = of_kind(&manifests, "Role").into_iter().map(|role| role["metadata"]["namespace"].clone());
+    assert_eq!(json!(Vec::from_iter(homes)), json!(["ops", "a", "123"]));
+    assert!(!json!(of_kind(&manifests, "ClusterRole")).to_string().contains("secrets"));
+
+    for (slip, cause) in [
+        ("replicas=1", "replicas"),
+        ("watchNamespaces=a", "watchNamespaces"),
+        ("watchNamespaces={A}", "watchNamespaces"),
+        ("extraEnv[0].name=WATCH_NAMESPACE", "extraEnv"),
+    ] {
+        let refusal = rendered(chart.path(), &format!("--set {slip}")).await.unwrap_err().to_string();
+        assert!(refusal.contains("schema") && refusal.contains(cause), "{refusal}");
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs helm"]
+async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_the_other() -> Result<()> {
+    let (cluster, chart) = (Cluster::start().await?, generate(OPERATOR, "chart", &[]).await?);
+    let older = generate(OPERATOR, "chart", &[]).await?;
+    let [data_file, about_file] = ["operator.json", "Chart.yaml"].map(|name| older.path().join(name));
+    let mut data: Value = serde_json::from_slice(&std::fs::read(&data_file)?)?;
+    make_older(&mut data["crds"][0]);
+    std::fs::write(data_file, data.to_string())?;
+    std::fs::write(
+        &about_file,
+        std::fs::read_to_string(&about_file)?.replace(env!("CARGO_PKG_VERSION"), "0.1.0"),
+    )?;
+    for name in ["one", "two", "a", "b"] {
+        restricted_namespace(&cluster, name).await?;
+    }
+
+    // No operator runs yet, so this is Helm's work.
+    let (one, two) = (
+        "-n one --set watchNamespaces={a},replicaCount=1",
+        "-n two --set watchNamespaces={b,two},replicaCount=1",
+    );
+    for (verb, chart, release, expected) in [
+        ("install", &older, one, 1),
+        ("upgrade", &chart, one, 3),
+        ("upgrade", &older, one, 3),
+        ("install", &older, two, 3),
+        ("upgrade", &chart, one, 3),
+        ("upgrade", &chart, two, 3),
+    ] {
+        helm(Some(&cluster), chart.path(), &format!("{verb} web CHART {release}")).await?;
+        assert_eq!(columns(&cluster.get(&webapp_crd()).await?.unwrap()), expected, "{verb} {release}");
+    }
+
+    let [first, second] =
+        ["one", "two"].map(|home| cluster.run_deployment(home, NAME, [(IMAGE, Image::binary(OPERATOR))]));
+    tokio::try_join!(first.rolled_out(), second.rolled_out())?;
+    for namespace in ["a", "b"] {
+        until_validated(&cluster, namespace).await?;
+        is_served(&cluster, namespace, "before").await?;
+    }
+    helm(Some(&cluster), chart.path(), "uninstall web -n one").await?;
+    first.stopped().await?;
+    for namespace in ["b", "two"] {
+        until_validated(&cluster, namespace).await?;
+        is_served(&cluster, namespace, "after").await?;
+    }
+    assert!(cluster.get(&app("a", "before")).await?.is_some());
+    let log = second.replicas()[0].log();
+    assert!(!log.contains("orbidden") && !log.contains("a/before"), "{log}");
+    // It takes the CRD back, which it has left behind.
+    helm(Some(&cluster), chart.path(), &format!("install web CHART {one}")).await.map(drop)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs helm, kube-controller-manager, and the upstream CRDs in DYNWATCH_CRDS"]
+async fn a_monitor_for_the_upstream_crds_can_scrape_and_one_install_converts() -> Result<()> {
+    let (cluster, name) = (Cluster::start().await?, "database-operator");
+    cluster.start_controller_manager(&["--controllers=serviceaccount-token"])?;
+    let chart = generate(DATABASE_OPERATOR, "chart", EXAMPLES[1].1).await?;
+    let helm = |line| helm(Some(&cluster), chart.path(), line);
+    restricted_namespace(&cluster, "ops").await?;
+    helm("install db CHART -n ops --set replicaCount=1").await?;
+    let secret = child("v1", "Secret", "ops", "database-operator-metrics");
+    assert_eq!(cluster.get(&secret).await?, None, "no token is made where nothing can use it");
+    let operator = cluster.run_deployment("ops", name, [(IMAGE, Image::binary(DATABASE_OPERATOR))]);
+    operator.rolled_out().await?;
+    let spec = json!({"image": "db:1", "replicas": 1, "storageGiB": 1});
+    let database = merged(child("demo.example.com/v1", "Database", "default", "shop"), json!({"spec": spec}));
+    eventually("a Database", || async { cluster.apply(&database).await.is_ok() }).await?;
+    cluster.wait_for(&child("demo.example.com/v1alpha1", "Database", "default", "shop"), exists).await?;
+    let second = helm("install db CHART -n default").await.unwrap_err().to_string();
+    assert!(second.contains("the install in the namespace ops converts"), "{second}");
+
+    cluster.install(&upstream_crd("prometheus-servicemonitor")).await?;
+    helm("upgrade db CHART -n ops --set replicaCount=1,serviceMonitor.interval=15s").await?;
+    let monitor =
+        cluster.get(&child("monitoring.coreos.com/v1", "ServiceMonitor", "ops", name)).await?.unwrap();
+    let (service, endpoint) =
+        (cluster.get(&child("v1", "Service", "ops", name)).await?.unwrap(), &monitor["spec"]["endpoints"][0]);
+    assert_eq!(
+        monitor["spec"]["selector"]["matchLabels"]["app.kubernetes.io/name"],
+        service["metadata"]["labels"]["app.kubernetes.io/name"]
+    );
+    assert_eq!(
+        endpoint["authorization"]["credentials"],
+        json!({"name": secret["metadata"]["name"], "key": "token"})
+    );
+    let port = service["spec"]["ports"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|port| port["name"] == endpoint["port"])
+        .unwrap();
+    let address = format!("{}:{}", service["spec"]["clusterIP"].as_str().unwrap(), port["port"]).parse()?;
+    let token =
+        cluster.wait_for(&secret, |secret| exists(&secret["data"]["token"])).await?["data"]["token"].take();
+    let mut scraper = cluster.config();
+    scraper.auth_info.token =
+        Some(String::from_utf8(serde_json::from_value::<k8s_openapi::ByteString>(token)?.0)?.into());
+    eventually("a scrape", || async {
+        get_securely(address, None, &scraper, "/metrics").await.is_ok_and(|(code, _)| code == 200)
+    })
+    .await?;
+    assert_eq!(get_securely(address, None, &scraper, "/debug/watches").await?.0, 403);
+    Ok(())
+}
