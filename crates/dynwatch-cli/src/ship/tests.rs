@@ -62,7 +62,7 @@ async fn text_stays_text_for_helm_and_for_the_yaml_of_go() -> Result<()> {
     let mut files = chart(&program, "a:1.10")?;
     // kubectl and OLM read YAML with the same library.
     files.insert("plain.yaml".into(), to_yaml(&[&crd])?);
-    let reader = r#"{{ dict "kind" "Read" "about" .Chart.Description "crd" (.Files.Get "plain.yaml" | fromYaml) | toJson }}"#;
+    let reader = r#"{{ dict "kind" "Read" "about" .Chart.Description "crd" (.Files.Get "plain.yaml" | fromYaml | toJson | b64enc) | toJson }}"#;
     files.insert("templates/read.yaml".into(), reader.into());
     write(folder.path(), &files)?;
 
@@ -73,7 +73,10 @@ async fn text_stays_text_for_helm_and_for_the_yaml_of_go() -> Result<()> {
     let rendered: Vec<Value> = serde_saphyr::from_multiple(&String::from_utf8(output.stdout)?)?;
     let of_kind = |kind: &str| rendered.iter().find(|manifest| manifest["kind"] == kind).unwrap();
     assert_eq!(of_kind("CustomResourceDefinition")["spec"], crd["spec"]);
-    assert_eq!((&of_kind("Read")["crd"], &of_kind("Read")["about"]), (&crd, &json!(program.about)));
+    let read: k8s_openapi::ByteString = serde_json::from_value(of_kind("Read")["crd"].clone())?;
+    assert_eq!(serde_json::from_slice::<Value>(&read.0)?, crd);
+    // Helm makes one line of a description.
+    assert_eq!(of_kind("Read")["about"], program.about.replace('\n', " "));
     let deployment = of_kind("Deployment");
     assert_eq!([&deployment["metadata"]["name"], &deployment["metadata"]["namespace"]], ["on", "123"]);
     assert_eq!(deployment["spec"]["template"]["spec"]["containers"][0]["image"], "a:1.10");
