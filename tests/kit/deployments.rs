@@ -38,16 +38,16 @@ async fn a_replica_gets_its_environment_and_files_and_waits_for_what_is_missing(
         "env": [
             {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             {"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "login", "key": "password"}}},
-            {"name": "FILES", "value": "/etc/app"},
+            {"name": "FILES", "value": "/tmp"},
             {"name": "LISTEN", "value": ":8080"},
         ],
-        "volumeMounts": [{"name": "files", "mountPath": "/etc/app"}],
+        "volumeMounts": [{"name": "files", "mountPath": "/tmp"}],
     });
     let sources = json!([
         {"configMap": {"name": "map", "items": [{"key": "MODE", "path": "mode"}]}},
         {"downwardAPI": {"items": [{"path": "labels", "fieldRef": {"fieldPath": "metadata.labels"}}]}},
     ]);
-    let script = r#"echo "$(APP_MODE) $POD $PASSWORD $LISTEN ${CARGO:-clean}"; while sleep 0.1; do cat $FILES/labels $FILES/mode; echo; done"#;
+    let script = r#"test -s $KUBECONFIG && echo "$(APP_MODE) $POD $PASSWORD $LISTEN ${CARGO:-clean}"; while sleep 0.1; do cat $FILES/labels $FILES/mode; echo; done"#;
     let running = run_script(
         &scene,
         script,
@@ -112,6 +112,7 @@ async fn a_pod_that_cannot_be_played_or_is_not_admitted_fails_the_wait_with_its_
     let host_path = json!({"volumes": [{"name": "v", "hostPath": {"path": "/"}}]});
     for (container, pod, level, cause) in [
         (json!({"image": "other"}), json!({}), "privileged", "nothing was given for the image"),
+        (json!({"env": [{"name": "KUBECONFIG"}]}), json!({}), "privileged", "sets KUBECONFIG"),
         (elsewhere, json!({}), "privileged", "a readinessProbe with gRPC, HTTPS or a host"),
         (
             json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}),
@@ -129,4 +130,25 @@ async fn a_pod_that_cannot_be_played_or_is_not_admitted_fails_the_wait_with_its_
         assert!(refusal.contains(cause), "{refusal}");
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn a_mended_deployment_rolls_out_and_nothing_outlasts_its_replica() -> Result<()> {
+    let scene = Scene::new().await?;
+    let script = "sleep 600 & echo $!; test -e $KUBECONFIG || echo no token; wait";
+    let pod = json!({"automountServiceAccountToken": false});
+    let running = run_script(&scene, script, json!({"image": "other"}), pod).await?;
+    let mut spec = scene.cluster.get(&deployment(&scene)).await?.unwrap()["spec"].take();
+    assert!(running.rolled_out().await.is_err());
+    spec["template"]["spec"]["containers"][0]["image"] = "shell".into();
+    scene.cluster.patch(&deployment(&scene), json!({"spec": spec})).await?;
+    let replica = running.rolled_out().await?.remove(0);
+    prints(&running, "no token").await?;
+
+    let sleeper = format!("/proc/{}/cmdline", replica.log().lines().next().unwrap());
+    let sleeps = || std::fs::read_to_string(&sleeper).is_ok_and(|line| line.starts_with("sleep"));
+    until("the grandchild", sleeps).await?;
+    scene.cluster.delete(&deployment(&scene)).await?;
+    running.stopped().await?;
+    until("the grandchild's end", || !sleeps()).await
 }

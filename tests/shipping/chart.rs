@@ -136,6 +136,8 @@ async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_t
         until_validated(&cluster, namespace).await?;
         is_served(&cluster, namespace, "before").await?;
     }
+    // Neither judges what it does not watch.
+    cluster.dry_run(&merged(app("default", "a"), json!({"spec": {"host": "a b"}}))).await?;
     helm(Some(&cluster), chart.path(), "uninstall web -n one").await?;
     first.stopped().await?;
     for namespace in ["b", "two"] {
@@ -146,7 +148,15 @@ async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_t
     let log = second.replicas()[0].log();
     assert!(!log.contains("orbidden") && !log.contains("a/before"), "{log}");
     // It takes the CRD back, which it has left behind.
-    helm(Some(&cluster), chart.path(), &format!("install web CHART {one}")).await.map(drop)
+    helm(Some(&cluster), chart.path(), &format!("install web CHART {one}")).await?;
+
+    let data_file = chart.path().join("operator.json");
+    let mut data: Value = serde_json::from_slice(&std::fs::read(&data_file)?)?;
+    data["crds"][0]["spec"]["versions"][0]["name"] = "v2".into();
+    std::fs::write(data_file, data.to_string())?;
+    let refusal = helm(Some(&cluster), chart.path(), &format!("upgrade web CHART {two}")).await.unwrap_err();
+    assert!(refusal.to_string().contains("may still be stored as v1"), "{refusal}");
+    Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]

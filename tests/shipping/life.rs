@@ -41,7 +41,7 @@ async fn inventory(cluster: &Cluster) -> Result<BTreeSet<String>> {
     Ok(all)
 }
 
-/// Edits a WebApp until told to stop. Gives the number of edits, or the first refusal.
+/// Edits a WebApp until told to stop. Gives the number of edits, or the first wrong answer.
 async fn write_steadily(cluster: &Cluster, name: &str, is_done: &AtomicBool) -> Result<usize> {
     let mut config = cluster.config();
     config.default_retry = false;
@@ -50,6 +50,12 @@ async fn write_steadily(cluster: &Cluster, name: &str, is_done: &AtomicBool) -> 
     while !is_done.load(Relaxed) {
         let patch = json!({"metadata": {"annotations": {"write": writes.to_string()}}});
         apps.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        let bad =
+            apps.patch(name, &PatchParams::default(), &Patch::Merge(json!({"spec": {"host": "a b"}}))).await;
+        ensure!(
+            bad.as_ref().is_err_and(|why| why.to_string().contains("DNS name")),
+            "not validated: {bad:?}"
+        );
         writes += 1;
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
@@ -121,6 +127,10 @@ async fn an_operator_lives_its_whole_life_from_its_chart() -> Result<()> {
         assert_eq!(cluster.get(child).await?.as_ref(), Some(child));
     }
 
+    for log in operator.replicas().iter().map(|replica| replica.log()) {
+        assert!(!log.contains("orbidden"), "{log}");
+    }
+
     helm("uninstall web -n ops").await?;
     operator.stopped().await?;
     for replica in operator.replicas() {
@@ -130,7 +140,6 @@ async fn an_operator_lives_its_whole_life_from_its_chart() -> Result<()> {
             replica.log()
         );
     }
-    assert!(first.iter().all(|replica| !replica.log().contains("is Forbidden")));
     let users = ["a", "b", "c"]
         .map(|name| ["WebApp", "Deployment", "Service", "Route"].map(|kind| format!("{kind} shop/{name}")));
     let crds = ["webapps.demo.example.com", "routes.route.openshift.io"]
@@ -149,7 +158,7 @@ async fn an_operator_lives_its_whole_life_from_its_chart() -> Result<()> {
 async fn the_image_runs_read_only_as_any_user_on_its_in_cluster_configuration() -> Result<()> {
     let (cluster, chart, work) =
         (Cluster::start().await?, generate(OPERATOR, "chart", &[]).await?, tempfile::tempdir()?);
-    let script = r#""$0" "$1" image.tar && mkdir layout && tar -xf image.tar -C layout && umoci unpack --image layout:latest unpacked"#;
+    let script = r#""$0" "$1" image.tar && mkdir layout && tar -xf image.tar -C layout && umoci unpack --rootless --image layout:latest unpacked"#;
     let packer = concat!(env!("CARGO_MANIFEST_DIR"), "/tools/oci-image");
     output(tokio::process::Command::new("/bin/sh").args(["-c", script, packer, OPERATOR]).current_dir(&work))
         .await?;

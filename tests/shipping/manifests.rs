@@ -17,7 +17,13 @@ async fn the_manifests_to_copy_are_current() -> Result<()> {
 async fn each_example_becomes_ready_and_leads_from_its_manifests_at_the_restricted_level() -> Result<()> {
     let cluster = Cluster::start().await?;
     let try_out = async |(binary, flags): (&str, &[&str])| {
-        let manifests = Process::yaml(binary, &[&["manifests", "--image", IMAGE], flags].concat()).await?;
+        let mut args = [&["manifests", "--image", IMAGE], flags].concat();
+        args.extend((binary == DATABASE_OPERATOR).then_some("--install-crd"));
+        let manifests = Process::yaml(binary, &args).await?;
+        assert_eq!(
+            manifests[1]["metadata"]["annotations"].to_string().contains("Prune=false"),
+            binary != DATABASE_OPERATOR
+        );
         assert_eq!(manifests[0]["metadata"]["labels"]["pod-security.kubernetes.io/enforce"], "restricted");
         assert!(!json!(manifests).to_string().contains("runAsUser"));
         for manifest in &manifests {
@@ -35,7 +41,14 @@ async fn each_example_becomes_ready_and_leads_from_its_manifests_at_the_restrict
         assert!(replicas.iter().all(|replica| !replica.log().contains("orbidden")), "{}", replicas[0].log());
         anyhow::Ok(())
     };
-    futures::future::try_join_all(EXAMPLES.map(try_out)).await.map(drop)
+    futures::future::try_join_all(EXAMPLES.map(try_out)).await?;
+    assert!(
+        cluster
+            .get(&merged(webapp_crd(), json!({"metadata": {"name": "databases.demo.example.com"}})))
+            .await?
+            .is_some()
+    );
+    Ok(())
 }
 
 #[tokio::test]

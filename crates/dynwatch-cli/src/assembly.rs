@@ -57,7 +57,7 @@ impl WebhookChoices {
 pub(crate) struct Assembly {
     pub manager: Manager,
     pub crds: Vec<CustomResourceDefinition>,
-    /// `None` if there is no hook.
+    /// `None` unless the author has asked for them, and a flag has given their address.
     pub webhooks: Option<ServedWebhooks>,
     pub rbac: Rbac,
 }
@@ -87,19 +87,19 @@ impl Program<'_> {
         let manager = builder.build()?;
         let mut setup = Setup {
             webhooks: choices.webhooks.as_ref().map(|choices| choices.webhooks(&manager)),
+            wants_webhooks: false,
             crds: Vec::new(),
             rbac: Rbac::new(Host::of(&manager).namespace(), self.name).crds(true).events(true),
             manager,
         };
         (self.set_up)(&mut setup).map_err(|failure| anyhow!("{failure}"))?;
 
-        let Setup { manager, webhooks, crds, rbac } = setup;
+        let Setup { manager, webhooks, wants_webhooks, crds, rbac } = setup;
         let serve = |(webhooks, choices): (Webhooks, WebhookChoices)| {
             let configurations = webhooks.manifests();
             webhooks.serve(choices.listen).map(|bound| ServedWebhooks { bound, configurations })
         };
-        let webhooks =
-            webhooks.filter(|webhooks| !webhooks.is_empty()).zip(choices.webhooks).map(serve).transpose()?;
+        let webhooks = webhooks.filter(|_| wants_webhooks).zip(choices.webhooks).map(serve).transpose()?;
         for crd in crds.iter().filter(|_| choices.installs_crds) {
             // The author may have it installed whatever the flags.
             if !Host::of(&manager).installs_crd(&crd.name_any()) {

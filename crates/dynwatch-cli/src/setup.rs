@@ -8,6 +8,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 pub struct Setup {
     pub(crate) manager: Manager,
     pub(crate) webhooks: Option<Webhooks>,
+    pub(crate) wants_webhooks: bool,
     pub(crate) crds: Vec<CustomResourceDefinition>,
     pub(crate) rbac: Rbac,
 }
@@ -25,9 +26,12 @@ impl Setup {
         self.crds.push(crd);
     }
 
-    /// The webhooks to add hooks to. `None` in a plan, and where no flag says how API servers reach them. What is
-    /// generated has those flags if a hook was added.
+    /// The webhooks to add hooks to. `None` in a plan, and where no flag says how API servers reach them.
+    ///
+    /// What is generated has those flags if you call this. Go on calling it in the release that drops your last hook, so that
+    /// the leader takes that out of the cluster.
     pub fn webhooks(&mut self) -> Option<&mut Webhooks> {
+        self.wants_webhooks = true;
         self.webhooks.as_mut()
     }
 

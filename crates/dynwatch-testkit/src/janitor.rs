@@ -9,12 +9,12 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
 };
 
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
 use crate::{Result, error::Doing};
 
 /// Destructors do not run for statics, or on Ctrl-C or kill -9, but a pipe always closes. Each line
-/// lists the processes that are alive; the last list is killed when the pipe closes.
+/// lists the process groups that are alive; the last list is killed when the pipe closes.
 const SCRIPT: &str = r#"
 trap '' INT TERM HUP
 while read -r line; do alive=$line; done
@@ -64,10 +64,11 @@ impl Janitor {
         self.launch(name, &mut command).map(drop)
     }
 
-    /// Gives the process's id.
+    /// Gives the process's id. It leads a group, so that what it starts ends with it.
     pub fn launch(&mut self, name: &str, command: &mut Command) -> Result<Pid> {
         let child = command
             .stdin(Stdio::null())
+            .process_group(0)
             .spawn()
             .doing(format_args!("start {}", command.get_program().display()))?;
         let id = Pid::from_child(&child);
@@ -76,18 +77,17 @@ impl Janitor {
         Ok(id)
     }
 
-    pub fn signal(&mut self, name: &str, signal: rustix::process::Signal) -> Result<()> {
+    pub fn signal(&mut self, name: &str, signal: Signal) -> Result<()> {
         let Some(child) = self.processes.get(name) else { return Ok(()) };
         rustix::process::kill_process(Pid::from_child(child), signal).doing(format_args!("signal {name}"))
     }
 
-    pub fn kill(&mut self, name: &str) {
-        if let Some(mut child) = self.processes.remove(name) {
-            let _ = child.kill();
-            // Before the id is freed for reuse by the wait.
-            self.report();
-            let _ = child.wait();
-        }
+    pub fn kill(&mut self, name: &str) -> Option<ExitStatus> {
+        let mut child = self.processes.remove(name)?;
+        // Both come before the id is freed for reuse by the wait.
+        let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+        self.report();
+        child.wait().ok()
     }
 
     pub fn exited(&mut self, name: &str) -> bool {
@@ -97,10 +97,9 @@ impl Janitor {
 
     /// Forgets a process that has ended, and gives its status.
     pub fn reap(&mut self, name: &str) -> Option<ExitStatus> {
-        let ended = self.processes.get_mut(name)?.try_wait().transpose()?;
-        self.processes.remove(name);
-        self.report();
-        ended.ok()
+        let id = WaitId::Pid(Pid::from_child(self.processes.get(name)?));
+        let ended = waitid(id, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT);
+        if matches!(ended, Ok(None)) { None } else { self.kill(name) }
     }
 
     pub fn log_tail(&self, name: &str) -> String {
@@ -113,7 +112,7 @@ impl Janitor {
     }
 
     fn report(&mut self) {
-        let ids: Vec<String> = self.processes.values().map(|child| child.id().to_string()).collect();
+        let ids: Vec<String> = self.processes.values().map(|child| format!("-{}", child.id())).collect();
         if let Some(pipe) = &mut self.shell.stdin {
             let _ = pipe.write_all(format!("{}\n", ids.join(" ")).as_bytes());
         }

@@ -160,11 +160,6 @@ impl Webhooks {
         [Phase::Mutating, Phase::Validating].into_iter().filter_map(|phase| self.manifest(phase)).collect()
     }
 
-    /// Whether there is no hook and no conversion so far.
-    pub fn is_empty(&self) -> bool {
-        self.reviewers.is_empty() && self.converters.is_empty()
-    }
-
     /// With the namespace, since an operator can be installed in several.
     fn configuration_name(&self) -> String {
         format!("{}.{}", Host::of(&self.manager).name(), self.endpoint.namespace)

@@ -43,6 +43,9 @@ pub(crate) enum Command {
         /// The operator's image [default: a name under example.com, to be replaced].
         #[arg(long)]
         image: Option<String>,
+        /// Leaves the CRDs to the operator, which then also migrates their stored objects.
+        #[arg(long)]
+        install_crd: bool,
     },
     /// Writes a Helm chart.
     Chart(Package),
@@ -53,6 +56,9 @@ pub(crate) enum Command {
         /// The channel that it is published in.
         #[arg(long, value_name = "NAME", default_value = "stable")]
         channel: String,
+        /// Has the operator migrate the stored objects of its CRDs, which OLM does not.
+        #[arg(long)]
+        install_crd: bool,
     },
 }
 

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use dynwatch::__private::check_subdomain;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use ring::digest::{SHA256, digest};
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -14,13 +15,20 @@ use super::{
 };
 use crate::assembly::Program;
 
-pub(crate) fn bundle(program: &Program<'_>, image: &str, channel: &str) -> Result<Files> {
+const LONGEST_LABEL: usize = 63;
+
+pub(crate) fn bundle(
+    program: &Program<'_>,
+    image: &str,
+    channel: &str,
+    installs_crds: bool,
+) -> Result<Files> {
     let (name, channel) = (program.name, channel.trim());
     if let Err(why) = check_subdomain(channel) {
         bail!("invalid --channel {channel:?}: it {why}");
     }
     // OLM gives the rights of a confined operator in each namespace that it is to watch, or in all.
-    let install = Install::new(program, HOME, confined(), Registrar::Olm)?;
+    let install = Install::new(program, HOME, confined(), Registrar::Olm, installs_crds)?;
     let lease = install.host.lease();
     ensure!(
         lease.is_none_or(|lease| lease.namespace() == HOME),
@@ -85,8 +93,15 @@ fn service_version(install: &Install<'_>, image: &Image) -> Result<Value> {
     });
     let conversions =
         Vec::from_iter(install.assembly.crds.iter().filter_map(|crd| conversion_hook(name, crd)));
-    // A CRD has one converter, so OLM allows such an operator only once in a cluster.
-    let mode = |mode| json!({"type": mode, "supported": mode == "AllNamespaces" || conversions.is_empty()});
+    let (admissions, reaches_all) = admission_hooks(install)?;
+    // A CRD has one converter, and OLM would narrow a hook to the watched namespaces.
+    let needs_all = reaches_all || !conversions.is_empty();
+    let mode = |mode| json!({"type": mode, "supported": mode == "AllNamespaces" || !needs_all});
+    let full_name = format!("{name}.v{}", version.to_lowercase().replace('+', "-"));
+    ensure!(
+        full_name.len() <= LONGEST_LABEL,
+        "OLM makes a label of {full_name}, which has more than {LONGEST_LABEL} characters"
+    );
     let modes = ["OwnNamespace", "SingleNamespace", "MultiNamespace", "AllNamespaces"].map(mode);
     let annotations = json!({
         "containerImage": image.to_string(),
@@ -97,7 +112,7 @@ fn service_version(install: &Install<'_>, image: &Image) -> Result<Value> {
     Ok(json!({
         "apiVersion": "operators.coreos.com/v1alpha1",
         "kind": "ClusterServiceVersion",
-        "metadata": {"name": format!("{name}.v{}", version.to_lowercase().replace('+', "-")), "annotations": annotations},
+        "metadata": {"name": full_name, "annotations": annotations},
         "spec": {
             "displayName": name,
             "description": about,
@@ -106,7 +121,7 @@ fn service_version(install: &Install<'_>, image: &Image) -> Result<Value> {
             "installModes": modes,
             "install": {"strategy": "deployment", "spec": strategy},
             "customresourcedefinitions": {"owned": Vec::from_iter(install.assembly.crds.iter().flat_map(owned_versions))},
-            "webhookdefinitions": ([admission_hooks(install)?, conversions].concat()),
+            "webhookdefinitions": ([admissions, conversions].concat()),
             "relatedImages": [{"name": "operator", "image": image.to_string()}],
         },
     }))
@@ -142,7 +157,19 @@ fn owned_versions(crd: &CustomResourceDefinition) -> impl Iterator<Item = Value>
     })
 }
 
-fn hook(operator: &str, type_: &str, name: &Value, path: &Value) -> Value {
+/// OLM makes a label of it.
+fn hook_name(verb: &str, subject: &str) -> String {
+    let whole = format!("{verb}.{subject}");
+    if whole.len() <= LONGEST_LABEL {
+        return whole;
+    }
+    let hash = String::from_iter(
+        digest(&SHA256, whole.as_bytes()).as_ref()[..4].iter().map(|byte| format!("{byte:02x}")),
+    );
+    format!("{}.{hash}", format!("{whole:.54}").trim_end_matches(['.', '-']))
+}
+
+fn hook(operator: &str, type_: &str, name: &str, path: &Value) -> Value {
     json!({
         "type": type_, "generateName": name, "webhookPath": path, "deploymentName": operator,
         "containerPort": 443, "targetPort": WEBHOOK_PORT, "admissionReviewVersions": ["v1"], "sideEffects": "None",
@@ -151,20 +178,18 @@ fn hook(operator: &str, type_: &str, name: &Value, path: &Value) -> Value {
 
 fn conversion_hook(operator: &str, crd: &CustomResourceDefinition) -> Option<Value> {
     let service = crd.spec.conversion.as_ref()?.webhook.as_ref()?.client_config.as_ref()?.service.as_ref()?;
-    let mut hook = hook(
-        operator,
-        "ConversionWebhook",
-        &json!(format!("convert.{}", crd_name(crd))),
-        &json!(service.path),
-    );
+    let mut hook =
+        hook(operator, "ConversionWebhook", &hook_name("convert", &crd_name(crd)), &json!(service.path));
     hook["conversionCRDs"] = json!([crd_name(crd)]);
     Some(hook)
 }
 
-/// OLM has no place for a hook's namespaces, for which it takes the watched ones, or for its match conditions.
-fn admission_hooks(install: &Install<'_>) -> Result<Vec<Value>> {
+/// OLM has no place for a hook's namespaces, for which it takes the watched ones, or for its match conditions. Also
+/// tells whether some hook is for all namespaces.
+fn admission_hooks(install: &Install<'_>) -> Result<(Vec<Value>, bool)> {
     let watched = json!({"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "In", "values": [WATCHED]}]});
     let mut hooks = Vec::new();
+    let mut reaches_all = false;
     for configuration in install.assembly.webhooks.iter().flat_map(|webhooks| &webhooks.configurations) {
         let (type_, prefix) = match configuration["kind"] == "MutatingWebhookConfiguration" {
             true => ("MutatingAdmissionWebhook", "mutate"),
@@ -177,13 +202,14 @@ fn admission_hooks(install: &Install<'_>) -> Result<Vec<Value>> {
                     && [&json!({}), &watched].contains(&&entry["namespaceSelector"]),
                 "OLM cannot register the hook {name} safely: it has namespaces of its own, or is for a built-in kind"
             );
+            reaches_all |= entry["namespaceSelector"] != watched;
             let path = &entry["clientConfig"]["service"]["path"];
-            let mut hook = hook(install.program.name, type_, &json!(format!("{prefix}.{name}")), path);
+            let mut hook = hook(install.program.name, type_, &hook_name(prefix, name), path);
             for field in ["rules", "objectSelector", "failurePolicy", "sideEffects", "timeoutSeconds"] {
                 hook[field] = entry[field].clone();
             }
             hooks.push(hook);
         }
     }
-    Ok(hooks)
+    Ok((hooks, reaches_all))
 }

@@ -41,6 +41,7 @@ pub(super) struct Install<'a> {
     pub host: Host,
     pub scope: Scope,
     pub registrar: Registrar,
+    pub installs_crds: bool,
 }
 
 impl<'a> Install<'a> {
@@ -49,6 +50,7 @@ impl<'a> Install<'a> {
         namespace: &str,
         scope: Scope,
         registrar: Registrar,
+        installs_crds: bool,
     ) -> Result<Self> {
         let Program { name, version, .. } = program;
         semver::Version::parse(version)
@@ -61,11 +63,10 @@ impl<'a> Install<'a> {
         let (service, port) = registrar.service(name);
         let mut webhooks = WebhookChoices::unopened(Address::service(&service, port)?);
         webhooks.cert_folder = (registrar == Registrar::Olm).then(|| OLM_CERT_FOLDER.into());
-        let choices =
-            Choices { scope: scope.clone(), elects: true, webhooks: Some(webhooks), installs_crds: false };
+        let choices = Choices { scope: scope.clone(), elects: true, webhooks: Some(webhooks), installs_crds };
         let mut assembly = program.offline(namespace, choices)?;
         assembly.rbac = reviewed::allow(assembly.rbac);
-        Ok(Self { program, host: Host::of(&assembly.manager), assembly, scope, registrar })
+        Ok(Self { program, host: Host::of(&assembly.manager), assembly, scope, registrar, installs_crds })
     }
 
     pub fn selector(&self) -> Value {
@@ -87,8 +88,16 @@ impl<'a> Install<'a> {
         without_namespace(self.object(api_version, kind, &name, fields))
     }
 
+    /// Pruning a CRD would delete all its objects, so the tools that prune are told not to.
     pub fn crds(&self) -> Vec<Value> {
-        self.assembly.crds.iter().map(|crd| json!(crd)).collect()
+        let kept = |mut crd: Value| {
+            let annotations = &mut crd["metadata"]["annotations"];
+            annotations["helm.sh/resource-policy"] = "keep".into();
+            annotations["argocd.argoproj.io/sync-options"] = "Prune=false,Delete=false".into();
+            annotations["kustomize.toolkit.fluxcd.io/prune"] = "disabled".into();
+            crd
+        };
+        self.assembly.crds.iter().map(|crd| kept(json!(crd))).collect()
     }
 
     /// The operator may not create its webhook configurations, which come as [`Self::shells`]. An uninstall deletes those

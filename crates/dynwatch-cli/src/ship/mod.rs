@@ -40,6 +40,7 @@ pub(crate) fn manifests(
     scope: Scope,
     namespace: Option<String>,
     image: Option<String>,
+    installs_crds: bool,
 ) -> Result<Vec<Value>> {
     let image = image.unwrap_or_else(|| {
         tracing::warn!("without --image, the Deployment names an image that does not exist");
@@ -51,11 +52,16 @@ pub(crate) fn manifests(
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": program.name, "labels": labels}})
     });
-    let install =
-        Install::new(program, given.as_deref().unwrap_or(program.name), scope, Registrar::Operator)?;
+    let install = Install::new(
+        program,
+        given.as_deref().unwrap_or(program.name),
+        scope,
+        Registrar::Operator,
+        installs_crds,
+    )?;
     Ok([
         Vec::from_iter(own_namespace),
-        install.crds(),
+        if installs_crds { Vec::new() } else { install.crds() },
         vec![install.assembly.service_account()],
         install.roles()?,
         vec![install.metrics_reader(), install.service(), install.disruption_budget()],

@@ -1,10 +1,11 @@
 //! Operators that no example is like.
 
-use std::{process::Command, time::Duration};
+use std::{path::Path, process::Command, time::Duration};
 
 use dynwatch::{Failure, LeaderElection, ManagerBuilder};
 use dynwatch_webhook::Hook;
 use k8s_openapi::api::{core::v1::Pod, rbac::v1::PolicyRule};
+use kube::core::{ApiResource, GroupVersionKind};
 
 use super::*;
 use crate::Setup;
@@ -85,7 +86,7 @@ async fn text_stays_text_for_helm_and_for_the_yaml_of_go() -> Result<()> {
 
 #[tokio::test]
 async fn the_grace_period_follows_the_drain_and_a_version_fits_a_label() -> Result<()> {
-    let deployment = manifests(&program(&|_| Ok(())), Scope::default(), None, None)?.pop().unwrap();
+    let deployment = manifests(&program(&|_| Ok(())), Scope::default(), None, None, false)?.pop().unwrap();
     assert_eq!(deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"], 330);
     assert_eq!(
         deployment["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/version"],
@@ -96,7 +97,7 @@ async fn the_grace_period_follows_the_drain_and_a_version_fits_a_label() -> Resu
 
 #[tokio::test]
 async fn what_cannot_be_shipped_safely_is_refused() {
-    let refusal = |program: Program<'_>| bundle(&program, "a:1", "stable").unwrap_err().to_string();
+    let refusal = |program: Program<'_>| bundle(&program, "a:1", "stable", false).unwrap_err().to_string();
     let on_pods = |setup: &mut Setup| {
         Ok(setup.webhooks().unwrap().validate(Hook::<Pod>::typed(), (), |_, _, ()| async { Ok(()) })?)
     };
@@ -109,6 +110,8 @@ async fn what_cannot_be_shipped_safely_is_refused() {
     assert!(refusal(program(&on_pods)).contains("cannot register the hook pods.v1.core"));
     assert!(refusal(program(&elsewhere)).contains("rights in the namespace other"));
     assert!(refusal(Program { version: "1.0", ..program(&|_| Ok(())) }).contains("is not like 1.2.0"));
+    let version = format!("1.0.0-{}", "a".repeat(60));
+    assert!(refusal(Program { version: &version, ..program(&|_| Ok(())) }).contains("more than 63"));
     assert!(refusal(Program { name: "1st", ..program(&|_| Ok(())) }).contains("names a Service"));
 }
 
@@ -120,5 +123,40 @@ async fn a_crd_that_the_author_installs_anyway_is_no_obstacle_to_the_charts_flag
     };
     let choices = crate::assembly::Choices { installs_crds: true, ..Default::default() };
     assert!(json!(program(&set_up).offline("a", choices)?.roles()?).to_string().contains("apps.a.test"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn olm_gets_a_hook_under_a_name_that_fits_a_label_and_may_not_narrow_it() -> Result<()> {
+    let set_up = |setup: &mut Setup| {
+        for version in ["v1", "v2"] {
+            let kind = GroupVersionKind::gvk("postgres.operators.example.com", version, &"Long".repeat(10));
+            let hook = Hook::<Value>::of(&ApiResource::from_gvk(&kind)).all_namespaces();
+            setup.webhooks().unwrap().validate(hook, (), |_, _, ()| async { Ok(()) })?;
+        }
+        Ok(())
+    };
+    let files = bundle(&program(&set_up), "a:1", "stable", false)?;
+    let spec = serde_saphyr::from_str::<Value>(&files[Path::new("manifests/on.clusterserviceversion.yaml")])?
+        ["spec"]
+        .take();
+    let names = [0, 1].map(|at| spec["webhookdefinitions"][at]["generateName"].as_str().unwrap());
+    assert!(names[0] != names[1] && names.iter().all(|name| name.len() <= 63), "{names:?}");
+    assert_eq!([0, 1, 2, 3].map(|at| &spec["installModes"][at]["supported"]), [false, false, false, true]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_release_that_has_dropped_its_last_hook_can_remove_the_configuration() -> Result<()> {
+    let set_up = |setup: &mut Setup| setup.webhooks().map(drop).ok_or("they have an address".into());
+    let install = manifests(&program(&set_up), Scope::default(), None, None, false)?;
+    let rules = &install.iter().find(|manifest| manifest["kind"] == "ClusterRole").unwrap()["rules"];
+    let rule = rules
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|rule| rule["resources"][0] == "validatingwebhookconfigurations");
+    assert_eq!(rule.unwrap()["verbs"], json!(["delete", "get"]));
+    assert!(json!(install).to_string().contains("--webhook-service=on:9443"));
     Ok(())
 }

@@ -44,6 +44,7 @@ impl Install<'_> {
             // A `preStop` hook would need a shell or a recent cluster, and could not ask callers to leave.
             args.push(format!("--shutdown-delay={SHUTDOWN_DELAY}"));
         }
+        args.extend(self.installs_crds.then(|| "--install-crd".into()));
         args.extend(self.scope.namespace.iter().map(|name| format!("--namespace={}", name.trim())));
         // The kubelet would expand `$(NAME)`.
         args.extend(self.program.own_flags.iter().map(|word| word.replace('$', "$$")));

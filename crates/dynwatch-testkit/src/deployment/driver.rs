@@ -41,9 +41,10 @@ impl Driver {
                 };
                 self.step(client).await
             };
-            let obstacle = stepping.await.err().map(|error| error.to_string());
-            let before = std::mem::replace(&mut *self.shared.obstacle.lock(), obstacle.clone());
-            if let Some(why) = obstacle.filter(|why| before.as_ref() != Some(why)) {
+            let obstacle = stepping.await.err();
+            let line = obstacle.as_ref().map(ToString::to_string);
+            let before = std::mem::replace(&mut *self.shared.obstacle.lock(), obstacle);
+            if let Some(why) = line.filter(|why| before.is_none_or(|before| before.to_string() != *why)) {
                 tracing::warn!("cannot follow the Deployment: {why}");
             }
             tokio::time::sleep(PAUSE).await;

@@ -9,7 +9,13 @@ use std::{
 
 use serde_json::Value;
 
-use super::{environment::expand, items, replica::Pod, volumes::Mount};
+use super::{
+    environment::expand,
+    items,
+    replica::Pod,
+    unsupported,
+    volumes::{ACCOUNT_PATH, Mount},
+};
 use crate::{Error, Result, error::Doing, manifest::text};
 
 /// As from the range that OpenShift gives a namespace.
@@ -17,8 +23,8 @@ const ARBITRARY_USER: u64 = 1_000_650_000;
 
 /// What stands for a container image in [`Cluster::run_deployment`](crate::Cluster::run_deployment).
 ///
-/// All replicas share this machine's network. So an argument or variable that is, or ends in `=` and, `:PORT`,
-/// `0.0.0.0:PORT` or `[::]:PORT` gets the replica's own loopback address. The program must not listen anywhere else.
+/// All replicas share this machine's network. So in arguments and variables, `0.0.0.0`, `[::]`, `::` and the missing host
+/// of `:PORT` become the replica's own loopback address. The program must not listen anywhere else.
 #[derive(Clone, Debug)]
 pub struct Image(Source);
 
@@ -32,16 +38,17 @@ impl Image {
     /// A program on this machine, in place of the entry point or of the first word of `command`.
     ///
     /// It sees this machine's files. So an argument or variable that is, or ends in `=` and, a path in a mounted volume
-    /// gets the place where the kit keeps that. `KUBECONFIG` leads to the Pod's token. Other commands of probes and hooks
-    /// are this machine's.
+    /// gets the place where the kit keeps that. `KUBECONFIG` leads to the Pod's token, so the Pod must not set it. Other
+    /// commands of probes and hooks run on this machine, with your rights.
     pub fn binary(path: impl Into<PathBuf>) -> Self {
         Self(Source::Binary(path.into()))
     }
 
-    /// A real image, in the folder that `umoci unpack` has made. It needs `bwrap`, from bubblewrap, on the `PATH`.
+    /// A real image, in the folder that `umoci unpack --rootless` has made. It needs `bwrap`, from bubblewrap, on the `PATH`.
     ///
     /// It runs as process 1, with a read-only root, and as the Pod's `runAsUser` or else an arbitrary user. Its volumes and
-    /// its token are where they would be, and it has no kubeconfig. Mount points are added to the folder.
+    /// its token are where they would be, and it has no kubeconfig. Mount points are added to the folder. If its entry
+    /// point and default arguments have several words, a container with `args` must have a `command` too.
     pub fn unpacked(folder: impl Into<PathBuf>) -> Self {
         Self(Source::Unpacked(folder.into()))
     }
@@ -71,7 +78,12 @@ impl<'a> Container<'a> {
         let (source, entry_point) = match &image.0 {
             Source::Binary(path) => {
                 variables.insert("PATH".into(), "/usr/bin:/bin".into());
-                variables.insert("KUBECONFIG".into(), pod.token.kubeconfig()?.display().to_string());
+                // An empty one would have kube read the user's.
+                if given.contains_key("KUBECONFIG") {
+                    return Err(unsupported(
+                        "a container that sets KUBECONFIG, except from an unpacked image",
+                    ));
+                }
                 let path = absolute(path)?;
                 let entry_point = vec![path.display().to_string()];
                 (Source::Binary(path), entry_point)
@@ -87,6 +99,12 @@ impl<'a> Container<'a> {
                 {
                     return Err(Error::Manifest(
                         "the Pod has runAsNonRoot, and the image's user is root".into(),
+                    ));
+                }
+                let has = |field: &str| !items(&pod.container()[field]).is_empty();
+                if has("args") && !has("command") && items(&process["args"]).len() > 1 {
+                    return Err(unsupported(
+                        "`args` without `command`, where the image may have arguments that they replace",
                     ));
                 }
                 let pairs = items(&process["env"]).iter().filter_map(|pair| text(pair).split_once('='));
@@ -131,9 +149,17 @@ impl<'a> Container<'a> {
             words.split_first().ok_or_else(|| Error::Manifest("a command is empty".into()))?;
         let variables = self.variables.iter().map(|(name, value)| (name, here(value)));
         let mut command = match &self.source {
-            Source::Binary(_) => {
-                let mut command = Command::new(here(program));
-                command.env_clear().envs(variables);
+            Source::Binary(binary) => {
+                let mut command =
+                    Command::new(if binary == Path::new(program) { program.clone() } else { here(program) });
+                let has_token = self.mounts.iter().any(|mount| mount.path == ACCOUNT_PATH);
+                let kubeconfig =
+                    if has_token { self.pod.token.kubeconfig()? } else { self.pod.folder.join("no-token") };
+                command
+                    .env_clear()
+                    .env("HOME", &self.pod.folder)
+                    .envs(variables)
+                    .env("KUBECONFIG", kubeconfig);
                 command
             }
             Source::Unpacked(folder) => {
@@ -174,13 +200,24 @@ fn security<'a>(pod: &'a Pod, field: &str) -> &'a Value {
 /// An argument or variable, as a process on this machine needs it.
 fn localized(word: &str, ip: IpAddr, mounts: &[Mount]) -> String {
     let (flag, value) = word.split_at(word.find('=').map_or(0, |at| at + 1));
-    let port = [":", "0.0.0.0:", "[::]:"].iter().find_map(|any| value.strip_prefix(any)?.parse::<u16>().ok());
     // They are in the order of their paths, so the innermost is last.
     let moved = mounts.iter().rev().find_map(|mount| {
         let rest = value.strip_prefix(&mount.path).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
         Some(format!("{flag}{}{rest}", mount.source.display()))
     });
-    port.map(|port| format!("{flag}{ip}:{port}")).or(moved).unwrap_or_else(|| word.into())
+    let is_separator = |c: char| c.is_whitespace() || "=,;\"'".contains(c);
+    let on_loopback = |part: &str| {
+        let bare = part.trim_end_matches(is_separator);
+        let (scheme, address) = bare.split_at(bare.find("://").map_or(0, |at| at + 3));
+        let is_port = |rest: &&str| {
+            rest.strip_prefix(':')
+                .is_some_and(|port| port.split('/').next().unwrap_or_default().parse::<u16>().is_ok())
+        };
+        let rest = ["0.0.0.0", "[::]", ""].iter().find_map(|any| address.strip_prefix(any).filter(is_port));
+        let rest = rest.or(["0.0.0.0", "[::]", "::"].contains(&address).then_some(""));
+        rest.map_or(part.into(), |rest| format!("{scheme}{ip}{rest}{}", &part[bare.len()..]))
+    };
+    moved.unwrap_or_else(|| word.split_inclusive(is_separator).map(on_loopback).collect())
 }
 
 #[cfg(test)]
@@ -196,6 +233,11 @@ mod tests {
             ("--listen=:80", "--listen=127.20.0.1:80"),
             ("0.0.0.0:80", "127.20.0.1:80"),
             ("-l=[::]:80", "-l=127.20.0.1:80"),
+            ("op --a=1 --opt=listen=:80,b ':81'", "op --a=1 --opt=listen=127.20.0.1:80,b '127.20.0.1:81'"),
+            ("--host=0.0.0.0", "--host=127.20.0.1"),
+            ("::", "127.20.0.1"),
+            ("http://0.0.0.0:80/a", "http://127.20.0.1:80/a"),
+            ("--allow=0.0.0.0/0 a::b :", "--allow=0.0.0.0/0 a::b :"),
             ("--peer=hooks:80", "--peer=hooks:80"),
             ("10.0.0.0:80", "10.0.0.0:80"),
             ("/etc/a", "/pod/outer"),

@@ -27,7 +27,8 @@ use crate::{Cluster, Error, Result, within};
 /// A rolling update stops the replicas in turn, and each may take its grace period.
 const PATIENCE: Duration = Duration::from_secs(180);
 
-/// A Deployment whose replicas run as processes on loopback; see [`Cluster::run_deployment`]. Dropping it kills them.
+/// A Deployment whose replicas run as processes on loopback; see [`Cluster::run_deployment`]. Dropping it kills them,
+/// and leaves their Pods and the status as they are.
 #[must_use = "the replicas are killed when this is dropped"]
 pub struct RunningDeployment {
     shared: Arc<Shared>,
@@ -44,7 +45,7 @@ struct Shared {
     /// The generation that is rolled out, with its Deployment's UID.
     complete: Mutex<Option<Value>>,
     /// Why the driver's last step has failed.
-    obstacle: Mutex<Option<String>>,
+    obstacle: Mutex<Option<Error>>,
 }
 
 fn generation(deployment: &Value) -> Value {
@@ -110,21 +111,34 @@ impl RunningDeployment {
     /// Waits until the Deployment, as it is now, has all its replicas ready and no others left. Gives them.
     ///
     /// # Errors
-    /// [`Error::Manifest`] at once for an image that was not given, or a Pod that the kit cannot play or the server refuses.
+    /// [`Error::Manifest`] at once for an image that was not given, a Pod that the kit cannot play or the server refuses, or a
+    /// Service's port that takes a privilege.
     /// [`Error::TimedOut`] after three minutes, with what holds each replica up and the end of its log.
     pub async fn rolled_out(&self) -> Result<Vec<Replica>> {
-        let Shared { cluster, manifest, complete, .. } = &*self.shared;
-        let is_complete = || async {
-            let stored = cluster.get(manifest).await.ok().flatten();
-            stored.is_some_and(|stored| *complete.lock() == Some(generation(&stored)))
+        let outcome = Mutex::new(None);
+        self.wait("the roll-out", || async {
+            let stored = self.shared.cluster.get(&self.shared.manifest).await.ok().flatten();
+            *outcome.lock() = stored.and_then(|stored| self.outcome(&stored));
+            outcome.lock().is_some()
+        })
+        .await?;
+        outcome.into_inner().transpose()?;
+        Ok(self.running().iter().map(|pod| pod.replica()).collect())
+    }
+
+    /// `None` while the roll-out goes on.
+    fn outcome(&self, deployment: &Value) -> Option<Result<()>> {
+        let of_services = match &*self.shared.obstacle.lock() {
+            Some(Error::Manifest(why)) => Some(why.clone()),
+            _ => None,
         };
-        let refusal =
-            || self.shared.pods.lock().iter().filter(|pod| !pod.has_ended()).find_map(|pod| pod.refusal());
-        self.wait("the roll-out", || async { refusal().is_some() || is_complete().await }).await?;
-        match refusal() {
-            Some(why) => Err(Error::Manifest(why)),
-            None => Ok(self.running().iter().map(|pod| pod.replica()).collect()),
-        }
+        let of_pods = self
+            .running()
+            .iter()
+            .filter(|pod| pod.standing(deployment).is_current)
+            .find_map(|pod| pod.refusal());
+        let is_complete = *self.shared.complete.lock() == Some(generation(deployment));
+        of_pods.or(of_services).map(|why| Err(Error::Manifest(why))).or(is_complete.then_some(Ok(())))
     }
 
     /// Waits until no replica is left, as after an uninstall.
@@ -151,7 +165,7 @@ impl RunningDeployment {
     async fn wait<F: Future<Output = bool>>(&self, what: &str, check: impl FnMut() -> F) -> Result<()> {
         within(PATIENCE, what, check).await.map_err(|_| {
             let mut lines = vec![format!("{what} of {}", self.shared.manifest["metadata"])];
-            lines.extend(self.shared.obstacle.lock().clone());
+            lines.extend(self.shared.obstacle.lock().as_ref().map(Error::to_string));
             lines.extend(self.running().iter().map(|pod| pod.describe()));
             Error::TimedOut(lines.join("\n"))
         })

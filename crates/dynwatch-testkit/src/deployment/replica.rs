@@ -45,7 +45,7 @@ struct State {
     last_exit: Option<ExitStatus>,
     /// What has last failed.
     trouble: Option<String>,
-    /// Why it can never start.
+    /// Why it cannot start until someone changes something.
     refusal: Option<String>,
     has_ended: bool,
 }
@@ -190,10 +190,7 @@ impl Pod {
         while !self.stop.is_cancelled() {
             match self.run_once(&mut stored).await {
                 Ok(()) => continue,
-                Err(Error::Manifest(why)) => {
-                    self.state.lock().refusal = Some(why);
-                    self.stop.cancelled().await;
-                }
+                Err(Error::Manifest(why)) => self.state.lock().refusal = Some(why),
                 Err(error) => self.note(error.to_string()),
             }
             self.stop.run_until_cancelled(sleep(PAUSE)).await;
@@ -223,6 +220,9 @@ impl Pod {
             }
             created => {
                 let mut pod = json!(created?);
+                pod["spec"]["nodeName"] = "testkit".into();
+                pod["spec"]["serviceAccountName"] =
+                    spec["serviceAccountName"].as_str().unwrap_or("default").into();
                 pod["status"] = json!({"podIP": self.ip, "podIPs": self.ip, "hostIP": "127.0.0.1"});
                 Ok(pod)
             }
@@ -244,6 +244,7 @@ impl Pod {
         let mut process = Process::start(&container, &container.main_command())?;
         {
             let mut state = self.state.lock();
+            state.refusal = None;
             state.restarts += usize::from(state.last_exit.is_some());
         }
 

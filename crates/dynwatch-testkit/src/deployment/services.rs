@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client};
 use serde_json::json;
 
-use super::{items, replica::Pod};
+use super::{items, replica::Pod, unsupported};
 use crate::{Result, manifest::text, tunnel::Tunnel};
 
 #[derive(Default)]
@@ -43,13 +43,21 @@ impl Services {
             }
         }
         self.0.retain(|address, _| routes.contains_key(address));
+        let mut outcome = Ok(());
         for (address, targets) in routes {
-            let tunnel = match self.0.entry(address) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => entry.insert(Tunnel::start_at(address).await?),
-            };
-            tunnel.route_to(targets);
+            if let Entry::Vacant(entry) = self.0.entry(address) {
+                match Tunnel::start_at(address).await {
+                    Ok(tunnel) => _ = entry.insert(tunnel),
+                    Err(why) if address.port() < 1024 => {
+                        outcome = Err(unsupported(format_args!(
+                            "a Service's port below 1024 without privilege: {why}"
+                        )));
+                    }
+                    Err(why) => outcome = Err(why),
+                }
+            }
+            self.0.get(&address).inspect(|tunnel| tunnel.route_to(targets));
         }
-        Ok(())
+        outcome
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
@@ -32,6 +33,7 @@ pub(super) struct Token {
     namespace: String,
     account: String,
     folder: PathBuf,
+    kubeconfig: OnceLock<PathBuf>,
     issued: Mutex<Option<Issued>>,
 }
 
@@ -50,6 +52,7 @@ impl Token {
             namespace: namespace.into(),
             account: account.into(),
             folder: pod_folder.join("serviceaccount"),
+            kubeconfig: OnceLock::new(),
             issued: Mutex::default(),
         }
     }
@@ -75,11 +78,14 @@ impl Token {
 
     /// For a process that cannot find the token where a container would.
     pub fn kubeconfig(&self) -> Result<PathBuf> {
+        if let Some(path) = self.kubeconfig.get() {
+            return Ok(path.clone());
+        }
         let mut config = self.cluster.config();
         config.auth_info = Default::default();
         config.auth_info.token_file = Some(self.folder.join("token").display().to_string());
         config.default_namespace = self.namespace.clone();
-        self.cluster.kubeconfig(&config)
+        self.cluster.kubeconfig(&config).inspect(|path| _ = self.kubeconfig.set(path.clone()))
     }
 
     pub async fn keep_fresh(&self) -> Result<()> {

@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::{environment::downward, items, replica::Pod, unsupported};
 use crate::{Error, Result, error::Doing, manifest::text};
 
-const ACCOUNT_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+pub(super) const ACCOUNT_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// By key, or by path.
 type Files = BTreeMap<String, Vec<u8>>;
@@ -40,6 +40,9 @@ pub(super) async fn project(pod: &Pod, stored: &Value) -> Result<Vec<Mount>> {
         });
     }
     for mount in items(&pod.container()["volumeMounts"]) {
+        if mount.get("subPathExpr").is_some() {
+            return Err(unsupported("a mount with subPathExpr"));
+        }
         let volume = items(&stored["spec"]["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
         let volume = volume.unwrap_or(&Value::Null);
         let mut source = pod.folder.join("volumes").join(text(&mount["name"]));

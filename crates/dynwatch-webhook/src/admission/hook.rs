@@ -120,7 +120,8 @@ impl<K> Hook<K> {
         self.with(|rule| names.map(|names| rule.choose_namespaces(Some(names))))
     }
 
-    /// Objects in the whole cluster, whatever the manager's namespaces. Say it of a cluster-scoped kind that has no Rust type.
+    /// Objects in the whole cluster, whatever the manager's namespaces. Say it of a cluster-scoped kind, unless the
+    /// hook is [typed](Self::typed).
     pub fn all_namespaces(self) -> Self {
         self.with(|rule| {
             rule.choose_namespaces(None);

@@ -96,7 +96,7 @@ impl ManagerBuilder {
     /// Confines the operator to these namespaces, so that Roles in them are enough. There must be at least one.
     ///
     /// It holds for each watch, set, permitted kind, list and admission hook that names no namespaces itself. Use
-    /// [`Watch::all_namespaces`] for one that must reach further, and for a cluster-scoped kind that has no Rust type.
+    /// [`Watch::all_namespaces`] for one that must reach further, and for one of a cluster-scoped kind that is not [typed](Watch::typed).
     pub fn namespaces(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.namespaces = Some(names.into_iter().map(|name| name.as_ref().into()).collect());
         self

@@ -55,14 +55,14 @@ pub(crate) fn chart(program: &Program<'_>, image: &str) -> Result<Files> {
 }
 
 fn data(program: &Program<'_>, image: &Image) -> Result<Value> {
-    let install = Install::new(program, HOME, Scope::default(), Registrar::Operator)?;
-    let roles = Install::new(program, HOME, confined(), Registrar::Operator)?.roles()?;
+    let install = Install::new(program, HOME, Scope::default(), Registrar::Operator, false)?;
+    let roles = Install::new(program, HOME, confined(), Registrar::Operator, false)?.roles()?;
     let (per_namespace, shared): (Vec<_>, Vec<_>) =
         roles.into_iter().partition(|role| role["metadata"]["namespace"] == WATCHED);
     let others = [install.metrics_reader(), install.service(), install.disruption_budget()];
     Ok(json!({
         "$comment": MARK,
-        "crds": Vec::from_iter(install.crds().into_iter().map(|crd| kept(crd, program.version))),
+        "crds": Vec::from_iter(install.crds().into_iter().map(|crd| of_release(crd, program.version))),
         "serviceAccount": install.assembly.service_account(),
         "roles": {
             "allNamespaces": install.roles()?,
@@ -78,8 +78,7 @@ fn data(program: &Program<'_>, image: &Image) -> Result<Value> {
 }
 
 /// With the annotation by which `Manager::install_crd` finds that it has nothing to do.
-fn kept(mut crd: Value, version: &str) -> Value {
-    crd["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into();
+fn of_release(mut crd: Value, version: &str) -> Value {
     crd["metadata"]["annotations"]["dynwatch/release"] = version.into();
     crd
 }
@@ -101,7 +100,7 @@ fn crd_roles(install: &Install<'_>) -> Result<Vec<Value>> {
     Ok(renamed(roles, &format!("{name}-crds.{HOME}")))
 }
 
-/// It has a token of its own, which is good for the metrics alone. So Prometheus needs no role, and never shows its own
+/// It has a token of its own, which may only get the path `/metrics`. So Prometheus needs no role, and never shows its own
 /// token to a certificate that it cannot check.
 fn monitor(install: &Install<'_>) -> Value {
     let name = format!("{}-metrics", install.program.name);

@@ -1,5 +1,6 @@
 //! A bug deletes no data unconfirmed, the brake and a roll-out keep their rates despite crashes, and all settles once the
-//! bug is gone. Meanwhile one owner may be paused, and the passes of another namespace may hang.
+//! bug is gone. Meanwhile one owner may be paused, and the passes of another namespace may hang. A process that is
+//! confined to namespaces sends nothing outside them.
 //!
 //! It has a cluster of its own, since the rates show only with many owners. The bug comes with a release, or in the middle
 //! of a process's life.
@@ -26,7 +27,7 @@ use self::{
 };
 use super::settled::{Check, ensure};
 use crate::{
-    apps::{HOME, MANAGED},
+    apps::{AWAY, HOME, MANAGED},
     replica::NAME,
     state::Shared,
 };
@@ -57,6 +58,7 @@ impl Trial {
         let allowance = site.lock().first_allowance().filter(|_| bug == Some(Bug::WantsNothing));
         site.lock().cold_start = allowance.map(|allowance| (process, Instant::now(), allowance));
         let rng = Arc::new(Mutex::new(self.rng.fork()));
+        let is_confined = self.rng.bool();
         let exchange = move |request: Request| {
             let site = site.clone();
             let delay = Duration::from_millis(rng.lock().u64(..40));
@@ -64,6 +66,11 @@ impl Trial {
             async move {
                 sleep(delay).await;
                 let site = &mut *site.lock();
+                let is_outside =
+                    !request.plural.is_empty() && ![HOME, AWAY].contains(&request.namespace.as_str());
+                if is_confined && is_outside {
+                    site.violation.get_or_insert(format!("a confined process has sent {request}"));
+                }
                 if site.refuses_statuses && request.subresource == "status" {
                     return plain_response(Some(Answer::refusal(503, "ServiceUnavailable", "")));
                 }
@@ -80,6 +87,7 @@ impl Trial {
             .watch_crds(false)
             .poll_interval(Duration::from_secs(60));
         let builder = if self.has_lease { builder.leader_election(LeaderElection::new()) } else { builder };
+        let builder = if is_confined { builder.namespaces([HOME, AWAY]) } else { builder };
         let manager = builder.build().map_err(|error| error.to_string())?;
         Shops::add(&manager, self.bug.clone(), self.is_world).map_err(|error| error.to_string())?;
         self.running = Some(tokio::spawn(async move {

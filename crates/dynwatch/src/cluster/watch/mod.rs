@@ -153,7 +153,7 @@ impl<K: Decodable> Watch<K> {
     }
 
     /// Watches the whole cluster, whatever [the manager's namespaces](crate::ManagerBuilder::namespaces). Say it of a
-    /// cluster-scoped kind that has no Rust type, so that the derived role for it is a ClusterRole.
+    /// cluster-scoped kind, unless the watch is [typed](Self::typed), so that the derived role for it is a ClusterRole.
     pub fn all_namespaces(mut self) -> Self {
         self.choose_namespaces(Namespaces::All);
         self

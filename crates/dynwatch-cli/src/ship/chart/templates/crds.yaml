@@ -11,7 +11,8 @@ plain one forwards. Otherwise the operator does, as it starts: it never goes bac
     {{- $notes := $stored.metadata.annotations | default dict }}
     {{- $isOurs := and (eq (get $notes "meta.helm.sh/release-name") $.Release.Name) (eq (get $notes "meta.helm.sh/release-namespace") $.Release.Namespace) }}
     {{- $storedRelease := get $notes "dynwatch/release" | default "0.0.0" | semver }}
-    {{- $isHelms = and $isOurs (le ($storedRelease.Compare (semver $.Chart.AppVersion)) 0) }}
+    {{- $isForwards := le ($storedRelease.Compare (semver $.Chart.AppVersion)) 0 }}
+    {{- $isHelms = and $isOurs $isForwards }}
     {{- range $stored.metadata.managedFields }}
       {{- if and (ne .manager "helm") (hasKey (.fieldsV1 | default dict) "f:spec") }}{{ $isHelms = false }}{{ end }}
     {{- end }}
@@ -21,6 +22,11 @@ plain one forwards. Otherwise the operator does, as it starts: it never goes bac
       {{- if not (has .name $versions) }}{{ $isHelms = false }}{{ end }}
     {{- end }}
 
+    {{- range $stored.status.storedVersions }}
+      {{- if and $isForwards (not (has . $versions)) }}
+        {{- fail (printf "objects of %s may still be stored as %s, which this release lacks; first run a release that has that version and stores a later one, until status.storedVersions no longer names it" $crd.metadata.name .) }}
+      {{- end }}
+    {{- end }}
     {{- $converter := dig "spec" "conversion" "webhook" "clientConfig" "service" dict $stored }}
     {{- if and $converter (ne $converter.namespace $.Release.Namespace) (lookup "v1" "Service" $converter.namespace $converter.name) }}
       {{- fail (printf "the install in the namespace %s converts the versions of %s, and only one can; set crds.enabled=false to rely on it" $converter.namespace $crd.metadata.name) }}
