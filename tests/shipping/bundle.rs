@@ -85,6 +85,7 @@ async fn a_bundles_deployment_works_with_what_olm_would_give_it() -> Result<()> 
         (Cluster::start().await?, generate(OPERATOR, "bundle", &[]).await?, tempfile::tempdir()?);
     let spec = service_version(bundle.path())?["spec"].take();
     let (strategy, hook) = (&spec["install"]["spec"], &spec["webhookdefinitions"][0]);
+    assert!(!strategy["clusterPermissions"].to_string().contains("deployments"));
     for namespace in ["ops", "shop"] {
         restricted_namespace(&cluster, namespace).await?;
     }

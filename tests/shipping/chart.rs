@@ -150,6 +150,12 @@ async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_t
     // It takes the CRD back, which it has left behind.
     helm(Some(&cluster), chart.path(), &format!("install web CHART {one}")).await?;
 
+    let annotate = |annotations| json!({"metadata": {"annotations": annotations}});
+    cluster.patch(&webapp_crd(), annotate(Value::Null)).await?;
+    let refusal = helm(Some(&cluster), chart.path(), &format!("upgrade web CHART {one}")).await.unwrap_err();
+    assert!(refusal.to_string().contains("could delete a CRD"), "{refusal}");
+    cluster.patch(&webapp_crd(), annotate(json!({"helm.sh/resource-policy": "keep"}))).await?;
+
     let data_file = chart.path().join("operator.json");
     let mut data: Value = serde_json::from_slice(&std::fs::read(&data_file)?)?;
     data["crds"][0]["spec"]["versions"][0]["name"] = "v2".into();

@@ -4,6 +4,13 @@ use dynwatch::{__private::Host, Manager, Rbac};
 use dynwatch_webhook::Webhooks;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
+/// Pruning a CRD would delete all its objects. Helm, Argo CD and Flux each heed one of these.
+const NEVER_PRUNED: [(&str, &str); 3] = [
+    ("helm.sh/resource-policy", "keep"),
+    ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"),
+    ("kustomize.toolkit.fluxcd.io/prune", "disabled"),
+];
+
 /// What the function that is given to [`Operator::main`](crate::Operator::main) fills in.
 pub struct Setup {
     pub(crate) manager: Manager,
@@ -20,8 +27,11 @@ impl Setup {
     }
 
     /// Declares one of the operator's own CRDs. A later one of the same name replaces it, as that from
-    /// [`Webhooks::convert`] should.
-    pub fn crd(&mut self, crd: CustomResourceDefinition) {
+    /// [`Webhooks::convert`] should. It gets the annotations that keep Helm, Argo CD and Flux from deleting it.
+    pub fn crd(&mut self, mut crd: CustomResourceDefinition) {
+        for (key, value) in NEVER_PRUNED {
+            crd.metadata.annotations.get_or_insert_default().entry(key.into()).or_insert(value.into());
+        }
         self.crds.retain(|earlier| earlier.metadata.name != crd.metadata.name);
         self.crds.push(crd);
     }

@@ -88,16 +88,8 @@ impl<'a> Install<'a> {
         without_namespace(self.object(api_version, kind, &name, fields))
     }
 
-    /// Pruning a CRD would delete all its objects, so the tools that prune are told not to.
     pub fn crds(&self) -> Vec<Value> {
-        let kept = |mut crd: Value| {
-            let annotations = &mut crd["metadata"]["annotations"];
-            annotations["helm.sh/resource-policy"] = "keep".into();
-            annotations["argocd.argoproj.io/sync-options"] = "Prune=false,Delete=false".into();
-            annotations["kustomize.toolkit.fluxcd.io/prune"] = "disabled".into();
-            crd
-        };
-        self.assembly.crds.iter().map(|crd| kept(json!(crd))).collect()
+        self.assembly.crds.iter().map(|crd| json!(crd)).collect()
     }
 
     /// The operator may not create its webhook configurations, which come as [`Self::shells`]. An uninstall deletes those

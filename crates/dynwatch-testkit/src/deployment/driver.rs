@@ -68,10 +68,9 @@ impl Driver {
                 shared.pods.lock().push(pod.clone());
                 self.replicas.spawn(pod.run());
             }
-            Step::Stop(position) => pods[position].stop.cancel(),
+            Step::Stop(position) => pods[position].stop(),
             Step::Wait | Step::Complete => {}
         }
-        // As in a cluster, a replica is told to stop a moment before it is taken out of its Services.
         let routed = self.services.route(client, namespace, &pods).await;
         let is_complete = step == Step::Complete && stored.is_some() && routed.is_ok();
         let status = status(&deployment, &goal, &standings, is_complete);

@@ -26,6 +26,8 @@ use crate::{Cluster, Error, Result, error::Doing, manifest::text};
 
 /// Before a restart, and between looks at the Pod and its volumes.
 const PAUSE: Duration = Duration::from_secs(1);
+/// A Service goes on leading to a replica that is told to stop, as in a cluster.
+const SERVICE_LAG: Duration = Duration::from_secs(1);
 /// A kubelet gives this much after SIGTERM, even if `preStop` has used up the grace period.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
 
@@ -41,6 +43,8 @@ pub struct Replica {
 #[derive(Clone, Debug, Default)]
 struct State {
     is_ready: bool,
+    /// Set when it is told to stop while ready.
+    serves_until: Option<Instant>,
     restarts: usize,
     last_exit: Option<ExitStatus>,
     /// What has last failed.
@@ -91,7 +95,7 @@ pub(super) struct Pod {
     pub folder: PathBuf,
     pub template: Value,
     pub token: Token,
-    pub stop: CancellationToken,
+    stop: CancellationToken,
     deployment_uid: Value,
     image: Option<Image>,
     state: Mutex<State>,
@@ -156,7 +160,14 @@ impl Pod {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.state.lock().is_ready && !self.stop.is_cancelled()
+        let state = self.state.lock();
+        state.serves_until.map_or(state.is_ready, |end| Instant::now() < end)
+    }
+
+    pub fn stop(&self) {
+        let mut state = self.state.lock();
+        state.serves_until = state.is_ready.then(|| Instant::now() + SERVICE_LAG);
+        self.stop.cancel();
     }
 
     pub fn has_ended(&self) -> bool {
@@ -275,7 +286,7 @@ impl Pod {
             }
             sleep(PAUSE).await;
         }
-        self.stop.cancel();
+        self.stop();
     }
 
     /// Follows its readiness, until it fails its start-up or liveness probe. Gives the reason.

@@ -22,6 +22,10 @@ plain one forwards. Otherwise the operator does, as it starts: it never goes bac
       {{- if not (has .name $versions) }}{{ $isHelms = false }}{{ end }}
     {{- end }}
 
+    {{- /* Helm deletes what an upgrade leaves out, unless the stored object says otherwise. */}}
+    {{- if and $.Release.IsUpgrade (not $isHelms) (ne (get $notes "helm.sh/resource-policy") "keep") }}
+      {{- fail (printf "this upgrade could delete a CRD and its objects; first run: kubectl annotate --overwrite crd %s helm.sh/resource-policy=keep" $crd.metadata.name) }}
+    {{- end }}
     {{- range $stored.status.storedVersions }}
       {{- if and $isForwards (not (has . $versions)) }}
         {{- fail (printf "objects of %s may still be stored as %s, which this release lacks; first run a release that has that version and stores a later one, until status.storedVersions no longer names it" $crd.metadata.name .) }}
