@@ -19,12 +19,13 @@ use dynwatch::{
 };
 use http::{Request, StatusCode, header};
 use k8s_openapi::api::{
-    authentication::v1::{TokenReview, TokenReviewSpec},
+    authentication::v1::TokenReview,
     authorization::v1::{NonResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
     rbac::v1::PolicyRule,
 };
 use kube::{Api, Client};
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,
@@ -150,8 +151,8 @@ impl Server {
     }
 
     async fn review(&self, token: &str, path: &str) -> Result<Verdict> {
-        let spec = TokenReviewSpec { token: Some(token.into()), audiences: None };
-        let review = TokenReview { spec, ..TokenReview::default() };
+        // The type of `token` differs between the versions of k8s-openapi.
+        let review: TokenReview = serde_json::from_value(json!({"metadata": {}, "spec": {"token": token}}))?;
         let status = Api::all(self.client.clone()).create(&Default::default(), &review).await?.status;
         let Some(user) =
             status.filter(|status| status.authenticated == Some(true)).and_then(|status| status.user)
