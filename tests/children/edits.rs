@@ -295,7 +295,7 @@ async fn a_world_edits_scales_and_withdraws_with_no_owner() -> Result<()> {
                 return Ok(world.withdraw(&deployments, theirs).await?);
             }
             world.edit(&deployments, theirs, label("ours")).await?;
-            Ok(world.scale(&deployments, theirs, 4).await?)
+            Ok(world.scale(&deployments, theirs, 4).await.map(drop)?)
         }
     })?;
     let _running = run(&rig.manager);

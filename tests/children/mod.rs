@@ -13,3 +13,4 @@ pub mod ownership;
 pub mod pruning;
 pub mod readiness;
 mod replacing;
+mod takeover;

@@ -195,7 +195,7 @@ mod signatures {
         let _: Applied<Pod> = cx.edit(&watch, &entry, json!({})).await?;
         let _: [(); 3] = [
             cx.withdraw(&watch, &entry).await?,
-            cx.scale(&watch, &entry, 0).await?,
+            cx.scale(&watch, &entry, 0).await.map(drop)?,
             cx.delete_with(&watch, &entry, PropagationPolicy::Foreground).await?,
         ];
         let _: Option<Vec<Entry<Pod>>> = cx.list(Watch::typed()).await?;
@@ -214,7 +214,7 @@ mod signatures {
         let _: Applied<Pod> = world.edit(&watch, &entry, json!({})).await?;
         let _: [(); 4] = [
             world.withdraw(&watch, &entry).await?,
-            world.scale(&watch, &entry, 0).await?,
+            world.scale(&watch, &entry, 0).await.map(drop)?,
             world.delete_with(&watch, &entry, PropagationPolicy::Background).await?,
             world.prune_all(&entry)?,
         ];

@@ -5,6 +5,7 @@ mod certificates;
 mod conversion;
 mod examples;
 mod registration;
+mod replacing;
 mod server;
 mod shutdown;
 mod subresources;

@@ -157,6 +157,11 @@ impl State {
         let foreign = self.history.foreign.clone();
         // Copies stay for as long as their own timers say, so that the last passes meet them too.
         self.delete_all(|key, object| foreign.contains(uid(object)) && !key.name.contains("copy"));
+        // Nobody prunes a predecessor's child that no pass has applied.
+        let preceded = self.history.preceded.clone();
+        self.delete_all(|_, child| {
+            preceded.contains(uid(child)) && child["metadata"]["annotations"]["dynwatch/applied-by"].is_null()
+        });
         self.announce();
     }
 

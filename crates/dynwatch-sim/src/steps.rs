@@ -39,7 +39,7 @@ type Step = fn(&mut Steps, &mut State);
 
 /// Each step with its name and weight. An episode always has the first, and about half of the others. One with claims
 /// also always has [`CHANGE_INPUT`].
-const STEPS: [(&str, u32, Step); 29] = [
+const STEPS: [(&str, u32, Step); 30] = [
     ("step: edit an App", 40, Steps::edit_app),
     ("step: delete an App", 6, Steps::delete_app),
     ("step: label an App", 8, Steps::label_app),
@@ -50,6 +50,7 @@ const STEPS: [(&str, u32, Step); 29] = [
     ("step: fight over a child", 1, Steps::fight),
     ("step: copy a child", 2, Steps::copy_child),
     ("step: take a child's name", 1, Steps::take_name),
+    ("step: make a child as a predecessor", 3, Steps::precede),
     ("step: change the edited object", 5, Steps::change_theirs),
     (CHANGE_INPUT, 30, Steps::change_input),
     ("step: remove a kind", 3, Steps::uninstall),
@@ -302,6 +303,26 @@ impl Steps {
         if state.model.etcd.get(&key).is_none() {
             self.create_foreign(state, key, squatter);
         }
+    }
+
+    /// As an operator that creates would, with one field more than any pass wants.
+    fn precede(&mut self, state: &mut State) {
+        let owner = self.app(state);
+        let Some(app) = state.model.etcd.get(&owner) else { return };
+        let reference = json!({
+            "apiVersion": app["apiVersion"], "kind": app["kind"], "name": owner.name, "uid": uid(app), "controller": true,
+        });
+        let (plural, suffix) = self.pick([(PARTS, "fixed"), (PARTS, "following"), (SPARES, "spare")]);
+        let key = Key::new(plural, HOME, &format!("{}-{suffix}", owner.name));
+        let metadata = json!({"name": key.name, "ownerReferences": [reference]});
+        state.write(&key, Method::DELETE, "predecessor", Value::Null);
+        state.write(
+            &key,
+            Method::POST,
+            "predecessor",
+            json!({"metadata": metadata, "spec": {"size": 0, "stale": 1}}),
+        );
+        state.history.preceded.extend(state.model.etcd.get(&key).map(|child| uid(child).to_owned()));
     }
 
     fn create_foreign(&mut self, state: &mut State, key: Key, object: Value) {

@@ -32,6 +32,8 @@ pub struct History {
     pub left_in: BTreeMap<String, u64>,
     /// The UIDs of the objects that others have made to look like children.
     pub foreign: BTreeSet<String>,
+    /// The UIDs of the children that a predecessor has made.
+    pub preceded: BTreeSet<String>,
     /// By the App's UID, the IDs that passes have given it.
     pub ids: BTreeMap<String, Vec<u64>>,
     /// Each ID that etcd has had, with the App's UID.

@@ -24,9 +24,10 @@ pub enum Skipped {
     Webhook,
     Write,
     Credentials,
+    Leftover,
 }
 
-const LABELS: [&str; 15] = [
+const LABELS: [&str; 16] = [
     "discovery_entry",
     "list_item",
     "deletion",
@@ -42,6 +43,7 @@ const LABELS: [&str; 15] = [
     "webhook",
     "write",
     "credentials",
+    "leftover",
 ];
 
 #[derive(Default)]

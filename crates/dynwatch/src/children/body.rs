@@ -160,6 +160,13 @@ pub(super) fn add_owner(body: &mut Value, tie: &Tie<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The kind and name in the body's own controller reference.
+pub(super) fn controller_in(body: &Value) -> Option<[String; 2]> {
+    let references = body["metadata"]["ownerReferences"].as_array()?;
+    let controller = references.iter().find(|reference| reference["controller"] == true)?;
+    Some([controller["kind"].as_str()?.into(), controller["name"].as_str()?.into()])
+}
+
 fn annotations_of(body: &mut Value) -> Option<&mut Map<String, Value>> {
     body["metadata"].get_mut("annotations")?.as_object_mut()
 }
@@ -275,7 +282,7 @@ fn check_depth(what: &'static str, value: &Value) -> Result<()> {
     fits(value, 0).then_some(()).ok_or_else(too_deep)
 }
 
-fn strip_nulls(value: &mut Value) {
+pub(super) fn strip_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());

@@ -208,7 +208,12 @@ impl<'a> Editor<'a> {
     }
 
     /// By a plain patch, since an apply to `/scale` could only be withdrawn by scaling to zero.
-    pub async fn scale(&self, handle: &ErasedHandle, object: &Record, replicas: i32) -> Result<()> {
+    pub async fn scale(
+        &self,
+        handle: &ErasedHandle,
+        object: &Record,
+        replicas: i32,
+    ) -> Result<(Record, ApplyOutcome)> {
         self.check(handle, &self.children.declared.scaled, "scales")?;
         let place = Place::of(handle, object)?;
         let history = self.follow(handle, &place, object, "scale")?;
@@ -218,31 +223,38 @@ impl<'a> Editor<'a> {
         let existing = latest(&place, object);
         if wanted.is_untouched(&existing, history.last) {
             history.note_needless();
-            return Ok(());
+            return Ok((existing, ApplyOutcome::Unchanged));
         }
         let gone = || Error::put_off(place.doing("scale"), "it has been deleted");
-        let scale = self.sender.get_scale(&place).await?;
-        let scale = scale.filter(|scale| scale["metadata"]["uid"] == object.uid()).ok_or_else(gone)?;
-        if scale["spec"]["replicas"].as_i64().unwrap_or_default() == i64::from(replicas) {
+        let present = match self.sender.get_scale(&place).await {
+            // That is the answer for a custom object that has no number yet, which a patch can still set.
+            Err(error) if error.has_code(500) => None,
+            scale => {
+                let scale =
+                    scale?.filter(|scale| scale["metadata"]["uid"] == object.uid()).ok_or_else(gone)?;
+                Some(scale["spec"]["replicas"].as_i64().unwrap_or_default())
+            }
+        };
+        if present == Some(replicas.into()) {
             history.note_needless();
             history.remember(&wanted, &existing, &existing);
-            return Ok(());
+            return Ok((existing, ApplyOutcome::Unchanged));
         }
         let step = history.begin(&wanted, Some(&existing)).await?;
         if matches!(step, LoopStep::PutOff) {
-            return Ok(());
+            return Ok((existing, ApplyOutcome::Unchanged));
         }
         let body = json!({"metadata": {"uid": object.uid()}, "spec": spec["spec"]});
         let scaled =
             self.sender.patch_subresource(&place, "scale", &as_manager(manager), Patch::Merge(&body)).await?;
         // The answer is a Scale, and the cache needs the object.
         let answer = self.sender.get(&place).await?.ok_or_else(gone)?;
-        let (stored, _) = history.end(step, &wanted, Some(&existing), &answer)?;
+        let (stored, outcome) = history.end(step, &wanted, Some(&existing), &answer)?;
         if stored.resource_version() != place.json(&scaled)?["metadata"]["resourceVersion"] {
             // Someone may have scaled it again, so the next pass must look.
             history.remember(&wanted, &existing, &existing);
         }
-        Ok(())
+        Ok((stored, outcome))
     }
 }
 

@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, core::ObjectMeta};
 use serde::Serialize;
 
+use super::body::strip_nulls;
 use crate::{
     Entry, Key, OwnershipError, Partial,
     base::sealed::Token,
@@ -56,8 +57,9 @@ impl sealed::HasMetadata for Partial {
         edit: impl FnOnce(&mut ObjectMeta) -> Result<(), OwnershipError>,
     ) -> Result<(), OwnershipError> {
         let json = self.0.get_mut("metadata").ok_or(OwnershipError::MalformedChild)?;
-        let mut metadata =
-            serde_json::from_value(json.clone()).map_err(|_| OwnershipError::MalformedChild)?;
+        let mut given = json.clone();
+        strip_nulls(&mut given);
+        let mut metadata = serde_json::from_value(given).map_err(|_| OwnershipError::MalformedChild)?;
         edit(&mut metadata)?;
         *json = serde_json::to_value(metadata).map_err(|_| OwnershipError::MalformedChild)?;
         Ok(())
@@ -282,7 +284,8 @@ impl Owner {
             Some(position) if controls && references[position].controller != Some(true) => {
                 references[position] = reference
             }
-            Some(_) => {}
+            // The garbage collector cannot look up a version that is no longer served.
+            Some(position) => references[position].api_version = reference.api_version,
             None => references.push(reference),
         }
         Ok(())

@@ -4,7 +4,7 @@ use super::ownership::can_refer;
 use crate::{
     OwnershipError,
     object::{
-        Link, Record,
+        Link, NamedOwner, Record,
         managed::{APPLIED_BY, SHARED_MARK},
     },
     request::Author,
@@ -30,6 +30,8 @@ pub(super) struct Tie<'a> {
     pub is_annotated: bool,
     /// The child is to outlive its owner, and so gets no reference.
     pub is_kept: bool,
+    /// The kind and name of the controller that the body names by itself.
+    pub given_controller: Option<[String; 2]>,
     pub field_manager: String,
     pub mark: &'a str,
     adopts: bool,
@@ -56,7 +58,16 @@ impl<'a> Tie<'a> {
         };
         let is_annotated = relation == Relation::Controlled
             && reconciled.is_some_and(|owner| !can_refer(namespace, owner.namespace()));
-        Self { reconciled, relation, is_annotated, is_kept: false, field_manager, mark, adopts }
+        Self {
+            reconciled,
+            relation,
+            is_annotated,
+            is_kept: false,
+            given_controller: None,
+            field_manager,
+            mark,
+            adopts,
+        }
     }
 
     pub fn owner(&self) -> Option<&'a Record> {
@@ -85,6 +96,15 @@ impl<'a> Tie<'a> {
         theirs.unwrap_or_else(|| self.mark.into())
     }
 
+    /// Whether an unowned child may have this controller from an earlier apply for the same object.
+    fn has_given(&self, controller: NamedOwner<'_>) -> bool {
+        self.reconciled.is_some_and(|object| controller.is(object))
+            || self
+                .given_controller
+                .as_ref()
+                .is_some_and(|given| *given == [controller.kind, controller.name])
+    }
+
     /// False for an object that could be adopted.
     pub fn is_ours(&self, existing: &Record) -> Result<bool, OwnershipError> {
         let marked = self.has_marked(existing);
@@ -99,6 +119,7 @@ impl<'a> Tie<'a> {
             {
                 marked == Some(true)
             }
+            (Some(controller), None) if marked == Some(true) && self.has_given(controller) => true,
             (Some(controller), _) => {
                 let controller = format!("{} {}", controller.kind, controller.name);
                 return Err(OwnershipError::AlreadyControlled { child: existing.key(), controller });

@@ -11,6 +11,8 @@ use crate::{
     values::error::Result,
 };
 
+const CLUSTERS_FINALIZERS: [&str; 3] = ["orphan", "foregroundDeletion", "kubernetes"];
+
 /// What a controller does with a watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -39,7 +41,9 @@ pub(crate) struct Settings {
     pub permits: Permits,
     pub guards: GuardOptions,
     pub finalizer: Option<String>,
+    pub former_finalizers: Vec<String>,
     pub field_manager: Option<String>,
+    pub former_managers: Vec<String>,
     pub concurrency: usize,
     pub granularity: Granularity,
     /// The first delay after a failure, and the longest.
@@ -56,7 +60,9 @@ impl Settings {
             permits: Permits::default(),
             guards: GuardOptions::default(),
             finalizer: None,
+            former_finalizers: Vec::new(),
             field_manager: None,
+            former_managers: Vec::new(),
             concurrency,
             granularity: Granularity::Object,
             backoff: (Duration::from_millis(50), Duration::from_secs(300)),
@@ -84,6 +90,15 @@ impl Settings {
         is_declared.then_some(()).ok_or_else(|| undeclared(&source.name()))
     }
 
+    /// Those for which `cleanup` is called.
+    pub fn finalizers(&self) -> impl Iterator<Item = &String> {
+        self.finalizer.iter().chain(&self.former_finalizers)
+    }
+
+    pub fn has_cleanup(&self) -> bool {
+        self.finalizers().next().is_some()
+    }
+
     /// The name as it can stand in a finalizer.
     pub fn slug(&self) -> String {
         let legal = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '-' };
@@ -98,20 +113,20 @@ impl Settings {
         {
             return bad_name("write up to 63 ASCII characters, with a letter or digit among them");
         }
-        if let Some(finalizer) = &self.finalizer {
-            let qualified = finalizer
-                .contains('/')
-                .then_some(())
-                .ok_or("needs a domain, as in example.com/cleanup".to_owned());
-            qualified
-                .and(check_qualified(finalizer))
+        for finalizer in self.finalizers() {
+            check_qualified(finalizer)
                 .map_err(|why| Error::invalid("finalizer", finalizer, format!("it {why}")))?;
+            if CLUSTERS_FINALIZERS.contains(&finalizer.as_str()) {
+                return Err(Error::invalid("finalizer", finalizer, "it is the cluster's own"));
+            }
         }
-        if let Some(manager) = self
-            .field_manager
-            .as_ref()
-            .filter(|name| name.is_empty() || name.len() > 128 || name.contains(char::is_control))
+        if let Some(finalizer) = self.finalizer.as_ref().filter(|name| self.former_finalizers.contains(name))
         {
+            return Err(Error::invalid("finalizer", finalizer, "it is also given as a former one"));
+        }
+        let is_malformed =
+            |name: &&String| name.is_empty() || name.len() > 128 || name.contains(char::is_control);
+        if let Some(manager) = self.field_manager.iter().chain(&self.former_managers).find(is_malformed) {
             return Err(Error::invalid("field manager", manager, "write 1 to 128 printable characters"));
         }
         let (first, last) = self.backoff;
@@ -237,6 +252,16 @@ macro_rules! shared_setters {
         /// name>`.
         pub fn field_manager(mut self, name: &str) -> Self {
             self.settings.field_manager = Some(name.trim().into());
+            self
+        }
+
+        /// Names a field manager of the operator that this one replaces. It can be called for several.
+        ///
+        /// What only they have set in a child or in a status goes, unless you set it too. That includes the keys of a
+        /// Secret. The manager that has given a child its owner is found without this. Each process then reads each child
+        /// once, so drop the call when all have been taken over.
+        pub fn former_field_manager(mut self, name: &str) -> Self {
+            self.settings.former_managers.push(name.trim().into());
             self
         }
     };

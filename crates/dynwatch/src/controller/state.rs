@@ -72,7 +72,9 @@ pub(crate) struct ControllerState {
 
 fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
     let with = |roles: &[Role]| ErasedSource::distinct(settings.with(roles));
-    let author = Author::new(&runtime.name, &settings.name, &settings.slug(), settings.field_manager.clone());
+    let mut author =
+        Author::new(&runtime.name, &settings.name, &settings.slug(), settings.field_manager.clone());
+    author.former_managers = settings.former_managers.clone();
     let (layers, pacing, claims_edited) = match settings.granularity {
         Granularity::Object => (runtime.layers.clone(), Pacing::WholePasses, true),
         Granularity::World { writes_at_once } => {
@@ -93,7 +95,7 @@ fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
             edited: with(&[Role::Edited]),
             scaled: with(&[Role::Scaled]),
             all: settings.sources(),
-            has_cleanup: settings.finalizer.is_some(),
+            has_cleanup: settings.has_cleanup(),
             claims_edited,
         },
         guards: Guards::new(

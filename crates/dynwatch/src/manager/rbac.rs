@@ -327,7 +327,7 @@ impl Manager {
                     rules.allow(&target.sub("scale"), &["get", "patch"]);
                 }
                 if matches!(role, Role::Primary | Role::Reported) {
-                    let is_patched = controller.settings.finalizer.is_some()
+                    let is_patched = controller.settings.has_cleanup()
                         || (*role == Role::Reported && owns_any)
                         || permits.let_own_some();
                     rules.allow(&target, if is_patched { &["get", "patch"] } else { &["get"] });

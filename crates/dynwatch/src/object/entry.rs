@@ -1,7 +1,8 @@
 use std::{collections::BTreeMap, fmt, marker::PhantomData, sync::Arc};
 
-use kube::Resource;
-use serde::de::DeserializeOwned;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::OwnerReference, jiff::Timestamp};
+use kube::{Resource, core::ObjectMeta};
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Record;
 use crate::{Error, Key, values::error::Result};
@@ -84,6 +85,25 @@ impl<K> Entry<K> {
     /// A copy of the annotations.
     pub fn annotations(&self) -> BTreeMap<String, String> {
         self.record.annotations()
+    }
+
+    /// `metadata.creationTimestamp`.
+    pub fn created(&self) -> Option<Timestamp> {
+        self.metadata().creation_timestamp.map(|time| time.0)
+    }
+
+    /// A copy of `metadata.ownerReferences`.
+    pub fn owner_references(&self) -> Vec<OwnerReference> {
+        self.metadata().owner_references.unwrap_or_default()
+    }
+
+    /// The rest of the object is skipped, so it need not fit `K`.
+    fn metadata(&self) -> ObjectMeta {
+        #[derive(Deserialize)]
+        struct Head {
+            metadata: ObjectMeta,
+        }
+        self.record.parse().map(|head: Head| head.metadata).unwrap_or_default()
     }
 
     /// Decodes the object to any type, such as a struct of the few fields that you need. It sees only what the watch

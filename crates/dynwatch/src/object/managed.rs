@@ -27,7 +27,7 @@ pub(super) fn is_edit(entry: &Value) -> bool {
 }
 
 /// Whether an entry is an apply that has set the mark, and so is some dynwatch controller's.
-pub(super) fn is_marking(entry: &Value) -> bool {
+pub(crate) fn is_marking(entry: &Value) -> bool {
     entry["operation"] == "Apply" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
 }
 
@@ -140,7 +140,7 @@ impl<'a> ManagedFields<'a> {
     }
 }
 
-fn unite(set: &mut Value, other: &Value) {
+pub(crate) fn unite(set: &mut Value, other: &Value) {
     let (Some(set), Some(other)) = (set.as_object_mut(), other.as_object()) else { return };
     // An empty set stands for the node itself.
     if set.is_empty() != other.is_empty() {
@@ -189,7 +189,7 @@ fn holds(set: &Value, path: &[&str]) -> bool {
 }
 
 /// The part of a list's set that is about `item`.
-fn item_set<'a>(set: &'a Value, item: &Value) -> Option<&'a Value> {
+pub(crate) fn item_set<'a>(set: &'a Value, item: &Value) -> Option<&'a Value> {
     let selects = |step: &str| {
         step.get(2..).and_then(|key| serde_json::from_str(key).ok()).is_some_and(|key| is_subset(&key, item))
     };
@@ -203,7 +203,7 @@ fn is_apply(entry: &Value, manager: &str, subresource: &str) -> bool {
 }
 
 /// False if nothing is left of `theirs`.
-fn subtract(theirs: &mut Value, ours: &Value) -> bool {
+pub(crate) fn subtract(theirs: &mut Value, ours: &Value) -> bool {
     let (Some(theirs), Some(ours)) = (theirs.as_object_mut(), ours.as_object()) else { return true };
     let we_own_the_node = ours.is_empty() || ours.contains_key(".");
     if theirs.is_empty() {

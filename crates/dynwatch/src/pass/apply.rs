@@ -80,7 +80,8 @@ impl<K> Apply<K> {
     }
 
     /// Takes over an existing object that has no controller; by default that is refused. The fields that
-    /// you apply become yours alone, so dropping one later removes it. Other fields are left as they are.
+    /// you apply become yours alone, so dropping one later removes it. Those that only its creator has set go, if that was Helm or
+    /// kubectl. `spec.replicas`, the keys of a Secret or ConfigMap, and others' fields stay.
     ///
     /// It takes whatever has the name, and pruning may later delete that. If users choose the name, pick the
     /// objects by label with [`Context::adopt`] instead, and apply without this.
@@ -97,7 +98,8 @@ impl<K> Apply<K> {
         self
     }
 
-    /// Gives the object no owner. It outlives the object being reconciled, and is never pruned.
+    /// Gives the object no owner. It outlives the object being reconciled, also if it was its child before, and is never
+    /// pruned. The body may name an owner of its own, such as [another child](crate::Owner::control).
     pub fn unowned(mut self) -> Self {
         self.options.relation = Relation::Unowned;
         self
@@ -178,7 +180,7 @@ impl<K> fmt::Debug for Apply<K> {
     }
 }
 
-/// The result of an [`Apply`] or an [edit](Context::edit). It dereferences to the [`Entry`] of the
+/// The result of an [`Apply`], an [edit](Context::edit) or a [scaling](Context::scale). It dereferences to the [`Entry`] of the
 /// stored object.
 pub struct Applied<K> {
     entry: Entry<K>,

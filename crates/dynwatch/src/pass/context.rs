@@ -117,7 +117,7 @@ impl<K> Context<K> {
     }
 
     /// Like [`Self::get`], for all that `watch` selects, sorted by namespace and name. It gives `None` if the kind is
-    /// not installed. As always, a watch covers all namespaces unless it names some.
+    /// not installed. As always, a watch covers all the manager's namespaces unless it names some.
     ///
     /// ```
     /// # use dynwatch::{Context, Failure, Watch, kube::core::DynamicObject};
@@ -238,8 +238,9 @@ impl<K> Context<K> {
     /// # Errors
     /// [`Error::PutOff`] if the object has gone, [`Error::Invalid`] for a watch that is not declared or a
     /// kind without a scale, and the request's errors.
-    pub async fn scale<C>(&self, watch: &Handle<C>, entry: &Entry<C>, replicas: i32) -> Result<()> {
-        self.editor().scale(&watch.erased, &entry.record, replicas).await
+    pub async fn scale<C>(&self, watch: &Handle<C>, entry: &Entry<C>, replicas: i32) -> Result<Applied<C>> {
+        let stored = self.editor().scale(&watch.erased, &entry.record, replicas).await?;
+        Ok(Applied::new(&self.pass, watch.erased.clone(), stored))
     }
 
     fn editor(&self) -> Editor<'_> {

@@ -78,6 +78,12 @@ impl Failure {
         Self { retry_after: Some(delay.max(SHORTEST_RETRY)), ..self }
     }
 
+    /// Whether it only says that the pass must wait: for a watch, or for a later state of an object. dynwatch tries again by
+    /// itself, and counts no error. So do not report it as one.
+    pub fn is_wait(&self) -> bool {
+        !self.is_terminal() && (self.wait().is_some() || self.routine().is_some())
+    }
+
     fn find<T: std::error::Error + 'static>(&self) -> Option<&T> {
         causes(&*self.error).find_map(|cause| cause.downcast_ref())
     }
@@ -166,7 +172,7 @@ mod tests {
             anyhow::Error::from(unavailable()).into(),
             with_context(unavailable().into()).into(),
         ] {
-            assert_eq!((failure.wait(), failure.is_terminal()), (Some(wait), false));
+            assert_eq!((failure.wait(), failure.is_terminal(), failure.is_wait()), (Some(wait), false, true));
         }
         for failure in [
             Failure::from(Users::from(terminal())),
@@ -177,9 +183,9 @@ mod tests {
         }
         let conflict = || Error::outdated("apply Pod a/b".into());
         for failure in [Failure::from(Users::from(conflict())), anyhow::Error::from(conflict()).into()] {
-            assert!(failure.routine().is_some());
+            assert!(failure.routine().is_some() && failure.is_wait());
             assert_eq!(failure.to_string(), conflict().to_string());
         }
-        assert!(!Failure::from("plain").is_terminal());
+        assert!(!Failure::from("plain").is_terminal() && !Failure::from("plain").is_wait());
     }
 }

@@ -45,7 +45,7 @@ impl<E: Into<Failure>> From<E> for Setback {
         }
         let ending = match () {
             () if failure.is_terminal() => Ending::Terminal,
-            () if failure.wait().is_some() || failure.routine().is_some() => Ending::Requeue,
+            () if failure.is_wait() => Ending::Requeue,
             () => Ending::Error,
         };
         Self { failure, ending }

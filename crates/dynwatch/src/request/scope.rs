@@ -28,6 +28,8 @@ const CONFLICT_RETRIES: usize = 4;
 /// The names under which one controller writes. All are stored in the cluster.
 pub(crate) struct Author {
     pub field_manager: String,
+    /// Those of the operator that this one has replaced.
+    pub former_managers: Vec<String>,
     /// The value of `dynwatch/applied-by`. Unlike the field manager, it cannot be overridden.
     pub mark: String,
     /// The finalizer that holds an owner of annotated children, and the label on children of kinds that a pass names.
@@ -41,6 +43,7 @@ impl Author {
         let mark = format!("{manager}/{controller}");
         Self {
             field_manager: field_manager.unwrap_or_else(|| mark.clone()),
+            former_managers: Vec::new(),
             mark,
             qualified_name: format!("{manager}.dynwatch/{slug}"),
             events: Events::new(format!("{manager}/{slug}")),
@@ -139,14 +142,22 @@ impl Scope {
 
     /// Adds or removes a finalizer, unless that is done.
     pub async fn set_finalizer(&self, name: &str, is_wanted: bool) -> Result<()> {
+        let name = [name.to_owned()];
+        match is_wanted {
+            true => self.swap_finalizers(&[], Some(&name[0])).await,
+            false => self.swap_finalizers(&name, None).await,
+        }
+    }
+
+    /// In one write, so that the object is held all along.
+    pub async fn swap_finalizers(&self, unwanted: &[String], wanted: Option<&String>) -> Result<()> {
         let change = |object: &Record| {
-            let mut finalizers = object.finalizers();
-            let is_due = finalizers.iter().any(|finalizer| finalizer == name) != is_wanted;
-            finalizers.retain(|finalizer| finalizer != name);
-            finalizers.extend(is_wanted.then(|| name.to_owned()));
-            Ok(is_due.then(|| json!({"finalizers": finalizers})))
+            let before = object.finalizers();
+            let mut finalizers = Vec::from_iter(before.iter().filter(|name| !unwanted.contains(name)));
+            finalizers.extend(wanted.filter(|name| !before.contains(name)));
+            Ok((!finalizers.iter().copied().eq(&before)).then(|| json!({"finalizers": finalizers})))
         };
-        self.patch_metadata(is_wanted, change).await
+        self.patch_metadata(wanted.is_some(), change).await
     }
 
     /// `change` gives the fields of the metadata to set, or `None` if the object is as wanted.

@@ -18,6 +18,8 @@ pub(super) enum StatusStep {
     /// This merge patch comes first. An apply would leave the conditions that another manager holds, such as an operator
     /// that ours has replaced.
     RemoveConditions(Value),
+    /// Likewise for [`leftovers`](super::leftovers).
+    RemoveLeftovers(Value),
     Apply(Value),
 }
 
@@ -33,7 +35,14 @@ pub(super) fn by_cache(draft: &Draft, cached: &Value, now: Timestamp) -> Option<
     let alone = draft.over(cached, &Value::Null, now);
     let covers_all =
         conditions(&alone).len() == conditions(&with_all).len() && fields(&alone) == fields(&with_all);
-    (covers_all && !is_subset(&alone, cached)).then_some(StatusStep::Apply(alone))
+    let may_leave_some = draft.fields.is_some() && lacks_a_field(&alone, cached);
+    (covers_all && !may_leave_some && !is_subset(&alone, cached)).then_some(StatusStep::Apply(alone))
+}
+
+fn lacks_a_field(wanted: &Value, stored: &Value) -> bool {
+    let lacks =
+        |(name, field): (&String, &Value)| wanted.get(name).is_none_or(|ours| lacks_a_field(ours, field));
+    stored.as_object().is_some_and(|fields| fields.iter().any(lacks))
 }
 
 /// By the whole object.
@@ -141,6 +150,7 @@ mod tests {
             ("a=1 A=1", "a=1 A=1", None, true, Skip),
             ("a=1 A=1", "A=2", None, false, apply("a=1 A=2")),
             ("a=1 b=1", "a=1", None, false, apply("a=1")),
+            ("a=1 b=1", "a=2", None, false, apply("a=2")),
             ("a=1 theirs:b=1", "a=1", None, false, Skip),
             ("A=1 B=1 theirs:C=1", "A=2", None, false, apply("A=2 B=1")),
             ("A=1 theirs:B=1", "A=2", Some("B"), true, RemoveConditions(status(&parts("A=1")))),
@@ -172,7 +182,7 @@ mod tests {
             Parts::from_iter(all.map(|(name, value)| (name, (value.as_u64().unwrap() as u8, true))))
         };
         match step {
-            Skip => {}
+            Skip | RemoveLeftovers(_) => {}
             RemoveConditions(left) => {
                 stored.retain(|name, _| !is_condition(name) || values(&left).contains_key(name))
             }

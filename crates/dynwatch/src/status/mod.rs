@@ -2,12 +2,13 @@
 //!
 //! A pass sets a `Draft`. That goes into the object's memory as `Unsent` before any request, and stays there until the
 //! server has it. One that is still there at the next pass is sent first, and if that fails too, the pass is shown the
-//! object as if it had been stored. `decide` says what to send, and `write` sends it.
+//! object as if it had been stored. `decide` and `leftovers` say what to send, and `write` sends it.
 
 mod aside;
 mod condition;
 mod decide;
 mod draft;
+mod leftovers;
 mod own_write;
 mod unsent;
 mod write;

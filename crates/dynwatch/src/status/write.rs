@@ -8,6 +8,7 @@ use super::{
     LastStatus, StatusMemory, StatusWriter, decide,
     decide::StatusStep,
     draft::Draft,
+    leftovers,
     unsent::{Unsent, status_in, status_of},
 };
 use crate::{
@@ -41,6 +42,8 @@ impl Drop for Sending<'_> {
 enum Sent {
     All,
     Removals,
+    /// They are tried once, since the server may refuse that or put a default back.
+    Leftovers,
 }
 
 impl StatusWriter<'_> {
@@ -143,10 +146,15 @@ impl StatusWriter<'_> {
         let gone = || Error::outdated(place.doing(WRITING));
         let mut retries = 0..CONFLICT_RETRIES;
         let mut has_read = false;
+        let mut clears_leftovers = true;
         loop {
-            match self.send(&place, &mut object, has_read).await {
+            match self.send(&place, &mut object, has_read, clears_leftovers).await {
                 Ok(Sent::All) => return Ok(()),
                 Ok(Sent::Removals) => continue,
+                Ok(Sent::Leftovers) => {
+                    clears_leftovers = false;
+                    continue;
+                }
                 Err(error) if error.is_object_gone() => return Err(gone()),
                 Err(error) if error.is_conflict() && retries.next().is_some() => {}
                 Err(error) => {
@@ -188,7 +196,13 @@ impl StatusWriter<'_> {
     }
 
     /// Gives a hash of the stored status, and what to do about it.
-    async fn next_step(&self, place: &Place, draft: &Draft, stored: &Record) -> Result<(u64, StatusStep)> {
+    async fn next_step(
+        &self,
+        place: &Place,
+        draft: &Draft,
+        stored: &Record,
+        clears_leftovers: bool,
+    ) -> Result<(u64, StatusStep)> {
         let last = self.memory.lock().last;
         if let Some(last) = last.filter(|last| last.receipt == Receipt::new(draft, stored)) {
             return Ok((last.left, StatusStep::Skip));
@@ -205,14 +219,24 @@ impl StatusWriter<'_> {
         };
         let whole = self.scope.sender.get_json(place).await?;
         let whole = whole.filter(is_same).ok_or_else(|| Error::outdated(place.doing(WRITING)))?;
-        let step = decide::by_object(draft, &whole, &self.scope.author.field_manager, clock::timestamp());
+        let author = &self.scope.author;
+        let step = match clears_leftovers.then(|| leftovers::patch(draft, &whole, author)).flatten() {
+            Some(patch) => StatusStep::RemoveLeftovers(patch),
+            None => decide::by_object(draft, &whole, &author.field_manager, clock::timestamp()),
+        };
         Ok((hash(&whole["status"]), step))
     }
 
     /// One write at most.
-    async fn send(&self, place: &Place, object: &mut Record, has_read: bool) -> Result<Sent> {
+    async fn send(
+        &self,
+        place: &Place,
+        object: &mut Record,
+        has_read: bool,
+        clears_leftovers: bool,
+    ) -> Result<Sent> {
         let Some((draft, stored)) = self.due(object, has_read) else { return Ok(Sent::All) };
-        let (before, step) = self.next_step(place, &draft, &stored).await?;
+        let (before, step) = self.next_step(place, &draft, &stored, clears_leftovers).await?;
         let (status, sent) = match step {
             StatusStep::Skip => {
                 self.scope.sender.log.skip(place, "its status is as wanted");
@@ -220,6 +244,7 @@ impl StatusWriter<'_> {
                 return Ok(Sent::All);
             }
             StatusStep::RemoveConditions(status) => (status, Sent::Removals),
+            StatusStep::RemoveLeftovers(status) => (status, Sent::Leftovers),
             StatusStep::Apply(status) => (status, Sent::All),
         };
         // Nothing but someone else's change of the status has led to this one.
@@ -234,7 +259,15 @@ impl StatusWriter<'_> {
         }
 
         let left;
-        (*object, left) = self.patch(place, &stored, status, &sent).await?;
+        (*object, left) = match self.patch(place, &stored, status, &sent).await {
+            Err(error) if sent == Sent::Leftovers && error.is_denied() => {
+                self.scope
+                    .skips()
+                    .note(Skipped::Leftover, 1, || format!("leaving what a predecessor has set: {error}"));
+                return Ok(sent);
+            }
+            written => written?,
+        };
         self.state.lock().base = Some(object.clone());
         if sent == Sent::All {
             self.settle(&draft, object, left);
@@ -243,7 +276,10 @@ impl StatusWriter<'_> {
             memory.last = Some(LastStatus { receipt: Receipt::of(object), left });
             if let Some(unsent) = &mut memory.unsent {
                 unsent.base = object.clone();
-                unsent.draft.removed.retain(|type_| !draft.removed.contains(type_));
+                unsent
+                    .draft
+                    .removed
+                    .retain(|type_| sent == Sent::Leftovers || !draft.removed.contains(type_));
             }
         }
         self.loops.count(loop_step);
@@ -271,7 +307,7 @@ impl StatusWriter<'_> {
         let manager = &self.scope.author.field_manager;
         let (params, patch) = match sent {
             Sent::All => (forced_apply(manager), Patch::Apply(&body)),
-            Sent::Removals => (as_manager(manager), Patch::Merge(&body)),
+            Sent::Removals | Sent::Leftovers => (as_manager(manager), Patch::Merge(&body)),
         };
         let answer = self.scope.sender.patch_subresource(place, "status", &params, patch).await?;
         let written = place.wrote(&answer)?;

@@ -105,6 +105,18 @@ pub(crate) fn differences<'a>(
     found
 }
 
+/// The merge patch that makes `after` of `before`.
+pub(crate) fn merge_patch(before: &Value, after: &Value) -> Value {
+    let (Some(old), Some(new)) = (before.as_object(), after.as_object()) else { return after.clone() };
+    let removed = old.keys().filter(|name| !new.contains_key(*name)).map(|name| (name.clone(), Value::Null));
+    let changed = new.iter().filter(|(name, field)| old.get(*name) != Some(field));
+    Value::Object(
+        removed
+            .chain(changed.map(|(name, field)| (name.clone(), merge_patch(&before[name], field))))
+            .collect(),
+    )
+}
+
 /// Adds to a list of paths, within its limit.
 pub(crate) fn add_paths(paths: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
     for path in more.into_iter().map(|path| cut(path, MAX_PATH_BYTES)) {

@@ -49,7 +49,7 @@ impl Kind {
     /// The kind of a manifest, in the version that it names.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if its `apiVersion` or `kind` is missing or malformed.
+    /// [`Error::Invalid`] if its `apiVersion` or `kind` is missing or malformed, or it is a list of manifests.
     pub fn of_manifest(manifest: &Value) -> Result<Self> {
         let invalid = |reason: &str| {
             Error::invalid("manifest", manifest["metadata"]["name"].as_str().unwrap_or_default(), reason)
@@ -59,6 +59,13 @@ impl Kind {
             text.ok_or_else(|| invalid(&format!("it has no {name}")))
         };
         let (api_version, name) = (field("apiVersion")?, field("kind")?);
+        let is_nameless = manifest["metadata"]["name"].is_null();
+        if name.trim().to_lowercase().ends_with("list")
+            && (manifest["items"].is_array() || api_version.trim() == "v1")
+            && is_nameless
+        {
+            return Err(invalid(&format!("it is a {}; give each of its items by itself", name.trim())));
+        }
         let kind: Self = format!("{api_version}/{name}").parse()?;
         if kind.versions().len() != 1 || name.contains('/') {
             return Err(invalid("its apiVersion must name one version, as in apps/v1, and its kind none"));

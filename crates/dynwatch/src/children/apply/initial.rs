@@ -66,6 +66,11 @@ impl Initial {
         }
     }
 
+    /// Gives `object` the initial fields of `stored` again.
+    pub fn restore(&self, object: &mut Value, stored: &Value) {
+        self.0.iter().for_each(|field| field.replace(object, field.get(stored)));
+    }
+
     /// Whether a refusal is about an initial field, which a repair would then remove.
     pub fn is_named_by(&self, refusal: &Error) -> bool {
         let Error::Api(refusal) = refusal else { return false };

@@ -1,7 +1,7 @@
 //! One server-side apply of a child, from the user's JSON to the stored object.
 //!
-//! This file looks, decides and repeats. `send` makes the write, for which `takeover` mends `managedFields` and `repair`
-//! clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names, and
+//! This file looks, decides and repeats. `send` makes the write, for which `takeover` mends `managedFields`, `succession`
+//! says what of a predecessor's goes, and `repair` clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names, and
 //! `rollout` holds back a new Pod template.
 
 mod initial;
@@ -10,6 +10,7 @@ mod repair;
 mod replace;
 mod rollout;
 mod send;
+mod succession;
 mod takeover;
 
 pub(super) use initial::Initial;
@@ -111,6 +112,7 @@ impl ChildWriter<'_> {
             Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace());
         tie.is_kept = says_keep(|name| body["metadata"]["annotations"][name].as_str())
             || place.cached().is_some_and(|child| child.is_kept());
+        tie.given_controller = body::controller_in(&body);
         let tie = &tie;
         body::add_owner(&mut body, tie)?;
         body::drop_copied_records(&mut body);
@@ -224,7 +226,15 @@ impl Application<'_> {
             body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark_for(existing).into();
             self.note_origin(&mut body, existing);
             let wanted = self.wanted(&body);
-            match (decide(&wanted, &terms, existing, look, self.history.last), existing) {
+            let mut step = decide(&wanted, &terms, existing, look, self.history.last);
+            let is_unchecked =
+                !self.children.scope.author.former_managers.is_empty() && self.history.last.is_none();
+            if let Some(existing) = existing.filter(|_| step == ApplyStep::Skip && is_unchecked)
+                && Box::pin(self.has_former_fields(&wanted, existing)).await?
+            {
+                step = ApplyStep::Patch;
+            }
+            match (step, existing) {
                 (ApplyStep::Skip, Some(existing)) => {
                     self.history.note_needless();
                     return Ok((existing.clone(), ApplyOutcome::Unchanged));

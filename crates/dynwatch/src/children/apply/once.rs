@@ -1,10 +1,10 @@
 //! An apply that only creates.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Application, TRIES};
 use crate::{
-    ApplyOutcome,
+    ApplyOutcome, Owner, Partial,
     children::{
         Relation,
         body::{add_owner, is_secret},
@@ -85,6 +85,11 @@ impl Application<'_> {
         let metadata = existing.parse::<Value>()?["metadata"].take();
         let mut owned = json!({"metadata": metadata});
         add_owner(&mut owned, self.tie)?;
+        if let Some(former) = self.tie.reconciled.filter(|_| self.tie.relation == Relation::Unowned) {
+            let mut child = Partial::new(owned);
+            Owner::of(former).release(&mut child)?;
+            owned = child.0;
+        }
         // The mark stays as it is, so an object that we did not make is never pruned.
         let ownership = |metadata: &Value| {
             let mut annotations = metadata["annotations"].as_object().cloned().unwrap_or_default();
@@ -92,12 +97,19 @@ impl Application<'_> {
             json!({"ownerReferences": metadata["ownerReferences"], "annotations": annotations})
         };
         let mut wanted = ownership(&owned["metadata"]);
-        let lacks_owner = wanted != ownership(&metadata);
+        let before = ownership(&metadata);
+        let lacks_owner = wanted != before;
         let is_unnoted = self.is_prunable_secret()
             && existing.annotation(ORIGIN).is_none()
             && self.tie.has_marked(existing) == Some(true);
         if !lacks_owner && !is_unnoted {
             return Ok(None);
+        }
+        for name in before["annotations"].as_object().into_iter().flat_map(Map::keys) {
+            // A null removes it.
+            wanted["annotations"]
+                .as_object_mut()
+                .map(|annotations| annotations.entry(name).or_insert(Value::Null));
         }
         if is_unnoted {
             wanted["annotations"][ORIGIN] = MADE_ONCE.into();

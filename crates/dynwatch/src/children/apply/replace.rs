@@ -38,6 +38,23 @@ fn is_alike(trial: &Value, stored: &Value, ours: &Value) -> bool {
     sets.all(|set| content(&managed::extract(trial, set)) == content(&managed::extract(stored, set)))
 }
 
+/// The trial of a new Service would be refused for the addresses and node ports that the old one still holds.
+fn leave_out_allocated(spec: &mut Value, old: &Value) {
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let mut held = Vec::from_iter(items(&old["ports"]).iter().map(|port| port["nodePort"].clone()));
+    held.push(old["healthCheckNodePort"].clone());
+    held.extend(items(&old["clusterIPs"]).into_iter().filter(|address| address != "None"));
+    let Some(fields) = spec.as_object_mut() else { return };
+    let is_held = |name: &str, value: &Value| match name {
+        "clusterIP" | "healthCheckNodePort" | "nodePort" => held.contains(value),
+        "clusterIPs" => items(value).iter().all(|address| held.contains(address)),
+        _ => false,
+    };
+    fields.retain(|name, value| !is_held(name, value));
+    let ports = fields.get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten();
+    ports.filter_map(Value::as_object_mut).for_each(|port| port.retain(|name, value| !is_held(name, value)));
+}
+
 impl Application<'_> {
     /// Not on a Secret: its annotations are shown where its data is not, and a short value could be guessed.
     pub(super) fn set_body_hash(&self, body: &mut Value) {
@@ -117,7 +134,12 @@ impl Application<'_> {
 
     async fn check_replaceable(&self, wanted: &Wanted<'_>) -> Result<()> {
         self.check_creatable().await?;
-        match self.sender().try_create(self.place, wanted.manager, &wanted.fields).await {
+        let mut body = wanted.fields.clone().into_owned();
+        if self.place.served.group.is_empty() && self.place.served.kind == "Service" {
+            let stored = self.sender().get_json(self.place).await?.unwrap_or_default();
+            body.get_mut("spec").into_iter().for_each(|spec| leave_out_allocated(spec, &stored["spec"]));
+        }
+        match self.sender().try_create(self.place, wanted.manager, &body).await {
             // The server tries the name last, so it would create the object if that were free.
             Err(Error::Api(refusal)) if refusal.status().is_already_exists() => Ok(()),
             trial => trial.map(drop),

@@ -1,6 +1,8 @@
 //! Holds back a new Pod template until it is its owner's turn.
 
-use super::Application;
+use serde_json::Value;
+
+use super::{Application, succession::Succession};
 use crate::{
     Error, Readiness,
     children::{Relation, decide::Wanted},
@@ -40,9 +42,13 @@ impl Application<'_> {
         let before = Stamp::on(existing);
         let is_edited = guarding.is_edited();
         let has_new_template = match before {
-            Some(before) => before.hash != new.hash,
+            Some(before) if before.hash != new.hash => true,
+            Some(_) if self.children.scope.author.former_managers.is_empty() => false,
+            Some(_) => Box::pin(self.would_lose_some_of_template(wanted, existing)).await?,
             None => {
-                is_edited || guarding.was_held(&hold) || Box::pin(self.would_change_template(wanted)).await?
+                is_edited
+                    || guarding.was_held(&hold)
+                    || Box::pin(self.would_change_template(wanted, existing)).await?
             }
         };
         let was_rolled = before.is_some_and(|before| before.is_rolled);
@@ -58,13 +64,39 @@ impl Application<'_> {
     }
 
     /// For a workload from before the controller had a roll-out. Only the server knows which defaults it would add.
-    async fn would_change_template(&self, wanted: &Wanted<'_>) -> Result<bool> {
-        let params = forced_apply(wanted.manager).dry_run();
-        let trial = match self.sender().apply(self.place, &params, wanted.body).await {
-            Err(error) if error.has_code(422) => return Ok(true),
-            answer => self.place.json(&answer?)?,
-        };
+    async fn would_change_template(&self, wanted: &Wanted<'_>, existing: &Record) -> Result<bool> {
+        let Some(trial) = self.try_apply(wanted).await? else { return Ok(true) };
         let stored = self.sender().get_json(self.place).await?.unwrap_or_default();
-        Ok(pod_template(&trial) != pod_template(&stored))
+        let result = self.try_succession(existing, &stored, &trial).await?.unwrap_or(trial);
+        Ok(pod_template(&result) != pod_template(&stored))
+    }
+
+    /// Whether what a former field manager has set in it would go. A repair of our own fields takes no turn.
+    async fn would_lose_some_of_template(&self, wanted: &Wanted<'_>, existing: &Record) -> Result<bool> {
+        let Some(trial) = self.try_apply(wanted).await? else { return Ok(false) };
+        let stored = self.sender().get_json(self.place).await?.unwrap_or_default();
+        let result = self.try_succession(existing, &stored, &trial).await?;
+        Ok(result.is_some_and(|result| pod_template(&result) != pod_template(&trial)))
+    }
+
+    /// `None` if the result would be invalid.
+    async fn try_apply(&self, wanted: &Wanted<'_>) -> Result<Option<Value>> {
+        match self.sender().apply(self.place, &forced_apply(wanted.manager).dry_run(), wanted.body).await {
+            Err(error) if error.has_code(422) => Ok(None),
+            answer => self.place.json(&answer?).map(Some),
+        }
+    }
+
+    /// `None` if nothing of a predecessor's would go.
+    async fn try_succession(
+        &self,
+        existing: &Record,
+        stored: &Value,
+        trial: &Value,
+    ) -> Result<Option<Value>> {
+        let takeover = self.takeover(Some(existing));
+        let Some(mut succession) = Succession::of(stored, takeover.claim) else { return Ok(None) };
+        let answer = takeover.remove_leftovers(stored, trial, &mut succession, true).await?;
+        answer.map(|answer| self.place.json(&answer)).transpose()
     }
 }

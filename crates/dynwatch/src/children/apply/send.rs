@@ -2,9 +2,17 @@
 
 use serde_json::Value;
 
-use super::{Application, outside_fields, takeover::Takeover};
+use super::{
+    Application, outside_fields,
+    succession::{Claim, Succession},
+    takeover::Takeover,
+};
 use crate::{
-    ApplyOutcome, Error, children::decide::Wanted, loops::LoopStep, object::Record, values::error::Result,
+    ApplyOutcome, Error,
+    children::{Relation, decide::Wanted},
+    loops::LoopStep,
+    object::{Receipt, Record},
+    values::error::Result,
 };
 
 impl Application<'_> {
@@ -22,7 +30,7 @@ impl Application<'_> {
             let as_it_is = existing.map(|existing| (existing.clone(), ApplyOutcome::Unchanged));
             return as_it_is.ok_or_else(|| Error::put_off(place.doing("create"), "it keeps being deleted"));
         }
-        let takeover = Takeover { sender: self.sender(), place, manager: wanted.manager };
+        let takeover = self.takeover(existing);
         if let Some(existing) = existing {
             body["metadata"]["uid"] = existing.uid().into();
             // The values that are sent for initial fields are right for one state only.
@@ -61,6 +69,38 @@ impl Application<'_> {
         self.history.end(step, wanted, existing, &answer)
     }
 
+    fn is_new_to_us(&self, existing: &Record) -> bool {
+        existing.appliers().digest(&self.tie.field_manager).is_none() && !self.tie.is_one_of_several(existing)
+    }
+
+    pub(super) fn takeover(&self, existing: Option<&Record>) -> Takeover<'_> {
+        let manager = self.tie.field_manager.as_str();
+        let mut claim = Claim::default();
+        // The other owners of a shared child may rely on what it has.
+        if let Some(existing) = existing.filter(|_| self.tie.relation != Relation::Shared) {
+            claim.former_managers = &self.children.scope.author.former_managers;
+            // One with a mark is a copy or a restore of a child, whose one entry holds everybody's fields.
+            if self.is_new_to_us(existing) && self.tie.has_marked(existing).is_none() {
+                claim.owner = self.tie.owner().map(Record::uid);
+                claim.adopts = self.options.adopt && self.tie.is_ours(existing) == Ok(false);
+            }
+        }
+        Takeover { sender: self.sender(), place: self.place, manager, claim, initial: self.initial.as_ref() }
+    }
+
+    /// Whether a former field manager still holds fields of a child that is otherwise as wanted. The cache cannot tell, so
+    /// each process asks once.
+    pub(super) async fn has_former_fields(&self, wanted: &Wanted<'_>, existing: &Record) -> Result<bool> {
+        let claim = self.takeover(Some(existing)).claim;
+        let Some(answer) = self.sender().get(self.place).await? else { return Ok(false) };
+        let whole = self.place.whole_record(&answer)?;
+        let has_some = Succession::of(&self.place.json(&answer)?, claim).is_some();
+        if !has_some && Receipt::of(&whole) == Receipt::of(existing) {
+            self.history.remember(wanted, existing, &whole);
+        }
+        Ok(has_some)
+    }
+
     /// After a write to `existing`.
     pub(super) fn log_adoption(&self, existing: &Record) {
         if self.tie.is_ours(existing) == Ok(false) {
@@ -76,16 +116,16 @@ impl Application<'_> {
     ) -> Result<Vec<u8>> {
         if let Some(existing) = existing {
             let appliers = existing.appliers();
-            let is_new_to_us =
-                appliers.digest(takeover.manager).is_none() && !self.tie.is_one_of_several(existing);
+            let is_new_to_us = self.is_new_to_us(existing);
             // It has our mark from an apply under another name: the controller's field manager has been renamed.
             let succeeds =
                 is_new_to_us && !appliers.is_empty() && self.tie.has_marked(existing) == Some(true);
             if succeeds || appliers.is_untidy() {
                 takeover.inherit(body, succeeds).await?;
             }
-            if is_new_to_us {
-                takeover.take_fields(body).await?;
+            let succession = takeover.succession(body).await?;
+            if is_new_to_us || succession.is_some() {
+                takeover.take_fields(body, succession).await?;
             }
         }
         takeover.apply(body, false).await

@@ -179,9 +179,19 @@ impl<K: Decodable> Controller<K> {
     }
 
     /// Puts this finalizer, such as `example.com/cleanup`, on each object before its first reconcile, and
-    /// calls [`Reconciler::cleanup`] when the object is deleted. There is none by default.
+    /// calls [`Reconciler::cleanup`] when the object is deleted. There is none by default. A name without a
+    /// slash, as older operators have, is accepted by the server for custom resources only.
     pub fn finalizer(mut self, name: &str) -> Self {
         self.settings.finalizer = Some(name.trim().into());
+        self
+    }
+
+    /// Names a finalizer that the operator has used before. It can be called for several.
+    ///
+    /// An object that has it gets the present one in its place, if there is one. For one that is being deleted already,
+    /// [`Reconciler::cleanup`] is called, and then it goes.
+    pub fn former_finalizer(mut self, name: &str) -> Self {
+        self.settings.former_finalizers.push(name.trim().into());
         self
     }
 

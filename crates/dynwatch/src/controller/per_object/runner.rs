@@ -3,6 +3,7 @@
 use std::{marker::PhantomData, pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
+use serde_json::Value;
 use tracing::Instrument;
 
 use crate::{
@@ -198,7 +199,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
     }
 
     fn manages_deletion(&self) -> bool {
-        self.controller.settings.finalizer.is_some() || self.controller.setup.owns_any()
+        self.controller.settings.has_cleanup() || self.controller.setup.owns_any()
     }
 
     fn required(&self) -> impl Iterator<Item = Arc<View>> {
@@ -214,7 +215,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
     ) -> Result<Action, Halt> {
         let controller = &self.controller;
 
-        let object = decode(handle, record, pass)?;
+        let mut object = decode(handle, record, pass)?;
         let mut is_blocked = false;
         for view in self.required().filter(|view| !view.state().is_readable()) {
             // While a kind is probing or syncing, calling `blocked` would only make the status flicker.
@@ -231,8 +232,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
             return Err(view.unavailable(&view.availability).into());
         }
-        if let Some(finalizer) = controller.settings.finalizer.as_ref().filter(|_| !record.is_deleting()) {
-            Box::pin(pass.scope.set_finalizer(finalizer, true)).await?;
+        if controller.settings.has_cleanup() && !record.is_deleting() {
+            object = Box::pin(self.add_finalizer(record, pass)).await?.unwrap_or(object);
         }
         if has_loose_ends(&controller.setup.declared, &pass.scope.author, record) {
             Box::pin(pass.children().tie_up()).await?;
@@ -248,6 +249,24 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         Ok(action)
     }
 
+    /// Gives the object as the pass was given it but for its finalizers, if they have changed.
+    async fn add_finalizer(&self, given: &Record, pass: &Pass) -> Result<Option<Arc<K>>> {
+        let settings = &self.controller.settings;
+        pass.scope.swap_finalizers(&settings.former_finalizers, settings.finalizer.as_ref()).await?;
+        let primary = pass.scope.primary()?;
+        let latest = primary.latest.lock().await.clone();
+        if latest.resource_version() == given.resource_version() {
+            return Ok(None);
+        }
+        let mut object: Value = given.parse()?;
+        object["metadata"]["finalizers"] = latest.finalizers().into();
+        if !primary.is_outdated() {
+            object["metadata"]["resourceVersion"] = latest.resource_version().into();
+        }
+        // The record has been decoded with the finalizers that it had.
+        Ok(serde_json::from_value(object).ok().map(Arc::new))
+    }
+
     async fn finalize(
         &self,
         handle: &ErasedHandle,
@@ -255,12 +274,14 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         pass: &Pass,
         cx: Context<K>,
     ) -> Result<Action, Halt> {
-        let finalizer =
-            self.controller.settings.finalizer.as_ref().filter(|name| record.finalizers().contains(name));
-        let Some(finalizer) = finalizer else {
+        let present = record.finalizers();
+        let finalizers = Vec::from_iter(
+            self.controller.settings.finalizers().filter(|name| present.contains(name)).cloned(),
+        );
+        if finalizers.is_empty() {
             pass.children().release_owner().await?;
             return Ok(Action::done());
-        };
+        }
         for view in self.required() {
             view.installed(&view.availability)?;
         }
@@ -275,7 +296,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
             pass.status().write_last().await?;
             if pass.children().detach_all_kept().await? {
                 pass.children().release_owner().await?;
-                pass.scope.set_finalizer(finalizer, false).await?;
+                pass.scope.swap_finalizers(&finalizers, None).await?;
             }
         }
         Ok(action)

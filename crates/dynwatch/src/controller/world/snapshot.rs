@@ -277,8 +277,10 @@ impl World {
     ///
     /// # Errors
     /// As [`Context::scale`].
-    pub async fn scale<K>(&self, watch: &Handle<K>, entry: &Entry<K>, replicas: i32) -> Result<()> {
-        Editor::new(self.pass(None).children(), None).scale(&watch.erased, &entry.record, replicas).await
+    pub async fn scale<K>(&self, watch: &Handle<K>, entry: &Entry<K>, replicas: i32) -> Result<Applied<K>> {
+        let pass = self.pass(None);
+        let stored = Editor::new(pass.children(), None).scale(&watch.erased, &entry.record, replicas).await?;
+        Ok(Applied::new(&pass, watch.erased.clone(), stored))
     }
 
     /// Prunes `owner`'s children in one watch if the pass succeeds, with the guards of

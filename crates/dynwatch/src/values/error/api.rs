@@ -8,13 +8,14 @@ use crate::{
 };
 
 /// The server has no code for an immutable field, and each kind has its own words.
-const IMMUTABLE: [&str; 6] = [
+const IMMUTABLE: [&str; 7] = [
     "immutable",
     "may not change",
     "may not be changed",
     "cannot change",
     "cannot be changed",
     "forbidden: updates to",
+    "may not add or remove containers",
 ];
 
 /// The API server refused a request. It prints the fields and the causes, without values that may be secret.
@@ -78,6 +79,15 @@ impl ApiError {
             let why = why.to_lowercase();
             cause.field != "metadata.uid" && IMMUTABLE.iter().any(|words| why.contains(words))
         };
+        // A webhook gives no causes, and 400 or 403 unless it chooses a code.
+        let by_webhook = self
+            .status
+            .message
+            .strip_prefix("admission webhook ")
+            .and_then(|rest| rest.split_once(" denied the request: "));
+        if by_webhook.is_some_and(|(_, why)| why.to_lowercase().contains("immutable")) {
+            return [400, 403, 422].contains(&self.status.code);
+        }
         self.status.code == 422 && self.status.details.iter().flat_map(|details| &details.causes).any(says_so)
     }
 

@@ -106,7 +106,7 @@ impl Error {
     /// Whether the server has refused a write because it changes a field that cannot change, such as a Job's template.
     /// [`Apply::replace`](crate::Apply::replace) acts on that.
     ///
-    /// It goes by the words of the refusal, so a rule in your own CRD should say "immutable".
+    /// It goes by the words of the refusal, so a rule in your own CRD or webhook should say "immutable".
     pub fn is_immutable(&self) -> bool {
         matches!(self, Self::Api(refusal) if refusal.is_immutable())
     }
