@@ -140,7 +140,7 @@ impl Machine {
                 let crds = self.lookup.as_ref().and_then(|lookup| lookup.crds.as_ref());
                 let is_deleted = life.schema.has_seen_crd()
                     && crds.is_some_and(|crds| !crds.contains_key(&life.served.plural));
-                life.outlived_crd |= is_deleted && matches!(input, Input::Listed);
+                life.outlived_crd |= is_deleted && matches!(input, Input::Listed | Input::Switched(_));
                 let had_404 = life.not_found.is_some();
                 let order = life.learn(input, self.now, self.verdict_delay);
                 self.doubt.take_if(|_| had_404 && life.not_found.is_none());

@@ -314,9 +314,11 @@ fn a_list_under_an_unknown_generation_is_repeated_after_a_break_and_a_known_one_
 fn a_deletion_that_the_crd_watch_has_shown_proves_nothing_once_a_list_has_succeeded_after_it() {
     let now = clock::now();
     let lookup = |is_served: bool, has_crd: bool| lookup_at(now, is_served, has_crd.then_some(1));
-    for (between, expected) in
-        [(Input::Timer, Order::Stop { deleted: true }), (Input::Listed, Order::Inquire)]
-    {
+    for (between, expected) in [
+        (Input::Timer, Order::Stop { deleted: true }),
+        (Input::Listed, Order::Inquire),
+        (Input::Switched(widgets("v1").into()), Order::Inquire),
+    ] {
         let mut machine = Machine::new(VERDICT_DELAY, now);
         for input in [lookup(true, true), Input::Watching, lookup(true, false), between, Input::NotFound] {
             machine.step(input, false, now);
