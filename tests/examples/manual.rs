@@ -23,7 +23,7 @@ fn every_block_of_rust_is_compiled() -> Result<()> {
             let is_installed = first_line.strip_prefix("// ").is_some_and(|file| {
                 install.contains(&format!("blocks docs/{page}.md")) && install.contains(file)
             });
-            let is_doctest = attributes.is_empty() && doctested.contains(&page);
+            let is_doctest = ["", ",no_run"].contains(&attributes) && doctested.contains(&page);
             if !(is_doctest || is_installed || code.starts_with(include_str!("../../examples/expose.rs"))) {
                 left_out.push(format!("{page}: {first_line}"));
             }

@@ -74,7 +74,7 @@ async fn controllers() -> Result<()> {
     let (widgets, foreign) = (watch(&manager), watch(&other));
     let add = |controller| manager.add(controller, Journal::default());
     refused(add(Controller::new(" ", &widgets)), "controller name");
-    refused(add(Controller::new("a", &widgets).finalizer("cleanup")), "needs a domain");
+    refused(add(Controller::new("a", &widgets).finalizer("example.com/clean up")), "invalid finalizer");
     refused(add(Controller::new("a", &widgets).concurrency(0)), "concurrency");
     refused(add(Controller::new("a", &widgets).resync(Duration::ZERO)), "resync");
     refused(add(Controller::new("a", &widgets).owns(&foreign)), "another manager");
