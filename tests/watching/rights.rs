@@ -39,7 +39,8 @@ async fn with_rights_in_one_namespace_and_none_on_crds_every_change_is_noticed()
     let scene = Scene::new().await?;
     let user = scene.user().await?;
     user.grant(Some(&scene.ns), &format!("widgets.{}", scene.group), READ).await?;
-    let manager = manager(user.config());
+    // The server ends the first CRD's watch a moment after the reinstall. If that hides the last deletion, there is no proof.
+    let manager = builder(user.config()).verdict_delay(Duration::from_secs(10)).build()?;
     let widgets = manager.watch(scene.describe("Widget").namespaces([&scene.ns]))?;
     let journal = Journal::of(&manager, Controller::new("widgets", &widgets));
     let _running = run(&manager);
