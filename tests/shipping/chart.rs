@@ -147,6 +147,8 @@ async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_t
     assert!(cluster.get(&app("a", "before")).await?.is_some());
     let log = second.replicas()[0].log();
     assert!(!log.contains("orbidden") && !log.contains("a/before"), "{log}");
+    // From here on it is Helm's work again. A replica that started would mend the CRD.
+    drop(first);
     // It takes the CRD back, which it has left behind.
     helm(Some(&cluster), chart.path(), &format!("install web CHART {one}")).await?;
 
