@@ -489,3 +489,20 @@ async fn a_child_that_was_restored_with_everybodys_fields_in_one_entry_keeps_the
     assert_eq!(applied["data"]["theirs"], "1");
     Ok(())
 }
+
+#[tokio::test]
+async fn an_unowned_child_that_is_made_once_keeps_the_owner_that_its_body_names() -> Result<()> {
+    let rig = Rig::new().await?;
+    let journal = rig.add(async |app, cx, maps| {
+        let mut child =
+            Partial::new(json!({"metadata": {"name": "child", "namespace": cx.key().namespace()}}));
+        Owner::new(&*app)?.share(&mut child)?;
+        Ok(cx.apply(&maps, child).unowned().once().await.map(|_| Action::done())?)
+    });
+    let _running = run(&rig.manager);
+    journal.reconciled("a").await?;
+    rig.poke(&journal).await?;
+    let child = rig.scene.get("ConfigMap", "child").await?;
+    assert_eq!(child["metadata"]["ownerReferences"][0]["uid"], rig.app["metadata"]["uid"]);
+    Ok(())
+}

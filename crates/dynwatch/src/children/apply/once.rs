@@ -12,10 +12,17 @@ use crate::{
         ownership::annotated_key,
     },
     guards::data::{MADE_ONCE, ORIGIN},
-    object::{CHILD_KEY, Digest, Record, managed::APPLIED_BY},
+    object::{CHILD_KEY, Digest, OWNER_UID, Record, managed::APPLIED_BY},
     request::{as_manager, metadata_patch},
     values::error::Result,
 };
+
+/// Whether the body's author has given it this owner.
+fn names(body: &Value, owner: &Record) -> bool {
+    let mut references = body["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    references.any(|reference| reference["uid"] == owner.uid())
+        || body["metadata"]["annotations"][OWNER_UID] == owner.uid()
+}
 
 impl Application<'_> {
     pub(super) async fn make_once(&self, mut body: Value) -> Result<(Record, ApplyOutcome)> {
@@ -35,7 +42,7 @@ impl Application<'_> {
                 cached => cached,
             };
             let made = match existing {
-                Some(existing) => self.keep(existing).await,
+                Some(existing) => self.keep(existing, &body).await,
                 None => {
                     self.check_creatable().await?;
                     self.send(body.clone(), &wanted, None, true).await
@@ -53,11 +60,11 @@ impl Application<'_> {
     }
 
     /// Gives the object as it is, but for an owner that it lacks, or the note that it is made once.
-    async fn keep(&self, existing: Record) -> Result<(Record, ApplyOutcome)> {
+    async fn keep(&self, existing: Record, body: &Value) -> Result<(Record, ApplyOutcome)> {
         if let Err(error) = self.tie.check(&existing) {
             return Err(self.refuse(Refusal::NotOurs(error), Some(&existing)).await);
         }
-        let kept = match self.missing_ownership(&existing)? {
+        let kept = match self.missing_ownership(&existing, body)? {
             None => {
                 self.sender().log.skip(self.place, "it is made only once");
                 (existing, ApplyOutcome::Unchanged)
@@ -78,14 +85,15 @@ impl Application<'_> {
     }
 
     /// A merge patch that gives the object its owner, unless it has that or either is being deleted.
-    fn missing_ownership(&self, existing: &Record) -> Result<Option<Value>> {
+    fn missing_ownership(&self, existing: &Record, body: &Value) -> Result<Option<Value>> {
         if existing.is_deleting() || self.tie.reconciled.is_some_and(Record::is_deleting) {
             return Ok(None);
         }
         let metadata = existing.parse::<Value>()?["metadata"].take();
         let mut owned = json!({"metadata": metadata});
         add_owner(&mut owned, self.tie)?;
-        if let Some(former) = self.tie.reconciled.filter(|_| self.tie.relation == Relation::Unowned) {
+        let is_former = |owner: &&Record| self.tie.relation == Relation::Unowned && !names(body, owner);
+        if let Some(former) = self.tie.reconciled.filter(is_former) {
             let mut child = Partial::new(owned);
             Owner::of(former).release(&mut child)?;
             owned = child.0;
