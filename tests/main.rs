@@ -13,6 +13,7 @@ mod released;
 mod servers;
 mod shipping;
 mod status;
+mod takeover;
 mod trust;
 mod watching;
 mod webhooks;

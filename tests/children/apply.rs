@@ -16,7 +16,10 @@ pub struct Rig {
 impl Rig {
     /// The App `a`, and watches of Apps and of the ConfigMaps beside it, behind a proxy.
     pub async fn new() -> Result<Self> {
-        let scene = Scene::new().await?;
+        Self::in_scene(Scene::new().await?).await
+    }
+
+    pub async fn in_scene(scene: Scene) -> Result<Self> {
         scene.install("App").await?;
         let (app, (manager, proxy)) = (scene.create("App", "a").await?, scene.proxied().await?);
         Ok(Self {
@@ -146,6 +149,35 @@ impl Rig {
     pub fn writes(&self) -> usize {
         self.proxy.count(Request::is_write)
     }
+
+    pub fn real_writes(&self) -> usize {
+        self.proxy.count(|request| request.is_write() && request.parameter("dryRun").is_none())
+    }
+
+    /// Gives the operator every right, as for kinds that only an administrator may write.
+    pub async fn make_operator_admin(&mut self) -> Result<()> {
+        let user = self.scene.user().await?;
+        user.grant(None, "*.*", &["*"]).await?;
+        self.proxy = Proxy::start_http2(user.config()).await?;
+        self.renew();
+        Ok(())
+    }
+}
+
+/// Adds a controller that applies the App's `spec.child` with `options`.
+pub fn add_with(
+    rig: &Rig,
+    kind: &str,
+    options: impl Fn(Apply<DynamicObject>) -> Apply<DynamicObject> + Send + Sync + 'static,
+) -> Journal {
+    rig.add_for(
+        rig.built_in(kind),
+        |controller, watch| controller.owns(watch),
+        move |app, cx, watch| {
+            let apply = options(cx.apply(&watch, Partial::new(app.data["spec"]["child"].clone())));
+            async { Ok(apply.await.map(|_| Action::done())?) }
+        },
+    )
 }
 
 /// A ConfigMap whose data is the App's spec.

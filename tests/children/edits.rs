@@ -307,3 +307,58 @@ async fn a_world_edits_scales_and_withdraws_with_no_owner() -> Result<()> {
     assert_eq!(rig.writes(), 3);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_custom_object_without_a_number_of_replicas_is_scaled() -> Result<()> {
+    let rig = Rig::new().await?;
+    let mut crd = json!(rig.scene.crd("Pool"));
+    crd["spec"]["versions"][0]["subresources"]["scale"] =
+        json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"});
+    rig.scene.cluster.install(&crd).await?;
+    rig.scene.create("Pool", "p").await?;
+    let journal = rig.add_for(
+        rig.scene.describe("Pool"),
+        |controller, watch| controller.scales(watch),
+        async |_, cx, pools| {
+            let pool = pools.installed()?.unwrap().entry(cx.key().namespace(), "p")?.unwrap();
+            assert_eq!(cx.scale(&pools, &pool, 0).await?.object()?.data["spec"]["replicas"], 0);
+            Ok(Action::done())
+        },
+    );
+    let _running = run(&rig.manager);
+    journal.reconciled("a").await?;
+    assert_eq!(journal.calls()[0].error, None);
+    Ok(())
+}
+
+#[tokio::test]
+async fn groups_of_edits_on_one_object_come_and_go_by_themselves() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.scene.create("ConfigMap", "theirs").await?;
+    let journal = rig.add_for(rig.built_in("v1/ConfigMap"), Controller::edits, async |app, cx, maps| {
+        let theirs = maps.installed()?.unwrap().entry(cx.key().namespace(), "theirs")?.unwrap();
+        cx.edit(&maps, &theirs, json!({"data": {"plain": "1"}})).await?;
+        for name in ["role", "backup"] {
+            match app.data["spec"].get(name) {
+                Some(value) => {
+                    drop(cx.edit_group(name).edit(&maps, &theirs, json!({"data": {name: value}})).await?)
+                }
+                None => cx.edit_group(name).withdraw(&maps, &theirs).await?,
+            }
+        }
+        let refusal = cx.edit_group("a/b").withdraw(&maps, &theirs).await.unwrap_err();
+        assert!(refusal.to_string().starts_with("invalid edit group"), "{refusal}");
+        Ok(Action::done())
+    });
+    let _running = run(&rig.manager);
+    for (spec, writes) in
+        [(json!({"role": "a", "backup": "b"}), 3), (json!({"role": "a"}), 4), (json!({"backup": "c"}), 6)]
+    {
+        rig.set_spec(spec.clone()).await?;
+        rig.poke(&journal).await?;
+        rig.poke(&journal).await?;
+        let data = rig.scene.get("ConfigMap", "theirs").await?["data"].take();
+        assert_eq!((data, rig.writes()), (merged(spec, json!({"plain": "1"})), writes));
+    }
+    Ok(())
+}

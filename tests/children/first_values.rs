@@ -196,3 +196,57 @@ async fn an_initial_field_that_cannot_be_meant_is_refused() -> Result<()> {
     rig.scene.cluster.wait_for(&rig.manifest("v1/Secret", "child"), exists).await?;
     Ok(())
 }
+
+#[tokio::test]
+async fn a_secret_that_was_made_once_gains_keys_and_keeps_its_values() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let (cluster, secret) = (rig.scene.cluster, rig.manifest("v1/Secret", "child"));
+    let mut before = json!({});
+    // Each is a release of its own, and the last watches only the metadata.
+    for (keys, adds_keys) in
+        [(&["a"][..], false), (&["a", "b"], false), (&["a", "b"], true), (&["b", "c"], true)]
+    {
+        async fn pass<K>(
+            cx: Cx,
+            secrets: Handle<K>,
+            keys: &[&str],
+            adds_keys: bool,
+        ) -> Result<Action, Failure>
+        where
+            K: 'static,
+        {
+            let data = Value::from_iter(keys.iter().map(|key| (*key, fastrand::u64(..).to_string())));
+            let apply =
+                cx.apply(&secrets, Partial::new(json!({"metadata": {"name": "child"}, "stringData": data})));
+            if adds_keys { apply.add_missing_keys() } else { apply.once() }.await?;
+            Ok(Action::done())
+        }
+        rig.renew();
+        let journal = match keys.contains(&"c") {
+            true => {
+                let watch = Watch::metadata("v1/Secret".parse()?).namespaces([&rig.scene.ns]);
+                rig.add_for(watch, Controller::owns, move |_, cx, watch| pass(cx, watch, keys, adds_keys))
+            }
+            false => rig.add_for(rig.built_in("v1/Secret"), Controller::owns, move |_, cx, watch| {
+                pass(cx, watch, keys, adds_keys)
+            }),
+        };
+        let running = run(&rig.manager);
+        rig.poke(&journal).await?;
+        let requests = || rig.proxy.count(|request| request.path().ends_with("secrets/child"));
+        let settled = requests();
+        rig.poke(&journal).await?;
+        assert_eq!(requests(), settled);
+        running.stop().await?;
+        let data = cluster.get(&secret).await?.unwrap()["data"].take();
+        assert_eq!(merged(data.clone(), before), data);
+        assert_eq!(keys.iter().all(|key| exists(&data[key])), adds_keys || keys.len() == 1, "{keys:?}");
+        before = data;
+    }
+    rig.renew();
+    let journal = rig.add_for(rig.built_in("v1/Service"), Controller::owns, async |_, cx, services| {
+        Ok(cx.apply(&services, named("a")).add_missing_keys().await.map(|_| Action::done())?)
+    });
+    let _running = run(&rig.manager);
+    journal.failed("a", "it is for a Secret or a ConfigMap").await
+}

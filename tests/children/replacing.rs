@@ -1,11 +1,14 @@
-//! Immutable fields, replacing children, and what becomes of a deleted object's own children.
+//! Immutable fields, and replacing children.
 
 use std::sync::Arc;
 
 use kube::api::PropagationPolicy::{self, Background, Foreground, Orphan};
 
 use crate::{
-    children::{apply::Rig, readiness::pod_template},
+    children::{
+        apply::{Rig, add_with},
+        readiness::pod_template,
+    },
     support::*,
 };
 
@@ -172,20 +175,117 @@ async fn options_that_a_replacement_would_defeat_are_refused() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_delete_takes_a_propagation() -> Result<()> {
-    let rig = Rig::new().await?;
-    for name in ["orphan", "foreground"] {
-        rig.scene.create("ConfigMap", name).await?;
-    }
-    rig.add(async |_, cx, maps| {
-        for map in maps.installed()?.iter().flat_map(Cache::entries).filter(|map| !map.is_deleting()) {
-            cx.delete_with(&maps, &map, if map.name() == "orphan" { Orphan } else { Foreground }).await?;
+async fn a_pod_that_gains_a_container_and_a_service_with_a_fixed_port_are_replaced() -> Result<()> {
+    let container = |name| json!({"name": name, "image": "i"});
+    // In the part of the range that the server gives out last.
+    let service = |address, port| json!({"type": "NodePort", "clusterIP": address, "ports": [{"port": 80, "nodePort": port}]});
+    for (kind, before, after) in [
+        (
+            "v1/Pod",
+            json!({"containers": [container("a")]}),
+            json!({"containers": [container("a"), container("b")]}),
+        ),
+        ("v1/Service", service("127.10.0.201", 30041), service("127.10.0.202", 30041)),
+    ] {
+        let rig = Rig::new().await?;
+        let child = |spec| merged(rig.manifest(kind, "child"), json!({"spec": spec}));
+        rig.set_spec(json!({"child": child(before)})).await?;
+        let journal = add_with(&rig, kind, |apply| apply.replace(Background));
+        let _running = run(&rig.manager);
+        let first = rig.scene.cluster.wait_for(&child(json!({})), exists).await?;
+        rig.set_spec(json!({"child": child(after)})).await?;
+        let second = rig
+            .scene
+            .cluster
+            .wait_for(&first, |now| exists(now) && now["metadata"]["uid"] != first["metadata"]["uid"])
+            .await?;
+        if kind == "v1/Service" {
+            let theirs =
+                merged(rig.manifest(kind, "theirs"), json!({"spec": service("127.10.0.203", 30042)}));
+            rig.scene.cluster.apply(&theirs).await?;
+            let ports = json!([{"name": "own", "port": 80, "nodePort": 30041}, {"name": "theirs", "port": 81, "nodePort": 30042}]);
+            rig.set_spec(
+                json!({"child": child(merged(service("127.10.0.204", 0), json!({"ports": ports})))}),
+            )
+            .await?;
+            journal.failed("a", "already allocated").await?;
+            assert_eq!(
+                rig.scene.cluster.get(&second).await?.unwrap()["metadata"]["uid"],
+                second["metadata"]["uid"]
+            );
         }
-        Ok(Action::done())
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_rule_that_freezes_a_field_has_its_object_replaced_in_any_words_and_a_one_way_rule_does_not()
+-> Result<()> {
+    let rig = Rig::new().await?;
+    let ruled = |rule: Value| json!({"type": "integer", "x-kubernetes-validations": [rule]});
+    let properties = json!({
+        "zone": ruled(json!({"rule": "self == oldSelf", "message": "pick it at creation"})),
+        "tier": ruled(json!({"rule": "oldSelf==self"})),
+        "size": ruled(json!({"rule": "self >= oldSelf", "message": "it cannot be changed downwards"})),
+        "shards": {"type": "integer"},
     });
+    let rule = json!({"rule": "self.shards == oldSelf.shards", "message": "no resharding", "reason": "FieldValueForbidden"});
+    let mut crd = json!(rig.scene.crd("Disk"));
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] =
+        json!({"spec": {"type": "object", "properties": properties, "x-kubernetes-validations": [rule]}});
+    rig.scene.cluster.install(&crd).await?;
+    let (journal, _) = apply_spec(&rig, &format!("{}/v1/Disk", rig.scene.group), Some(Background));
+    let mut spec = json!({"zone": 1, "tier": 1, "size": 1, "shards": 1});
+    rig.set_spec(json!({"spec": spec})).await?;
     let _running = run(&rig.manager);
-    for (name, finalizer) in [("orphan", "orphan"), ("foreground", "foregroundDeletion")] {
-        rig.scene.until("ConfigMap", name, |map| map["metadata"]["finalizers"] == json!([finalizer])).await?;
+    rig.scene.until("Disk", "child", exists).await?;
+    for field in ["zone", "tier", "shards"] {
+        spec[field] = 2.into();
+        rig.set_spec(json!({"spec": spec})).await?;
+        rig.scene.until("Disk", "child", |disk| disk["spec"] == spec).await?;
+    }
+    rig.set_spec(json!({"spec": merged(spec, json!({"size": 0}))})).await?;
+    journal.failed("a", "downwards").await?;
+    assert_eq!(deletes(&rig), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_fixed_field_of_a_built_in_kind_has_its_object_replaced_in_any_words() -> Result<()> {
+    let rig = Rig::new().await?;
+    let pod = |key| json!({"spec": merged(pod_template("Never")["spec"].take(), json!({"tolerations": [{"key": key, "operator": "Exists"}]}))});
+    rig.set_spec(pod("one")).await?;
+    let (_, _running) = (apply_spec(&rig, "v1/Pod", Some(Background)), run(&rig.manager));
+    rig.scene.cluster.wait_for(&rig.manifest("v1/Pod", "child"), exists).await?;
+    rig.set_spec(pod("two")).await?;
+    let is_new = |pod: &Value| pod["spec"]["tolerations"][0]["key"] == "two";
+    Ok(rig.scene.cluster.wait_for(&rig.manifest("v1/Pod", "child"), is_new).await.map(drop)?)
+}
+
+#[tokio::test]
+async fn a_child_is_not_deleted_twice_for_one_body_also_after_a_restart() -> Result<()> {
+    for kind in ["v1/ConfigMap", "v1/Secret"] {
+        let mut rig = Rig::new().await?;
+        let (cluster, child) = (rig.scene.cluster, rig.manifest(kind, "child"));
+        let freeze = || cluster.patch(&child, json!({"immutable": true, "data": {"key": "them"}}));
+        rig.set_spec(json!({"data": {"key": "ours"}})).await?;
+        let ((journal, _), running) = (apply_spec(&rig, kind, Some(Background)), run(&rig.manager));
+        rig.poke(&journal).await?;
+        freeze().await?;
+        cluster.wait_for(&child, |child| child["data"]["key"] == "ours").await?;
+        freeze().await?;
+        journal.failed("a", "once already").await?;
+        running.stop().await?;
+
+        rig.renew();
+        let ((journal, _), _running) = (apply_spec(&rig, kind, Some(Background)), run(&rig.manager));
+        // Nothing on a Secret may tell of its body, so only a process knows.
+        if kind != "v1/Secret" {
+            journal.failed("a", "once already").await?;
+            assert_eq!(deletes(&rig), 1);
+        }
+        rig.set_spec(json!({"data": {"key": "next"}})).await?;
+        cluster.wait_for(&child, |child| child["data"]["key"] == "next").await?;
     }
     Ok(())
 }

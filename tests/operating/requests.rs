@@ -102,7 +102,7 @@ async fn a_value_that_the_server_normalises_is_applied_once_also_through_a_watch
         let mut rig = Rig::new().await?;
         let mut body = deployment(&rig, json!({}));
         body["spec"]["template"]["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "2000m"}});
-        for expected in [1, 2] {
+        for start in [1, 2] {
             rig.renew();
             let (metadata, wanted) = (
                 Watch::metadata("apps/v1/Deployment".parse()?).namespaces([&rig.scene.ns]),
@@ -121,10 +121,10 @@ async fn a_value_that_the_server_normalises_is_applied_once_also_through_a_watch
             let running = run(&rig.manager);
             rig.poke(&journal).await?;
             journal
-                .again("a", rig.scene.cluster.patch_status(&body, json!({"collisionCount": expected})))
+                .again("a", rig.scene.cluster.patch_status(&body, json!({"collisionCount": start})))
                 .await?;
             rig.poke(&journal).await?;
-            assert_eq!(rig.writes(), expected);
+            assert_eq!(rig.writes(), 1);
             running.stop().await?;
         }
     }

@@ -196,7 +196,7 @@ mod signatures {
         let _: [(); 3] = [
             cx.withdraw(&watch, &entry).await?,
             cx.scale(&watch, &entry, 0).await.map(drop)?,
-            cx.delete_with(&watch, &entry, PropagationPolicy::Foreground).await?,
+            cx.delete(&watch, &entry).propagation(PropagationPolicy::Foreground).await?,
         ];
         let _: Option<Vec<Entry<Pod>>> = cx.list(Watch::typed()).await?;
         let _: Option<Handle<Pod>> = cx.owns(Watch::typed()).await?;
@@ -215,7 +215,7 @@ mod signatures {
         let _: [(); 4] = [
             world.withdraw(&watch, &entry).await?,
             world.scale(&watch, &entry, 0).await.map(drop)?,
-            world.delete_with(&watch, &entry, PropagationPolicy::Background).await?,
+            world.delete(&watch, &entry).propagation(PropagationPolicy::Background).await?,
             world.prune_all(&entry)?,
         ];
         let _: Presence<Pod> = world.get(Watch::typed(), "a", "b").await?;

@@ -46,7 +46,7 @@ async fn generate(binary: &str, command: &str, flags: &[&str]) -> Result<TempDir
 }
 
 /// `line` has spaces between its words, and `CHART` for the chart. No setting of the user's is read.
-async fn helm(cluster: Option<&Cluster>, chart: &Path, line: &str) -> Result<String> {
+pub async fn helm(cluster: Option<&Cluster>, chart: &Path, line: &str) -> Result<String> {
     let (home, mut command) = (tempfile::tempdir()?, tokio::process::Command::new("helm"));
     command.env_clear().env("PATH", std::env::var("PATH")?).env("HOME", home.path());
     command.envs(

@@ -2,4 +2,5 @@
 
 mod conditions;
 mod mid_pass;
+mod parents;
 pub mod unsent;

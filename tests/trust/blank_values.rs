@@ -75,10 +75,7 @@ async fn what_the_cluster_fills_in_is_not_blanked_again() -> Result<()> {
         ),
     ] {
         let mut rig = Rig::new().await?;
-        let user = rig.scene.user().await?;
-        user.grant(None, "*.*", &["*"]).await?;
-        rig.proxy = Proxy::start_http2(user.config()).await?;
-        rig.renew();
+        rig.make_operator_admin().await?;
         let (cluster, child) = (rig.scene.cluster, merged(rig.manifest(kind, &rig.scene.ns), wanted));
         rig.set_spec(json!({"children": [child]})).await?;
         let (journal, _running) = mirror(&rig, kind)?;

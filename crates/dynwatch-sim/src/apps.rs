@@ -52,6 +52,8 @@ pub enum Making {
     WithInitialSize,
     /// It has the field `frozen`, which the server does not let change.
     Replaced,
+    /// Its body has only a `generateName`.
+    Generated,
 }
 
 impl Making {
@@ -60,9 +62,26 @@ impl Making {
             Some("secret") => Self::Once,
             Some("scaled") => Self::WithInitialSize,
             Some("frozen") => Self::Replaced,
+            Some(rest) if rest.starts_with("run-") => Self::Generated,
             _ => Self::Plain,
         }
     }
+}
+
+/// The token of the generated child.
+pub fn instance(app: &Value) -> u64 {
+    app["spec"]["n"].as_u64().unwrap_or_default() / 4
+}
+
+/// What follows the App's name in that of its generated child, by the format in the manual.
+fn generated_suffix(app: &Value) -> String {
+    let name = text(&app["metadata"]["name"]);
+    let lines = format!("{name}-run-\nsim/apps/App.{GROUP}/{HOME}/{name}\n{}", instance(app));
+    let hash = lines
+        .bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    let digit = |place| char::from(b"bcdfghjklmnpqrstvwxz2456789"[(hash / 27_u64.pow(place) % 27) as usize]);
+    "run-".chars().chain((0..10).map(digit)).collect()
 }
 
 /// A user's object, on which each App may want a label.
@@ -76,7 +95,7 @@ pub fn edit_label(app: &str) -> String {
 
 /// How many bits of `wants` an operator knows.
 pub fn wishes(is_stateful: bool) -> u8 {
-    if is_stateful { 9 } else { 5 }
+    if is_stateful { 10 } else { 5 }
 }
 
 fn wants(app: &Value, bit: u8) -> bool {
@@ -144,6 +163,7 @@ pub fn children(app: &Value) -> Vec<Child> {
         (wants(5), child(SPARES, HOME, "secret", json!({"size": n}))),
         (wants(6), child(PARTS, HOME, "scaled", json!({"size": n, "extra": n}))),
         (wants(7), child(PARTS, HOME, "frozen", json!({"size": n, "frozen": n / 16}))),
+        (wants(9), child(SPARES, HOME, &generated_suffix(app), fixed.clone())),
         (extras & 1 != 0, child(EXTRAS, HOME, "extra", json!({"size": n}))),
         (extras & 2 != 0, child(EXTRAS, AWAY, "distant", fixed.clone())),
         (true, Child { stands_in: true, ..child(SPARES, HOME, "stand-in", fixed) }),
@@ -157,7 +177,7 @@ impl Child {
         match Making::of(&self.key) {
             Making::Once => true,
             Making::WithInitialSize => spec["extra"] == self.spec["extra"],
-            Making::Plain | Making::Replaced => {
+            Making::Plain | Making::Replaced | Making::Generated => {
                 let mut wanted = self.spec.clone();
                 drop_blank_fields(&mut wanted);
                 *spec == wanted

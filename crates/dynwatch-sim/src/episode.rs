@@ -91,6 +91,17 @@ async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
         wait_for(shared, settled, tidy).await?;
     }
     shared.lock().count_slipped_schemas();
+    // The first new process may still move children to the version that is served now.
+    let restarts = if shared.lock().rng.u8(..4) == 0 { 2 } else { 0 };
+    for restart in 1..=restarts {
+        let writes = || shared.lock().trace.counts.get("writes").copied();
+        let (before, running) = (writes(), shared.lock().running());
+        running.into_iter().for_each(|replica| shared.lock().end(replica, "is restarted"));
+        wait_for(shared, settled, tidy).await?;
+        if restart == restarts && writes() != before {
+            return Err("a settled operator writes after a restart".into());
+        }
+    }
     check_planning(shared).await?;
 
     shared.lock().delete_all(|key, _| key.plural == APPS);

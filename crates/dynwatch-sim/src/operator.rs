@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::{
     apps::{
         APPS, AWAY, EXTRAS, GROUP, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input,
-        names_extras, reads, theirs, wants_edit, watch_of,
+        instance, names_extras, reads, theirs, wants_edit, watch_of,
     },
     replica::Watches,
     setup::Setup,
@@ -153,7 +153,10 @@ impl Operator {
                 _ => has_spares.then(|| &self.watches[SPARES]),
             };
             if let Some(watch) = watch.filter(|_| !(child.stands_in && has_parts)) {
-                let metadata = json!({"namespace": child.key.namespace, "name": child.key.name});
+                let metadata = match Making::of(&child.key) {
+                    Making::Generated => json!({"generateName": format!("{}-run-", cx.key().name())}),
+                    _ => json!({"namespace": child.key.namespace, "name": child.key.name}),
+                };
                 let body = Partial::new(json!({"metadata": metadata, "spec": child.spec}));
                 let apply = cx.apply(watch, body);
                 let apply = if child.key.namespace == HOME { apply.in_owners_namespace() } else { apply };
@@ -161,6 +164,7 @@ impl Operator {
                     Making::Plain if child.is_shared => apply.shared(),
                     Making::Plain => apply,
                     Making::Once => apply.once(),
+                    Making::Generated => apply.instance(instance(app)),
                     Making::WithInitialSize => apply.initial("spec.size"),
                     Making::Replaced if n % 3 == 0 => apply.replace(PropagationPolicy::Background),
                     Making::Replaced if n % 3 == 1 => apply.replace(PropagationPolicy::Foreground),

@@ -100,7 +100,7 @@ pub use controller::{
 };
 pub use explain::{History, PastPass};
 #[cfg(feature = "plan")]
-pub use explain::{Plan, PlanFailure, PlanHold};
+pub use explain::{Plan, PlanFailure, PlanFinalizer, PlanHold};
 pub use guards::Rollout;
 pub use kube;
 #[cfg(feature = "server")]
@@ -109,7 +109,7 @@ pub use manager::Callers;
 pub use manager::extension as __private;
 pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
 pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
-pub use pass::{Action, Applied, Apply, Context, Failure, Terminal};
+pub use pass::{Action, Applied, Apply, Context, Delete, EditGroup, Failure, Terminal};
 pub use reads::Presence;
 pub use request::PastWrite;
 #[cfg(feature = "plan")]

@@ -239,7 +239,11 @@ impl State {
         if !sent.request.is_write() || sent.request.plural == LEASES {
             return;
         }
-        self.trace.count("writes");
+        self.trace.count(match &sent.request {
+            request if !request.parameter("dryRun").is_empty() => "dry runs",
+            request if request.name == "quoted" => "writes that are meant to be refused",
+            _ => "writes",
+        });
         self.history.last_active = Some(Instant::now());
         let lease = self.model.etcd.get(&Key::new(LEASES, HOME, NAME));
         let holds = lease.is_some_and(|lease| lease["spec"]["holderIdentity"] == identity(sent.replica));

@@ -188,6 +188,11 @@ impl State {
             wanted.iter().all(|child| child.key.namespace == HOME) || tripwire(app) == Some(true),
             || format!("{key} could be orphaned unnoticed"),
         )?;
+        let has_cleanup = self.setup.has_cleanup && !self.setup.is_world;
+        ensure(
+            !has_cleanup || app["metadata"]["finalizers"] == serde_json::json!(["sim.test/cleanup"]),
+            || format!("{key} has another finalizer than the one that a predecessor would answer"),
+        )?;
         let is_left_over = |(child, stored): &(&Key, &std::sync::Arc<Value>)| {
             controller_of(stored) == Some(uid(app))
                 && self.is_served(&child.plural)

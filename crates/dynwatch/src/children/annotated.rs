@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use kube::api::PropagationPolicy;
 use serde_json::{Value, json};
 
 use super::{
@@ -11,6 +10,7 @@ use super::{
     declared::Declared,
     fate,
     fate::{Cascade, Fate, is_our_annotated},
+    holding::{missing_hold, tells_of_children},
     ownership::{OWNERSHIP_ANNOTATIONS, WITHHELD, annotated_key},
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     base::skips::Skipped,
     cluster::{ErasedHandle, ErasedSource},
     object::{CHILD_KEY, Record, Tripwire},
-    request::{Author, Place, as_manager, metadata_patch},
+    request::{Author, DeleteOptions, Place, as_manager, metadata_patch},
     values::error::Result,
 };
 
@@ -53,9 +53,8 @@ fn lacks_its_name(child: &Record, author: &Author) -> bool {
 /// Whether [`ChildWriter::tie_up`] has anything to do, as after bulk adoption.
 pub(crate) fn has_loose_ends(declared: &Declared, author: &Author, owner: &Record) -> bool {
     let children = annotated_children(declared, author, owner);
-    let is_held = || {
-        owner.finalizers().contains(&author.qualified_name) && owner.appliers().tripwire() == Tripwire::Set
-    };
+    let is_held =
+        || missing_hold(declared, author, owner).is_none() && owner.appliers().tripwire() == Tripwire::Set;
     !children.is_empty() && (!is_held() || children.iter().any(|(_, child)| lacks_its_name(child, author)))
 }
 
@@ -77,7 +76,9 @@ impl ChildWriter<'_> {
     /// Gives the owner its finalizer and its tripwire.
     pub(super) async fn hold_owner(&self) -> Result<()> {
         self.state.lock().holds_owner = true;
-        self.scope.set_finalizer(&self.scope.author.qualified_name, true).await?;
+        self.scope
+            .patch_metadata(true, |owner| Ok(missing_hold(self.declared, &self.scope.author, owner)))
+            .await?;
         self.bear_refusal(self.set_tripwire().await, "a delete with `--cascade=orphan` may go unnoticed")
     }
 
@@ -111,12 +112,21 @@ impl ChildWriter<'_> {
 
     /// For an object being deleted: deletes or orphans its annotated children, and then lets it go. Where some may be
     /// unseen, it waits for their watch instead. After a delete in the foreground, it also waits until they have gone.
-    pub async fn release_owner(&self) -> Result<()> {
+    /// False if the controller's own finalizers must stay for that.
+    pub async fn release_owner(&self) -> Result<bool> {
         let owner = self.scope.object()?;
-        let finalizer = &self.scope.author.qualified_name;
-        if !owner.finalizers().contains(finalizer) || !self.detach_all_kept().await? {
-            return Ok(());
+        if !(tells_of_children(self.declared, &self.scope.author, owner) || self.state.lock().holds_owner) {
+            return Ok(true);
         }
+        let finalizer = std::slice::from_ref(&self.scope.author.qualified_name);
+        if !(self.detach_all_kept().await? && self.settle_children(owner).await?) {
+            return Ok(owner.is_deleting_with(&finalizer[0]));
+        }
+        self.scope.swap_finalizers(finalizer, None).await.map(|()| true)
+    }
+
+    /// False if the owner must wait.
+    async fn settle_children(&self, owner: &Record) -> Result<bool> {
         let cascade = self.memory.lock().cascade(owner);
         let mut is_done = true;
         let mut is_confirmed = false;
@@ -127,7 +137,8 @@ impl ChildWriter<'_> {
                     self.controlled(&handle, &[State::Ready, State::Terminating])?;
                 is_done &= is_complete;
                 for child in &children {
-                    let fate = fate::with_owner(child, cascade, &self.scope.author);
+                    let fate =
+                        fate::with_owner(child, cascade, &self.scope.author).within(self.declared, child);
                     self.note_if_spared(child, fate);
                     if matches!(fate, Fate::Delete | Fate::Disown)
                         && !std::mem::replace(&mut is_confirmed, true)
@@ -135,9 +146,13 @@ impl ChildWriter<'_> {
                         self.confirm_deletion(cascade).await?;
                     }
                     match fate {
-                        Fate::Stays | Fate::Kept | Fate::CopyOfApplied | Fate::CopyOfAdopted => continue,
+                        Fate::Stays
+                        | Fate::Kept
+                        | Fate::Undeletable
+                        | Fate::CopyOfApplied
+                        | Fate::CopyOfAdopted => continue,
                         Fate::Going => {}
-                        Fate::Delete => self.delete(&handle, child, PropagationPolicy::Background).await?,
+                        Fate::Delete => self.delete(&handle, child, &DeleteOptions::default()).await?,
                         Fate::Disown => {
                             let removals = OWNERSHIP_ANNOTATIONS.map(|name| (name, Value::Null));
                             self.annotate(&handle, child, Value::from_iter(removals)).await?;
@@ -150,7 +165,7 @@ impl ChildWriter<'_> {
                 }
             }
         }
-        if is_done { self.scope.set_finalizer(finalizer, false).await } else { Ok(()) }
+        Ok(is_done)
     }
 
     /// A restore of etcd can take a deletion back, or bring back one that was to orphan. The children's cache may have

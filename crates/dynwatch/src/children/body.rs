@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{
+    holding::NOTE_PREFIX,
     named_kinds::RECORD_PREFIX,
     ownership::OWNERSHIP_ANNOTATIONS,
     tie::{Relation, Tie},
@@ -40,7 +41,7 @@ const SERVER_FIELDS: [&str; 8] = [
     "selfLink",
 ];
 
-/// Just the fields of an object that you care about, as JSON. It needs only `metadata.name`.
+/// Just the fields of an object that you care about, as JSON. It needs only `metadata.name`, or a `generateName`.
 ///
 /// ```
 /// # use dynwatch::Partial;
@@ -188,7 +189,8 @@ fn drop_copied_ownership(body: &mut Value, source: Option<&Record>) {
 pub(super) fn drop_copied_records(body: &mut Value) {
     if let Some(annotations) = annotations_of(body) {
         annotations.retain(|name, _| name != ORIGIN && name != TEMPLATE_HASH);
-        annotations.retain(|name, _| !(name.starts_with(RECORD_PREFIX) && name.contains(".dynwatch/")));
+        let has_prefix = |name: &str| name.starts_with(RECORD_PREFIX) || name.starts_with(NOTE_PREFIX);
+        annotations.retain(|name, _| !(has_prefix(name) && name.contains(".dynwatch/")));
     }
 }
 

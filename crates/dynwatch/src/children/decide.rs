@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::{apply::Initial, blanks, fate::FOREGROUND, tie::Tie};
+use super::{apply::Initial, blanks, fate::FOREGROUND, stored_form, tie::Tie};
 use crate::{
-    Error, OwnershipError,
+    OwnershipError,
     cluster::Selection,
     loops::Rewrite,
     object::{Digest, Receipt, Record},
@@ -53,11 +53,24 @@ pub(super) struct Terms<'a> {
     pub has_cleanup: bool,
 }
 
+/// Whether an object is what the server has made of a body.
+#[derive(Debug, PartialEq)]
+pub(super) enum Likeness {
+    Same,
+    /// Only the server knows.
+    Unknown,
+    Different,
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum ApplyStep {
     Skip,
     /// Ask the server for the object, and decide again.
     Read,
+    /// The first look at a child that is as wanted. Skip unless a former manager has fields in it, and remember that.
+    Confirm,
+    /// Like `Confirm` if a dry run changes nothing, and else like `Patch`.
+    Try,
     Create,
     Patch,
     Refuse(Refusal),
@@ -72,14 +85,6 @@ pub(super) enum Refusal {
     OwnerDeleting,
     /// The garbage collector is deleting the owner's children, and would take this one too.
     CollectorAtWork,
-}
-
-/// What follows a write that has failed.
-#[derive(Debug, PartialEq)]
-pub(super) enum Remedy {
-    Reread,
-    Replace,
-    None,
 }
 
 pub(super) fn decide(
@@ -102,14 +107,22 @@ pub(super) fn decide(
         return ApplyStep::Refuse(not_ours().unwrap_or(Refusal::OldOneLingers));
     }
     if wanted.is_applied(existing, look, last) {
-        return ApplyStep::Skip;
+        return if last.is_none() { ApplyStep::Confirm } else { ApplyStep::Skip };
     }
-    // The digest of a trimmed object is that of the whole one, but initial and blank fields go by their values.
-    let needs_values = wanted.initial.is_some() || wanted.needs_whole_object(last);
+    let is_from_before = wanted.is_from_an_earlier_process(existing, last);
+    // The digest of a trimmed object is that of the whole one, but these go by values.
+    let needs_values = is_from_before || wanted.initial.is_some() || wanted.needs_whole_object(last);
     if look == Look::CachedMetadata || (look == Look::CachedTrimmed && needs_values) {
         return ApplyStep::Read;
     }
-    not_ours().map_or(ApplyStep::Patch, ApplyStep::Refuse)
+    if let Some(refusal) = not_ours() {
+        return ApplyStep::Refuse(refusal);
+    }
+    match is_from_before.then(|| wanted.likeness(existing)) {
+        Some(Likeness::Same) => ApplyStep::Confirm,
+        Some(Likeness::Unknown) => ApplyStep::Try,
+        Some(Likeness::Different) | None => ApplyStep::Patch,
+    }
 }
 
 impl Look {
@@ -139,14 +152,6 @@ impl Terms<'_> {
             _ => Ok(()),
         }
     }
-
-    pub fn remedy(&self, error: &Error, has_existed: bool) -> Remedy {
-        match error {
-            _ if error.is_immutable() && self.may_replace && has_existed => Remedy::Replace,
-            _ if error.is_conflict() => Remedy::Reread,
-            _ => Remedy::None,
-        }
-    }
 }
 
 impl<'a> Wanted<'a> {
@@ -160,16 +165,43 @@ impl<'a> Wanted<'a> {
         if self.is_untouched(existing, last) {
             return true;
         }
-        let appliers = existing.appliers();
-        let held = appliers.digest(self.manager).filter(|held| held.is_known() && !appliers.is_untidy());
-        let Some(held) = held else { return false };
+        let Some(held) = self.held_in(existing) else { return false };
         let is_as_left = |last: LastApply| {
             (last.body, last.our_fields) == (self.digest, Some(held))
                 && (last.blanks.is_none() || (look.is_whole() && last.blanks == self.blanks(existing)))
         };
         held == self.digest
             || last.is_some_and(is_as_left)
-            || self.initial.is_some_and(|initial| initial.explains(held, self.body, existing))
+            || self.initial.is_some_and(|initial| {
+                initial.explains(held, self.body, &existing.parse().unwrap_or_default(), Digest::of)
+            })
+    }
+
+    /// The digest of the fields that we have applied, if that can be relied on.
+    fn held_in(&self, existing: &Record) -> Option<Digest> {
+        let appliers = existing.appliers();
+        appliers.digest(self.manager).filter(|held| held.is_known() && !appliers.is_untidy())
+    }
+
+    /// Whether we have applied the object, and do not remember what came of which body.
+    pub fn is_from_an_earlier_process(&self, existing: &Record, last: Option<LastApply>) -> bool {
+        last.is_none() && existing.appliers().digest(self.manager).is_some()
+    }
+
+    pub fn likeness(&self, whole: &Record) -> Likeness {
+        let Some(held) = self.held_in(whole) else { return Likeness::Different };
+        let stored = whole.parse().unwrap_or_default();
+        let predict = |body: &Value| stored_form::predict(body, &stored, self.served);
+        let predicted = predict(&self.fields);
+        let explains =
+            |initial: &Initial| initial.explains(held, self.body, &stored, |body| Digest::of(&predict(body)));
+        if Digest::of(&predicted) == held || self.initial.is_some_and(explains) {
+            Likeness::Same
+        } else if stored_form::may_be_in(&predicted, &stored) {
+            Likeness::Unknown
+        } else {
+            Likeness::Different
+        }
     }
 
     /// Whether the object is just as our last write of this body has left it.

@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 
 use super::{
     ChildWriter, body,
-    decide::{Look, Wanted},
+    decide::{Likeness, Look, Wanted},
     history::{ApplyHistory, ChildId},
     ownership::OWNERSHIP_ANNOTATIONS,
 };
 use crate::{
     ApplyOutcome, Error, Key,
-    base::skips::Skipped,
+    base::{names::check_label, skips::Skipped},
     cluster::{ErasedHandle, ErasedSource},
     loops::LoopStep,
     object::{ManagedFields, Record, managed, stable_hash},
@@ -30,14 +30,18 @@ pub(crate) struct Editor<'a> {
     children: ChildWriter<'a>,
     sender: &'a Sender,
     manager: String,
+    /// Tells the memory of this group's edits from that of others.
+    verb: String,
     /// No later pass would mend a withdrawal that has trusted an outdated cache.
     is_last_chance: bool,
 }
 
 /// By name and not by UID, so that an owner can still withdraw after a restore, or once it has been deleted.
-fn manager_for(mark: &str, owner: Option<(&str, &Key)>) -> String {
+fn manager_for(mark: &str, owner: Option<(&str, &Key)>, group: Option<&str>) -> String {
     let owner = owner.map(|(kind, key)| format!("/{kind}/{key}")).unwrap_or_default();
-    let name = format!("{}{mark}{owner}", managed::EDIT_MANAGER);
+    // No object has a percent sign in its name.
+    let group = group.map(|group| format!("%{group}")).unwrap_or_default();
+    let name = format!("{}{mark}{owner}{group}", managed::EDIT_MANAGER);
     if name.len() <= MAX_MANAGER_BYTES {
         return name;
     }
@@ -71,15 +75,18 @@ fn check_fields(fields: &Value, object: &Record) -> Result<()> {
 
 impl<'a> Editor<'a> {
     /// `owner` is the kind and key of the object being reconciled, which may be gone. A world may have none.
-    pub fn new(children: ChildWriter<'a>, owner: Option<(&str, &Key)>) -> Self {
+    pub fn new(children: ChildWriter<'a>, owner: Option<(&str, &Key)>, group: Option<&str>) -> Result<Self> {
+        if let Some(group) = group {
+            check_label(group).map_err(|why| Error::invalid("edit group", group, format!("it {why}")))?;
+        }
         let scope = children.scope;
-        let is_last_chance = owner.is_some() && scope.object().ok().is_none_or(Record::is_deleting);
-        Self {
+        Ok(Self {
             children,
             sender: &scope.sender,
-            manager: manager_for(&scope.author.mark, owner),
-            is_last_chance,
-        }
+            manager: manager_for(&scope.author.mark, owner, group),
+            verb: format!("edit{}", group.unwrap_or_default()),
+            is_last_chance: owner.is_some() && scope.object().ok().is_none_or(Record::is_deleting),
+        })
     }
 
     fn check(&self, handle: &ErasedHandle, declared: &[ErasedSource], method: &str) -> Result<()> {
@@ -112,7 +119,7 @@ impl<'a> Editor<'a> {
         let place = Place::of(handle, object)?;
         let mut body = addressed(handle, &place, fields)?;
         body::drop_placeholders(&mut body, &place.served);
-        let history = self.follow(handle, &place, object, "edit")?;
+        let history = self.follow(handle, &place, object, &self.verb)?;
         let wanted = Wanted::new(&body, None, &self.manager, &place.served);
         let mut existing = latest(&place, object);
         let mut look = Look::in_cache(place.selection());
@@ -120,14 +127,19 @@ impl<'a> Editor<'a> {
 
         // A watch of metadata cannot tell what has become of the other fields that we have set.
         let is_unknown = existing.appliers().digest(&self.manager).is_some_and(|held| !held.is_known());
-        let needs_more =
-            (look == Look::CachedMetadata && is_unknown) || wanted.needs_whole_object(history.last);
+        let needs_more = (look == Look::CachedMetadata && is_unknown)
+            || wanted.needs_whole_object(history.last)
+            || wanted.is_from_an_earlier_process(&existing, history.last);
         if needs_more && !look.is_whole() && !wanted.is_applied(&existing, look, history.last) {
             let stored = self.sender.get_whole(&place).await?;
             existing = stored.filter(|stored| stored.uid() == object.uid()).ok_or_else(gone)?;
             look = Look::Server;
         }
-        if wanted.is_applied(&existing, look, history.last) {
+        let is_needless = match history.last {
+            None => confirm(&history, &wanted, &existing, look).await?,
+            last => wanted.is_applied(&existing, look, last),
+        };
+        if is_needless {
             history.note_needless();
             return Ok((existing, ApplyOutcome::Unchanged));
         }
@@ -169,7 +181,7 @@ impl<'a> Editor<'a> {
         if existing.is_none_or(|existing| existing.appliers().digest(&self.manager).is_none()) {
             return Ok(());
         }
-        self.children.memory.lock().applied.remove(&ChildId::of(object).for_write("edit"));
+        self.children.memory.lock().applied.remove(&ChildId::of(object).for_write(&self.verb));
         match self.apply(&place, object, addressed(handle, &place, json!({}))?).await {
             Err(refusal) if refusal.has_code(422) => self.leave_behind(handle, &place, object, refusal).await,
             answer => answer?.map_or(Ok(()), |answer| place.wrote(&answer).map(drop)),
@@ -258,6 +270,26 @@ impl<'a> Editor<'a> {
     }
 }
 
+/// Whether an earlier process has made just this edit, which is then remembered.
+async fn confirm(
+    history: &ApplyHistory<'_>,
+    wanted: &Wanted<'_>,
+    existing: &Record,
+    look: Look,
+) -> Result<bool> {
+    let is_made = wanted.is_applied(existing, look, None)
+        || match wanted.likeness(existing) {
+            Likeness::Unknown => {
+                history.changes_nothing(wanted.body.clone(), wanted.manager, existing).await?
+            }
+            likeness => likeness == Likeness::Same,
+        };
+    if is_made {
+        history.remember(wanted, existing, existing);
+    }
+    Ok(is_made)
+}
+
 fn addressed(handle: &ErasedHandle, place: &Place, mut fields: Value) -> Result<Value> {
     fields["metadata"]["name"] = place.key.name().into();
     let mut body = body::cleaned(fields, &[])?;
@@ -271,11 +303,13 @@ mod tests {
 
     #[test]
     fn the_field_managers_of_edits_never_change() {
-        assert_eq!(manager_for("m/c", None), "dynwatch/edit/m/c");
-        assert_eq!(manager_for("m/c", Some(("App", &Key::new("a", "b")))), "dynwatch/edit/m/c/App/a/b");
+        assert_eq!(manager_for("m/c", None, None), "dynwatch/edit/m/c");
+        assert_eq!(manager_for("m/c", None, Some("g")), "dynwatch/edit/m/c%g");
+        assert_eq!(manager_for("m/c", Some(("App", &Key::new("a", "b"))), None), "dynwatch/edit/m/c/App/a/b");
         assert_eq!(stable_hash("a"), 0xaf63_dc4c_8601_ec8c);
-        let long =
-            |last| manager_for("m/c", Some(("App", &Key::new("a", &format!("{}{last}", "b".repeat(200))))));
+        let long = |last| {
+            manager_for("m/c", Some(("App", &Key::new("a", &format!("{}{last}", "b".repeat(200))))), None)
+        };
         assert_eq!((long(1).len(), long(1) == long(2)), (MAX_MANAGER_BYTES, false));
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{history::WantedChildren, ownership::names_another_child};
+use super::{Declared, history::WantedChildren, ownership::names_another_child};
 use crate::{
     object::{Link, Record, Tripwire},
     request::Author,
@@ -46,10 +46,20 @@ pub(super) enum Fate {
     CopyOfApplied,
     /// It stays, since its annotations are meant for another object.
     CopyOfAdopted,
+    /// It stays, since the controller never deletes its kind.
+    Undeletable,
     /// It is being deleted already.
     Going,
     Delete,
     Disown,
+}
+
+impl Fate {
+    pub fn within(self, declared: &Declared, child: &Record) -> Self {
+        let is_barred =
+            self == Self::Delete && declared.check_deletable(child.group(), child.kind()).is_err();
+        if is_barred { Self::Undeletable } else { self }
+    }
 }
 
 /// For an object that names the pass's object as its controller.

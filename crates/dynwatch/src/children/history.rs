@@ -1,20 +1,25 @@
 //! Which objects a pass has applied, and what earlier passes have sent for each.
 
+use serde_json::Value;
+
 use super::{
     ChildWriter,
+    apply::Replacing,
     decide::{LastApply, Wanted},
+    declared::has_kind,
 };
 use crate::{
-    ApplyOutcome, Key,
+    ApplyOutcome, Error, Key,
     base::random::HashSet,
+    cluster::ErasedSource,
     loops::{Fight, LoopStep},
     object::{ManagedFields, Record, group_kind, hash},
-    request::Place,
+    request::{Place, forced_apply},
     values::error::Result,
 };
 
 /// An object's `Kind.group` and key. It has no version, so a child stays the same through a version switch.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct ChildId(String, Key);
 
 impl ChildId {
@@ -38,6 +43,8 @@ pub(super) struct WantedChildren {
     pub ids: HashSet<ChildId>,
     /// Hashes.
     uids: HashSet<u64>,
+    /// All children of their kinds are kept.
+    pub watches: Vec<ErasedSource>,
 }
 
 impl WantedChildren {
@@ -52,7 +59,9 @@ impl WantedChildren {
     }
 
     pub fn has(&self, child: &Record) -> bool {
-        self.uids.contains(&hash(child.uid())) || self.ids.contains(&ChildId::of(child))
+        self.uids.contains(&hash(child.uid()))
+            || self.ids.contains(&ChildId::of(child))
+            || has_kind(&self.watches, child.group(), child.kind())
     }
 }
 
@@ -71,8 +80,29 @@ impl<'a> ApplyHistory<'a> {
         Self { children, place, id, last }
     }
 
+    pub fn replacing(&self) -> Option<Replacing> {
+        self.children.memory.lock().replaced.get(&self.id).copied()
+    }
+
+    pub fn note_replacing(&self, replacing: Replacing) {
+        self.children.memory.lock().replaced.insert(self.id.clone(), replacing);
+    }
+
     pub fn note_needless(&self) {
         self.children.scope.sender.log.skip(self.place, "it is as wanted");
+    }
+
+    /// Asks the server, by a dry run of `body`. A refusal is left for the real write to deal with.
+    pub async fn changes_nothing(&self, mut body: Value, manager: &str, whole: &Record) -> Result<bool> {
+        body["metadata"]["uid"] = whole.uid().into();
+        let trial =
+            match self.children.scope.sender.apply(self.place, &forced_apply(manager).dry_run(), &body).await
+            {
+                Err(Error::Api(_)) => return Ok(false),
+                answer => self.place.whole_record(&answer?)?,
+            };
+        let state = |object: &Record| (object.appliers().digest(manager), object.parse::<Value>().ok());
+        Ok(state(&trial) == state(whole))
     }
 
     /// Before a write. It is a turn of a loop if it repeats our last one, or only follows from that.

@@ -2,10 +2,10 @@
 //!
 //! | Write | Decided by | Sent by |
 //! |---|---|---|
-//! | apply | `decide`, on a `body` and its `tie` to the owner | `apply` |
+//! | apply | `decide`, on a `body`, its `stored_form` and its `tie` to the owner | `apply` |
 //! | edit, scale | `decide` | `edit` |
 //! | prune | `fate` | `prune` |
-//! | clean up after an owner | `fate` | `annotated` |
+//! | clean up after an owner | `fate` | `annotated`, while `holding` keeps it |
 //! | let a child outlive its owner | `keep` | `keep` |
 //! | adopt, release | `ownership` | `adopt` |
 //!
@@ -22,16 +22,19 @@ mod declared;
 mod edit;
 mod fate;
 mod history;
+mod holding;
 mod keep;
 mod named_kinds;
 mod ownership;
 mod prune;
+mod quantity;
 #[cfg(test)]
 mod samples;
+mod stored_form;
 mod tie;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use adopt::{Adopter, Direction};
 pub use adopt::{Adoption, AdoptionOutcome, AdoptionReport};
@@ -41,7 +44,10 @@ pub use apply::ApplyOutcome;
 pub use body::{Desired, Partial};
 pub(crate) use body::{json_object, json_of};
 pub(crate) use declared::Declared;
+#[cfg(feature = "plan")]
+pub(crate) use declared::has_kind;
 pub(crate) use edit::Editor;
+pub(crate) use holding::finalizer_for;
 pub(crate) use keep::misattached;
 pub use ownership::{Ownable, Owner};
 use parking_lot::Mutex;
@@ -49,6 +55,7 @@ pub(crate) use tie::Relation;
 pub use tree::{Child, Children};
 
 use self::{
+    apply::Replacing,
     decide::LastApply,
     fate::Cascade,
     history::{ChildId, WantedChildren},
@@ -71,6 +78,7 @@ use crate::{
 pub(crate) struct ChildMemory {
     /// The last apply of each child, and edit of each object, that this process has sent.
     applied: HashMap<ChildId, LastApply>,
+    replaced: BTreeMap<ChildId, Replacing>,
     /// The kinds that passes have named and applied children of, and whether the owner is known to have each on record.
     kinds: BTreeMap<String, bool>,
     /// The owner's UID, and how it was deleted. The garbage collector takes that off within moments, so a pass may come
@@ -80,7 +88,7 @@ pub(crate) struct ChildMemory {
 
 impl ChildMemory {
     pub fn is_empty(&self) -> bool {
-        self.applied.is_empty() && self.kinds.is_empty() && self.cascade.is_none()
+        self.applied.is_empty() && self.replaced.is_empty() && self.kinds.is_empty() && self.cascade.is_none()
     }
 
     /// Whether [`Self::observe`] would keep anything.
@@ -109,9 +117,11 @@ impl ChildMemory {
 #[derive(Default)]
 pub(crate) struct ChildState {
     wanted: WantedChildren,
+    /// The children that were named by their `generateName` alone.
+    generated: BTreeSet<ChildId>,
     /// Applies that failed, were cancelled or are still running.
     unfinished: usize,
-    /// The pass has asked for the finalizer that holds an owner of annotated children.
+    /// The pass has asked that the owner be held for its annotated children.
     holds_owner: bool,
     named: NamedKinds,
 }
@@ -163,7 +173,7 @@ impl ChildWriter<'_> {
         let owner = self.scope.object()?;
         Ok(owner.namespace().is_empty()
             || self.state.lock().holds_owner
-            || owner.finalizers().contains(&self.scope.author.qualified_name))
+            || holding::tells_of_children(self.declared, &self.scope.author, owner))
     }
 
     /// The lanes that can hold children of the object. Trouble in the others does not count.
@@ -205,6 +215,10 @@ impl ChildWriter<'_> {
         }
     }
 
+    pub fn keep_all(&self, watch: ErasedSource) {
+        self.state.lock().wanted.watches.push(watch);
+    }
+
     fn has_unfinished_applies(&self) -> bool {
         self.state.lock().unfinished > 0
     }
@@ -212,11 +226,16 @@ impl ChildWriter<'_> {
     /// After a pass that has applied all that it wants.
     pub fn forget_unwanted(&self) {
         let state = self.state.lock();
-        self.memory.lock().applied.retain(|child, _| state.wanted.ids.contains(child));
+        let mut memory = self.memory.lock();
+        memory.applied.retain(|child, _| state.wanted.ids.contains(child));
+        memory.replaced.retain(|child, _| state.wanted.ids.contains(child));
     }
 
     /// A context may outlive its pass, and must not keep the watches of named kinds running.
     pub fn release_watches(&self) {
-        let _dropped_outside_the_lock = std::mem::take(&mut self.state.lock().named);
+        let _dropped_outside_the_lock = {
+            let state = &mut *self.state.lock();
+            (std::mem::take(&mut state.named), std::mem::take(&mut state.wanted.watches))
+        };
     }
 }

@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use kube::api::PropagationPolicy;
-
 use super::{
     ChildWriter, fate,
     fate::{Fate, is_same_owner},
@@ -15,7 +13,7 @@ use crate::{
     cluster::{ErasedHandle, ErasedSource},
     guards::{Guard, Hold},
     object::Record,
-    request::{Author, Place},
+    request::{Author, DeleteOptions, Place},
     values::error::Result,
 };
 
@@ -67,6 +65,7 @@ impl ChildWriter<'_> {
             }
             for child in children {
                 let fate = fate::when_pruning(&child, &self.state.lock().wanted, &self.scope.author);
+                let fate = fate.within(self.declared, &child);
                 self.note_if_spared(&child, fate);
                 if fate == Fate::Delete && seen.insert(child.uid().to_owned()) {
                     unwanted.push((handle.clone(), child));
@@ -90,6 +89,7 @@ impl ChildWriter<'_> {
                 self.scope.sender.log.skip_object(child, "it is marked to be kept");
                 "it is marked to be kept".into()
             }
+            Fate::Undeletable => "its kind is owned without deleting".into(),
             Fate::CopyOfAdopted => "its annotations are copied from another object".into(),
             _ => return,
         };
@@ -119,7 +119,7 @@ impl ChildWriter<'_> {
         self.check_answers(&due)?;
         let mut result = Ok(());
         for (handle, child) in due {
-            let removed = self.remove(&handle, &child, PropagationPolicy::Background, Effect::Prune).await;
+            let removed = self.remove(&handle, &child, &DeleteOptions::default(), Effect::Prune).await;
             result = result.and(removed.inspect(|()| self.guarding.note_pruned(is_asked)));
         }
         result
@@ -177,31 +177,38 @@ impl ChildWriter<'_> {
         is_current.then_some(()).ok_or_else(|| Error::outdated(place.doing(verb)))
     }
 
-    /// Deletes exactly this state of an object, unless it is kept.
+    /// Deletes an object, unless it is kept.
     pub async fn delete(
         &self,
         handle: &ErasedHandle,
         object: &Record,
-        propagation: PropagationPolicy,
+        options: &DeleteOptions,
     ) -> Result<()> {
-        if object.is_kept() {
-            self.check_owned(handle)?;
-            self.note_if_spared(object, Fate::Kept);
+        self.check_owned(handle)?;
+        self.declared.check_deletable(object.group(), object.kind())?;
+        // The change may be that it is to be kept.
+        let stored = match Place::if_installed(handle, object) {
+            Ok(Some(place)) if options.may_have_changed => self.scope.sender.get_record(&place).await?,
+            _ => Some(object.clone()),
+        };
+        let Some(stored) = stored.filter(|stored| stored.uid() == object.uid()) else { return Ok(()) };
+        if stored.is_kept() {
+            self.note_if_spared(&stored, Fate::Kept);
             return Ok(());
         }
-        self.remove(handle, object, propagation, Effect::Delete).await
+        self.remove(handle, &stored, options, Effect::Delete).await
     }
 
     async fn remove(
         &self,
         handle: &ErasedHandle,
         object: &Record,
-        propagation: PropagationPolicy,
+        options: &DeleteOptions,
         effect: Effect,
     ) -> Result<()> {
         self.check_owned(handle)?;
         let Some(place) = Place::if_installed(handle, object)? else { return Ok(()) };
-        self.scope.sender.delete(&place, object, propagation, effect).await?;
+        self.scope.sender.delete(&place, object, options, effect).await?;
         // Making it again would be no turn of a loop.
         self.memory.lock().applied.remove(&ChildId::of(object));
         tracing::info!("deleted {object:?}");

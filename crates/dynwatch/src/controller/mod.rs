@@ -16,6 +16,8 @@ mod world;
 pub(crate) use per_object::FromFn;
 pub use per_object::{Controller, Reconciler};
 pub(crate) use running::Passes;
+#[cfg(feature = "plan")]
+pub(crate) use settings::CLUSTERS_FINALIZERS;
 pub(crate) use settings::{Granularity, Role, Settings, shared_setters};
 pub(crate) use state::{Attached, ControllerState, ReportReader, Runtime};
 pub use world::{

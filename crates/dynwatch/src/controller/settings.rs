@@ -11,13 +11,15 @@ use crate::{
     values::error::Result,
 };
 
-const CLUSTERS_FINALIZERS: [&str; 3] = ["orphan", "foregroundDeletion", "kubernetes"];
+pub(crate) const CLUSTERS_FINALIZERS: [&str; 3] = ["orphan", "foregroundDeletion", "kubernetes"];
 
 /// What a controller does with a watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Primary,
     Owned,
+    /// Beside `Owned`.
+    Undeletable,
     Descendant,
     Required,
     Read,
@@ -168,6 +170,14 @@ macro_rules! shared_setters {
             self
         }
 
+        /// Like [`Self::owns`], for a kind that the controller must never delete. The derived role lacks `delete`.
+        ///
+        /// Pruning and the owner's finalizer leave such children, which is logged and counted, and `delete` and `replace`
+        /// are refused. The garbage collector still deletes those that have a reference with their owner.
+        pub fn owns_without_deleting<C>(self, watch: &impl Source<C>) -> Self {
+            self.declare(Role::Owned, watch).declare(Role::Undeletable, watch)
+        }
+
         /// Lets the controller [edit](crate::Context::edit) objects of this watch, which stay someone else's.
         ///
         /// When an edited object changes, the one that has edited it is reconciled, and so repairs its fields. To hear of
@@ -258,7 +268,7 @@ macro_rules! shared_setters {
         /// Names a field manager of the operator that this one replaces. It can be called for several.
         ///
         /// What only they have set in a child or in a status goes, unless you set it too. That includes the keys of a
-        /// Secret. The manager that has given a child its owner is found without this. Each process then reads each child
+        /// Secret. The manager that has given a child its owner is found without this. With it, each process reads each child
         /// once, so drop the call when all have been taken over.
         pub fn former_field_manager(mut self, name: &str) -> Self {
             self.settings.former_managers.push(name.trim().into());

@@ -91,10 +91,12 @@ fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
         ),
         declared: Declared {
             owned: with(&[Role::Owned]),
+            undeletable: with(&[Role::Undeletable]),
             family: with(&[Role::Owned, Role::Descendant]),
             edited: with(&[Role::Edited]),
             scaled: with(&[Role::Scaled]),
             all: settings.sources(),
+            finalizer: settings.finalizer.clone(),
             has_cleanup: settings.has_cleanup(),
             claims_edited,
         },

@@ -1,9 +1,11 @@
 //! What passes have done, and what they would do, from their reports.
 //!
 //! The `archive` keeps the last few, and `recall` puts an object's `history` together. None of those holds the value of a
-//! field. `planning` runs each object once, for a `plan`.
+//! field. `planning` runs each object once, for a `plan`, which also lists the `finalizers` that nobody answers.
 
 mod archive;
+#[cfg(feature = "plan")]
+mod finalizers;
 mod history;
 #[cfg(feature = "plan")]
 mod plan;
@@ -11,6 +13,10 @@ mod plan;
 mod planning;
 mod recall;
 
+#[cfg(feature = "plan")]
+pub use finalizers::PlanFinalizer;
+#[cfg(feature = "plan")]
+pub(crate) use finalizers::unanswered_finalizers;
 pub use history::{History, PastPass};
 #[cfg(feature = "plan")]
 pub use plan::{Plan, PlanFailure, PlanHold};

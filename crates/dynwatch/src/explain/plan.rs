@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, process::ExitCode};
 
 use serde::{Serialize, Serializer};
 
-use crate::{Key, PlannedChange, base::text::one_line, values::error::Result};
+use crate::{Key, PlanFinalizer, PlannedChange, base::text::one_line, values::error::Result};
 
 /// What a manager would do to the cluster. It comes from [`Manager::plan`](crate::Manager::plan), prints as a diff with
 /// a summary, and serializes as JSON.
@@ -21,6 +21,8 @@ pub struct Plan {
     pub failures: Vec<PlanFailure>,
     /// What guards would hold back. A running operator lets some of it go in time.
     pub held: Vec<PlanHold>,
+    /// They may be those of other programs, so they do not count for the [exit code](Self::exit_code).
+    pub unanswered_finalizers: Vec<PlanFinalizer>,
     /// How many objects and worlds were reconciled.
     pub reconciled: usize,
 }
@@ -103,10 +105,19 @@ impl fmt::Display for Plan {
             writeln!(f, "{change}")?;
         }
         self.held.iter().try_for_each(|hold| writeln!(f, "{hold}"))?;
+        self.unanswered_finalizers.iter().try_for_each(|finalizer| writeln!(f, "{finalizer}"))?;
         self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
         let counts = Vec::from_iter(counts.values().map(|(effect, count)| format!("{count} {effect}")));
         let changes = if counts.is_empty() { "none".into() } else { counts.join(", ") };
         write!(f, "Reconciled: {}. Failures: {}. Changes: {changes}.", self.reconciled, self.failures.len())?;
-        if self.held.is_empty() { Ok(()) } else { write!(f, " Held: {}.", self.held.len()) }
+        let further = [
+            ("Restarts", self.changes.iter().filter(|change| change.restarts).count()),
+            ("Held", self.held.len()),
+            ("Unanswered finalizers", self.unanswered_finalizers.len()),
+        ];
+        further
+            .iter()
+            .filter(|(_, count)| *count > 0)
+            .try_for_each(|(what, count)| write!(f, " {what}: {count}."))
     }
 }

@@ -33,7 +33,7 @@ pub(crate) use hold::{Guard, Hold, Notice};
 pub(crate) use memory::{GuardMemory, Waiting};
 use parking_lot::Mutex;
 pub use rollout::Rollout;
-pub(crate) use rollout::{Stamp, Update, pod_template};
+pub(crate) use rollout::{Stamp, Update};
 pub(crate) use settle::Settled;
 use tokio::sync::Notify;
 

@@ -57,15 +57,6 @@ impl Rollout {
     }
 }
 
-/// The part of an object whose change restarts Pods.
-pub(crate) fn pod_template(object: &Value) -> Option<&Value> {
-    let template = &object["spec"]["template"];
-    match object["kind"].as_str() {
-        Some("Pod") => object.get("spec"),
-        _ => template["spec"]["containers"].is_array().then_some(template),
-    }
-}
-
 /// The value of [`TEMPLATE_HASH`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {

@@ -51,8 +51,13 @@ impl Manager {
         let Some(rehearsal) = &core.rehearsal else {
             return Err(Error::invalid("call", "plan", "the manager must be built with `planning`"));
         };
-        let mut plan =
-            crate::Plan { changes: Vec::new(), failures: Vec::new(), held: Vec::new(), reconciled: 0 };
+        let mut plan = crate::Plan {
+            changes: Vec::new(),
+            failures: Vec::new(),
+            held: Vec::new(),
+            unanswered_finalizers: Vec::new(),
+            reconciled: 0,
+        };
         let planning = async {
             #[cfg(feature = "crds")]
             for installation in core.installations.all() {
@@ -68,6 +73,7 @@ impl Manager {
             for (controller, passes) in core.passes() {
                 crate::explain::plan_controller(&core.runtime, &controller, &*passes, &mut plan).await;
             }
+            plan.unanswered_finalizers = crate::explain::unanswered_finalizers(&core.controllers());
             plan.changes = rehearsal.changes().await;
         };
         core.run(planning).await?;

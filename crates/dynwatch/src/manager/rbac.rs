@@ -211,7 +211,6 @@ impl Rules {
 
     fn allow_owning(&mut self, target: &RuleTarget) {
         self.allow_editing(target);
-        self.allow(target, &["delete"]);
         self.allow(&target.unnamed(), &["create"]);
     }
 
@@ -312,12 +311,18 @@ impl Manager {
                 rules.allow(&target, &["get", "list", "watch"]);
                 if permit.owns {
                     rules.allow_owning(&target);
+                    rules.allow(&target, &["delete"]);
                 }
             }
             for (role, group) in &controller.settings.uses {
                 let target = RuleTarget::of(group)?;
                 if *role == Role::Owned {
                     rules.allow_owning(&target);
+                }
+                if *role == Role::Owned
+                    && !controller.settings.with(&[Role::Undeletable]).any(|other| other.is_same(group))
+                {
+                    rules.allow(&target, &["delete"]);
                 }
                 if *role == Role::Edited {
                     rules.allow_editing(&target);

@@ -3,7 +3,7 @@
 //! The server keeps a controller's `managedFields` entry, and moves a field out of it when anyone else changes that
 //! field. So if the object, cut down to that entry's fields, equals the body of an apply, the apply would change
 //! nothing. The cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark,
-//! or is that of an edit.
+//! or is that of an edit. Of an applied status it keeps only the names of the fields.
 
 use std::{
     fmt::{self, Write},
@@ -16,13 +16,45 @@ use serde_json::{Map, Value, value::RawValue};
 use super::{
     Record,
     managed::{
-        BODY_HASH, OUR_PREFIX, TEMPLATE_HASH, extract, is_abandoned, is_early_adoption, is_edit, is_marking,
+        BODY_HASH, OUR_PREFIX, TEMPLATE_HASH, extract, is_abandoned, is_creation, is_early_adoption, is_edit,
+        is_marking,
     },
     tripwire::{self, Tripwire},
 };
 
 /// A hash of the field manager and the digest, in hexadecimal.
 pub(super) const SUMMARY_BYTES: usize = 8 + 16;
+
+pub(super) const APPLY: &str = r#""Apply""#;
+/// With the tripwire's, they are as many summaries as a record can hold.
+const MAX_STATUSES: usize = 8;
+const MAX_ENTRIES: usize = u8::MAX as usize - MAX_STATUSES - 1;
+
+/// A hash of the paths of a status's fields, down to its lists, and without its conditions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct FieldNames(u64);
+
+impl FieldNames {
+    /// `name_of` gives the name for a field of `status` or of a map in it, if that counts.
+    pub fn of(
+        status: &Map<String, Value>,
+        name_of: &impl for<'a> Fn(&'a str, &Value) -> Option<&'a str>,
+    ) -> Self {
+        fn sum<'m>(
+            fields: impl Iterator<Item = (&'m String, &'m Value)>,
+            name_of: &impl for<'a> Fn(&'a str, &Value) -> Option<&'a str>,
+        ) -> u64 {
+            let below = |field: &Value| field.as_object().map_or(0, |fields| sum(fields.iter(), name_of));
+            fields
+                .filter_map(|(key, field)| Some(hash(&(name_of(key, field)?, below(field)))))
+                .fold(0, u64::wrapping_add)
+        }
+        Self(
+            sum(status.iter().filter(|(key, field)| name_of(key, field) != Some("conditions")), name_of)
+                .max(2),
+        )
+    }
+}
 
 /// Stands for the fields of an apply, and their values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,13 +127,25 @@ pub(crate) fn stable_hash(text: &str) -> u64 {
         .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
-/// Keeps the summary of an adoption apart from that of the same manager's apply.
-fn as_adopter(field_manager: &str) -> String {
-    format!("\n{field_manager}")
+/// A manager's entries that are not its apply of the object.
+#[derive(Hash)]
+enum OtherEntry {
+    EarlyAdoption,
+    Creation,
+    Status,
 }
 
-fn add_summary(summaries: &mut String, manager: &str, digest: Digest) {
-    let _ = write!(summaries, "{:08x}{:016x}", hash(manager) as u32, digest.0);
+/// The manager of an entry that is an apply of the status, and its fields.
+fn status_fields(entry: &str) -> Option<(String, FieldNames)> {
+    let entry: Value = serde_json::from_str(entry).ok()?;
+    let names =
+        FieldNames::of(entry["fieldsV1"]["f:status"].as_object()?, &|step, _| step.strip_prefix("f:"));
+    (entry["operation"] == "Apply" && entry["subresource"] == "status")
+        .then_some((entry["manager"].as_str()?.into(), names))
+}
+
+fn add_summary(summaries: &mut String, manager: impl Hash, digest: Digest) {
+    let _ = write!(summaries, "{:08x}{:016x}", hash(&manager) as u32, digest.0);
 }
 
 /// The summaries of our entries in `managed_fields`, one after the other.
@@ -114,7 +158,16 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
         // In place of a digest, it has the state.
         add_summary(&mut summaries, tripwire::MANAGER, Digest(hash(&(found == Tripwire::Tripped))));
     }
-    entries.retain(|entry| is_marking(entry) || is_edit(entry) || is_early_adoption(entry));
+    let statuses = all
+        .iter()
+        .map(|entry| entry.get())
+        .filter(|entry| entry.contains(APPLY) && entry.contains(r#""subresource""#));
+    for (manager, names) in statuses.filter_map(status_fields).take(MAX_STATUSES) {
+        add_summary(&mut summaries, (OtherEntry::Status, manager), Digest(names.0));
+    }
+    entries.retain(|entry| {
+        is_marking(entry) || is_edit(entry) || is_early_adoption(entry) || is_creation(entry)
+    });
     if entries.is_empty() {
         return summaries;
     }
@@ -122,7 +175,7 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
     entries.sort_by_key(is_edit);
     let has_status = entries.iter().any(|entry| entry["fieldsV1"].get("f:status").is_some());
     let object = parse(json, has_status).unwrap_or_default();
-    for entry in entries.iter().take(usize::from(u8::MAX) - 1) {
+    for entry in entries.iter().take(MAX_ENTRIES) {
         let set = &entry["fieldsV1"];
         let is_at_hand =
             !metadata_only || set.as_object().is_some_and(|steps| steps.keys().eq(["f:metadata"]));
@@ -141,9 +194,14 @@ pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -
             Digest::of(&ours)
         };
         let manager = entry["manager"].as_str().unwrap_or_default();
-        match is_early_adoption(entry) {
-            true => add_summary(&mut summaries, &as_adopter(manager), digest),
-            false => add_summary(&mut summaries, manager, digest),
+        match entry {
+            _ if is_early_adoption(entry) => {
+                add_summary(&mut summaries, (OtherEntry::EarlyAdoption, manager), digest)
+            }
+            _ if is_creation(entry) => {
+                add_summary(&mut summaries, (OtherEntry::Creation, manager), Digest::UNKNOWN)
+            }
+            _ => add_summary(&mut summaries, manager, digest),
         }
     }
     summaries
@@ -180,13 +238,27 @@ impl Appliers<'_> {
 
     /// `None` if `field_manager` has not applied the object, as for a copy of a child.
     pub fn digest(self, field_manager: &str) -> Option<Digest> {
-        let wanted = u64::from(hash(field_manager) as u32);
+        self.find(field_manager)
+    }
+
+    fn find(self, manager: impl Hash) -> Option<Digest> {
+        let wanted = u64::from(hash(&manager) as u32);
         self.all().find(|(manager, _)| *manager == wanted).map(|(_, digest)| digest)
     }
 
     /// Whether `field_manager` has adopted the object by annotations, in a release that did not name the child in them.
     pub fn has_early_adoption_by(self, field_manager: &str) -> bool {
-        self.digest(&as_adopter(field_manager)).is_some()
+        self.find((OtherEntry::EarlyAdoption, field_manager)).is_some()
+    }
+
+    /// Whether `field_manager` has made the object with its mark, and not by an apply.
+    pub fn has_creation_by(self, field_manager: &str) -> bool {
+        self.find((OtherEntry::Creation, field_manager)).is_some()
+    }
+
+    /// The fields that `field_manager` has applied to the status.
+    pub fn status_fields(self, field_manager: &str) -> FieldNames {
+        FieldNames(self.find((OtherEntry::Status, field_manager)).map_or(0, |digest| digest.0))
     }
 
     pub fn tripwire(self) -> Tripwire {

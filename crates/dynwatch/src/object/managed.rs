@@ -18,7 +18,7 @@ pub(crate) const BODY_HASH: &str = "dynwatch/body-hash";
 pub(crate) const TEMPLATE_HASH: &str = "dynwatch/template-hash";
 /// How the field manager of an edit begins.
 pub(crate) const EDIT_MANAGER: &str = "dynwatch/edit/";
-/// Each entry of ours holds it, so one search rules them all out.
+/// Each entry of ours holds it, but for those of a status.
 pub(super) const OUR_PREFIX: &str = "dynwatch/";
 
 pub(super) fn is_edit(entry: &Value) -> bool {
@@ -29,6 +29,11 @@ pub(super) fn is_edit(entry: &Value) -> bool {
 /// Whether an entry is an apply that has set the mark, and so is some dynwatch controller's.
 pub(crate) fn is_marking(entry: &Value) -> bool {
     entry["operation"] == "Apply" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
+}
+
+/// Whether an entry is a plain write that has set the mark, as for a child that no apply could create.
+pub(super) fn is_creation(entry: &Value) -> bool {
+    entry["operation"] == "Update" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
 }
 
 /// Whether an entry is a patch that has named the owner in annotations, and not the child, as adoptions did up to 0.2.

@@ -19,7 +19,7 @@ mod trim;
 mod tripwire;
 mod verdict;
 
-pub(crate) use applied::{Digest, Receipt, hash, stable_hash};
+pub(crate) use applied::{Digest, FieldNames, Receipt, hash, stable_hash};
 pub(crate) use decoding::Decoded;
 pub(crate) use dictionary::Dictionary;
 pub use entry::{Decodable, Entry};

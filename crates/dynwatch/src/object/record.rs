@@ -382,7 +382,10 @@ mod tests {
             Some(Digest::of(&json!({"metadata": metadata, "spec": {"ours": 1}})))
         );
         assert_eq!((ours.appliers().digest("other"), copy.appliers().digest("m/c")), (None, None));
-        assert_eq!([&ours, &copy].map(|record| record.all_text().len() - record.json_len()), [24, 0]);
+        let theirs = record(
+            &json!({"metadata": {"name": "a", "managedFields": [{"operation": "Apply", "fieldsV1": {"f:spec": {}}}]}}),
+        );
+        assert_eq!([&ours, &theirs].map(|record| record.all_text().len() - record.json_len()), [24, 0]);
         assert!(size_of::<Stored>() <= 152, "{}", size_of::<Stored>());
     }
 }

@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use super::{
     Trim, Verdict,
-    applied::{SUMMARY_BYTES, summarise},
+    applied::{APPLY, SUMMARY_BYTES, summarise},
     managed::OUR_PREFIX,
     record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, Text, group_of},
 };
@@ -323,7 +323,7 @@ impl<'de> Visitor<'de> for Metadata<'_> {
         while let Some(key) = map.next_key::<&RawValue>()? {
             if key.get() == r#""managedFields""# {
                 let entries = map.next_value::<&RawValue>()?.get();
-                if entries.contains(OUR_PREFIX) {
+                if entries.contains(OUR_PREFIX) || entries.contains(APPLY) {
                     scanner.managed_fields = entries.into();
                 }
                 continue;

@@ -123,6 +123,22 @@ impl<K> Apply<K> {
         self
     }
 
+    /// Like [`Self::once`], for a Secret or a ConfigMap that gains keys over time. Those of the body's keys that the object
+    /// lacks are added, and the others keep their values. So no value may be derived from another in the same body.
+    pub fn add_missing_keys(mut self) -> Self {
+        self.options.adds_keys = true;
+        self.once()
+    }
+
+    /// For a body with a `generateName`: makes one child for each token, such as a generation or a date.
+    ///
+    /// The name ends in a hash of the owner and the token, so no crash makes a second child. Those of earlier tokens are
+    /// pruned unless you [keep](Context::keep) them. Without this, an owner has one child for each `generateName`.
+    pub fn instance(mut self, token: impl fmt::Display) -> Self {
+        self.options.instance = Some(token.to_string());
+        self
+    }
+
     /// Sets this field of the body only when the object is created. From then on it keeps whatever value it has, so an
     /// autoscaler or a user can have it. Add this to a later apply to hand over a field that was yours.
     ///
@@ -151,7 +167,8 @@ impl<K> Apply<K> {
     /// Nothing is deleted unless a dry run shows that the body can be created. While the old object is going, the apply
     /// is [put off](Error::PutOff), and the owner runs again when it has gone. It cannot be
     /// combined with [`Self::once`], [`Self::initial`] or [`Self::shared`]. An object that [`Self::adopt`] has yet to
-    /// take over is never deleted. Nor is one that was made from this same body and that a webhook has rewritten.
+    /// take over is never deleted. Nor is one that was made from this same body and that a webhook has rewritten, or
+    /// that is itself a replacement for this body.
     ///
     /// One that is marked to be kept, or that holds [data](crate::Controller::disposable), is held: the apply gives it as it
     /// is, and the owner's condition `Held` says how to go ahead.

@@ -1,6 +1,6 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
-use kube::{Client, api::PropagationPolicy};
+use kube::Client;
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -11,10 +11,10 @@ use super::{
 #[cfg(doc)]
 use crate::Error;
 use crate::{
-    Adoption, AdoptionReport, Applied, Cache, Causes, Children, Condition, Decodable, Entry, Handle, Key,
-    Kind, Presence, Watch,
+    Adoption, AdoptionReport, Applied, Cache, Causes, Children, Condition, Decodable, EditGroup, Entry,
+    Handle, Key, Kind, Presence, Source, Watch,
     base::skips::Skipped,
-    children::{Direction, Editor, json_object},
+    children::{Direction, json_object},
     cluster::{ErasedHandle, ErasedSource},
     object::Record,
     request::tethered,
@@ -166,34 +166,16 @@ impl<K> Context<K> {
         self.pass.children().keep(&child.record);
     }
 
-    /// Deletes an object of an owned watch, if it is still as `entry` shows it. One that is gone is no
-    /// error. One that is [marked to be kept](crate::Action::prune) stays, which is logged and counted.
-    ///
-    /// # Errors
-    /// [`Error::Api`] with code 409 if it has changed, [`Error::Invalid`] for a watch that is not owned, and
-    /// the request's errors.
-    pub async fn delete<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
-        self.delete_with(watch, entry, PropagationPolicy::Background).await
-    }
-
-    /// Like [`Self::delete`], and says what becomes of the object's own children. With `Orphan` they stay, and with
-    /// `Foreground` the object stays until they have gone. It waits for neither.
-    ///
-    /// # Errors
-    /// As [`Self::delete`].
-    pub async fn delete_with<C>(
-        &self,
-        watch: &Handle<C>,
-        entry: &Entry<C>,
-        propagation: PropagationPolicy,
-    ) -> Result<()> {
-        self.pass.children().delete(&watch.erased, &entry.record, propagation).await
+    /// Spares all children of this watch's kind from [pruning](crate::Action::prune) in this pass.
+    pub fn keep_all<C>(&self, watch: &impl Source<C>) {
+        self.pass.children().keep_all(ErasedSource::of(watch));
     }
 
     /// Sets some fields of an object that is not ours, forcing them. The controller must declare the watch with
     /// [`edits`](crate::Controller::edits). The object is never created, marked or pruned by this.
     ///
-    /// Give all your fields in one call: those that an earlier one has set and this one leaves out are removed. Each
+    /// Give all your fields in one call, or use [groups](Self::edit_group): those that an earlier one has set and this one leaves
+    /// out are removed. Each
     /// object being reconciled has fields of its own. They stay until it [withdraws](Self::withdraw) them, also after
     /// it is deleted. As with [`Self::apply`], no needless request is sent, and the next read sees the write.
     ///
@@ -215,9 +197,7 @@ impl<K> Context<K> {
         entry: &Entry<C>,
         fields: impl Serialize,
     ) -> Result<Applied<C>> {
-        let fields = json_object("edit", &fields)?;
-        let stored = self.editor().edit(&watch.erased, &entry.record, fields).await?;
-        Ok(Applied::new(&self.pass, watch.erased.clone(), stored))
+        self.edits(None).edit(watch, entry, fields).await
     }
 
     /// Removes the fields that this object has set by [`Self::edit`]. It also works in `cleanup` and `deleted`, and is
@@ -229,7 +209,13 @@ impl<K> Context<K> {
     /// # Errors
     /// [`Error::Invalid`] for a watch that is not declared, and the request's errors.
     pub async fn withdraw<C>(&self, watch: &Handle<C>, entry: &Entry<C>) -> Result<()> {
-        self.editor().withdraw(&watch.erased, &entry.record).await
+        self.edits(None).withdraw(watch, entry).await
+    }
+
+    /// For a second edit of one object, which leaves the fields of the first alone. `name` is a DNS label. It is stored on
+    /// the edited objects, so keep it, and withdraw each group by itself.
+    pub fn edit_group(&self, name: &str) -> EditGroup {
+        self.edits(Some(name))
     }
 
     /// Sets the replicas of an object through its `scale` subresource, unless they are that already. The controller
@@ -239,16 +225,15 @@ impl<K> Context<K> {
     /// [`Error::PutOff`] if the object has gone, [`Error::Invalid`] for a watch that is not declared or a
     /// kind without a scale, and the request's errors.
     pub async fn scale<C>(&self, watch: &Handle<C>, entry: &Entry<C>, replicas: i32) -> Result<Applied<C>> {
-        let stored = self.editor().scale(&watch.erased, &entry.record, replicas).await?;
-        Ok(Applied::new(&self.pass, watch.erased.clone(), stored))
+        self.edits(None).scale(watch, entry, replicas).await
     }
 
-    fn editor(&self) -> Editor<'_> {
+    fn edits(&self, group: Option<&str>) -> EditGroup {
         // The watch may spell the kind in any way. After a deletion, there is no object to take it from.
         let view = self.handle.view();
         let served = || view.served().map_or(self.kind().name(), |served| &served.kind);
         let kind = self.pass.scope.object().map_or_else(|_| served(), Record::kind);
-        Editor::new(self.pass.children(), Some((kind, self.key())))
+        EditGroup::new(self.pass.clone(), Some((kind.into(), self.key().clone())), group)
     }
 
     /// Makes this object the owner of existing ones, changing nothing else. It never takes one from

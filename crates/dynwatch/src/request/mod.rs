@@ -6,6 +6,7 @@
 //! lies below all of them.
 
 mod client;
+mod dropped_versions;
 #[cfg(feature = "plan")]
 mod dry_run;
 mod events;
@@ -25,7 +26,7 @@ pub use dry_run::{FieldChange, PlannedChange};
 pub use log::PastWrite;
 pub(crate) use log::{WriteLog, Writes};
 pub use objects::metadata_patch_of;
-pub(crate) use objects::{IDENTITY, UnseenRemovals, as_manager, forced_apply, metadata_patch};
+pub(crate) use objects::{DeleteOptions, IDENTITY, UnseenRemovals, as_manager, forced_apply, metadata_patch};
 pub(crate) use place::Place;
 pub use remote::Remote;
 pub(crate) use scope::{Author, Primary, Scope};

@@ -17,6 +17,24 @@ type Formed = Result<Request<Vec<u8>>, kube::core::request::Error>;
 #[derive(Clone)]
 pub(crate) struct UnseenRemovals(pub Vec<String>);
 
+/// [`Delete`](crate::Delete) documents each.
+#[derive(Clone, Debug)]
+pub(crate) struct DeleteOptions {
+    pub propagation: PropagationPolicy,
+    pub grace_seconds: Option<u32>,
+    pub may_have_changed: bool,
+}
+
+impl Default for DeleteOptions {
+    fn default() -> Self {
+        Self { propagation: PropagationPolicy::Background, grace_seconds: None, may_have_changed: false }
+    }
+}
+
+fn manager_in(params: &PatchParams) -> &str {
+    params.field_manager.as_deref().unwrap_or_default()
+}
+
 /// Tells the log and a plan something about a request.
 fn labelled(mut request: Formed, label: impl Clone + Send + Sync + 'static) -> Formed {
     if let Ok(request) = &mut request {
@@ -71,8 +89,21 @@ impl Sender {
     }
 
     pub async fn apply(&self, place: &Place, params: &PatchParams, body: &Value) -> Result<Vec<u8>> {
-        self.about(place, "apply", place.collection().patch(place.key.name(), params, &Patch::Apply(body)))
-            .await
+        let request = place.collection().patch(place.key.name(), params, &Patch::Apply(body));
+        self.mending(place, manager_in(params), self.about(place, "apply", request).await).await
+    }
+
+    pub async fn create(&self, place: &Place, field_manager: &str, body: &Value) -> Result<Vec<u8>> {
+        let params = PostParams { dry_run: false, field_manager: Some(field_manager.into()) };
+        self.about(place, "create", place.collection().create(&params, body.to_string().into())).await
+    }
+
+    /// The OpenAPI document of the object's group and version, which must not be the core group.
+    pub async fn get_schemas(&self, place: &Place) -> Result<Value> {
+        let request =
+            Request::get(format!("/openapi/v3/apis/{}", place.served.api_version())).body(Vec::new());
+        let request = request.map_err(kube::core::request::Error::BuildRequest);
+        place.json(&self.about(place, "read the schema of", request).await?)
     }
 
     /// Sends a merge patch.
@@ -118,7 +149,9 @@ impl Sender {
     ) -> Result<Vec<u8>> {
         let request = place.collection().patch_subresource(subresource, place.key.name(), params, &patch);
         let effect = if subresource == "status" { Effect::Status } else { Effect::Update };
-        self.about(place, &format!("write the {subresource} of"), labelled(request, effect)).await
+        let answer =
+            self.about(place, &format!("write the {subresource} of"), labelled(request, effect)).await;
+        self.mending(place, manager_in(params), answer).await
     }
 
     /// `None` if the object has gone.
@@ -142,20 +175,21 @@ impl Sender {
         place.json(&self.about(place, "replace", request).await?)
     }
 
-    /// Deletes exactly this state of the object. One that is gone already is no error. `effect` tells why.
+    /// Deletes this object, and no namesake. One that is gone already is no error. `effect` tells why.
     pub async fn delete(
         &self,
         place: &Place,
         record: &Record,
-        propagation: PropagationPolicy,
+        options: &DeleteOptions,
         effect: Effect,
     ) -> Result<()> {
         let preconditions = Preconditions {
             uid: Some(record.uid().into()),
-            resource_version: Some(record.resource_version().into()),
+            resource_version: (!options.may_have_changed).then(|| record.resource_version().into()),
         };
         let params = DeleteParams {
-            propagation_policy: Some(propagation),
+            propagation_policy: Some(options.propagation.clone()),
+            grace_period_seconds: options.grace_seconds,
             preconditions: Some(preconditions),
             ..DeleteParams::default()
         };

@@ -58,7 +58,10 @@ impl Author {
     /// A copy has the mark too, but no entry of ours in its `managedFields`. The mark is the default field manager, which
     /// the controller may have had before.
     pub fn has_applied(&self, object: &Record) -> bool {
-        [&self.field_manager, &self.mark].iter().any(|manager| object.appliers().digest(manager).is_some())
+        let appliers = object.appliers();
+        let has_written =
+            |manager: &&String| appliers.digest(manager).is_some() || appliers.has_creation_by(manager);
+        [&self.field_manager, &self.mark].iter().any(has_written)
     }
 }
 
@@ -140,20 +143,13 @@ impl Scope {
         &self.sender.layers.transport.skips
     }
 
-    /// Adds or removes a finalizer, unless that is done.
-    pub async fn set_finalizer(&self, name: &str, is_wanted: bool) -> Result<()> {
-        let name = [name.to_owned()];
-        match is_wanted {
-            true => self.swap_finalizers(&[], Some(&name[0])).await,
-            false => self.swap_finalizers(&name, None).await,
-        }
-    }
-
     /// In one write, so that the object is held all along.
     pub async fn swap_finalizers(&self, unwanted: &[String], wanted: Option<&String>) -> Result<()> {
         let change = |object: &Record| {
             let before = object.finalizers();
-            let mut finalizers = Vec::from_iter(before.iter().filter(|name| !unwanted.contains(name)));
+            let mut finalizers = Vec::from_iter(
+                before.iter().filter(|name| !unwanted.contains(name) || Some(*name) == wanted),
+            );
             finalizers.extend(wanted.filter(|name| !before.contains(name)));
             Ok((!finalizers.iter().copied().eq(&before)).then(|| json!({"finalizers": finalizers})))
         };

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Map, Value, json};
 
+use crate::object::FieldNames;
+
 pub(crate) const CONDITIONS: &str = "conditions";
 
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
@@ -88,6 +90,18 @@ fn copy_field(from: &Value, to: &mut Map<String, Value>, path: &[String]) {
 impl Draft {
     pub fn is_empty(&self) -> bool {
         self.fields.is_none() && self.conditions.is_empty() && self.removed.is_empty()
+    }
+
+    pub fn names(&self) -> FieldNames {
+        self.fields.as_ref().map(|fields| FieldNames::of(fields, &|name, _| Some(name))).unwrap_or_default()
+    }
+
+    /// Whether a manager that has applied `held` has all of the fields. An empty list that has keys has no manager.
+    pub fn is_held_by(&self, held: FieldNames) -> bool {
+        self.fields.as_ref().filter(|fields| !fields.is_empty()).is_none_or(|fields| {
+            held == self.names()
+                || held == FieldNames::of(fields, &|name, field| (*field != json!([])).then_some(name))
+        })
     }
 
     pub fn set_condition(&mut self, condition: Value) {

@@ -27,7 +27,7 @@ use crate::{
     base::{clock, skips::Skipped},
     cluster::ErasedHandle,
     loops::Loops,
-    object::{Receipt, Record},
+    object::{FieldNames, Receipt, Record},
     request::Scope,
     values::error::Result,
 };
@@ -47,6 +47,8 @@ struct LastStatus {
     receipt: Receipt,
     /// A hash of the status that it has left.
     left: u64,
+    /// The fields that the draft had.
+    names: FieldNames,
 }
 
 impl StatusMemory {

@@ -15,7 +15,7 @@ use crate::{
     Error,
     base::{clock, skips::Skipped},
     loops::{Fight, LoopStep},
-    object::{ManagedFields, Receipt, Record, hash},
+    object::{FieldNames, ManagedFields, Receipt, Record, hash},
     request::{Place, Primary, as_manager, forced_apply},
     values::error::Result,
 };
@@ -188,7 +188,7 @@ impl StatusWriter<'_> {
     /// The server has `draft` in this state of the object.
     fn settle(&self, draft: &Draft, stored: &Record, left: u64) {
         let mut memory = self.memory.lock();
-        memory.last = Some(LastStatus { receipt: Receipt::new(draft, stored), left });
+        memory.last = Some(LastStatus { receipt: Receipt::new(draft, stored), left, names: draft.names() });
         // More may have been set while the request was under way.
         if let Some(unsent) = memory.unsent.take_if(|unsent| unsent.draft == *draft) {
             unsent.settle();
@@ -207,9 +207,15 @@ impl StatusWriter<'_> {
         if let Some(last) = last.filter(|last| last.receipt == Receipt::new(draft, stored)) {
             return Ok((last.left, StatusStep::Skip));
         }
+        // A field that someone else has written with our value must become ours too, or it would stay when we drop it.
+        let is_claimed = || {
+            last.is_some_and(|last| last.names == draft.names())
+                || draft.is_held_by(stored.appliers().status_fields(&self.scope.author.field_manager))
+        };
         if place.selection().has_whole_status() {
             let cached = status_of(stored);
-            if let Some(step) = decide::by_cache(draft, &cached, clock::timestamp()) {
+            let step = decide::by_cache(draft, &cached, clock::timestamp());
+            if let Some(step) = step.filter(|step| *step != StatusStep::Skip || is_claimed()) {
                 return Ok((hash(&cached), step));
             }
         }
@@ -273,7 +279,8 @@ impl StatusWriter<'_> {
             self.settle(&draft, object, left);
         } else {
             let mut memory = self.memory.lock();
-            memory.last = Some(LastStatus { receipt: Receipt::of(object), left });
+            memory.last =
+                Some(LastStatus { receipt: Receipt::of(object), left, names: FieldNames::default() });
             if let Some(unsent) = &mut memory.unsent {
                 unsent.base = object.clone();
                 unsent

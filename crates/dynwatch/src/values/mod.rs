@@ -12,3 +12,4 @@ pub mod selector;
 pub mod served;
 pub mod standing;
 pub mod state;
+pub mod workload;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{
     Error,
     children::body::is_secret,
-    object::{Digest, ManagedFields, Record},
+    object::{Digest, ManagedFields},
     values::{error::Result, path::FieldPath, served::Served},
 };
 
@@ -47,14 +47,19 @@ impl Initial {
     }
 
     /// Whether what we have applied differs from the body only by initial fields that we still hold.
-    pub fn explains(&self, held: Digest, body: &Value, existing: &Record) -> bool {
-        let stored: Value = existing.parse().unwrap_or_default();
+    pub fn explains(
+        &self,
+        held: Digest,
+        body: &Value,
+        stored: &Value,
+        digest: impl Fn(&Value) -> Digest,
+    ) -> bool {
         (1..1 << self.0.len()).rev().any(|still_ours: u32| {
             let mut body = body.clone();
             for (bit, field) in self.0.iter().enumerate() {
-                field.replace(&mut body, field.get(&stored).filter(|_| still_ours >> bit & 1 == 1));
+                field.replace(&mut body, field.get(stored).filter(|_| still_ours >> bit & 1 == 1));
             }
-            Digest::of(&body) == held
+            digest(&body) == held
         })
     }
 

@@ -1,10 +1,14 @@
 //! One server-side apply of a child, from the user's JSON to the stored object.
 //!
-//! This file looks, decides and repeats. `send` makes the write, for which `takeover` mends `managedFields`, `succession`
-//! says what of a predecessor's goes, and `repair` clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names, and
-//! `rollout` holds back a new Pod template.
+//! This file looks, decides and repeats. `naming` finds the child's place, and `confirm` checks one from before this process.
+//! `send` makes the write, for which `takeover` mends `managedFields`, `succession` says what of a predecessor's goes, and
+//! `repair` clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names,
+//! `immutable` says when to replace, and `rollout` holds back a new Pod template.
 
+mod confirm;
+mod immutable;
 mod initial;
+mod naming;
 mod once;
 mod repair;
 mod replace;
@@ -15,19 +19,20 @@ mod takeover;
 
 pub(super) use initial::Initial;
 use kube::{api::PropagationPolicy, core::SelectorExt};
+pub(super) use replace::Replacing;
 use serde_json::{Value, json};
 
 use self::rollout::Gate;
 use super::{
     ChildWriter, body,
     body::is_secret,
-    decide::{ApplyStep, Look, Refusal, Remedy, Terms, Wanted, decide},
+    decide::{ApplyStep, Look, Refusal, Terms, Wanted, decide},
     history::{ApplyHistory, ChildId},
     tie::{Relation, Tie},
 };
 use crate::{
-    Error, Key, OwnershipError,
-    cluster::{ErasedHandle, Namespaces},
+    Error, OwnershipError,
+    cluster::ErasedHandle,
     guards::data::{ADOPTED, MADE_ONCE, ORIGIN, has_keys},
     object::{
         Record,
@@ -61,7 +66,9 @@ pub(crate) struct ApplyOptions {
     pub relation: Relation,
     pub adopt: bool,
     pub in_owners_namespace: bool,
+    pub instance: Option<String>,
     pub once: bool,
+    pub adds_keys: bool,
     pub initial: Vec<FieldPath>,
     pub nulls: Vec<FieldPath>,
     pub replace: Option<PropagationPolicy>,
@@ -97,7 +104,13 @@ impl ChildWriter<'_> {
         options.check()?;
         self.scope.sender.check()?;
         self.check_owned(handle)?;
-        let place = &self.place_of(handle, &body["metadata"], options.in_owners_namespace)?;
+        let place = &self.place_for(handle, &mut body["metadata"], options)?;
+        if options.replace.is_some() {
+            self.declared.check_deletable(&place.served.group, &place.served.kind)?;
+        }
+        if options.adds_keys && !has_keys(&place.served.group, &place.served.kind) {
+            return Err(Error::invalid("option", "add_missing_keys", "it is for a Secret or a ConfigMap"));
+        }
         body::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
         let has_initial = !options.initial.is_empty();
         let initial =
@@ -159,46 +172,6 @@ impl ChildWriter<'_> {
         state.unfinished = state.unfinished.saturating_sub(1);
         Ok(stored)
     }
-
-    /// Where a child goes. Its namespace defaults to that of the object being reconciled.
-    fn place_of(&self, handle: &ErasedHandle, metadata: &Value, must_stay_home: bool) -> Result<Place> {
-        let outside = |why| {
-            Error::invalid(
-                "child",
-                &handle.kind().to_string(),
-                format!("{why}, and it must be in its owner's namespace"),
-            )
-        };
-        let text = |field: &str| metadata[field].as_str().filter(|text| !text.is_empty());
-        let home = self.scope.object().map_or("", Record::namespace);
-        let namespace = text("namespace").unwrap_or(home);
-        if must_stay_home && home.is_empty() {
-            return Err(outside("it has no owner with a namespace"));
-        }
-        if must_stay_home && Namespaces::check_one(namespace)? != home {
-            return Err(outside("its namespace is another"));
-        }
-        let name = text("name").ok_or_else(|| Error::invalid("object", "", "it has no metadata.name"))?;
-        let view = handle.view();
-        let Some(served) = view.served() else { return Err(view.unavailable(&view.availability).into()) };
-        let namespace = match namespace {
-            _ if !served.namespaced => String::new(),
-            "" => {
-                return Err(Error::invalid(
-                    "object",
-                    name,
-                    "it has no metadata.namespace, and no owner to take one from",
-                ));
-            }
-            namespace => Namespaces::check_one(namespace)?,
-        };
-        let place = Place::find(handle, Key::new(&namespace, name))?;
-        if must_stay_home && !place.served.namespaced {
-            Err(outside("it is cluster-scoped"))
-        } else {
-            Ok(place)
-        }
-    }
 }
 
 struct Application<'a> {
@@ -226,27 +199,27 @@ impl Application<'_> {
             body["metadata"]["annotations"][APPLIED_BY] = self.tie.mark_for(existing).into();
             self.note_origin(&mut body, existing);
             let wanted = self.wanted(&body);
-            let mut step = decide(&wanted, &terms, existing, look, self.history.last);
-            let is_unchecked =
-                !self.children.scope.author.former_managers.is_empty() && self.history.last.is_none();
-            if let Some(existing) = existing.filter(|_| step == ApplyStep::Skip && is_unchecked)
-                && Box::pin(self.has_former_fields(&wanted, existing)).await?
-            {
-                step = ApplyStep::Patch;
-            }
+            let step = decide(&wanted, &terms, existing, look, self.history.last);
+            let is_needless = match (&step, existing) {
+                (ApplyStep::Confirm, Some(existing)) => Box::pin(self.confirm(&wanted, existing)).await?,
+                (ApplyStep::Try, Some(existing)) => {
+                    Box::pin(self.confirm_by_trial(&wanted, existing)).await?
+                }
+                _ => step == ApplyStep::Skip,
+            };
             match (step, existing) {
-                (ApplyStep::Skip, Some(existing)) => {
+                (_, Some(existing)) if is_needless => {
                     self.history.note_needless();
                     return Ok((existing.clone(), ApplyOutcome::Unchanged));
                 }
                 (ApplyStep::Refuse(refusal), _) => return Err(Box::pin(self.refuse(refusal, existing)).await),
-                (ApplyStep::Create | ApplyStep::Patch, _) => {
+                (ApplyStep::Read, _) => {}
+                _ => {
                     tries += 1;
                     if let Some(stored) = Box::pin(self.try_write(&wanted, existing, tries)).await? {
                         return Ok(stored);
                     }
                 }
-                (ApplyStep::Read | ApplyStep::Skip, _) => {}
             }
             found = self.sender().get_whole(self.place).await?;
             look = Look::Server;
@@ -288,7 +261,7 @@ impl Application<'_> {
     ) -> Result<Option<(Record, ApplyOutcome)>> {
         let mut body = wanted.body.clone();
         if self.options.replace.is_some() {
-            self.set_body_hash(&mut body);
+            self.set_body_hash(&mut body, existing);
         }
         let gate = self.gate(wanted, existing).await?;
         match gate {
@@ -316,9 +289,11 @@ impl Application<'_> {
             Err(error) if tries < TRIES => error,
             stored => return stored.map(Some),
         };
-        match (self.terms().remedy(&error, existing.is_some()), existing) {
-            (Remedy::Reread, _) => Ok(None),
-            (Remedy::Replace, Some(old)) => Box::pin(self.keep_or_delete(wanted, old, error)).await,
+        match existing.filter(|_| self.options.replace.is_some()) {
+            Some(old) if self.is_immutable(&error).await? => {
+                Box::pin(self.keep_or_delete(wanted, old, error)).await
+            }
+            _ if error.is_conflict() => Ok(None),
             _ => Err(error),
         }
     }

@@ -1,21 +1,32 @@
 //! An apply that only creates.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{Application, TRIES};
 use crate::{
-    ApplyOutcome, Owner, Partial,
+    ApplyOutcome, Error, Owner, Partial,
     children::{
         Relation,
         body::{add_owner, is_secret},
-        decide::Refusal,
+        decide::{Refusal, Wanted},
         ownership::annotated_key,
     },
     guards::data::{MADE_ONCE, ORIGIN},
+    loops::LoopStep,
     object::{CHILD_KEY, Digest, OWNER_UID, Record, managed::APPLIED_BY},
     request::{as_manager, metadata_patch},
-    values::error::Result,
+    values::{difference::merge_patch, error::Result},
 };
+
+const KEYED_FIELDS: [&str; 2] = ["data", "binaryData"];
+
+/// Those of a Secret or a ConfigMap, each with its field and its value.
+fn keys_of(object: &Value) -> impl Iterator<Item = (&'static str, &String, &Value)> {
+    let keys_in = move |field| {
+        object[field].as_object().into_iter().flatten().map(move |(key, value)| (field, key, value))
+    };
+    KEYED_FIELDS.into_iter().flat_map(keys_in)
+}
 
 /// Whether the body's author has given it this owner.
 fn names(body: &Value, owner: &Record) -> bool {
@@ -31,8 +42,9 @@ impl Application<'_> {
             body["metadata"]["annotations"][ORIGIN] = MADE_ONCE.into();
         }
         let mut wanted = self.wanted(&body);
-        // All bodies count as the same, so making it again is a turn even with a new password.
-        wanted.digest = Digest::of(&Value::Null);
+        // Their values do not tell bodies apart, so making it again is a turn even with a new password.
+        let keys = self.options.adds_keys.then(|| Vec::from_iter(keys_of(&body).map(|(_, key, _)| key)));
+        wanted.digest = Digest::of(&json!({"keys": keys}));
         let mut cached = self.place.cached();
         let mut retries = 1..TRIES;
         loop {
@@ -42,7 +54,7 @@ impl Application<'_> {
                 cached => cached,
             };
             let made = match existing {
-                Some(existing) => self.keep(existing, &body).await,
+                Some(existing) => self.keep(existing, &wanted).await,
                 None => {
                     self.check_creatable().await?;
                     self.send(body.clone(), &wanted, None, true).await
@@ -59,16 +71,13 @@ impl Application<'_> {
         is_secret(&self.place.served) && self.tie.relation == Relation::Controlled
     }
 
-    /// Gives the object as it is, but for an owner that it lacks, or the note that it is made once.
-    async fn keep(&self, existing: Record, body: &Value) -> Result<(Record, ApplyOutcome)> {
+    /// Gives the object as it is, but for an owner or keys that it lacks, or the note that it is made once.
+    async fn keep(&self, existing: Record, wanted: &Wanted<'_>) -> Result<(Record, ApplyOutcome)> {
         if let Err(error) = self.tie.check(&existing) {
             return Err(self.refuse(Refusal::NotOurs(error), Some(&existing)).await);
         }
-        let kept = match self.missing_ownership(&existing, body)? {
-            None => {
-                self.sender().log.skip(self.place, "it is made only once");
-                (existing, ApplyOutcome::Unchanged)
-            }
+        let mut kept = match self.missing_ownership(&existing, wanted.body)? {
+            None => (existing, ApplyOutcome::Unchanged),
             Some(patch) => {
                 self.hold_owner().await?;
                 let params = as_manager(&self.tie.field_manager);
@@ -77,11 +86,50 @@ impl Application<'_> {
                 (self.place.wrote(&answer)?, ApplyOutcome::Updated)
             }
         };
+        if self.options.adds_keys {
+            kept = self.add_missing_keys(&kept.0, wanted).await?.unwrap_or(kept);
+        }
+        if kept.1 == ApplyOutcome::Unchanged {
+            self.sender().log.skip(self.place, "it is made only once");
+        }
         // The watch would not tell of its deletion.
         if self.place.cached().is_none() {
             self.children.reads.await_removal(self.handle, &kept.0).await;
         }
         Ok(kept)
+    }
+
+    /// `None` if nothing was written.
+    async fn add_missing_keys(
+        &self,
+        existing: &Record,
+        wanted: &Wanted<'_>,
+    ) -> Result<Option<(Record, ApplyOutcome)>> {
+        if existing.is_deleting() || wanted.is_untouched(existing, self.history.last) {
+            return Ok(None);
+        }
+        let stored = match self.place.selection().has_whole_objects() {
+            true => existing.parse()?,
+            false => self
+                .sender()
+                .get_json(self.place)
+                .await?
+                .ok_or_else(|| Error::outdated(self.place.doing("apply")))?,
+        };
+        let is_missing = |key: &String| KEYED_FIELDS.iter().all(|field| stored[field].get(key).is_none());
+        let missing = Vec::from_iter(keys_of(wanted.body).filter(|(_, key, _)| is_missing(key)));
+        if missing.is_empty() {
+            self.history.remember(wanted, existing, existing);
+            return Ok(None);
+        }
+        let step = self.history.begin(wanted, Some(existing)).await?;
+        if matches!(step, LoopStep::PutOff) {
+            return Err(Error::put_off(self.place.doing("apply"), "its keys keep being removed"));
+        }
+        let mut patch = metadata_patch(existing, json!({}));
+        missing.into_iter().for_each(|(field, key, value)| patch[field][key] = value.clone());
+        let answer = self.sender().merge(self.place, &as_manager(wanted.manager), &patch).await?;
+        self.history.end(step, wanted, Some(existing), &answer).map(Some)
     }
 
     /// A merge patch that gives the object its owner, unless it has that or either is being deleted.
@@ -113,12 +161,7 @@ impl Application<'_> {
         if !lacks_owner && !is_unnoted {
             return Ok(None);
         }
-        for name in before["annotations"].as_object().into_iter().flat_map(Map::keys) {
-            // A null removes it.
-            wanted["annotations"]
-                .as_object_mut()
-                .map(|annotations| annotations.entry(name).or_insert(Value::Null));
-        }
+        wanted["annotations"] = merge_patch(&before["annotations"], &wanted["annotations"]);
         if is_unnoted {
             wanted["annotations"][ORIGIN] = MADE_ONCE.into();
         }

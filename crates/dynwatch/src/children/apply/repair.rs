@@ -2,7 +2,7 @@
 //!
 //! An apply is merged with the stored object, and the result can be invalid: a port that was renumbered by hand now
 //! shares its name with ours, or a default no longer fits what we set. Only what the refusal names, and the body does
-//! not hold, is removed. It is replaced in the same step, since the server would refuse the gap or fill it again.
+//! not hold, is removed. So is the rest of a part that the body has dropped, as a probe that someone has tuned. It is replaced in the same step, since the server would refuse the gap or fill it again.
 
 use json_patch::jsonptr::PointerBuf;
 use kube::core::Status;
@@ -46,6 +46,8 @@ pub(super) fn operations(refusal: &Status, stored: &Value, body: &Value, manager
     let entries = ManagedFields::of(stored).entries.iter();
     let others = entries.filter(|entry| entry["operation"] == "Apply" && entry["manager"] != manager);
     let others = Vec::from_iter(others.map(|entry| extract(stored, &entry["fieldsV1"])));
+    let ours =
+        ManagedFields::of(stored).applied_by(manager, "").map(|set| extract(stored, set)).unwrap_or_default();
     let mut operations = Vec::new();
     for cause in refusal.details.iter().flat_map(|details| &details.causes) {
         // As in `spec.containers[0].ports[1].name`.
@@ -69,7 +71,17 @@ pub(super) fn operations(refusal: &Status, stored: &Value, body: &Value, manager
             }
             _ => None,
         };
-        for operation in found.into_iter().flatten() {
+        // Never a whole top-level field, such as `data`.
+        let remains = || {
+            let (depth, parent) =
+                (1..path.len()).rev().find_map(|depth| Some((depth, find(&path[..depth])?)))?;
+            // The server calls this field of a CRD what its own code does.
+            let name = if path[depth] == "webhookClientConfig" { "webhook" } else { path[depth] };
+            let above = &fields[..path[..depth].iter().filter(|step| step.parse::<usize>().is_err()).count()];
+            let is_ours = parent.stored[name].is_object() && has_at(&ours, &[above, &[name]].concat(), None);
+            is_ours.then(|| drop_field(&parent, name))
+        };
+        for operation in found.filter(|found| !found.is_empty()).or_else(remains).into_iter().flatten() {
             operations.extend((!operations.contains(&operation)).then_some(operation));
         }
     }

@@ -6,8 +6,10 @@
 //! A webhook can rewrite an immutable field when a child is created, so that the server refuses the very body that the
 //! child was made from. Replacing it would end the same. So each child has the hash of its body. Where that is
 //! missing, a dry run tells whether a new child would be like the old one.
+//!
+//! If a replacement cannot take its own body either, something keeps changing it. It is not deleted again.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Application;
 use crate::{
@@ -15,7 +17,8 @@ use crate::{
     children::{body::is_secret, decide::Wanted},
     guards::{Guard, Hold},
     loops::LoopStep,
-    object::{ManagedFields, Record, managed, managed::BODY_HASH, stable_hash},
+    object::{ManagedFields, Record, hash, managed, managed::BODY_HASH, stable_hash},
+    request::DeleteOptions,
     values::error::Result,
 };
 
@@ -26,10 +29,29 @@ fn content(object: &Value) -> Value {
     fields.into()
 }
 
+/// The last delete of a child by this process.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::children) struct Replacing {
+    /// Hashes of the body, and of the new child's UID once that is made.
+    body: u64,
+    new_child: Option<u64>,
+}
+
 fn body_hash(body: &Value) -> String {
     let mut content = content(body);
     content.sort_all_objects();
     format!("{:016x}", stable_hash(&content.to_string()))
+}
+
+/// The annotation of a child that has taken the place of another. A webhook can also call a label immutable.
+fn replacement_hash(body: &Value) -> String {
+    let mut annotations = body["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
+    annotations.retain(|name, _| !name.starts_with("dynwatch/"));
+    format!(
+        "{},{}",
+        body_hash(body),
+        body_hash(&json!({"labels": body["metadata"]["labels"], "annotations": annotations}))
+    )
 }
 
 /// Whether they are equal in `ours`, which we have applied to `stored`, and in all that `trial` was given.
@@ -55,11 +77,33 @@ fn leave_out_allocated(spec: &mut Value, old: &Value) {
     ports.filter_map(Value::as_object_mut).for_each(|port| port.retain(|name, value| !is_held(name, value)));
 }
 
+impl Replacing {
+    fn new(body: &Value, new_child: Option<&Record>) -> Self {
+        Self { body: hash(&replacement_hash(body)), new_child: new_child.map(|child| hash(child.uid())) }
+    }
+}
+
 impl Application<'_> {
     /// Not on a Secret: its annotations are shown where its data is not, and a short value could be guessed.
-    pub(super) fn set_body_hash(&self, body: &mut Value) {
+    pub(super) fn set_body_hash(&self, body: &mut Value, existing: Option<&Record>) {
         if !is_secret(&self.place.served) {
-            body["metadata"]["annotations"][BODY_HASH] = body_hash(body).into();
+            let hash =
+                if self.is_replacement(body, existing) { replacement_hash(body) } else { body_hash(body) };
+            body["metadata"]["annotations"][BODY_HASH] = hash.into();
+        }
+    }
+
+    /// Whether an earlier child was deleted for this body, to make room for `child` or for the one to be created.
+    fn is_replacement(&self, body: &Value, child: Option<&Record>) -> bool {
+        let noted = child.and_then(|child| child.annotation(BODY_HASH));
+        noted.is_some_and(|noted| noted == replacement_hash(body))
+            || self.history.replacing() == Some(Replacing::new(body, child))
+    }
+
+    /// After a child was created.
+    pub(super) fn note_if_replacement(&self, body: &Value, child: &Record) {
+        if self.options.replace.is_some() && self.is_replacement(body, None) {
+            self.history.note_replacing(Replacing::new(body, Some(child)));
         }
     }
 
@@ -83,10 +127,15 @@ impl Application<'_> {
         if let Some(body) = self.as_created(wanted, old).await? {
             match self.send(body, wanted, Some(old), true).await {
                 // Someone has changed a field, and it cannot be changed back.
-                Err(error) if error.is_immutable() => {}
+                Err(error) if self.is_immutable(&error).await? => {}
                 Err(error) if error.is_conflict() => return Ok(None),
                 stored => return stored.map(Some),
             }
+        }
+        if self.is_replacement(wanted.body, Some(old)) {
+            let reason =
+                format!("it has been replaced for this body once already, so delete it yourself: {refusal}");
+            return Err(Error::invalid("object to replace", &old.to_string(), reason));
         }
         self.check_replaceable(wanted).await?;
         if self.is_held(old).await? {
@@ -99,7 +148,7 @@ impl Application<'_> {
     /// hold has the value that the server has made of ours.
     async fn as_created(&self, wanted: &Wanted<'_>, old: &Record) -> Result<Option<Value>> {
         let hash = old.annotation(BODY_HASH);
-        if hash.as_ref().is_some_and(|hash| *hash != body_hash(&wanted.fields)) {
+        if hash.as_ref().is_some_and(|hash| !hash.starts_with(&body_hash(&wanted.fields))) {
             return Ok(None);
         }
         let stored = self.sender().get_json(self.place).await?.unwrap_or_default();
@@ -109,7 +158,7 @@ impl Application<'_> {
             return Ok(None);
         }
         let mut body = wanted.fields.clone().into_owned();
-        self.set_body_hash(&mut body);
+        self.set_body_hash(&mut body, Some(old));
         let metadata = body["metadata"].clone();
         // Only the trial tells an item that a webhook has removed from one that someone has removed since.
         if let Some(trial) = &trial {
@@ -176,7 +225,10 @@ impl Application<'_> {
         if matches!(step, LoopStep::PutOff) {
             return Err(Error::put_off(self.place.doing("replace"), "it keeps being replaced"));
         }
-        match self.sender().delete(self.place, old, propagation, Effect::Delete).await {
+        // First, since the answer may be lost.
+        self.history.note_replacing(Replacing::new(wanted.body, None));
+        let options = DeleteOptions { propagation, ..DeleteOptions::default() };
+        match self.sender().delete(self.place, old, &options, Effect::Delete).await {
             Err(error) if error.is_conflict() => return Ok(()),
             deleted => deleted?,
         }
@@ -189,8 +241,6 @@ impl Application<'_> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -6,10 +6,10 @@ use super::{Application, succession::Succession};
 use crate::{
     Error, Readiness,
     children::{Relation, decide::Wanted},
-    guards::{Guard, Hold, Stamp, Update, pod_template},
+    guards::{Guard, Hold, Stamp, Update},
     object::Record,
     request::forced_apply,
-    values::error::Result,
+    values::{error::Result, workload::pod_template},
 };
 
 pub(super) enum Gate {

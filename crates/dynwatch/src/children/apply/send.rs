@@ -2,18 +2,18 @@
 
 use serde_json::Value;
 
-use super::{
-    Application, outside_fields,
-    succession::{Claim, Succession},
-    takeover::Takeover,
-};
+use super::{Application, outside_fields, succession::Claim, takeover::Takeover};
 use crate::{
     ApplyOutcome, Error,
     children::{Relation, decide::Wanted},
     loops::LoopStep,
-    object::{Receipt, Record},
+    object::Record,
     values::error::Result,
 };
+
+fn has_duplicates(error: &Error) -> bool {
+    matches!(error, Error::Api(refusal) if refusal.status().message.contains("duplicate entries for key"))
+}
 
 impl Application<'_> {
     /// Applies on condition that the object is still `existing`, so that what was checked of it holds.
@@ -63,10 +63,19 @@ impl Application<'_> {
                 takeover.repair(&mut body, refusal).await?;
                 takeover.apply(&body, false).await?
             }
+            // An apply cannot have two items with one key, as in `env`. That is no matter if none is to follow.
+            Err(refusal) if self.options.once && has_duplicates(&refusal) => {
+                body["metadata"]["resourceVersion"].take();
+                self.sender().create(place, wanted.manager, &body).await?
+            }
             answer => answer?,
         };
         existing.inspect(|existing| self.log_adoption(existing));
-        self.history.end(step, wanted, existing, &answer)
+        let (stored, outcome) = self.history.end(step, wanted, existing, &answer)?;
+        if outcome == ApplyOutcome::Created {
+            self.note_if_replacement(wanted.body, &stored);
+        }
+        Ok((stored, outcome))
     }
 
     fn is_new_to_us(&self, existing: &Record) -> bool {
@@ -86,19 +95,6 @@ impl Application<'_> {
             }
         }
         Takeover { sender: self.sender(), place: self.place, manager, claim, initial: self.initial.as_ref() }
-    }
-
-    /// Whether a former field manager still holds fields of a child that is otherwise as wanted. The cache cannot tell, so
-    /// each process asks once.
-    pub(super) async fn has_former_fields(&self, wanted: &Wanted<'_>, existing: &Record) -> Result<bool> {
-        let claim = self.takeover(Some(existing)).claim;
-        let Some(answer) = self.sender().get(self.place).await? else { return Ok(false) };
-        let whole = self.place.whole_record(&answer)?;
-        let has_some = Succession::of(&self.place.json(&answer)?, claim).is_some();
-        if !has_some && Receipt::of(&whole) == Receipt::of(existing) {
-            self.history.remember(wanted, existing, &whole);
-        }
-        Ok(has_some)
     }
 
     /// After a write to `existing`.

@@ -154,7 +154,7 @@ impl Takeover<'_> {
                 metadata_patch_of(&stored["metadata"], patch["metadata"].take())["metadata"].take();
             let params = PatchParams { dry_run, ..as_manager(self.manager) };
             let refusal = match self.sender.merge(self.place, &params, &patch).await {
-                Err(Error::Api(refusal)) if [400, 403, 422].contains(&refusal.status().code) => refusal,
+                Err(Error::Api(refusal)) if refusal.is_denied() => refusal,
                 answer => return answer.map(Some),
             };
             let theirs = succession.predecessors();

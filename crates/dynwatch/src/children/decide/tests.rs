@@ -1,10 +1,9 @@
-use kube::core::Status;
 use proptest::prelude::*;
 use serde_json::json;
 
 use super::{ApplyStep::*, Look::*, *};
 use crate::{
-    ApiError, Key,
+    Key,
     children::{
         Relation,
         samples::{applied, author, body, deleting, owner, with},
@@ -85,10 +84,15 @@ fn an_existing_object_is_skipped_read_patched_or_refused() {
     let not_ours = |error| Refuse(Refusal::NotOurs(error));
     let child = || Key::new("ns", "child");
     for (case, found, look, expected) in [
-        (&plain, same.clone(), CachedWhole, Skip),
-        (&plain, with(same.clone(), json!({"spec": {"theirs": 1}})), CachedWhole, Skip),
+        (&plain, same.clone(), CachedWhole, Confirm),
+        (&plain, with(same.clone(), json!({"spec": {"theirs": 1}})), CachedWhole, Confirm),
         (&plain, other.clone(), CachedWhole, Patch),
-        (&plain, other.clone(), CachedTrimmed, Patch),
+        (
+            &Case { left: Some(same.clone()), ..plain.clone() },
+            applied(json!({"size": 2}), 2),
+            CachedTrimmed,
+            Patch,
+        ),
         (&plain, other.clone(), CachedMetadata, Read),
         (&plain, changed(&same, json!({"ownerReferences": null})), CachedWhole, Patch),
         (
@@ -110,7 +114,7 @@ fn an_existing_object_is_skipped_read_patched_or_refused() {
             Server,
             not_ours(OwnershipError::AlreadyControlled { child: child(), controller: "Pod p".into() }),
         ),
-        (&plain, changed(&same, deleting("a/b")), CachedWhole, Skip),
+        (&plain, changed(&same, deleting("a/b")), CachedWhole, Confirm),
         (&replacing, changed(&same, deleting("a/b")), CachedWhole, Refuse(Refusal::OldOneLingers)),
     ] {
         assert_eq!(case.step(Some(&found), look), expected, "{found}");
@@ -118,23 +122,16 @@ fn an_existing_object_is_skipped_read_patched_or_refused() {
 }
 
 #[test]
-fn only_a_conflict_or_an_immutable_field_has_a_remedy() {
-    let refused = |code: u16, message: &str| {
-        let causes = [json!({"reason": "FieldValueForbidden", "field": "spec", "message": message})];
-        let status: Status =
-            serde_json::from_value(json!({"code": code, "details": {"causes": causes}})).unwrap();
-        Error::from(ApiError::new("apply".into(), status.boxed()))
-    };
-    for (error, may_replace, has_existed, expected) in [
-        (refused(409, ""), false, true, Remedy::Reread),
-        (Error::outdated("apply".into()), false, true, Remedy::Reread),
-        (refused(422, "it is immutable"), true, true, Remedy::Replace),
-        (refused(422, "it is immutable"), false, true, Remedy::None),
-        (refused(422, "it is immutable"), true, false, Remedy::None),
-        (refused(422, "it is too long"), true, true, Remedy::None),
+fn after_a_restart_a_body_that_the_object_may_have_come_from_is_tried() {
+    let stored = applied(json!({"list": [{"a": 1, "default": 1}]}), 1);
+    for (spec, look, expected) in [
+        (json!({"list": [{"a": 1}]}), CachedWhole, Try),
+        (json!({"list": [{"a": 1}]}), CachedTrimmed, Read),
+        (json!({"list": [{"a": 1, "default": 1}], "off": false}), Server, Try),
+        (json!({"list": [{"a": 2}]}), CachedWhole, Patch),
+        (json!({"list": [{"a": 1}], "new": 1}), CachedWhole, Patch),
     ] {
-        let case = Case { may_replace, ..case(json!({})) };
-        assert_eq!(case.with_terms(|terms| terms.remedy(&error, has_existed)), expected, "{error}");
+        assert_eq!(case(spec.clone()).step(Some(&stored), look), expected, "{spec}");
     }
 }
 
@@ -166,6 +163,6 @@ proptest! {
         let expected = || if spec.contains_key(&field) { Patch } else { Skip };
         prop_assert_eq!(settled(&edited), expected());
         let after_restart = Case { left: None, ..case.clone() }.step(Some(&edited), CachedWhole);
-        prop_assert!(after_restart == Patch || after_restart == expected());
+        prop_assert!(matches!(after_restart, Patch | Try) || (after_restart, expected()) == (Confirm, Skip));
     }
 }

@@ -9,7 +9,7 @@ use tracing::Instrument;
 use crate::{
     Action, Causes, Context, Decodable, Error, Key, Reconciler, Unavailable,
     base::{clock, skips::Skipped},
-    children::has_loose_ends,
+    children::{finalizer_for, has_loose_ends},
     cluster::{ErasedHandle, ErasedSource, View, Work},
     controller::{
         departure::has_only_left,
@@ -251,8 +251,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
 
     /// Gives the object as the pass was given it but for its finalizers, if they have changed.
     async fn add_finalizer(&self, given: &Record, pass: &Pass) -> Result<Option<Arc<K>>> {
-        let settings = &self.controller.settings;
-        pass.scope.swap_finalizers(&settings.former_finalizers, settings.finalizer.as_ref()).await?;
+        let setup = &self.controller.setup;
+        let wanted = finalizer_for(&setup.declared, &setup.author, setup.owns_any(), given);
+        pass.scope.swap_finalizers(&self.controller.settings.former_finalizers, wanted).await?;
         let primary = pass.scope.primary()?;
         let latest = primary.latest.lock().await.clone();
         if latest.resource_version() == given.resource_version() {
@@ -294,8 +295,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if action.requeue_after.is_none() {
             // Written now, because the object may go with the finalizer.
             pass.status().write_last().await?;
-            if pass.children().detach_all_kept().await? {
-                pass.children().release_owner().await?;
+            if pass.children().detach_all_kept().await? && pass.children().release_owner().await? {
                 pass.scope.swap_finalizers(&finalizers, None).await?;
             }
         }

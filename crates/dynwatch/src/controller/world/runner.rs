@@ -439,7 +439,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let keep = async |handle, owner: &Record| {
             let pass = world.pass(Some((handle, owner)));
             match owner.is_deleting() {
-                true => pass.children().release_owner().await,
+                true => pass.children().release_owner().await.map(drop),
                 false => pass.children().tie_up().await,
             }
         };

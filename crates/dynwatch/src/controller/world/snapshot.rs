@@ -7,14 +7,12 @@ use std::{
     time::Duration,
 };
 
-use kube::api::PropagationPolicy;
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::{
-    Applied, Apply, Cache, Causes, Change, Context, Decodable, Desired, Entry, Error, Handle, KindSet,
-    Presence, Unavailable, Watch,
-    children::{Editor, json_object},
+    Applied, Apply, Cache, Causes, Change, Context, Decodable, Delete, Desired, EditGroup, Entry, Error,
+    Handle, KindSet, Presence, Unavailable, Watch,
     cluster::{ErasedHandle, ErasedSource, View, Work},
     controller::{settings::undeclared, state::ControllerState},
     object::Record,
@@ -229,24 +227,8 @@ impl World {
     }
 
     /// As [`Context::delete`].
-    ///
-    /// # Errors
-    /// As [`Context::delete`].
-    pub async fn delete<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Result<()> {
-        self.delete_with(watch, entry, PropagationPolicy::Background).await
-    }
-
-    /// As [`Context::delete_with`].
-    ///
-    /// # Errors
-    /// As [`Context::delete`].
-    pub async fn delete_with<K>(
-        &self,
-        watch: &Handle<K>,
-        entry: &Entry<K>,
-        propagation: PropagationPolicy,
-    ) -> Result<()> {
-        self.pass(None).children().delete(&watch.erased, &entry.record, propagation).await
+    pub fn delete<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Delete {
+        Delete::new(self.pass(None), watch, entry)
     }
 
     /// As [`Context::edit`], on behalf of the whole world.
@@ -259,10 +241,7 @@ impl World {
         entry: &Entry<K>,
         fields: impl Serialize,
     ) -> Result<Applied<K>> {
-        let pass = self.pass(None);
-        let fields = json_object("edit", &fields)?;
-        let stored = Editor::new(pass.children(), None).edit(&watch.erased, &entry.record, fields).await?;
-        Ok(Applied::new(&pass, watch.erased.clone(), stored))
+        EditGroup::new(self.pass(None), None, None).edit(watch, entry, fields).await
     }
 
     /// As [`Context::withdraw`], for [`Self::edit`].
@@ -270,7 +249,12 @@ impl World {
     /// # Errors
     /// As [`Context::withdraw`].
     pub async fn withdraw<K>(&self, watch: &Handle<K>, entry: &Entry<K>) -> Result<()> {
-        Editor::new(self.pass(None).children(), None).withdraw(&watch.erased, &entry.record).await
+        EditGroup::new(self.pass(None), None, None).withdraw(watch, entry).await
+    }
+
+    /// As [`Context::edit_group`], on behalf of the whole world.
+    pub fn edit_group(&self, name: &str) -> EditGroup {
+        EditGroup::new(self.pass(None), None, Some(name))
     }
 
     /// As [`Context::scale`].
@@ -278,9 +262,7 @@ impl World {
     /// # Errors
     /// As [`Context::scale`].
     pub async fn scale<K>(&self, watch: &Handle<K>, entry: &Entry<K>, replicas: i32) -> Result<Applied<K>> {
-        let pass = self.pass(None);
-        let stored = Editor::new(pass.children(), None).scale(&watch.erased, &entry.record, replicas).await?;
-        Ok(Applied::new(&pass, watch.erased.clone(), stored))
+        EditGroup::new(self.pass(None), None, None).scale(watch, entry, replicas).await
     }
 
     /// Prunes `owner`'s children in one watch if the pass succeeds, with the guards of

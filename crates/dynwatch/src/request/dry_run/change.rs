@@ -21,6 +21,9 @@ pub struct PlannedChange {
     pub key: Key,
     /// Empty if the object would go.
     pub fields: Vec<FieldChange>,
+    /// It is a workload whose Pods would start anew: it would get another Pod template, or be replaced.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub restarts: bool,
 }
 
 /// One field of a [`PlannedChange`].
@@ -41,6 +44,9 @@ pub struct FieldChange {
 impl fmt::Display for PlannedChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.effect, one_line(&format!("{} {}", self.kind, self.key)))?;
+        if self.restarts {
+            write!(f, "\n  ! its Pods restart")?;
+        }
         for FieldChange { path, before, after } in &self.fields {
             for (sign, value) in [('-', before), ('+', after)] {
                 // JSON leaves some control characters as they are.

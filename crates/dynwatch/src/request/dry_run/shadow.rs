@@ -14,6 +14,7 @@ use crate::{
     values::{
         difference::{FieldDifference, differences},
         hiding::HIDDEN,
+        workload::restarts,
     },
 };
 
@@ -124,11 +125,14 @@ impl Shadow {
     /// A change of the status is one of its own.
     pub fn changes(&self) -> Vec<PlannedChange> {
         let kind = self.planned.iter().chain(&self.stored).find_map(|object| object["kind"].as_str());
+        let states = self.stored.as_ref().zip(self.planned.as_ref());
         let change = |effect, fields| PlannedChange {
             effect,
             kind: kind.unwrap_or(&self.target.plural).into(),
             key: self.target.key(),
             fields,
+            restarts: matches!(effect, Effect::Update | Effect::Replace)
+                && states.is_some_and(|(before, after)| restarts(before, after, effect == Effect::Replace)),
         };
         let effect = match (&self.stored, &self.planned, self.removal) {
             (_, None, removal) => return Vec::from_iter(removal.map(|how| change(how, Vec::new()))),

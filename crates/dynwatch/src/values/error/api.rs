@@ -66,6 +66,11 @@ impl ApiError {
         self.shown = private.hide_in(&self.shown);
     }
 
+    /// Whether a role, a policy or validation has refused the request, so that sending it again would end the same.
+    pub(crate) fn is_denied(&self) -> bool {
+        [400, 403, 422].contains(&self.status.code)
+    }
+
     pub(super) fn is_immutable(&self) -> bool {
         let says_so = |cause: &StatusCause| {
             // A value that the server quotes could say anything.
@@ -86,7 +91,7 @@ impl ApiError {
             .strip_prefix("admission webhook ")
             .and_then(|rest| rest.split_once(" denied the request: "));
         if by_webhook.is_some_and(|(_, why)| why.to_lowercase().contains("immutable")) {
-            return [400, 403, 422].contains(&self.status.code);
+            return self.is_denied();
         }
         self.status.code == 422 && self.status.details.iter().flat_map(|details| &details.causes).any(says_so)
     }

@@ -104,7 +104,7 @@ pub enum Error {
 
 impl Error {
     /// Whether the server has refused a write because it changes a field that cannot change, such as a Job's template.
-    /// [`Apply::replace`](crate::Apply::replace) acts on that.
+    /// [`Apply::replace`](crate::Apply::replace) acts on that, and also on what the causes of a refusal tell.
     ///
     /// It goes by the words of the refusal, so a rule in your own CRD or webhook should say "immutable".
     pub fn is_immutable(&self) -> bool {
@@ -145,9 +145,8 @@ impl Error {
         matches!(self, Self::Api(error) if error.status().code == code)
     }
 
-    /// Whether a role, a policy or validation has refused the request, so that sending it again would end the same.
     pub(crate) fn is_denied(&self) -> bool {
-        [400, 403, 422].into_iter().any(|code| self.has_code(code))
+        matches!(self, Self::Api(refusal) if refusal.is_denied())
     }
 }
 
