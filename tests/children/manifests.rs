@@ -141,3 +141,15 @@ async fn writes_land_though_managed_fields_name_versions_that_the_crd_has_droppe
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_map_that_the_body_empties_stays_though_the_server_first_removes_it() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.scene.install("Rule").await?;
+    let rule =
+        |selector| merged(rig.scene.object("Rule", "r"), json!({"spec": {"n": 1, "selector": selector}}));
+    rig.add_mirror(rig.scene.describe("Rule"), |controller| controller)?;
+    let _running = run(&rig.manager);
+    want(&rig, &rule(json!({"a": "b"})), exists).await?;
+    want(&rig, &rule(json!({})), |rule| rule["spec"]["selector"] == json!({})).await.map(drop)
+}

@@ -3,6 +3,7 @@
 mod additions;
 mod limits;
 mod own_crds;
+mod proxies;
 mod replicas;
 mod requests;
 mod roles;

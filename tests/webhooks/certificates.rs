@@ -8,12 +8,15 @@ use super::*;
 
 const EXPIRY: &str = "dynwatch_webhook_ca_expiry_timestamp_seconds";
 
-fn elected(builder: ManagerBuilder, identity: &str) -> Result<Manager> {
+pub(super) fn elected(builder: ManagerBuilder, identity: &str) -> Result<Manager> {
     Ok(builder.leader_election(LeaderElection::new().identity(identity)).build()?)
 }
 
 /// The settings of an operator that also holds a Lease.
-async fn role_with_lease(stage: &Stage, declare: impl Fn(&Manager) -> Result<Webhooks>) -> Result<Config> {
+pub(super) async fn role_with_lease(
+    stage: &Stage,
+    declare: impl Fn(&Manager) -> Result<Webhooks>,
+) -> Result<Config> {
     let (config, ns) = (stage.role(declare).await?, &stage.scene.ns);
     stage.scene.cluster.user(ns, ns).await?.grant(Some(ns), "leases.coordination.k8s.io", OPERATE).await?;
     Ok(config)
@@ -144,9 +147,11 @@ async fn files_are_read_again_when_they_are_renewed_and_broken_ones_change_nothi
         let ca = OutsideCa::new()?;
         ca.issue(&host, folder.path())?;
         let is_injected =
-            |now: &Value| exists(ca_bundle(now)) && base64_decoded(ca_bundle(now)) == ca.0.pem();
+            |now: &Value| exists(ca_bundle(now)) && base64_decoded(ca_bundle(now)).contains(&ca.0.pem());
         cluster.wait_for(&stage.configuration(), is_injected).await?;
-        assert_eq!(super::server::exchange(&replica, &host, &ca.0.pem(), "GET /").await?, 404);
+        let is_shown =
+            || async { super::server::exchange(replica.address, &host, &ca.0.pem(), "GET /").await.is_ok() };
+        eventually("the new certificate", is_shown).await?;
         stage.until_witnessed().await?;
     }
 
@@ -155,8 +160,68 @@ async fn files_are_read_again_when_they_are_renewed_and_broken_ones_change_nothi
     std::fs::write(file("tls.key"), rcgen::KeyPair::generate()?.serialize_pem())?;
     until("a key that does not fit", || errors() > before).await?;
     let ca = std::fs::read_to_string(file("ca.crt"))?;
-    assert_eq!(super::server::exchange(&replica, &host, &ca, "GET /").await?, 404);
+    assert_eq!(super::server::exchange(replica.address, &host, &ca, "GET /").await?, 404);
     replica.manager.check_ready()?;
     assert_eq!(cluster.get(&stage.secret()).await?, None);
     Ok(())
+}
+
+#[tokio::test]
+async fn the_bundle_holds_both_cas_while_the_replicas_files_differ() -> Result<()> {
+    let (stage, folders) = (Stage::new().await?, [tempfile::tempdir()?, tempfile::tempdir()?]);
+    let (cluster, host) = (stage.scene.cluster, format!("hooks.{}.svc", stage.scene.ns));
+    let declare = |at: usize, manager: &Manager| {
+        let file = |name: &str| folders[at].path().join(name);
+        let files = Certificates::files(file("tls.crt"), file("tls.key")).ca_file(file("ca.crt"));
+        stage.with_witness(stage.webhooks(manager).certificates(files))
+    };
+    let (config, first) = (role_with_lease(&stage, |manager| declare(0, manager)).await?, OutsideCa::new()?);
+    let mut replicas = Vec::new();
+    for (at, folder) in folders.iter().enumerate() {
+        first.issue(&host, folder.path())?;
+        replicas.push(Replica::start(elected(builder(config.clone()), &at.to_string())?, |manager| {
+            declare(at, manager)
+        })?);
+        replicas[at].until_ready().await?;
+    }
+    // The leader's files first, and then the standby's.
+    for (at, folder) in folders.iter().enumerate() {
+        let ca = OutsideCa::new()?;
+        ca.issue(&host, folder.path())?;
+        let is_shown = || async {
+            super::server::exchange(replicas[at].address, &host, &ca.0.pem(), "GET /").await.is_ok()
+        };
+        eventually("the new certificate", is_shown).await?;
+        let bundle = base64_decoded(ca_bundle(&cluster.get(&stage.configuration()).await?.unwrap()));
+        for replica in &replicas {
+            super::server::exchange(replica.address, &host, &bundle, "GET /").await?;
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn with_openshifts_service_ca_a_replica_is_ready_once_the_bundle_is_injected() -> Result<()> {
+    const INJECT: &str = "service.beta.openshift.io/inject-cabundle";
+    let (stage, folder, ca) = (Stage::new().await?, tempfile::tempdir()?, OutsideCa::new()?);
+    ca.issue(&format!("hooks.{}.svc", stage.scene.ns), folder.path())?;
+    std::fs::remove_file(folder.path().join("ca.crt"))?;
+    let files = Certificates::files(folder.path().join("tls.crt"), folder.path().join("tls.key"));
+    let declare = |manager: &Manager| {
+        stage.with_witness(stage.webhooks(manager).certificates(files.clone()).annotate(INJECT, "true"))
+    };
+    let replica = stage.start(declare).await?;
+    replica.until_unready(&["caBundle", "holds no certificate"]).await?;
+
+    let inject = async |pem: String| {
+        let asks = |now: &Value| now["metadata"]["annotations"][INJECT] == "true" && exists(&now["webhooks"]);
+        let mut hooks = stage.scene.cluster.wait_for(&stage.configuration(), asks).await?["webhooks"].take();
+        hooks[0]["clientConfig"]["caBundle"] = json!(k8s_openapi::ByteString(pem.into()));
+        stage.scene.cluster.patch(&stage.configuration(), json!({"webhooks": hooks})).await
+    };
+    inject(OutsideCa::new()?.0.pem()).await?;
+    replica.until_unready(&["lacks the certificate's CA"]).await?;
+    inject(ca.0.pem()).await?;
+    replica.until_ready().await?;
+    stage.until_witnessed().await
 }

@@ -4,8 +4,13 @@ mod admission;
 mod certificates;
 mod conversion;
 mod examples;
+mod limits;
+mod ordinary_types;
+mod readiness;
 mod registration;
+mod repair;
 mod replacing;
+mod selecting;
 mod server;
 mod shutdown;
 mod subresources;
@@ -34,7 +39,10 @@ struct Replica {
 
 impl Stage {
     async fn new() -> Result<Self> {
-        let scene = Scene::new().await?;
+        Self::in_scene(Scene::new().await?).await
+    }
+
+    async fn in_scene(scene: Scene) -> Result<Self> {
         scene.install("Widget").await?;
         Ok(Self { service: scene.cluster.webhook_service(&scene.ns, "hooks").await?, scene })
     }
@@ -104,6 +112,18 @@ impl Replica {
         let metrics = self.manager.metrics();
         let lines = metrics.lines().filter(|line| line.starts_with(name) && line.contains(label));
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    async fn until_ready(&self) -> Result<()> {
+        let waited = until("readiness", || self.manager.check_ready().is_ok()).await;
+        waited.map_err(|error| error.context(format!("{:?}", self.manager.check_ready())))
+    }
+
+    /// Waits until it is not ready, for a reason that has all these parts.
+    async fn until_unready(&self, parts: &[&str]) -> Result<()> {
+        let says = |why: NotReady| parts.iter().all(|part| why.to_string().contains(part));
+        let waited = until("the reason", || self.manager.check_ready().is_err_and(says)).await;
+        waited.map_err(|error| error.context(format!("{:?}", self.manager.check_ready())))
     }
 
     fn answered(&self) -> f64 {

@@ -57,7 +57,7 @@ async fn printed_manifests_get_their_bundle_and_nothing_else_is_written() -> Res
     let (cluster, ns) = (stage.scene.cluster, &stage.scene.ns);
     let declare = |manager: &Manager| stage.with_witness(stage.webhooks(manager).register(false));
     let replica = stage.start(declare).await?;
-    until("readiness", || replica.manager.check_ready().is_ok()).await?;
+    replica.until_unready(&["there is no ValidatingWebhookConfiguration"]).await?;
     assert_eq!(cluster.get(&stage.configuration()).await?, None);
 
     let [mut manifest] = declare(&Manager::offline(ns, "test").build()?)?.manifests().try_into().unwrap();
@@ -100,10 +100,13 @@ async fn every_right_to_write_is_limited_to_a_name() -> Result<()> {
         rights(&offline)?,
         [
             json!([["mutatingwebhookconfigurations"], name, ["delete", "get"]]),
-            json!([["validatingwebhookconfigurations"], name, verbs]),
+            json!([["validatingwebhookconfigurations"], name, ["list", "watch"]]),
             to_judge_scaling[0].clone(),
             to_judge_scaling[1].clone(),
-            json!([["secrets"], ["test-webhook-ca"], verbs])
+            json!([["secrets"], ["test-webhook-ca"], verbs]),
+            json!([["namespaces"], [ns], ["get"]]),
+            json!([["validatingwebhookconfigurations"], name, ["create", "delete", "get", "patch"]]),
+            json!([["clusterroles"], [format!("test-webhooks.{ns}")], ["delete", "get", "patch"]]),
         ]
     );
 
@@ -122,4 +125,75 @@ async fn every_right_to_write_is_limited_to_a_name() -> Result<()> {
     webhooks.serve(LOOPBACK.into())?;
     assert_eq!(offline.rbac(Rbac::new(ns, ns))?.iter().count(), 0);
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs kube-controller-manager"]
+async fn the_configuration_outlasts_a_restart_and_goes_with_the_namespace_or_the_roles() -> Result<()> {
+    for (deletes_namespace, is_running) in [(true, false), (true, true), (false, false), (false, true)] {
+        let stage = Stage::in_scene(Scene::with_controller_manager().await?).await?;
+        let (cluster, ns) = (stage.scene.cluster, &stage.scene.ns);
+        let declare = |manager: &Manager| stage.with_witness(stage.webhooks(manager));
+        let first = stage.start(declare).await?;
+        first.until_ready().await?;
+        let uid = cluster.get(&stage.configuration()).await?.unwrap()["metadata"]["uid"].take();
+        first.running.stop().await?;
+        let second = stage.start(declare).await?;
+        second.until_ready().await?;
+        assert_eq!(cluster.get(&stage.configuration()).await?.unwrap()["metadata"]["uid"], uid);
+        let _running = is_running.then_some(second.running);
+
+        let offline = Manager::offline(ns, "test").build()?;
+        declare(&offline)?.serve(LOOPBACK.into())?;
+        let doomed = match deletes_namespace {
+            true => vec![json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": ns}})],
+            false => offline.rbac(Rbac::new(ns, ns))?.iter().map(|role| json!(role)).collect(),
+        };
+        for object in doomed {
+            cluster.delete(&object).await?;
+        }
+        cluster.wait_for(&stage.configuration(), Value::is_null).await?;
+        assert!(cluster.get(&stage.scene.crd("Widget")).await?.is_some());
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn under_the_role_of_an_earlier_release_it_registers_all_the_same_and_says_what_is_missing()
+-> Result<()> {
+    let stage = Stage::new().await?;
+    let user = stage.scene.user().await?;
+    user.grant(Some(&stage.scene.ns), "secrets", OPERATE).await?;
+    user.grant(None, "*.admissionregistration.k8s.io", OPERATE).await?;
+    let replica =
+        Replica::start(manager(user.config()), |manager| stage.with_witness(stage.webhooks(manager)))?;
+    replica.until_ready().await?;
+    assert!(!logged(&["may outlive the operator", &stage.scene.ns]).is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_role_that_argo_cd_tracks_gets_no_owner_and_hooks_that_lead_elsewhere_are_not_ours() -> Result<()> {
+    let stage = Stage::new().await?;
+    let (cluster, declare) =
+        (stage.scene.cluster, |manager: &Manager| stage.with_witness(stage.webhooks(manager)));
+    let config = stage.role(declare).await?;
+    let role = crate::examples::webapp::child(
+        "rbac.authorization.k8s.io/v1",
+        "ClusterRole",
+        "",
+        &format!("test-webhooks.{}", stage.scene.ns),
+    );
+    let role = cluster
+        .patch(&role, json!({"metadata": {"annotations": {"argocd.argoproj.io/tracking-id": "a"}}}))
+        .await?;
+    let replica = Replica::start(manager(config), declare)?;
+    replica.until_ready().await?;
+    let mut stored = cluster.get(&stage.configuration()).await?.unwrap();
+    assert_eq!(stored["metadata"]["ownerReferences"][0]["uid"], role["metadata"]["uid"]);
+    assert_eq!(cluster.get(&role).await?, Some(role));
+
+    stored["webhooks"][0]["clientConfig"]["service"]["name"] = "other".into();
+    cluster.patch(&stage.configuration(), json!({"webhooks": stored["webhooks"]})).await?;
+    replica.until_unready(&["its hooks are not all in"]).await
 }

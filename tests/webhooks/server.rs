@@ -8,6 +8,7 @@ use tokio::{
 };
 use tokio_rustls::{
     TlsConnector,
+    client::TlsStream,
     rustls::{
         ClientConfig, RootCertStore,
         pki_types::{CertificateDer, pem::PemObject},
@@ -18,20 +19,31 @@ use super::*;
 
 /// Sends a request on a new connection, trusting `bundle` alone. `request` is a method and a path, and may go on with
 /// headers and a body after a line break. Gives the status.
-pub async fn exchange(replica: &Replica, host: &str, bundle: &str, request: &str) -> Result<u16> {
+pub async fn exchange(address: SocketAddr, host: &str, bundle: &str, request: &str) -> Result<u16> {
+    let mut line = String::new();
+    BufReader::new(send(address, host, bundle, request).await?).read_line(&mut line).await?;
+    Ok(line.get(9..12).unwrap_or_default().parse()?)
+}
+
+/// The first half of [`exchange`].
+pub async fn send(
+    address: SocketAddr,
+    host: &str,
+    bundle: &str,
+    request: &str,
+) -> Result<TlsStream<TcpStream>> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten());
     #[allow(deprecated, reason = "ring is the one provider that is linked")]
     let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-    let stream = TcpStream::connect(replica.address).await?;
+    let stream = TcpStream::connect(address).await?;
     let mut stream =
         TlsConnector::from(Arc::new(config)).connect(host.to_owned().try_into()?, stream).await?;
-    let ((start, rest), mut line) = (request.split_once('\n').unwrap_or((request, "\r\n")), String::new());
+    let (start, rest) = request.split_once('\n').unwrap_or((request, "\r\n"));
     // The server may answer, and close, before it has read all.
     let _ = stream.write_all(format!("{start} HTTP/1.1\r\nhost: test\r\n{rest}").as_bytes()).await;
     let _ = stream.flush().await;
-    BufReader::new(stream).read_line(&mut line).await?;
-    Ok(line[9..12].parse()?)
+    Ok(stream)
 }
 
 #[tokio::test]
@@ -66,13 +78,13 @@ async fn the_largest_objects_pass_and_what_is_no_review_is_rejected() -> Result<
             413,
         ),
     ] {
-        assert_eq!(exchange(&replica, &host, &bundle, &request).await?, code, "{:.80}", request);
+        assert_eq!(exchange(replica.address, &host, &bundle, &request).await?, code, "{:.80}", request);
     }
     assert_eq!(replica.count("controller_runtime_webhook_requests_total", "code=\"413\""), 2.0);
     assert_eq!((logged(&[&path, "larger than 16 MiB"]).len(), logged(&[&path, "hunter2"]).len()), (1, 0));
     let skipped = || replica.count("dynwatch_skipped_total", "\"webhook\"");
     let before = skipped();
-    assert!(exchange(&replica, &host, &OutsideCa::new()?.0.pem(), "GET /").await.is_err());
+    assert!(exchange(replica.address, &host, &OutsideCa::new()?.0.pem(), "GET /").await.is_err());
     until("the failed handshake", || skipped() > before).await?;
     assert!(stage.is_witnessed().await);
     Ok(())

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Failure, Summary,
     apps::{APPS, AWAY, controller_of},
-    checks::{check_guards, check_own_crd, check_planning},
+    checks::{check_guards, check_own_crd, check_planning, check_webhooks},
     network::{self, Rights},
     replica,
     setup::Setup,
@@ -29,7 +29,7 @@ pub fn run(seed: u64, steps: u64, prints_trace: bool) -> Summary {
     // All of dynwatch's randomness comes from here.
     fastrand::seed(seed);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.expect("cannot start tokio").block_on(async {
+    let mut summary = runtime.expect("cannot start tokio").block_on(async {
         let (mut rng, mut trace) = (Rng::with_seed(!seed), Trace::new(prints_trace));
         let setup = Setup::draw(&mut rng);
         trace.note(format_args!("seed {seed}: {setup:?}"));
@@ -47,7 +47,12 @@ pub fn run(seed: u64, steps: u64, prints_trace: bool) -> Summary {
             (Summary { steps: taken, digest: state.trace.digest(), counts, failure }, processes)
         };
         summary
-    })
+    });
+    if summary.failure.is_none() && seed.is_multiple_of(4) {
+        summary.counts.insert("episodes with webhooks", 1);
+        summary.failure = check_webhooks(seed).err().map(|violation| Failure { seed, steps, violation });
+    }
+    summary
 }
 
 /// Gives the number of steps that were taken.

@@ -19,6 +19,9 @@ pub enum Error {
     /// An [`Exploration`](crate::Exploration) has found trials that end otherwise than the clean runs.
     #[error("{0}")]
     Differs(crate::ExplorationReport),
+    /// A [round trip](crate::Cluster::round_trip) has changed an object, or could not convert it.
+    #[error("{0}")]
+    RoundTrip(String),
 }
 
 /// A result with the test kit's [`Error`].

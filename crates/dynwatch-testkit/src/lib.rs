@@ -36,6 +36,8 @@ mod proxy;
 mod quiet;
 mod relay;
 mod report;
+mod round_trip;
+mod samples;
 mod tunnel;
 mod user;
 mod wait;

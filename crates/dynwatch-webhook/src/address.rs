@@ -71,6 +71,10 @@ impl Endpoint {
         }
     }
 
+    pub fn is_service(&self) -> bool {
+        matches!(self.place, Place::Service { .. })
+    }
+
     pub fn client_config(&self, path: &str) -> Value {
         match &self.place {
             Place::Service { name, port } => {

@@ -5,14 +5,15 @@
 //! use dynwatch::Manager;
 //! use dynwatch_webhook::{Address, Hook, Webhooks};
 //! use k8s_openapi::api::apps::v1::Deployment;
+//! use kube::ResourceExt;
 //!
 //! # async fn main_() -> Result<(), Box<dyn std::error::Error>> {
 //! let manager = Manager::builder(kube::Config::infer().await?, "my-operator").build()?;
 //! let mut webhooks = Webhooks::new(&manager, Address::service("my-operator", 443)?);
 //! webhooks.validate(Hook::<Deployment>::typed().labels("team"), (), |deployment, _, ()| async move {
-//!     match deployment.spec.and_then(|spec| spec.replicas) {
-//!         Some(100..) => Err("spec.replicas must be less than 100".into()),
-//!         _ => Ok(()),
+//!     match deployment.annotations().get("example.com/contact") {
+//!         Some(_) => Ok(()),
+//!         None => Err("say whom to call, in the annotation example.com/contact".into()),
 //!     }
 //! })?;
 //! webhooks.serve("0.0.0.0:9443".parse()?)?;

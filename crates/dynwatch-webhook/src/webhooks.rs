@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc};
 
 use dynwatch::{
-    __private::{Host, invalid},
+    __private::{Host, check_subdomain, invalid},
     Error, Failure, Key, Manager,
 };
 use futures::FutureExt;
@@ -26,8 +26,8 @@ use crate::{
     certificates::{Identity, Origin},
     conversion::Converter,
     metrics::Metrics,
-    server::{Router, Server},
-    upkeep::{Duty, SharedSecret, Target, Upkeep},
+    server::{DEFAULT_MEMORY, RequestMemory, Router, Server},
+    upkeep::{Anchor, CRD, Duty, Obstacles, SharedSecret, Target, Upkeep},
 };
 
 /// A manager's webhooks. Choose the options, add the hooks, and call [`Self::serve`].
@@ -41,6 +41,9 @@ pub struct Webhooks {
     reviewers: BTreeMap<String, Reviewer>,
     converters: Vec<Converter>,
     registers: bool,
+    configuration_name: String,
+    annotations: BTreeMap<String, String>,
+    request_memory: usize,
     certificates: Certificates,
     client_ca: Option<Vec<u8>>,
 }
@@ -48,9 +51,14 @@ pub struct Webhooks {
 impl Webhooks {
     /// With no hook yet.
     pub fn new(manager: &Manager, address: Address) -> Self {
+        let host = Host::of(manager);
         Self {
             manager: manager.clone(),
-            endpoint: address.in_namespace(Host::of(manager).namespace()),
+            endpoint: address.in_namespace(host.namespace()),
+            // With the namespace, since an operator can be installed in several.
+            configuration_name: format!("{}.{}", host.name(), host.namespace()),
+            annotations: BTreeMap::new(),
+            request_memory: DEFAULT_MEMORY,
             reviewers: BTreeMap::new(),
             converters: Vec::new(),
             registers: true,
@@ -60,9 +68,32 @@ impl Webhooks {
     }
 
     /// Whether the leader creates, updates and deletes the webhook configurations. On by default. Off, apply
-    /// [`Self::manifests`] yourself; their `caBundle` is still kept right.
+    /// [`Self::manifests`] yourself; their `caBundle` is still kept right, and no replica is ready without them.
     pub fn register(mut self, enabled: bool) -> Self {
         self.registers = enabled;
+        self
+    }
+
+    /// The name of the webhook configurations, as when a chart of your own makes them. The default is `MANAGER.NAMESPACE`.
+    pub fn configuration_name(mut self, name: &str) -> Self {
+        self.configuration_name = name.trim().into();
+        self
+    }
+
+    /// Puts an annotation on the configurations, and on the CRDs from later calls of [`Self::convert`]. That is how
+    /// OpenShift and cert-manager are asked to inject their CA.
+    pub fn annotate(mut self, key: &str, value: &str) -> Self {
+        self.annotations.insert(key.trim().into(), value.into());
+        self
+    }
+
+    /// How much memory all requests under way may take, from 20 MiB to 4 GiB. The default is 80 MiB, which fits a limit of
+    /// 128 MB.
+    ///
+    /// A fifth is for the bodies of admissions, a fifth for those of conversions, and the rest for the objects that are
+    /// parsed from them. Raise it for objects with thousands of small maps, or for lists of over 16 MiB.
+    pub fn request_memory(mut self, bytes: usize) -> Self {
+        self.request_memory = bytes;
         self
     }
 
@@ -82,7 +113,7 @@ impl Webhooks {
     /// Has `validate` judge objects before they are stored. An error refuses the request, and its sender sees the text.
     /// Each call gets a clone of `state`, such as a handle of a watch, or `()`.
     ///
-    /// An update that changes nothing but finalizers or `managedFields` is allowed without a call. So an object from
+    /// An update that changes nothing but finalizers, owner references or `managedFields` is allowed without a call. So an object from
     /// before a new rule can still be deleted and migrated.
     ///
     /// # Errors
@@ -147,7 +178,10 @@ impl Webhooks {
     where
         Hub: CustomResourceExt + DeserializeOwned + Serialize,
     {
-        let (converter, crd) = conversion.checked(&self.endpoint)?;
+        let (converter, mut crd) = conversion.checked(&self.endpoint)?;
+        if !self.annotations.is_empty() {
+            crd.metadata.annotations.get_or_insert_default().extend(self.annotations.clone());
+        }
         if self.converters.iter().any(|other| other.crd_name() == converter.crd_name()) {
             return Err(invalid("conversion", Hub::crd_name(), "there is one already; give it all versions"));
         }
@@ -160,27 +194,24 @@ impl Webhooks {
         [Phase::Mutating, Phase::Validating].into_iter().filter_map(|phase| self.manifest(phase)).collect()
     }
 
-    /// With the namespace, since an operator can be installed in several.
-    fn configuration_name(&self) -> String {
-        format!("{}.{}", Host::of(&self.manager).name(), self.endpoint.namespace)
-    }
-
     fn manifest(&self, phase: Phase) -> Option<Value> {
         let reviewers = self.reviewers.values().filter(|reviewer| reviewer.phase == phase);
         let hooks =
             Vec::from_iter(reviewers.flat_map(|reviewer| reviewer.rule.manifests(phase, &self.endpoint)));
+        let mut metadata = json!({"name": self.configuration_name});
+        self.annotations.iter().for_each(|(key, value)| metadata["annotations"][key] = json!(value));
         (!hooks.is_empty()).then(|| {
             json!({
                 "apiVersion": "admissionregistration.k8s.io/v1",
                 "kind": phase.configuration_kind(),
-                "metadata": {"name": self.configuration_name()},
+                "metadata": metadata,
                 "webhooks": hooks,
             })
         })
     }
 
     /// Listens on `listen` now, and answers there while the manager runs. Gives the address, which tells the port if 0
-    /// was asked for. The manager is not ready until there is a certificate.
+    /// was asked for. The manager is ready only while API servers can find it and trust its certificate.
     ///
     /// A manager that is offline or plans does not listen, and only learns which rights are needed.
     ///
@@ -193,20 +224,26 @@ impl Webhooks {
     pub fn serve(self, listen: SocketAddr) -> Result<SocketAddr, Error> {
         let host = Host::of(&self.manager);
         let origin = self.certificates.checked()?;
+        let memory = RequestMemory::new(self.request_memory)?;
+        let name = &self.configuration_name;
+        check_subdomain(name)
+            .map_err(|why| invalid("name of the configurations", name, format!("it {why}")))?;
         let identity =
             Identity::new(self.client_ca.as_deref()).map_err(|why| invalid("client CA", "", why))?;
         let listening = host.can_run().then(|| bind(listen)).transpose();
         let listening = listening.map_err(|why| invalid("address to listen on", &listen.to_string(), why))?;
-        host.reserve_for_webhooks()?;
+        host.reserve_for_webhooks(self.endpoint.host())?;
         let upkeep = Arc::new(self.upkeep(&host, origin, identity.into())?);
         let Some((listener, bound)) = listening else { return Ok(listen) };
 
         let (identity, metrics) = (upkeep.identity.clone(), upkeep.metrics.clone());
         self.converters.iter().for_each(|converter| host.converts(&converter.hub));
-        let router = Router::new(host.clone(), self.reviewers, self.converters, metrics.clone());
+        let router = Router::new(host.clone(), self.reviewers, self.converters, metrics.clone(), memory);
         let server = Arc::new(Server { host: host.clone(), listener, identity: identity.clone(), router });
         self.manager.add_metrics(move || metrics.text())?;
-        self.manager.add_ready_check("webhooks", move || identity.check_ready())?;
+        let (obstacles, may_lead) = (upkeep.obstacles.clone(), host.may_lead());
+        let check = move || identity.check_ready().and_then(|()| obstacles.check(may_lead()));
+        self.manager.add_ready_check("webhooks", check)?;
         host.spawn("the webhooks' server", move |stop| server.clone().run(stop));
         host.spawn("the webhooks' upkeep", move |stop| {
             stop.run_until_cancelled_owned(upkeep.clone().run()).map(drop)
@@ -227,13 +264,13 @@ impl Webhooks {
                 (None, true) => Duty::Remove,
                 (None, false) => return None,
             };
-            let key = Key::new("", &self.configuration_name());
-            Some(Target { remote, key, kind: phase.configuration_kind(), duty })
+            let key = Key::new("", &self.configuration_name);
+            Some(Target { remote, key, kind: phase.configuration_kind(), duty, keeps_bundle: has_bundle })
         };
         let crd = |converter: &Converter| {
             let (remote, key) =
                 (host.remote::<CustomResourceDefinition>(), Key::new("", &converter.crd_name()));
-            Target { remote, key, kind: "CRD", duty: Duty::KeepBundle }
+            Target { remote, key, kind: CRD, duty: Duty::KeepBundle, keeps_bundle: has_bundle }
         };
         let configurations = [
             (Phase::Mutating, host.remote::<MutatingWebhookConfiguration>()),
@@ -251,7 +288,14 @@ impl Webhooks {
 
         let changed = Arc::new(Notify::new());
         self.reviewers.values().for_each(Reviewer::allow);
-        targets.iter().for_each(|target| host.allow(&target.remote, &target.key, target.duty.verbs()));
+        let is_registered = |target: &Target| matches!(target.duty, Duty::Register(_));
+        let anchor = targets.iter().any(is_registered).then(|| Anchor::new(host));
+        for target in &targets {
+            match anchor.as_ref().filter(|_| is_registered(target)) {
+                Some(anchor) => anchor.allow(&target.remote, &target.key, target.duty.verbs()),
+                None => host.allow(&target.remote, &target.key, target.duty.verbs()),
+            }
+        }
         secret.iter().for_each(|secret| host.allow(&secret.remote, &secret.key, &["get", "patch", "create"]));
         let kept = targets.iter().filter(|target| !matches!(target.duty, Duty::Remove));
         let kept = kept.map(|target| (&target.remote, &target.key));
@@ -266,7 +310,9 @@ impl Webhooks {
             secret,
             files,
             ca_from_file: None.into(),
+            obstacles: Obstacles::new(targets.iter().map(Target::first_obstacle)).into(),
             targets,
+            anchor,
             changed,
         })
     }

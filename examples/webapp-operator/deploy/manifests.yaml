@@ -181,9 +181,7 @@ rules:
   resources:
   - validatingwebhookconfigurations
   verbs:
-  - get
   - list
-  - patch
   - watch
 - apiGroups:
   - apiextensions.k8s.io
@@ -356,6 +354,53 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: webapp-operator
+subjects:
+- kind: ServiceAccount
+  name: webapp-operator
+  namespace: webapp-operator
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: webapp-operator-webhooks.webapp-operator
+rules:
+- apiGroups:
+  - ""
+  resourceNames:
+  - webapp-operator
+  resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - webapp-operator.webapp-operator
+  resources:
+  - validatingwebhookconfigurations
+  verbs:
+  - delete
+  - get
+  - patch
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resourceNames:
+  - webapp-operator-webhooks.webapp-operator
+  resources:
+  - clusterroles
+  verbs:
+  - delete
+  - get
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: webapp-operator-webhooks.webapp-operator
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: webapp-operator-webhooks.webapp-operator
 subjects:
 - kind: ServiceAccount
   name: webapp-operator

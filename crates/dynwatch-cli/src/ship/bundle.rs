@@ -197,10 +197,14 @@ fn admission_hooks(install: &Install<'_>) -> Result<(Vec<Value>, bool)> {
         };
         for entry in configuration["webhooks"].as_array().into_iter().flatten() {
             let name = entry["name"].as_str().unwrap_or_default();
+            // A replica tests dynwatch's own exemptions too.
+            let mut conditions = entry["matchConditions"].as_array().into_iter().flatten();
             ensure!(
-                entry["matchConditions"].is_null()
+                conditions.all(|condition| condition["name"]
+                    .as_str()
+                    .is_some_and(|name| name.starts_with("dynwatch/")))
                     && [&json!({}), &watched].contains(&&entry["namespaceSelector"]),
-                "OLM cannot register the hook {name} safely: it has namespaces of its own, or is for a built-in kind"
+                "OLM cannot register the hook {name} safely: it has namespaces or conditions of its own, or is for a built-in kind"
             );
             reaches_all |= entry["namespaceSelector"] != watched;
             let path = &entry["clientConfig"]["service"]["path"];

@@ -1,7 +1,8 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
 //! writes that guard state, `claims` for the kinds that passes name, and `explaining` for causes, histories and plans.
-//! `own_crd` plays releases of an operator that installs its CRD, and `guards` one that has a bug.
+//! `own_crd` plays releases of an operator that installs its CRD, `guards` one that has a bug, and `webhooks` one
+//! that has hooks.
 
 mod claims;
 mod explaining;
@@ -11,12 +12,14 @@ mod own_crd;
 mod running;
 mod settled;
 mod stateful;
+mod webhooks;
 
 pub use explaining::check_planning;
 pub use guards::check_guards;
 pub use history::History;
 pub use own_crd::check_own_crd;
 pub use running::Seen;
+pub use webhooks::check_webhooks;
 
 /// The documented limits of the promises. A case that one covers is counted under its text, and is no failure.
 mod limits {

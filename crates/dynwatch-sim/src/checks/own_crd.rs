@@ -47,6 +47,11 @@ fn crd_of(release: u32) -> Value {
     json!({"metadata": {}, "spec": {"group": GROUP, "names": names, "scope": "Namespaced", "versions": versions}})
 }
 
+/// The status that the server gives a CRD.
+pub(super) fn established(crd: &Value) -> Value {
+    json!({"acceptedNames": crd["spec"]["names"], "conditions": [{"type": "Established", "status": "True"}]})
+}
+
 fn release_of(crd: &Value) -> &str {
     text(&crd["metadata"]["annotations"]["dynwatch/release"])
 }
@@ -69,7 +74,8 @@ impl Site {
             if before.is_null() {
                 self.storage = text(storage).into();
             }
-            crd["status"] = json!({"storedVersions": stored});
+            crd["status"] = established(&crd);
+            crd["status"]["storedVersions"] = stored.into();
             crd["metadata"]["generation"] = self.model.etcd.revision.into();
             self.model.etcd.put(crd_key(), crd.clone());
         }

@@ -1,34 +1,23 @@
-//! Which requests an admission hook gets, and how it is registered.
+//! Which requests an admission hook gets, as users say it.
 
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use dynwatch::{
-    __private::{Host, check_subdomain, invalid, is_cluster_scoped, namespace, selector},
+    __private::{Host, check_label, check_subdomain, invalid, is_cluster_scoped, namespace, selector},
     Error, IntoSelector,
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{
     Resource,
     core::{ApiResource, Selector, admission::Operation},
 };
-use serde_json::{Value, json};
 
-use super::scale::{is_custom, may_have_scale};
-use crate::address::Endpoint;
+use super::rule::{Phase, Rule};
 
-/// The groups without whose objects the operator's own Pods cannot start, be reached or lead.
-const VITAL_GROUPS: [&str; 4] = ["", "apps", "coordination.k8s.io", "discovery.k8s.io"];
-
-/// The subresources for the status of built-in kinds. Most let a write change labels and annotations too.
-pub(super) const STATUS_PATHS: [&str; 3] = ["status", "finalize", "approval"];
-
-/// In CEL, whether a request changes one of those.
-fn changes_labels_or_annotations() -> String {
-    let of = |object, field| format!("(has({object}.metadata.{field}) ? {object}.metadata.{field} : {{}})");
-    ["labels", "annotations"]
-        .map(|field| format!("{} != {}", of("object", field), of("oldObject", field)))
-        .join(" || ")
-}
+/// The server allows 64 in all.
+const MAX_CONDITIONS: usize = 60;
+/// A node needs these to join, and no replica may have a node to run on.
+const FOR_JOINING: [(&str, &str); 3] =
+    [("", "nodes"), ("storage.k8s.io", "csinodes"), ("certificates.k8s.io", "certificatesigningrequests")];
 
 /// Which requests a validating or defaulting function gets. By default, every create and update of the kind, in
 /// [the manager's namespaces](dynwatch::ManagerBuilder::namespaces).
@@ -38,37 +27,26 @@ fn changes_labels_or_annotations() -> String {
 ///
 /// For a kind in the core, `apps`, `coordination.k8s.io` or `discovery.k8s.io` group, the operator's own namespace and
 /// `kube-system` are left out. Otherwise a hook that no replica answers could keep the replicas from starting.
+///
+/// Nor can a hook block the cluster's own repair. It gets no delete of the garbage collector or of a namespace's contents,
+/// and no update of only finalizers, owner references or `managedFields`. One on Nodes, CSINodes or
+/// CertificateSigningRequests always [fails open](Self::fail_open).
 #[must_use]
 pub struct Hook<K> {
     rule: Result<Rule, Error>,
     decodes_to: PhantomData<fn() -> K>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    Validating,
-    Mutating,
-}
-
-impl Phase {
-    pub fn configuration_kind(self) -> &'static str {
-        match self {
-            Self::Validating => "ValidatingWebhookConfiguration",
-            Self::Mutating => "MutatingWebhookConfiguration",
-        }
+fn operation_on(subresource: &str) -> Operation {
+    match subresource {
+        "attach" | "exec" | "portforward" | "proxy" => Operation::Connect,
+        "binding" | "eviction" | "token" => Operation::Create,
+        _ => Operation::Update,
     }
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Rule {
-    pub(super) resource: ApiResource,
-    operations: Vec<Operation>,
-    pub(super) labels: Selector,
-    pub(super) namespaces: Option<Vec<String>>,
-    /// Otherwise it gets the manager's.
-    has_own_namespaces: bool,
-    timeout: Duration,
-    pub(super) fails_open: bool,
+fn lacks_labels(subresource: &str) -> bool {
+    subresource == "scale" || operation_on(subresource) != Operation::Update
 }
 
 impl<K> Hook<K> {
@@ -86,11 +64,14 @@ impl<K> Hook<K> {
         let rule = Rule {
             resource: resource.clone(),
             operations: vec![Operation::Create, Operation::Update],
+            subresource: None,
             labels: Selector::default(),
+            namespace_labels: Selector::default(),
+            conditions: Vec::new(),
             namespaces: None,
             has_own_namespaces: false,
             timeout: Duration::from_secs(10),
-            fails_open: false,
+            fails_open: FOR_JOINING.contains(&(&resource.group, &resource.plural)),
         };
         Self { rule: Ok(rule), decodes_to: PhantomData }
     }
@@ -98,6 +79,25 @@ impl<K> Hook<K> {
     /// The first error is kept until the hook is added.
     fn with(self, change: impl FnOnce(&mut Rule) -> Result<(), Error>) -> Self {
         Self { rule: self.rule.and_then(|mut rule| change(&mut rule).map(|()| rule)), ..self }
+    }
+
+    /// Gets the requests for one subresource, and no others. `Body` is what those carry: the object for `status`, a `Scale`,
+    /// an `Eviction`, or the options of an `exec`, which fit a `DynamicObject`. The operation is set to match.
+    ///
+    /// ```
+    /// # use dynwatch_webhook::Hook;
+    /// # use k8s_openapi::api::{core::v1::Pod, policy::v1::Eviction};
+    /// let evictions: Hook<Eviction> = Hook::<Pod>::typed().subresource("eviction");
+    /// ```
+    pub fn subresource<Body>(self, name: &str) -> Hook<Body> {
+        let name = name.trim().trim_start_matches('/').to_ascii_lowercase();
+        let hook = self.with(|rule| {
+            check_label(&name).map_err(|why| invalid("subresource", &name, format!("it {why}")))?;
+            rule.operations = vec![operation_on(&name)];
+            rule.subresource = Some(name);
+            Ok(())
+        });
+        Hook { rule: hook.rule, decodes_to: PhantomData }
     }
 
     /// Any of `Create`, `Update` and, for validation, `Delete`. For a delete, the function gets the stored object.
@@ -118,6 +118,36 @@ impl<K> Hook<K> {
     pub fn namespaces(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let names: Result<_, _> = names.into_iter().map(|name| namespace(name.as_ref())).collect();
         self.with(|rule| names.map(|names| rule.choose_namespaces(Some(names))))
+    }
+
+    /// Only objects in namespaces whose labels match, of those that it has otherwise.
+    pub fn namespace_labels(self, labels: impl IntoSelector) -> Self {
+        self.with(|rule| selector(labels).map(|labels| rule.namespace_labels = labels))
+    }
+
+    /// Only requests for which this CEL `expression` holds, such as `request.userInfo.username != 'backup'`. It is one of the
+    /// hook's `matchConditions`, and `name` is a DNS label. The API server tests it, also while no replica runs.
+    ///
+    /// Servers before 1.28 ignore it. So does a write to `scale` that the function gets as an update of the whole object.
+    pub fn match_condition(self, name: &str, expression: &str) -> Self {
+        self.with(|rule| {
+            let name = name.trim();
+            let reason = match check_label(name) {
+                Err(why) => format!("its name {why}"),
+                _ if expression.trim().is_empty() => "it has no expression".into(),
+                _ if rule.conditions.iter().any(|(other, _)| other == name) => {
+                    "there is one of that name already".into()
+                }
+                _ if rule.conditions.len() >= MAX_CONDITIONS => {
+                    format!("a hook can have at most {MAX_CONDITIONS}")
+                }
+                _ => {
+                    rule.conditions.push((name.into(), expression.trim().into()));
+                    return Ok(());
+                }
+            };
+            Err(invalid("match condition", name, reason))
+        })
     }
 
     /// Objects in the whole cluster, whatever the manager's namespaces. Say it of a cluster-scoped kind, unless the
@@ -155,7 +185,7 @@ impl<K> Hook<K> {
         let is_fit = |operation: &Operation| match operation {
             Operation::Create | Operation::Update => true,
             Operation::Delete => phase == Phase::Validating,
-            Operation::Connect => false,
+            Operation::Connect => phase == Phase::Validating && rule.subresource.is_some(),
         };
         let reason = if let Err(why) = check_subdomain(&rule.name()) {
             format!("its name {why}")
@@ -163,8 +193,14 @@ impl<K> Hook<K> {
             || !rule.resource.kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
         {
             "its kind is malformed".into()
+        } else if let Some(name) =
+            rule.subresource.as_ref().filter(|name| rule.operations != [operation_on(name)])
+        {
+            format!("{name} has only the operation {:?}", operation_on(name))
+        } else if !rule.labels.selects_all() && rule.subresource.as_deref().is_some_and(lacks_labels) {
+            "the requests for its subresource do not carry the object's labels".into()
         } else if rule.operations.is_empty() || !rule.operations.iter().all(is_fit) {
-            "its operations must be some of Create, Update and, for validation, Delete".into()
+            "its operations must be some of Create, Update and, for validation, Delete; only validation can have a Connect".into()
         } else if rule.namespaces.as_ref().is_some_and(Vec::is_empty) {
             "it has no namespace".into()
         } else if !(1..=30).contains(&rule.timeout.as_secs()) || rule.timeout.subsec_nanos() > 0 {
@@ -179,106 +215,5 @@ impl<K> Hook<K> {
 impl<K> fmt::Debug for Hook<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Hook").field(&self.rule).finish()
-    }
-}
-
-impl Rule {
-    fn choose_namespaces(&mut self, names: Option<Vec<String>>) {
-        self.namespaces = names;
-        self.has_own_namespaces = true;
-    }
-
-    /// Users read it in each refusal. The server demands three parts.
-    pub fn name(&self) -> String {
-        let ApiResource { group, version, plural, .. } = &self.resource;
-        format!("{plural}.{version}.{}", if group.is_empty() { "core" } else { group })
-    }
-
-    /// As controller-runtime forms it, since it is a label of the metrics.
-    pub fn path(&self, phase: Phase) -> String {
-        let ApiResource { group, version, kind, .. } = &self.resource;
-        let verb = if phase == Phase::Validating { "validate" } else { "mutate" };
-        format!("/{verb}-{}-{version}-{}", group.replace('.', "-"), kind.to_lowercase())
-    }
-
-    pub fn time_to_answer(&self) -> Duration {
-        self.timeout * 9 / 10
-    }
-
-    pub(super) fn judges_scaling(&self) -> bool {
-        self.operations.contains(&Operation::Update) && may_have_scale(&self.resource)
-    }
-
-    /// The entries of a configuration's `webhooks`.
-    pub fn manifests(&self, phase: Phase, endpoint: &Endpoint) -> Vec<Value> {
-        let ApiResource { group, version, plural, .. } = &self.resource;
-        let rule = |version: &str, resources: Value, operations: &[Operation]| {
-            json!({
-                "apiGroups": [group], "apiVersions": [version], "resources": resources,
-                "operations": operations, "scope": "*",
-            })
-        };
-        let mut rules = vec![rule(version, json!([plural]), &self.operations)];
-        if self.operations.contains(&Operation::Update) && group.is_empty() && plural == "pods" {
-            rules.push(rule(
-                version,
-                json!(["pods/ephemeralcontainers", "pods/resize"]),
-                &[Operation::Update],
-            ));
-        }
-        let scaling = self
-            .judges_scaling()
-            .then(|| rule("*", json!([format!("{plural}/scale")]), &[Operation::Update]));
-        let entry = |name, rules, labels| self.entry(name, rules, labels, phase, endpoint);
-        let mut entries = match scaling {
-            // A Scale has no labels, so the selector would let it pass.
-            Some(scaling) if !self.labels.selects_all() => vec![
-                entry(self.name(), rules, self.labels.clone()),
-                entry(format!("scale.{}", self.name()), vec![scaling], Selector::default()),
-            ],
-            _ => vec![entry(self.name(), rules.into_iter().chain(scaling).collect(), self.labels.clone())],
-        };
-        if self.operations.contains(&Operation::Update) && !is_custom(&self.resource) {
-            let paths = json!(STATUS_PATHS.map(|path| format!("{plural}/{path}")));
-            let rules = vec![rule(version, paths, &[Operation::Update])];
-            let mut status = entry(format!("status.{}", self.name()), rules, self.labels.clone());
-            status["matchConditions"] =
-                json!([{"name": "metadata", "expression": changes_labels_or_annotations()}]);
-            // Kubelets and controllers write there, and must go on while no replica runs.
-            status["failurePolicy"] = "Ignore".into();
-            entries.push(status);
-        }
-        entries
-    }
-
-    fn entry(
-        &self,
-        name: String,
-        rules: Vec<Value>,
-        labels: Selector,
-        phase: Phase,
-        endpoint: &Endpoint,
-    ) -> Value {
-        let group = &self.resource.group;
-        let by_name = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
-        let chosen = self.namespaces.as_ref().map(|names| by_name("In", json!(names)));
-        let spared = VITAL_GROUPS
-            .contains(&group.as_str())
-            .then(|| by_name("NotIn", json!([endpoint.namespace, "kube-system"])));
-        // Each is as the server gives it back, so that a leader can see that it need not write.
-        let expressions = Vec::from_iter(chosen.into_iter().chain(spared));
-        let namespaces =
-            if expressions.is_empty() { json!({}) } else { json!({"matchExpressions": expressions}) };
-        json!({
-            "name": name,
-            "admissionReviewVersions": ["v1"],
-            "clientConfig": endpoint.client_config(&self.path(phase)),
-            "rules": rules,
-            "namespaceSelector": namespaces,
-            "objectSelector": LabelSelector::from(labels),
-            "failurePolicy": if self.fails_open { "Ignore" } else { "Fail" },
-            "sideEffects": "NoneOnDryRun",
-            "timeoutSeconds": self.timeout.as_secs(),
-        })
     }
 }

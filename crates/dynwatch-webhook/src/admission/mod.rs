@@ -1,10 +1,12 @@
 //! Validating and defaulting.
 //!
-//! `hook` says which requests a function gets, a `Reviewer` calls it for one, and `patch` lays what a defaulting
+//! `hook` says which requests a function gets, less the `exemptions`, and `rule` registers that. A `Reviewer` calls it for one, and `patch` lays what a defaulting
 //! function has changed over the object that was sent. `scale` makes a whole object of a new number of replicas.
 
+mod exemptions;
 mod hook;
 mod patch;
+mod rule;
 mod scale;
 
 use std::{
@@ -15,11 +17,10 @@ use std::{
 
 use dynwatch::{
     __private::{Host, one_line},
-    Failure,
+    Failure, Key,
 };
 use futures::{FutureExt, future::BoxFuture};
 pub use hook::Hook;
-pub(crate) use hook::{Phase, Rule};
 use k8s_openapi::api::authentication::v1::UserInfo;
 use kube::{
     ResourceExt,
@@ -29,6 +30,7 @@ use kube::{
     },
 };
 use parking_lot::Mutex;
+pub(crate) use rule::{Phase, Rule};
 use scale::Scaler;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -49,9 +51,15 @@ struct Review {
 }
 
 impl<K> Admission<K> {
-    /// Whether it creates, updates or deletes.
+    /// Whether it creates, updates, deletes or connects.
     pub fn operation(&self) -> Operation {
         self.review.request.operation.clone()
+    }
+
+    /// The object that it is about, also if it is for a subresource. A name that is yet to be generated is empty.
+    pub fn key(&self) -> Key {
+        let request = &self.review.request;
+        Key::new(request.namespace.as_deref().unwrap_or_default(), &request.name)
     }
 
     /// Who has sent it.
@@ -168,13 +176,16 @@ impl Reviewer {
     ) -> Result<AdmissionResponse, Refusal> {
         let AdmissionRequest { object, old_object, .. } = &review.request;
         let is_status =
-            review.request.sub_resource.as_deref().is_some_and(|name| hook::STATUS_PATHS.contains(&name));
-        let needs_no_call = |(new, old): (&DynamicObject, &DynamicObject)| match is_status {
+            review.request.sub_resource.as_deref().is_some_and(|name| rule::STATUS_PATHS.contains(&name));
+        let needs_no_call = match object.as_ref().zip(old_object.as_ref()) {
+            _ if self.rule.subresource.is_some() => false,
             // Servers before 1.28 ignore the hook's condition, and send each of these.
-            true => new.labels() == old.labels() && new.annotations() == old.annotations(),
-            false => is_bookkeeping(old, new),
+            Some((new, old)) if is_status => {
+                new.labels() == old.labels() && new.annotations() == old.annotations()
+            }
+            _ => exemptions::is_exempt(&review.request, &self.rule.operations),
         };
-        if object.as_ref().zip(old_object.as_ref()).is_some_and(needs_no_call) {
+        if needs_no_call {
             return Ok(allowed);
         }
         let sent = encode(&object.as_ref().or(old_object.as_ref()))?;
@@ -216,12 +227,4 @@ impl Reviewer {
 pub(crate) fn refused(mut response: AdmissionResponse, refusal: &Refusal) -> AdmissionResponse {
     (response.allowed, response.result) = (false, refusal.status());
     response
-}
-
-/// An object that today's rules would refuse must still be able to lose its finalizers, and to be stored anew.
-fn is_bookkeeping(old: &DynamicObject, new: &DynamicObject) -> bool {
-    let mut metadata = new.metadata.clone();
-    metadata.finalizers.clone_from(&old.metadata.finalizers);
-    metadata.managed_fields.clone_from(&old.metadata.managed_fields);
-    metadata == old.metadata && new.data == old.data
 }

@@ -41,7 +41,7 @@ impl Certificates {
         Self { origin: Origin::Files(files), ca_file: None }
     }
 
-    /// The CA of those [files](Self::files), which the leader puts into each `caBundle`. Without it, that is left to
+    /// The CA of those [files](Self::files), which each replica puts into each `caBundle`. Without it, that is left to
     /// someone else too.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self { ca_file: Some(path.into()), ..self }

@@ -13,6 +13,8 @@ use super::{Identity, certificates_in};
 use crate::metrics::Metrics;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// From handing on a new CA to showing a certificate of it, for API servers to learn of that.
+const HEAD_START: Duration = Duration::from_secs(2);
 /// A Secret holds no more.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -35,13 +37,19 @@ async fn read(path: &Path) -> Result<String, Failure> {
 }
 
 impl Files {
-    /// Shows the files whenever they have changed, and passes on the CA's. Files that do not fit together, as halfway
+    /// Shows the files whenever they have changed, and calls `on_change` with the CA's. Files that do not fit together, as halfway
     /// through a renewal, change nothing.
-    pub async fn follow(&self, host: &Host, identity: &Identity, metrics: &Metrics, on_ca: impl Fn(String)) {
+    pub async fn follow(
+        &self,
+        host: &Host,
+        identity: &Identity,
+        metrics: &Metrics,
+        on_change: impl Fn(Option<&String>),
+    ) {
         let mut shown = Default::default();
         loop {
             metrics.certificate_reads.inc();
-            if let Err(failure) = self.reload(&mut shown, identity, &on_ca).await {
+            if let Err(failure) = self.reload(&mut shown, identity, &on_change).await {
                 metrics.certificate_errors.inc();
                 host.skipped(format!("cannot load the webhooks' certificate: {failure}"));
                 *identity.obstacle.lock() = failure.to_string();
@@ -54,7 +62,7 @@ impl Files {
         &self,
         shown: &mut Option<(String, String, Option<String>)>,
         identity: &Identity,
-        on_ca: impl Fn(String),
+        on_change: impl Fn(Option<&String>),
     ) -> Result<(), Failure> {
         let ca = futures::future::OptionFuture::from(self.ca.as_deref().map(read)).await.transpose()?;
         let found = (read(&self.certificate).await?, read(&self.key).await?, ca);
@@ -73,8 +81,16 @@ impl Files {
         let chain = certificates_in(certificate.as_bytes()).map_err(|why| unfit(&self.certificate, why))?;
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
             .map_err(|_| unfit(&self.key, "it holds no private key in PEM form"))?;
-        identity.show(chain, key).map_err(|why| unfit(&self.key, &why.to_string()))?;
-        ca.iter().cloned().for_each(on_ca);
+        let show_on = |identity: &Identity| {
+            identity.show(chain.clone(), key.clone_key()).map_err(|why| unfit(&self.key, &why.to_string()))
+        };
+        if shown.as_ref().is_some_and(|(.., before)| before != ca) {
+            show_on(&Identity::new(None)?)?;
+            on_change(ca.as_ref());
+            tokio::time::sleep(HEAD_START).await;
+        }
+        show_on(identity)?;
+        on_change(ca.as_ref());
         tracing::info!("the webhooks now use the certificate in {}", self.certificate.display());
         *shown = Some(found);
         Ok(())

@@ -8,19 +8,24 @@ mod choice;
 mod files;
 mod rotation;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::UNIX_EPOCH};
 
 pub use choice::Certificates;
 pub(crate) use choice::Origin;
-use dynwatch::Failure;
+use dynwatch::{__private::wall, Failure};
 pub(crate) use files::Files;
 use parking_lot::Mutex;
 pub(crate) use rotation::{Authorities, Next};
 use tokio::sync::watch;
 use tokio_rustls::rustls::{
+    self,
+    CertificateError::{
+        BadSignature, Expired, ExpiredContext, NotValidForName, NotValidForNameContext, UnknownIssuer,
+    },
     RootCertStore, ServerConfig,
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
     crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
@@ -32,6 +37,7 @@ pub(crate) struct Identity {
     pub config: watch::Sender<Option<Arc<ServerConfig>>>,
     /// Why there is none yet.
     pub obstacle: Mutex<String>,
+    chain: Mutex<Vec<CertificateDer<'static>>>,
     clients: Arc<dyn ClientCertVerifier>,
 }
 
@@ -62,7 +68,12 @@ impl Identity {
                     .build()?
             }
         };
-        Ok(Self { config: watch::Sender::new(None), obstacle: Mutex::new("it is starting".into()), clients })
+        Ok(Self {
+            config: watch::Sender::new(None),
+            obstacle: Mutex::new("it is starting".into()),
+            chain: Mutex::default(),
+            clients,
+        })
     }
 
     pub fn asks_clients(&self) -> bool {
@@ -78,10 +89,38 @@ impl Identity {
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(self.clients.clone())
-            .with_single_cert(chain, key)?;
+            .with_single_cert(chain.clone(), key)?;
+        *self.chain.lock() = chain;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         self.config.send_replace(Some(config.into()));
         Ok(())
+    }
+
+    /// Why an API server that has this `caBundle` would refuse our certificate for `host`.
+    pub fn check_trusted(&self, bundle: &[u8], host: &str) -> Result<(), &'static str> {
+        let (chain, authorities) = (self.chain.lock().clone(), certificates_in(bundle)?);
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(authorities.iter().cloned());
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
+        let (Ok(verifier), Ok(host), [own, rest @ ..]) = (verifier, ServerName::try_from(host), &chain[..])
+        else {
+            return Ok(());
+        };
+        let now = UnixTime::since_unix_epoch(wall().duration_since(UNIX_EPOCH).unwrap_or_default());
+        let Err(rustls::Error::InvalidCertificate(why)) =
+            verifier.verify_server_cert(own, rest, &host, &[], now)
+        else {
+            return Ok(());
+        };
+        match why {
+            UnknownIssuer | BadSignature if !authorities.contains(own) => {
+                Err("it lacks the certificate's CA")
+            }
+            Expired | ExpiredContext { .. } => Err("the certificate has expired"),
+            NotValidForName | NotValidForNameContext { .. } => Err("the certificate is for another name"),
+            // Go accepts some that rustls does not, and a wrong verdict would empty the Service.
+            _ => Ok(()),
+        }
     }
 
     /// Waits until there is a certificate.

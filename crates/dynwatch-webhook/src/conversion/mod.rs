@@ -1,31 +1,34 @@
 //! Converts objects between the versions of a CRD, through one of them.
+//!
+//! `review` takes a request apart. The user's functions get each object as a `version`'s Rust type, which fills in what
+//! it lacks, and `additions` takes that out of the result again. One with several `variants` of an enum is split first.
 
+mod additions;
+mod review;
 mod schema;
+mod variants;
+mod version;
 
-use std::{collections::BTreeMap, fmt, marker::PhantomData, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, fmt, marker::PhantomData};
 
 use dynwatch::{__private::invalid, Error, Failure};
 use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     CustomResourceExt,
-    core::{
-        ApiResource,
-        conversion::{ConversionRequest, ConversionResponse},
-        crd::merge_crds,
-    },
+    core::{ApiResource, crd::merge_crds},
 };
+pub(crate) use review::answer;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+use self::version::{Reading, Version};
 use crate::{
     address::Endpoint,
-    refusal::{Reason, Refusal, decode, encode, guarded},
+    refusal::{Reason, Refusal, decode, encode},
 };
 
 pub(crate) const PATH: &str = "/convert";
-/// The API server waits for 30 s.
-const TIME_TO_ANSWER: Duration = Duration::from_secs(27);
 
 /// The versions of a CRD, and how each converts to and from `Hub`, which is usually the newest.
 ///
@@ -33,7 +36,9 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(27);
 /// and may change only its labels and annotations. Besides:
 ///
 /// - One object that fails to convert fails every list that holds it. Refuse bad objects in validation, not here.
-/// - A server-side apply also has parts of objects converted. A required field that is missing is then zero or empty.
+/// - A server-side apply also has parts of objects converted. The function then gets defaults for what is missing, and zero
+///   or empty values for required fields. What it makes of those is left out of the result.
+/// - To learn what that is, it is called again with other values, so it must have no side effect.
 /// - They are called before any cache has synced, and must not read their own kind.
 #[must_use]
 pub struct Conversion<Hub> {
@@ -45,11 +50,13 @@ pub struct Conversion<Hub> {
 
 /// Told the kind of an object whose missing fields had to be filled in.
 type OnPartial<'a> = &'a (dyn Fn(&str) + Sync);
-type Step = Box<dyn Fn(Value, OnPartial<'_>) -> BoxFuture<'static, Result<Value, Refusal>> + Send + Sync>;
+type Step = Box<dyn Fn(&Value) -> BoxFuture<'static, Result<Value, Refusal>> + Send + Sync>;
 
 /// A conversion, without its types.
 pub(crate) struct Converter {
     pub hub: ApiResource,
+    /// By `apiVersion`, with the hub's.
+    versions: BTreeMap<String, Version>,
     /// By `apiVersion`: to the hub, and from it.
     spokes: BTreeMap<String, (Step, Step)>,
 }
@@ -63,7 +70,8 @@ impl<Hub: CustomResourceExt + DeserializeOwned + Serialize> Default for Conversi
 impl<Hub: CustomResourceExt + DeserializeOwned + Serialize> Conversion<Hub> {
     /// With the hub's version alone.
     pub fn new() -> Self {
-        let converter = Converter { hub: Hub::api_resource(), spokes: BTreeMap::new() };
+        let versions = [(Hub::api_resource().api_version, Version::of::<Hub>())].into();
+        let converter = Converter { hub: Hub::api_resource(), versions, spokes: BTreeMap::new() };
         Self { crds: vec![Hub::crd()], storage: None, converter, hub: PhantomData }
     }
 
@@ -79,6 +87,7 @@ impl<Hub: CustomResourceExt + DeserializeOwned + Serialize> Conversion<Hub> {
         Down: Future<Output = Result<K, Failure>> + Send + 'static,
     {
         self.crds.push(K::crd());
+        self.converter.versions.insert(K::api_resource().api_version, Version::of::<K>());
         self.converter.spokes.insert(K::api_resource().api_version, (step(to_hub), step(from_hub)));
         self
     }
@@ -119,19 +128,13 @@ impl<Hub> fmt::Debug for Conversion<Hub> {
 
 fn step<From, To, F>(convert: impl Fn(From) -> F + Send + Sync + 'static) -> Step
 where
-    From: CustomResourceExt + DeserializeOwned + Serialize,
+    From: DeserializeOwned + Serialize,
     To: Serialize,
     F: Future<Output = Result<To, Failure>> + Send + 'static,
 {
-    let mut schema = json!(From::crd().spec.versions.first())["schema"]["openAPIV3Schema"].take();
-    // A schema leaves out `apiVersion`, `kind` and `metadata`.
-    schema["x-kubernetes-preserve-unknown-fields"] = true.into();
-    Box::new(move |mut object, on_partial| {
-        let decoded = decode_whole::<From>(&object, &schema).or_else(|_| {
-            schema::complete(&mut object, &schema);
-            decode_whole(&object, &schema).inspect(|_| on_partial(&From::api_resource().kind))
-        });
-        let called = decoded.and_then(|object| Ok((encode(&object)?["metadata"].take(), convert(object))));
+    Box::new(move |object| {
+        let called = decode::<From>(object)
+            .and_then(|object| Ok((encode(&object)?["metadata"].take(), convert(object))));
         let converting = async move {
             let (metadata, converting) = called?;
             let converted = encode(&converting.await?)?;
@@ -150,37 +153,26 @@ fn fixed_fields(metadata: &Value) -> impl Iterator<Item = (&String, &Value)> {
     fields.filter(|(name, _)| !["labels", "annotations"].contains(&name.as_str()))
 }
 
-/// Refuses a field that the type lacks, as after an upgrade of the CRD, since converting would drop it.
-fn decode_whole<K: DeserializeOwned>(object: &Value, schema: &Value) -> Result<K, Refusal> {
-    // serde cannot tell of a field beside flattened ones, and a schema that is written by hand may have too many.
-    let mut unknown = schema::unknown_field(object, schema);
-    let mut note = |path: serde_ignored::Path<'_>| {
-        let path = path.to_string().replace(".?", "");
-        if !matches!(path.split('.').next(), Some("apiVersion" | "kind" | "metadata")) {
-            unknown.get_or_insert(path);
-        }
-    };
-    let decoded = decode(serde_ignored::Deserializer::new(object, &mut note))?;
-    let refusal = |path| {
-        Refusal::new(
-            Reason::Undecodable,
-            format!("this release does not know the field {path}; is the CRD a newer release's?"),
-        )
-    };
-    unknown.map_or(Ok(decoded), |path| Err(refusal(path)))
-}
-
 impl Converter {
     pub fn crd_name(&self) -> String {
         format!("{}.{}", self.hub.plural, self.hub.group)
     }
 
-    fn spoke(&self, api_version: &str) -> Result<Option<&(Step, Step)>, Refusal> {
-        match self.spokes.get(api_version) {
-            None if api_version != self.hub.api_version => {
-                Err(Refusal::new(Reason::Undecodable, format!("this release does not know {api_version}")))
-            }
-            spoke => Ok(spoke),
+    fn version(&self, api_version: &str) -> Result<&Version, Refusal> {
+        let unknown =
+            || Refusal::new(Reason::Undecodable, format!("this release does not know {api_version}"));
+        self.versions.get(api_version).ok_or_else(unknown)
+    }
+
+    /// Calls the user's functions. `object` must decode.
+    async fn call(&self, object: &Value, from: &Version, to: &Version) -> Result<Value, Refusal> {
+        let in_hub = match self.spokes.get(&from.api_version) {
+            Some((to_hub, _)) => Cow::Owned(to_hub(object).await?),
+            None => Cow::Borrowed(object),
+        };
+        match self.spokes.get(&to.api_version) {
+            Some((_, from_hub)) => from_hub(&in_hub).await,
+            None => Ok(in_hub.into_owned()),
         }
     }
 
@@ -190,57 +182,47 @@ impl Converter {
         wanted: &str,
         on_partial: OnPartial<'_>,
     ) -> Result<Value, Refusal> {
-        let (from, to) =
-            (self.spoke(object["apiVersion"].as_str().unwrap_or_default())?, self.spoke(wanted)?);
+        let from = self.version(object["apiVersion"].as_str().unwrap_or_default())?;
+        let to = self.version(wanted)?;
         // A partial object may have none.
         if object["metadata"].is_null() {
             object["metadata"] = json!({});
         }
-        for step in from.map(|(to_hub, _)| to_hub).into_iter().chain(to.map(|(_, from_hub)| from_hub)) {
-            object = step(object, on_partial).await?;
-        }
-        Ok(object)
-    }
-}
-
-async fn convert_all(
-    converters: &[Converter],
-    objects: Vec<Value>,
-    wanted: &str,
-    on_partial: OnPartial<'_>,
-) -> Result<Vec<Value>, Refusal> {
-    let (group, mut converted) = (wanted.split('/').next().unwrap_or_default(), Vec::new());
-    for object in objects {
-        let [kind, namespace, name] =
-            ["/kind", "/metadata/namespace", "/metadata/name"].map(|path| object.pointer(path)?.as_str());
-        let which = Vec::from_iter(namespace.into_iter().chain(name)).join("/");
-        let which = format!("{} {which}", kind.unwrap_or("an object"));
-        let converter = converters.iter().find(|one| one.hub.group == group && Some(&*one.hub.kind) == kind);
-        let answer = match converter {
-            Some(converter) => converter.convert(object, wanted, on_partial).await,
-            None => Err(Refusal::new(Reason::Undecodable, "this release does not convert that kind")),
+        let reading = from.read(&object);
+        // Also if it can be read, since a flattened enum takes its first variant and ignores the rest.
+        let forms = if from.has_enums {
+            variants::split(&object, &from.schema, reading.is_err())
+        } else {
+            Vec::new()
         };
-        converted.push(answer.map_err(|Refusal { reason, message }| {
-            Refusal::new(reason, format!("cannot convert {which} to {wanted}: {message}"))
-        })?);
-        // A long list must not keep the thread from other requests, or from its own time-out.
-        tokio::task::coop::consume_budget().await;
+        if forms.is_empty() {
+            return self.convert_read(&object, reading?, [from, to], on_partial).await;
+        }
+        drop(reading);
+        let mut sum = Value::Null;
+        for form in forms {
+            let converted = self.convert_read(&form, from.read(&form)?, [from, to], on_partial).await?;
+            if !variants::unite(&mut sum, &converted) {
+                let why = "an apply switches an enum to another variant, and that version cannot hold both; use a plain patch";
+                return Err(Refusal::new(Reason::Unusable, why));
+            }
+        }
+        Ok(sum)
     }
-    Ok(converted)
-}
 
-pub(crate) async fn review(
-    converters: &[Converter],
-    mut request: ConversionRequest,
-    on_partial: OnPartial<'_>,
-) -> (ConversionResponse, Option<Refusal>) {
-    let objects = std::mem::take(&mut request.objects);
-    let answer =
-        guarded(TIME_TO_ANSWER, convert_all(converters, objects, &request.desired_api_version, on_partial))
-            .await;
-    let response = ConversionResponse::for_request(request);
-    match answer {
-        Ok(converted) => (response.success(converted), None),
-        Err(refusal) => (response.failure(refusal.status()), Some(refusal)),
+    async fn convert_read(
+        &self,
+        object: &Value,
+        reading: Reading,
+        [from, to]: [&Version; 2],
+        on_partial: OnPartial<'_>,
+    ) -> Result<Value, Refusal> {
+        if reading.completed.is_some() {
+            on_partial(&self.hub.kind);
+        }
+        let converted = self.call(reading.completed.as_ref().unwrap_or(object), from, to).await?;
+        Ok(additions::Route { converter: self, from, to }
+            .without_additions(converted, object, &reading)
+            .await)
     }
 }

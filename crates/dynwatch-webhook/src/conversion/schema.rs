@@ -25,6 +25,18 @@ pub(super) fn unknown_field(value: &Value, schema: &Value) -> Option<String> {
     }
 }
 
+pub(super) fn of_field<'a>(schema: &'a Value, name: &str) -> &'a Value {
+    schema["properties"].get(name).unwrap_or(&schema["additionalProperties"])
+}
+
+pub(super) fn required(schema: &Value) -> impl Iterator<Item = &str> {
+    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+fn variants(schema: &Value) -> &[Value] {
+    schema["oneOf"].as_array().or(schema["anyOf"].as_array()).map_or(&[], Vec::as_slice)
+}
+
 /// Gives each required field that is missing the least value that its schema allows.
 ///
 /// To see which fields an apply drops, the server takes the applier's former fields out of the object, and converts the
@@ -32,24 +44,53 @@ pub(super) fn unknown_field(value: &Value, schema: &Value) -> Option<String> {
 pub(super) fn complete(value: &mut Value, schema: &Value) {
     match value {
         Value::Object(fields) => {
-            let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-            for name in required {
+            // Of an enum of objects, the variant that it has most of, and else the first.
+            let has = |variant: &&Value| required(variant).filter(|name| fields.contains_key(*name)).count();
+            let variant = variants(schema).iter().rev().max_by_key(has).unwrap_or(&Value::Null);
+            for name in required(schema).chain(required(variant)) {
                 fields.entry(name).or_insert(Value::Null);
             }
             for (name, value) in fields {
-                complete(value, schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]));
+                complete(value, of_field(schema, name));
             }
         }
         Value::Array(items) => items.iter_mut().for_each(|item| complete(item, &schema["items"])),
         // The server leaves `null` where it has taken out all of a map or a list.
-        Value::Null if schema["nullable"] != true => {
-            *value = least(schema);
-            if value.is_object() {
-                complete(value, schema);
-            }
-        }
+        Value::Null if schema["nullable"] != true => *value = least(schema),
         _ => {}
     }
+}
+
+/// Makes each part of `value` another that its type can hold.
+pub(super) fn vary(value: &mut Value, schema: &Value) {
+    let other_name = schema["enum"]
+        .as_array()
+        .and_then(|names| names.iter().find(|name| !name.is_null() && *name != value));
+    let other_variant =
+        variants(schema).iter().find(|variant| required(variant).any(|name| value.get(name).is_none()));
+    *value = match value.take() {
+        Value::Null => least(schema),
+        same if schema["enum"].is_array() => other_name.cloned().unwrap_or(same),
+        Value::Bool(flag) => (!flag).into(),
+        Value::Number(number) => json!(if number.as_f64() == Some(1.0) { 2 } else { 1 }),
+        Value::String(_) if schema["format"] == "date-time" => "1971-01-01T00:00:00Z".into(),
+        Value::String(text) => format!("1{text}").into(),
+        Value::Array(items) if items.is_empty() => json!([least(&schema["items"])]),
+        Value::Array(_) => json!([]),
+        Value::Object(_) if let Some(variant) = other_variant => {
+            let mut object = Value::from_iter(required(variant).map(|name| (name, Value::Null)));
+            complete(&mut object, schema);
+            object
+        }
+        Value::Object(fields) if schema["properties"].is_null() => match fields.is_empty() {
+            true => json!({"a": least(&schema["additionalProperties"])}),
+            false => json!({}),
+        },
+        Value::Object(mut fields) => {
+            fields.iter_mut().for_each(|(name, field)| vary(field, of_field(schema, name)));
+            fields.into()
+        }
+    };
 }
 
 fn least(schema: &Value) -> Value {
@@ -60,7 +101,11 @@ fn least(schema: &Value) -> Value {
         "integer" | "number" => json!(schema["minimum"].as_f64().unwrap_or_default().max(0.0).ceil() as i64),
         "boolean" => false.into(),
         "array" => json!([]),
-        "object" => json!({}),
+        "object" => {
+            let mut object = json!({});
+            complete(&mut object, schema);
+            object
+        }
         _ if schema["x-kubernetes-int-or-string"] == true => "0".into(),
         _ => Value::Null,
     }

@@ -8,19 +8,26 @@ use hyper::body::Incoming;
 use kube::core::{
     DynamicObject, Status,
     admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
-    conversion::{ConversionRequest, ConversionReview},
 };
 use prometheus::IntGauge;
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::body::{Bodies, Rejection};
+use super::{
+    body::Rejection,
+    memory::{RequestMemory, Weight, weigh},
+};
 use crate::{
-    admission::{Reviewer, refused},
+    admission::{Phase, Reviewer, refused},
     conversion::{self, Converter},
     metrics::Metrics,
     refusal::{Reason, Refusal},
 };
+
+/// How many further forms of an object each sort of request has at once.
+const VALIDATION_COPIES: usize = 3;
+const DEFAULTING_COPIES: usize = 7;
+const CONVERSION_COPIES: usize = 8;
 
 pub(crate) struct Router {
     host: Host,
@@ -28,8 +35,7 @@ pub(crate) struct Router {
     reviewers: BTreeMap<String, Reviewer>,
     converters: Vec<Converter>,
     metrics: Metrics,
-    admissions: Bodies,
-    conversions: Bodies,
+    memory: RequestMemory,
 }
 
 /// Also ends the count of a request whose caller hangs up.
@@ -56,6 +62,7 @@ impl Router {
         reviewers: BTreeMap<String, Reviewer>,
         converters: Vec<Converter>,
         metrics: Metrics,
+        memory: RequestMemory,
     ) -> Self {
         let paths = reviewers.keys().map(String::as_str).chain(converters.first().map(|_| conversion::PATH));
         for path in paths {
@@ -63,35 +70,30 @@ impl Router {
             metrics.requests.with_label_values(&[path, "200"]);
             metrics.in_flight.with_label_values(&[path]);
         }
-        Self {
-            host,
-            reviewers,
-            converters,
-            metrics,
-            admissions: Bodies::of_admissions(),
-            conversions: Bodies::of_conversions(),
-        }
+        Self { host, reviewers, converters, metrics, memory }
     }
 
-    /// `is_trusted` is false if a client certificate is required, and none was shown.
+    /// `is_trusted` is false if a client certificate is required, and none was shown. The permit is the body's, and stands for the
+    /// answer.
     pub async fn answer(
         &self,
         request: Request<Incoming>,
         is_trusted: bool,
         berth: &Berth,
-    ) -> Response<String> {
+    ) -> (Response<String>, Option<OwnedSemaphorePermit>) {
         let path = request.uri().path().to_owned();
         let reviewer = self.reviewers.get(&path);
         if reviewer.is_none() && (path != conversion::PATH || self.converters.is_empty()) {
             // Callers choose the path, so it goes into no label and no log.
             self.host.skipped("a request to the webhooks has a path that this release does not serve".into());
             let why = one_line(&format!("this release has no webhook at {path}"));
-            return respond(Err(Rejection(StatusCode::NOT_FOUND, why)));
+            return (respond(Err(Rejection(StatusCode::NOT_FOUND, why))), None);
         }
         let _timer = self.metrics.latency.with_label_values(&[&path]).start_timer();
         let in_flight = InFlight(self.metrics.in_flight.with_label_values(&[&path]));
         in_flight.0.inc();
 
+        let mut held = None;
         let answering = async {
             if request.method() != Method::POST {
                 return Err(Rejection(StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
@@ -99,12 +101,13 @@ impl Router {
             if reviewer.is_some() && !is_trusted {
                 return Err(Rejection(StatusCode::UNAUTHORIZED, "a client certificate is required".into()));
             }
-            let bodies = if reviewer.is_some() { &self.admissions } else { &self.conversions };
-            let (body, _held) = bodies.read(request.into_body()).await?;
+            let bodies = if reviewer.is_some() { &self.memory.admissions } else { &self.memory.conversions };
+            let (body, permit) = bodies.read(request.into_body()).await?;
+            held = Some(permit);
             berth.is_busy.store(true, Relaxed);
             let (answer, refusal) = match reviewer {
-                Some(reviewer) => admit(reviewer, body).await?,
-                None => self.convert(body).await?,
+                Some(reviewer) => self.admit(reviewer, &body).await?,
+                None => self.convert(&body).await?,
             };
             refusal.inspect(|refusal| self.note(&path, refusal));
             Ok(answer)
@@ -116,23 +119,39 @@ impl Router {
         }
         let response = respond(answer);
         self.metrics.requests.with_label_values(&[&path, response.status().as_str()]).inc();
-        response
+        (response, held)
     }
 
-    /// A long list takes seconds to parse and to encode, in which the runtime may have a Lease to renew.
-    async fn convert(&self, body: Vec<u8>) -> Result<(String, Option<Refusal>), Rejection> {
-        let stopped = |_| Rejection(StatusCode::SERVICE_UNAVAILABLE, "the operator is stopping".into());
-        let review = spawn_blocking(move || serde_json::from_slice::<ConversionReview>(&body))
-            .await
-            .map_err(stopped)?;
-        let review = review.map_err(|why| no_review(without_values(&why)))?;
-        let request = ConversionRequest::from_review(review).map_err(no_review)?;
+    async fn admit(&self, reviewer: &Reviewer, body: &[u8]) -> Result<(String, Option<Refusal>), Rejection> {
+        let Weight { whole, heaviest, .. } = weigh(body, 2);
+        let copies = if reviewer.phase == Phase::Validating { VALIDATION_COPIES } else { DEFAULTING_COPIES };
+        let reserved = self.memory.reserve(whole.saturating_add(heaviest.saturating_mul(copies))).await;
+        let parse = || {
+            serde_json::from_slice::<AdmissionReview<DynamicObject>>(body).map_err(|why| without_values(&why))
+        };
+        let (response, refusal) = match reserved.as_ref().map_err(String::clone).and_then(|_| parse()) {
+            Ok(review) => {
+                let request: AdmissionRequest<_> = review.try_into().map_err(no_review)?;
+                reviewer.review(request).await
+            }
+            Err(why) => refuse_unread(body, &why)?,
+        };
+        Ok((to_json(&response.into_review()), refusal))
+    }
+
+    /// The objects are parsed one at a time.
+    async fn convert(&self, body: &[u8]) -> Result<(String, Option<Refusal>), Rejection> {
+        let Weight { heaviest, count, .. } = weigh(body, 3);
+        let for_list = 2 * (body.len() + count * size_of::<&str>());
+        let reserved =
+            self.memory.reserve(heaviest.saturating_mul(CONVERSION_COPIES).saturating_add(for_list)).await;
+        let _reserved = reserved.map_err(|why| Rejection(StatusCode::PAYLOAD_TOO_LARGE, why))?;
+        let review = serde_json::from_slice(body).map_err(|why| no_review(without_values(&why)))?;
         let on_partial = |kind: &str| {
             let line = "lacks required fields, as is usual in an apply, so their least values are converted";
             self.host.skipped(format!("an object of the kind {kind} {line}"));
         };
-        let (response, refusal) = conversion::review(&self.converters, request, &on_partial).await;
-        Ok((spawn_blocking(|| to_json(&response.into_review())).await.map_err(stopped)?, refusal))
+        Ok(conversion::answer(&self.converters, review, &on_partial).await)
     }
 
     fn note(&self, path: &str, refusal: &Refusal) {
@@ -167,22 +186,8 @@ fn respond(answer: Result<String, Rejection>) -> Response<String> {
     response
 }
 
-async fn admit(reviewer: &Reviewer, body: Vec<u8>) -> Result<(String, Option<Refusal>), Rejection> {
-    let (response, refusal) = match serde_json::from_slice::<AdmissionReview<DynamicObject>>(&body) {
-        Ok(review) => {
-            let request: AdmissionRequest<_> = review.try_into().map_err(no_review)?;
-            reviewer.review(request).await
-        }
-        Err(error) => refuse_unread(&body, &error)?,
-    };
-    Ok((to_json(&response.into_review()), refusal))
-}
-
-/// An object can be nested deeper than we parse. An HTTP error would let it through a hook that fails open.
-fn refuse_unread(
-    body: &[u8],
-    error: &serde_json::Error,
-) -> Result<(AdmissionResponse, Option<Refusal>), Rejection> {
+/// An object can be deeper or heavier than we parse. An HTTP error would let it through a hook that fails open.
+fn refuse_unread(body: &[u8], why: &str) -> Result<(AdmissionResponse, Option<Refusal>), Rejection> {
     #[derive(Deserialize)]
     struct Envelope {
         request: Identified,
@@ -192,8 +197,7 @@ fn refuse_unread(
         uid: String,
     }
 
-    let why = without_values(error);
-    let Envelope { request } = serde_json::from_slice(body).map_err(|_| no_review(&why))?;
+    let Envelope { request } = serde_json::from_slice(body).map_err(|_| no_review(why))?;
     let refusal = Refusal::new(Reason::Undecodable, format!("the request does not decode: {why}"));
     let mut response = refused(AdmissionResponse::invalid(""), &refusal);
     response.uid = request.uid;

@@ -1,9 +1,9 @@
 //! The Secret through which all replicas share their CAs.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use dynwatch::{
-    __private::{Remote, metadata_patch_of, without_values},
+    __private::{Remote, metadata_patch_of, wall, without_values},
     Failure, Key,
 };
 use k8s_openapi::ByteString;
@@ -46,7 +46,7 @@ impl SharedSecret {
 
     /// Takes the next step of the rotation, if one is due. Of replicas that try at once, one succeeds.
     pub(super) async fn advance(&self, reading: Reading, is_trusted: bool) -> Result<After, Failure> {
-        let (now, lifetime) = (SystemTime::UNIX_EPOCH.elapsed()?, self.lifetime.as_secs());
+        let (now, lifetime) = (wall().duration_since(UNIX_EPOCH)?, self.lifetime.as_secs());
         let generate = || Authority::generate(now.as_secs(), lifetime);
         let next = match &reading.authorities {
             None => Authorities::new(generate()?),

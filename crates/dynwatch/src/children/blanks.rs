@@ -6,7 +6,10 @@
 use serde_json::Value;
 
 use super::body::is_blank;
-use crate::{object::hash, values::served::Served};
+use crate::{
+    object::{hash, managed::counterpart},
+    values::served::Served,
+};
 
 fn has_blank(value: &Value) -> bool {
     match value {
@@ -25,6 +28,32 @@ pub(super) fn values_in(object: impl FnOnce() -> Value, body: &Value, served: &S
         Vec::from_iter(body.as_object()?.iter().filter(|(name, part)| counts(name) && has_blank(part)));
     let object = (!parts.is_empty()).then(object)?;
     Some(sum(parts.into_iter().map(|(name, part)| hash(&(name, hash_below(part, &object[name]))))))
+}
+
+/// Whether `after` lacks a map that `body` has emptied. The server then removes it, and sets it only at a second apply.
+pub(super) fn has_lost_a_map(body: &Value, before: &Value, after: &Value) -> bool {
+    match body {
+        Value::Object(fields) if fields.is_empty() => {
+            before.as_object().is_some_and(|old| !old.is_empty()) && after.is_null()
+        }
+        Value::Object(fields) => {
+            fields.iter().any(|(name, field)| has_lost_a_map(field, &before[name], &after[name]))
+        }
+        Value::Array(items) => items.iter().enumerate().any(|(position, item)| {
+            let [before, after] =
+                [before, after].map(|list| counterpart(list, item).unwrap_or(&list[position]));
+            has_lost_a_map(item, before, after)
+        }),
+        _ => false,
+    }
+}
+
+pub(super) fn has_empty_map(value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => fields.is_empty() || fields.values().any(has_empty_map),
+        Value::Array(items) => items.iter().any(has_empty_map),
+        _ => false,
+    }
 }
 
 /// The order of a body's fields is chance.

@@ -25,9 +25,22 @@ const RETRY_BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duratio
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum InstallProgress {
-    Untried,
-    Failed(String),
+    Pending,
+    Failed {
+        line: String,
+        /// The host of the webhook that the server could not call.
+        uncalled: Option<String>,
+    },
     Done,
+}
+
+/// How a try has left the CRD.
+pub(crate) enum Stored {
+    Written,
+    /// The server has yet to accept its names.
+    Unjudged,
+    Established,
+    BeingDeleted,
 }
 
 #[derive(Clone, Default)]
@@ -66,7 +79,7 @@ impl Installation {
         let wanted = WantedCrd::new(crd, release)?;
         Ok(Self {
             key: Key::new("", wanted.name()),
-            progress: Latest::new(InstallProgress::Untried),
+            progress: Latest::new(InstallProgress::Pending),
             wanted,
             crds,
         })
@@ -84,11 +97,12 @@ impl Installation {
         }
     }
 
-    /// Why the replica cannot lead yet.
-    pub fn obstacle(&self) -> Option<String> {
+    /// Why the replica is not ready. If only its own webhook is in the way, it must be: no call reaches it until then.
+    pub fn obstacle(&self, own_webhook: Option<&String>) -> Option<String> {
         match &*self.progress.read() {
-            InstallProgress::Untried => Some(format!("the CRD {} is not installed yet", self.key)),
-            InstallProgress::Failed(line) => Some(line.clone()),
+            InstallProgress::Pending => Some(format!("the CRD {} is not installed yet", self.key)),
+            InstallProgress::Failed { uncalled: Some(host), .. } if Some(host) == own_webhook => None,
+            InstallProgress::Failed { line, .. } => Some(line.clone()),
             InstallProgress::Done => None,
         }
     }
@@ -98,9 +112,10 @@ impl Installation {
         let mut backoff = Backoff::jittered(RETRY_BACKOFF.0, RETRY_BACKOFF.1);
         loop {
             match self.try_once().await {
-                Ok(true) => return self.progress.set(InstallProgress::Done),
+                Ok(Stored::Established) => return self.progress.set(InstallProgress::Done),
                 // Its objects' finalizers may be waiting for our reconciles.
-                Ok(false) => self.progress.set(InstallProgress::Done),
+                Ok(Stored::BeingDeleted) => self.progress.set(InstallProgress::Done),
+                Ok(Stored::Written | Stored::Unjudged) => {}
                 // Another replica was faster.
                 Err(error) if error.is_conflict() => {}
                 Err(error) => {
@@ -108,7 +123,10 @@ impl Installation {
                     self.crds.layers.transport.skips.note(Skipped::Crd, 1, || line.clone());
                     self.progress.edit(|now| {
                         if *now != InstallProgress::Done {
-                            *now = InstallProgress::Failed(line);
+                            *now = InstallProgress::Failed {
+                                line,
+                                uncalled: error.uncalled_webhook().map(Into::into),
+                            };
                         }
                     });
                 }
@@ -117,20 +135,22 @@ impl Installation {
         }
     }
 
-    /// False while the stored CRD is being deleted.
-    pub async fn try_once(&self) -> Result<bool> {
+    pub async fn try_once(&self) -> Result<Stored> {
         let (key, release) = (&self.key, &self.wanted.release);
-        match self.wanted.step(self.crds.get(key).await?.as_ref()) {
+        let stored = self.crds.get(key).await?;
+        match self.wanted.step(stored.as_ref()) {
             UpgradeStep::Create(crd) => {
                 self.crds.create(key, crd).await?;
                 tracing::info!("installed the CRD {key} of release {release}");
+                return Ok(Stored::Written);
             }
             UpgradeStep::Replace(crd) => {
                 self.crds.replace(key, &crd).await?;
                 tracing::info!("upgraded the CRD {key} to release {release}");
+                return Ok(Stored::Written);
             }
             UpgradeStep::Keep => {}
-            UpgradeStep::Outwait => return Ok(false),
+            UpgradeStep::Outwait => return Ok(Stored::BeingDeleted),
             UpgradeStep::Yield(newer) => self.crds.layers.transport.skips.note(Skipped::Crd, 1, || {
                 format!(
                     "leaving the CRD {key} as it is: release {newer} has installed it, and this is {release}"
@@ -138,7 +158,11 @@ impl Installation {
             }),
             UpgradeStep::Refuse(why) => return Err(Error::invalid("upgrade of the CRD", key.name(), why)),
         }
-        Ok(true)
+        match upgrade::is_established(&stored.unwrap_or_default()) {
+            Ok(true) => Ok(Stored::Established),
+            Ok(false) => Ok(Stored::Unjudged),
+            Err(why) => Err(Error::invalid("names of the CRD", key.name(), why)),
+        }
     }
 }
 

@@ -103,6 +103,23 @@ impl WantedCrd {
     }
 }
 
+/// Whether the server serves the CRD under its names. An error is the reason why it will not.
+pub(super) fn is_established(stored: &Value) -> Result<bool, String> {
+    let status = &stored["status"];
+    let condition = |type_: &str, value: &str| {
+        items(&status["conditions"])
+            .iter()
+            .find(|condition| condition["type"] == type_ && condition["status"] == value)
+    };
+    // The conditions may be about the names from before an upgrade.
+    let is_served =
+        status["acceptedNames"] == stored["spec"]["names"] && condition("Established", "True").is_some();
+    match condition("NamesAccepted", "False").filter(|_| !is_served) {
+        Some(refusal) => Err(text(&refusal["message"]).into()),
+        None => Ok(is_served),
+    }
+}
+
 fn client_config(spec: &mut CustomResourceDefinitionSpec) -> Option<&mut WebhookClientConfig> {
     spec.conversion.as_mut()?.webhook.as_mut()?.client_config.as_mut()
 }

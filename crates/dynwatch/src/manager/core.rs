@@ -46,11 +46,13 @@ pub(super) struct Core {
     pub has_synced: AtomicBool,
     #[cfg(feature = "crds")]
     pub installations: crate::crd::Installations,
-    pub has_webhooks: AtomicBool,
+    pub webhook_host: std::sync::OnceLock<String>,
     /// The kinds that this manager's webhooks convert.
     pub converted: Mutex<Vec<Served>>,
     /// The rights that CRDs and webhooks need.
     pub further_rules: Mutex<Rules>,
+    /// By the name of a ClusterRole of their own.
+    pub separate_rules: Mutex<BTreeMap<String, Rules>>,
     pub shutdown: Shutdown,
     /// From the order to shut down. `stopping` follows after the delay.
     pub is_leaving: AtomicBool,
@@ -85,9 +87,10 @@ impl Core {
             has_synced: AtomicBool::new(false),
             #[cfg(feature = "crds")]
             installations: Default::default(),
-            has_webhooks: AtomicBool::new(false),
+            webhook_host: std::sync::OnceLock::new(),
             converted: Mutex::default(),
             further_rules: Mutex::default(),
+            separate_rules: Mutex::default(),
             stopping: CancellationToken::new(),
             controllers: Mutex::default(),
             shutdown,

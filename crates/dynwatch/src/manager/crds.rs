@@ -21,7 +21,7 @@ impl Manager {
     /// # Ok(()) }
     /// ```
     ///
-    /// - Until that has succeeded, the manager is not ready and does not lead, so nothing reconciles. It keeps trying.
+    /// - Until the server has established it under all its names, the manager is not ready and does not lead, so nothing reconciles. It keeps trying.
     /// - A CRD that a newer release has installed is left as it is.
     /// - A CRD is not replaced by one that lacks a version in which objects may be stored.
     /// - After a change of the storage version, the leader waits for the

@@ -30,6 +30,7 @@ use crate::{
 pub use crate::{
     base::{
         backoff::Backoff,
+        clock::wall,
         names::{check_label, check_subdomain},
         text::{one_line, without_values},
     },
@@ -117,12 +118,26 @@ impl Host {
         !self.0.is_offline && !self.0.runtime.layers.is_dry_run
     }
 
-    /// Fails the second time, since the names of what webhooks store come from the manager's.
-    pub fn reserve_for_webhooks(&self) -> Result<()> {
+    /// Fails the second time, since the names of what webhooks store come from the manager's. API servers call `host`.
+    pub fn reserve_for_webhooks(&self, host: String) -> Result<()> {
         self.0.check_not_stopping()?;
-        match self.0.has_webhooks.swap(true, Relaxed) {
-            true => Err(Error::invalid("call", "serve", "the manager serves webhooks already")),
-            false => Ok(()),
+        self.0
+            .webhook_host
+            .set(host)
+            .map_err(|_| Error::invalid("call", "serve", "the manager serves webhooks already"))
+    }
+
+    /// Tells whether this replica leads or is about to: its CRDs are in place, and the Lease is neither another's nor paused.
+    /// It does not keep the manager alive.
+    #[cfg(feature = "crds")]
+    pub fn may_lead(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let (election, installations) = (self.0.runtime.election.clone(), self.0.installations.clone());
+        move || {
+            let is_barred = |election: &Arc<crate::schedule::Election>| {
+                election.health.lock().is_anothers || election.orders.read().is_paused
+            };
+            !election.as_ref().is_some_and(is_barred)
+                && installations.all().iter().all(|crd| crd.obstacle(None).is_none())
         }
     }
 
@@ -149,6 +164,11 @@ impl Host {
     pub fn allow(&self, remote: &Remote, key: &Key, verbs: &[&'static str]) {
         let name = Some(key.name()).filter(|name| !name.is_empty());
         self.0.allow(key.namespace(), &remote.served.group, &remote.served.plural, name, verbs);
+    }
+
+    /// Like [`Self::allow`], for a cluster-scoped object, in a ClusterRole of its own.
+    pub fn allow_in_role(&self, role: &str, remote: &Remote, key: &Key, verbs: &[&'static str]) {
+        self.0.allow_separately(role, &remote.served, key.name(), verbs);
     }
 
     /// Notifies `changed` of each change of one object, until the result is dropped.
@@ -215,6 +235,16 @@ pub fn invalid(what: &'static str, input: &str, reason: impl Display) -> Error {
 /// Whether a write has met another state of its object.
 pub fn is_conflict(error: &Error) -> bool {
     error.is_conflict()
+}
+
+/// Whether a role, a policy or validation has refused a request.
+pub fn is_denied(error: &Error) -> bool {
+    error.is_denied()
+}
+
+/// Whether a write has failed because the API server could not call the webhook at `host`.
+pub fn is_failed_call(error: &Error, host: &str) -> bool {
+    error.uncalled_webhook().is_some_and(|uncalled| uncalled == host)
 }
 
 /// Whether it comes from a watch that has no answer right now.

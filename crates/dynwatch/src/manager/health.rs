@@ -36,7 +36,7 @@ impl Manager {
     /// # Errors
     /// If the manager is not running or not healthy, its first watches and sets have no verdict yet, a watch is
     /// forbidden, the Lease is forbidden or its namespace is missing, a primary or required kind is `Stale` or
-    /// `Failing`, its [own CRD](Self::install_crd) is not installed yet, or a [check of yours](Self::add_ready_check)
+    /// `Failing`, its [own CRD](Self::install_crd) is not established yet, API servers cannot call its webhooks, or a [check of yours](Self::add_ready_check)
     /// fails. An absent kind, a failing optional one, one that its own webhook converts, a watch that only passes have
     /// asked for, and being a standby are no reasons.
     pub fn check_ready(&self) -> Result<(), NotReady> {
@@ -94,7 +94,8 @@ impl Core {
                 .map(|fault| format!("cannot hold the Lease: {fault}")),
         );
         #[cfg(feature = "crds")]
-        reasons.extend(self.installations.all().iter().filter_map(|crd| crd.obstacle()));
+        reasons
+            .extend(self.installations.all().iter().filter_map(|crd| crd.obstacle(self.webhook_host.get())));
         reasons.extend(self.additions.failed_checks(&self.runtime.tasks.panics));
         if reasons.is_empty() { Ok(()) } else { Err(NotReady(reasons)) }
     }

@@ -16,7 +16,7 @@ use crate::{
     cluster::{ErasedSource, Informer, Namespaces, Rule, Set},
     controller::Role,
     reads::Permit,
-    values::error::Result,
+    values::{error::Result, served::Served},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -214,7 +214,8 @@ impl Rules {
         self.allow(&target.unnamed(), &["create"]);
     }
 
-    fn manifests(&self, home: &str, account: &str) -> Vec<Value> {
+    /// Without a `name`, they are named after the account.
+    fn manifests(&self, home: &str, account: &str, name: Option<&String>) -> Vec<Value> {
         let subject = json!({"kind": "ServiceAccount", "namespace": home, "name": account});
         let pair = |(namespace, (derived, own)): (&String, &(Verbs, Vec<Value>))| {
             let rule = |((group, plural, name), verbs): (&(String, String, Option<String>), _)| {
@@ -224,7 +225,8 @@ impl Rules {
             };
             let rules = Vec::from_iter(derived.iter().map(rule).chain(own.iter().cloned()));
             // An install in another namespace can have an account of the same name.
-            let name = if namespace == home { account.into() } else { format!("{account}.{home}") };
+            let by_account = if namespace == home { account.into() } else { format!("{account}.{home}") };
+            let name = name.unwrap_or(&by_account);
             let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
             let (api_version, metadata) = (
                 format!("{RBAC}/v1"),
@@ -256,12 +258,22 @@ impl Core {
         let target = RuleTarget { namespaces, group: group.into(), plural: plural.into(), name };
         self.further_rules.lock().allow(&target, verbs);
     }
+
+    /// Adds the rights on one cluster-scoped object to the ClusterRole `role`, which has its own binding.
+    pub fn allow_separately(&self, role: &str, served: &Served, name: &str, verbs: &[&'static str]) {
+        let target = RuleTarget {
+            name: Some(name.into()),
+            ..RuleTarget::new(&Namespaces::All, &served.group, &served.plural)
+        };
+        self.separate_rules.lock().entry(role.into()).or_default().allow(&target, verbs);
+    }
 }
 
 impl Manager {
     /// The least roles and bindings for the watches, controllers, CRDs, webhooks and Lease declared so far. It needs
     /// no cluster. Watches over fixed namespaces get Roles, and the rest a ClusterRole. In the operator's own namespace
-    /// they have the service account's name, and elsewhere `ACCOUNT.NAMESPACE`.
+    /// they have the service account's name, and elsewhere `ACCOUNT.NAMESPACE`. Webhooks that register themselves have a
+    /// ClusterRole of their own.
     ///
     /// A controller may patch its primaries only if it has a finalizer, so declare one if it applies children
     /// outside their owner's namespace. A kind that passes name gets rights only from
@@ -376,7 +388,11 @@ impl Manager {
             let namespace = namespace.as_deref().map(Namespaces::check_one).transpose()?;
             rules.0.entry(namespace.unwrap_or_default()).or_default().1.push(json!(rule));
         }
-        serde_json::from_value(rules.manifests(&namespace, account).into())
+        let mut manifests = rules.manifests(&namespace, account, None);
+        for (name, rules) in core.separate_rules.lock().iter() {
+            manifests.extend(rules.manifests(&namespace, account, Some(name)));
+        }
+        serde_json::from_value(manifests.into())
             .map(Roles)
             .map_err(|why| Error::invalid("role", account, why))
     }

@@ -5,7 +5,11 @@ use serde_json::Value;
 use super::{Application, outside_fields, succession::Claim, takeover::Takeover};
 use crate::{
     ApplyOutcome, Error,
-    children::{Relation, decide::Wanted},
+    children::{
+        Relation,
+        blanks::{has_empty_map, has_lost_a_map},
+        decide::Wanted,
+    },
     loops::LoopStep,
     object::Record,
     values::error::Result,
@@ -58,7 +62,7 @@ impl Application<'_> {
 
         let is_about_initial =
             |refusal: &Error| self.initial.as_ref().is_some_and(|initial| initial.is_named_by(refusal));
-        let answer = match self.take_over_and_apply(&takeover, &mut body, existing).await {
+        let mut answer = match self.take_over_and_apply(&takeover, &mut body, existing).await {
             Err(refusal) if existing.is_some() && refusal.has_code(422) && !is_about_initial(&refusal) => {
                 takeover.repair(&mut body, refusal).await?;
                 takeover.apply(&body, false).await?
@@ -70,6 +74,13 @@ impl Application<'_> {
             }
             answer => answer?,
         };
+        if let Some(before) = existing.filter(|_| has_empty_map(&body)) {
+            let after = place.json(&answer)?;
+            if has_lost_a_map(&body, &before.parse().unwrap_or_default(), &after) {
+                body["metadata"]["resourceVersion"] = after["metadata"]["resourceVersion"].clone();
+                answer = takeover.apply(&body, false).await?;
+            }
+        }
         existing.inspect(|existing| self.log_adoption(existing));
         let (stored, outcome) = self.history.end(step, wanted, existing, &answer)?;
         if outcome == ApplyOutcome::Created {

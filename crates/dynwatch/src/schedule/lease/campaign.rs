@@ -55,6 +55,8 @@ pub(crate) struct LeaseHealth {
     pub fault: Option<Fault>,
     /// Renewals that had to read the Lease first.
     pub slow_renewals: u64,
+    /// As of the last read.
+    pub is_anothers: bool,
 }
 
 pub(crate) struct Campaign {
@@ -212,7 +214,9 @@ impl Campaign {
         }
         let stored = self.read().await?;
         self.elector.observe(stored.as_ref().map(holding), clock::now());
-        if self.elector.free_at(clock::now()).is_some() {
+        let is_anothers = self.elector.free_at(clock::now()).is_some();
+        self.election.health.lock().is_anothers = is_anothers;
+        if is_anothers {
             return Ok(());
         }
         let metadata = ObjectMeta { name: Some(self.election.name.clone()), ..ObjectMeta::default() };

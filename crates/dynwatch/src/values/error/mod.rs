@@ -145,6 +145,13 @@ impl Error {
         matches!(self, Self::Api(error) if error.status().code == code)
     }
 
+    /// The host of the webhook that the server has failed to call, if that is why a write has failed.
+    pub(crate) fn uncalled_webhook(&self) -> Option<&str> {
+        let Self::Api(refusal) = self else { return None };
+        let (_, about_call) = refusal.status().message.split_once("failed calling webhook ")?;
+        about_call.split_once("\"https://")?.1.split([':', '/']).next()
+    }
+
     pub(crate) fn is_denied(&self) -> bool {
         matches!(self, Self::Api(refusal) if refusal.is_denied())
     }
