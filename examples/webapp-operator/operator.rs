@@ -122,9 +122,10 @@ impl WebApps {
 
     fn deployed_digest(&self, cx: &Context<WebApp>) -> Result<Option<String>, Error> {
         let deployment = self.deployments.get(cx.key().namespace(), cx.key().name())?;
-        let template =
-            deployment.as_ref().and_then(|deployment| deployment.spec.as_ref()?.template.metadata.as_ref());
-        Ok(template.and_then(|template| template.annotations.as_ref()?.get(children::ENV_DIGEST).cloned()))
+        let deployment = serde_json::json!(deployment.as_deref());
+        Ok(deployment["spec"]["template"]["metadata"]["annotations"][children::ENV_DIGEST]
+            .as_str()
+            .map(Into::into))
     }
 
     /// Adds the operator to a manager. Without a shard, it takes the WebApps that have no shard label.
