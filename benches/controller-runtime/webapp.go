@@ -1,9 +1,12 @@
 // The WebApp operator on controller-runtime: typed caches without managedFields, reads that copy nothing, protobuf for
-// built-in kinds, and a write only where they differ. It leaves out the same as src/contenders/webapp_with_kube.rs.
+// built-in kinds, and a write only where they differ. It watches and reports the same as src/contenders/webapp_with_kube.rs.
 package main
 
 import (
 	"context"
+	"fmt"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -72,7 +75,29 @@ func ensure[T client.Object](ctx context.Context, c client.Client, app *WebApp, 
 	return child, c.Update(ctx, child)
 }
 
-func (r *webApps) ensureWorkload(ctx context.Context, app *WebApp) (bool, error) {
+func whyUnready(deployment *appsv1.Deployment) string {
+	status, wanted := &deployment.Status, *deployment.Spec.Replicas
+	if status.ObservedGeneration != 0 && status.ObservedGeneration != deployment.Generation {
+		return "its controller has not seen the latest change"
+	}
+	counters := [...]string{"replicas", "updatedReplicas", "availableReplicas", "readyReplicas"}
+	for i, count := range [...]int32{status.Replicas, status.UpdatedReplicas, status.AvailableReplicas, status.ReadyReplicas} {
+		if count < wanted {
+			return fmt.Sprintf("%s is %d of %d", counters[i], count, wanted)
+		}
+	}
+	return ""
+}
+
+func progressing(kind string, app *WebApp, why string) []string {
+	if why == "" {
+		return nil
+	}
+	return []string{fmt.Sprintf("%s %s (progressing: %s)", kind, app.Name, why)}
+}
+
+// This and the next two tell what is not ready.
+func (r *webApps) ensureWorkload(ctx context.Context, app *WebApp) ([]string, error) {
 	deployment, err := ensure(ctx, r, app, &appsv1.Deployment{}, func(d *appsv1.Deployment) bool {
 		container := &d.Spec.Template.Spec.Containers[0]
 		return *d.Spec.Replicas == app.Spec.Replicas && isLabelled(d.Spec.Template.Labels, app) &&
@@ -84,7 +109,7 @@ func (r *webApps) ensureWorkload(ctx context.Context, app *WebApp) (bool, error)
 		d.Spec.Template.Spec.Containers = []corev1.Container{{Name: "web", Image: app.Spec.Image, Ports: ports}}
 	})
 	if err != nil {
-		return false, err
+		return nil, err
 	}
 	_, err = ensure(ctx, r, app, &corev1.Service{}, func(s *corev1.Service) bool {
 		return isLabelled(s.Spec.Selector, app) && len(s.Spec.Ports) > 0 && s.Spec.Ports[0].Port == 80
@@ -92,12 +117,10 @@ func (r *webApps) ensureWorkload(ctx context.Context, app *WebApp) (bool, error)
 		s.Spec.Selector = labelsOf(app)
 		s.Spec.Ports = []corev1.ServicePort{{Name: "http", Port: 80, TargetPort: intstr.FromString("http")}}
 	})
-	status, wanted := &deployment.Status, app.Spec.Replicas
-	return status.ObservedGeneration == deployment.Generation && status.Replicas == wanted &&
-		status.UpdatedReplicas == wanted && status.AvailableReplicas == wanted, err
+	return progressing("Deployment", app, whyUnready(deployment)), err
 }
 
-func (r *webApps) ensureRoute(ctx context.Context, app *WebApp) (bool, error) {
+func (r *webApps) ensureRoute(ctx context.Context, app *WebApp) ([]string, error) {
 	spec := RouteSpec{Host: app.Spec.Host}
 	spec.To.Kind, spec.To.Name, spec.Port.TargetPort = "Service", app.Name, "http"
 	route, err := ensure(ctx, r, app, &Route{},
@@ -107,13 +130,13 @@ func (r *webApps) ensureRoute(ctx context.Context, app *WebApp) (bool, error) {
 	}
 	for _, router := range route.Status.Ingress {
 		if meta.IsStatusConditionTrue(router.Conditions, "Admitted") {
-			return true, err
+			return nil, err
 		}
 	}
-	return false, err
+	return progressing("Route", app, "not admitted by a router"), err
 }
 
-func (r *webApps) ensureIngress(ctx context.Context, app *WebApp) (bool, error) {
+func (r *webApps) ensureIngress(ctx context.Context, app *WebApp) ([]string, error) {
 	_, err := ensure(ctx, r, app, &networkingv1.Ingress{}, func(ingress *networkingv1.Ingress) bool {
 		rules := ingress.Spec.Rules
 		return len(rules) > 0 && rules[0].Host == app.Spec.Host && rules[0].HTTP != nil &&
@@ -126,22 +149,22 @@ func (r *webApps) ensureIngress(ctx context.Context, app *WebApp) (bool, error) 
 		rule.HTTP = &networkingv1.HTTPIngressRuleValue{Paths: []networkingv1.HTTPIngressPath{path}}
 		ingress.Spec.Rules = []networkingv1.IngressRule{rule}
 	})
-	return true, err
+	return nil, err
 }
 
-func (r *webApps) report(ctx context.Context, app *WebApp, isReady bool) error {
-	ready := metav1.Condition{Type: "Ready", Status: "False", Reason: "ChildrenNotReady", ObservedGeneration: app.Generation}
-	if isReady {
+func (r *webApps) report(ctx context.Context, app *WebApp, unready string) error {
+	ready := metav1.Condition{Type: "Ready", Status: "False", Reason: "ChildrenNotReady", Message: unready, ObservedGeneration: app.Generation}
+	if unready == "" {
 		ready.Status, ready.Reason = "True", "ChildrenReady"
 	}
 	stored := meta.FindStatusCondition(app.Status.Conditions, "Ready")
-	if stored != nil && stored.Status == ready.Status && stored.ObservedGeneration == app.Generation {
+	if stored != nil && stored.Message == unready && stored.ObservedGeneration == app.Generation {
 		return nil
 	}
 	changed := app.DeepCopyObject().(*WebApp)
-	meta.SetStatusCondition(&changed.Status.Conditions, ready)
 	meta.SetStatusCondition(&changed.Status.Conditions,
-		metav1.Condition{Type: "DependenciesReady", Status: "True", Reason: "Installed", ObservedGeneration: app.Generation})
+		metav1.Condition{Type: "DependenciesReady", Status: "True", Reason: "KindsInstalled", ObservedGeneration: app.Generation})
+	meta.SetStatusCondition(&changed.Status.Conditions, ready)
 	return r.Status().Patch(ctx, changed, client.MergeFrom(app))
 }
 
@@ -154,18 +177,18 @@ func (r *webApps) Reconcile(ctx context.Context, request reconcile.Request) (rec
 	if r.hasRoutes.Load() {
 		expose = r.ensureRoute
 	}
-	isAvailable, err := r.ensureWorkload(ctx, app)
+	workload, err := r.ensureWorkload(ctx, app)
 	if err != nil {
 		return reconcile.Result{}, err
 	}
-	isExposed, err := expose(ctx, app)
+	exposure, err := expose(ctx, app)
 	if err != nil {
 		return reconcile.Result{}, err
 	}
-	return reconcile.Result{}, r.report(ctx, app, isAvailable && isExposed)
+	return reconcile.Result{}, r.report(ctx, app, strings.Join(slices.Concat(workload, exposure), "; "))
 }
 
-// Once the CRD of Routes is there, watches them and queues every WebApp.
+// Once the CRD of Routes is there, watches them and queues every WebApp. The same watch would tell of Certificates.
 func (r *webApps) followRoutes(mgr manager.Manager) source.Source {
 	crd := &metav1.PartialObjectMetadata{}
 	crd.SetGroupVersionKind(schema.GroupVersionKind{Group: "apiextensions.k8s.io", Version: "v1", Kind: "CustomResourceDefinition"})
@@ -195,6 +218,10 @@ func (r *webApps) followRoutes(mgr manager.Manager) source.Source {
 	})
 }
 
+func labelledApp(_ context.Context, descendant client.Object) []reconcile.Request {
+	return []reconcile.Request{{NamespacedName: client.ObjectKey{Namespace: descendant.GetNamespace(), Name: descendant.GetLabels()[appLabel]}}}
+}
+
 func webAppManager() (manager.Manager, error) {
 	register(scheme.Scheme, "demo.example.com", "WebApp", &WebApp{}, &WebAppList{})
 	register(scheme.Scheme, "route.openshift.io", "Route", &Route{}, &List[Route, *Route]{})
@@ -206,6 +233,7 @@ func webAppManager() (manager.Manager, error) {
 			DefaultUnsafeDisableDeepCopy: new(true),
 			ByObject: map[client.Object]cache.ByObject{
 				&appsv1.Deployment{}: ours, &corev1.Service{}: ours, &networkingv1.Ingress{}: ours,
+				&appsv1.ReplicaSet{}: ours, &corev1.Pod{}: ours,
 			},
 		},
 	})
@@ -218,6 +246,8 @@ func webAppManager() (manager.Manager, error) {
 		Owns(&appsv1.Deployment{}).
 		Owns(&corev1.Service{}).
 		Owns(&networkingv1.Ingress{}).
+		Watches(&appsv1.ReplicaSet{}, handler.EnqueueRequestsFromMapFunc(labelledApp)).
+		Watches(&corev1.Pod{}, handler.EnqueueRequestsFromMapFunc(labelledApp)).
 		WatchesRawSource(operator.followRoutes(mgr)).
 		WithOptions(controller.Options{MaxConcurrentReconciles: 8}).
 		Complete(operator)

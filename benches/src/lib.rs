@@ -24,6 +24,9 @@ struct Args {
     /// Writes a plot of the main figures to this SVG file.
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+    /// Leaves the other contenders out of the cases `operator`, `cache` and `pods`. It can be given several times.
+    #[arg(long, value_name = "CONTENDER")]
+    only: Vec<String>,
     /// The cases to run [default: all].
     #[arg(value_enum, ignore_case = true)]
     cases: Vec<cases::Case>,
@@ -39,7 +42,7 @@ pub async fn run(live_heap: fn() -> usize) -> Result<()> {
     if let [contender, task, subject] = &args.contend[..] {
         return contenders::serve(contender, task, subject, live_heap).await;
     }
-    let report = cases::run(&args.cases, args.quick).await?;
+    let report = cases::run(&args.cases, args.quick, args.only).await?;
     if let Some(file) = &args.plot {
         report.plot(file)?;
     }

@@ -20,16 +20,18 @@ use tokio::{
 
 pub const GO: &str = "controller-runtime";
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(1800);
 
 pub struct Programs {
     plain: PathBuf,
     counting: PathBuf,
     go: Option<PathBuf>,
+    /// Empty for all.
+    only: Vec<String>,
 }
 
 impl Programs {
-    pub async fn build() -> Result<Self> {
+    pub async fn build(only: Vec<String>) -> Result<Self> {
         ensure!(cfg!(target_os = "linux") && !cfg!(debug_assertions), "run this on Linux, with --release");
         let (plain, sources) = (std::env::current_exe()?, Path::new(env!("CARGO_MANIFEST_DIR")));
         // `cargo run` builds only the binary that it runs.
@@ -59,12 +61,13 @@ impl Programs {
                 built?.success().then_some(go).context("cannot build the controller-runtime contender")?,
             ),
         };
-        Ok(Self { counting: plain.with_file_name("bench-heap"), plain, go })
+        Ok(Self { counting: plain.with_file_name("bench-heap"), plain, go, only })
     }
 
     /// Those of `contenders` that can run here.
     pub fn available(&self, contenders: &[&'static str]) -> Vec<&'static str> {
-        contenders.iter().copied().filter(|name| *name != GO || self.go.is_some()).collect()
+        let is_chosen = |name: &&str| self.only.is_empty() || self.only.iter().any(|only| only == name);
+        contenders.iter().copied().filter(|name| *name != GO || self.go.is_some()).filter(is_chosen).collect()
     }
 
     pub fn spawn(

@@ -11,6 +11,7 @@ pub const HEAP: &str = "Live heap per object, B";
 pub const SYNC_CPU: &str = "CPU from list through reconcile, µs per object";
 pub const OPERATOR_CPU: &str = "Whole operator: CPU, s";
 pub const OPERATOR_MEMORY: &str = "Whole operator: resident memory, MB";
+pub const OPERATOR_SERVER_CPU: &str = "Whole operator: server's CPU, s";
 pub const EVENT_CPU: &str = "CPU per event through to the owner's key, µs";
 pub const DISPATCH: &str = "Sleeping reconciles per CPU-second";
 pub const GET: &str = "Decoded get, ns";
@@ -99,10 +100,10 @@ impl Report {
         for (panel, figure) in canvas.split_evenly((3, 2)).iter().zip([
             OPERATOR_CPU,
             OPERATOR_MEMORY,
+            OPERATOR_SERVER_CPU,
             ACTIVATION,
             HEAP,
             EVENT_CPU,
-            GET,
         ]) {
             let rows: Vec<&Row> = self.rows.iter().filter(|row| row.figure == figure).collect();
             let longest = rows.iter().map(|row| row.percentile(50)).fold(f64::MIN_POSITIVE, f64::max);

@@ -40,6 +40,9 @@ impl Bench {
             list["items"].as_array_mut().context("no items")?.drain(..).partition(is_sentinels);
         let event = |(mut object, version): (Value, u64)| {
             object["metadata"]["resourceVersion"] = version.to_string().into();
+            if let Some(status) = object.get_mut("status") {
+                status["revision"] = version.into();
+            }
             format!("{{\"type\":\"MODIFIED\",\"object\":{object}}}\n")
         };
         let objects = others.into_iter().cycle().take(count - 1).chain(last);
@@ -143,6 +146,23 @@ impl Bench {
             contender.memory("VmRSS")? - resident
         };
         Ok((cpu / count as f64, memory / count as f64, contender))
+    }
+
+    pub(super) async fn compression(&mut self) -> Result<()> {
+        let count = self.size(10_000, 5000);
+        self.grow_to(count).await?;
+        for name in [OURS, OURS_COMPRESSED].repeat(self.size(3, 1)) {
+            let (cpu, resident, contender) = self.sync(name, "sync", count, false).await?;
+            let figure = |what| format!("With {count} Certificates: {what}");
+            self.report.add(
+                &figure("resident memory of the process, MB"),
+                name,
+                contender.memory("VmRSS")? / 1e6,
+            );
+            self.report.add(&figure("its growth per object, B"), name, resident);
+            self.report.add(&figure("CPU per object, µs"), name, cpu);
+        }
+        Ok(())
     }
 
     pub(super) async fn cache(&mut self) -> Result<()> {

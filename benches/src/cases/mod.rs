@@ -23,6 +23,8 @@ use crate::{
 pub enum Case {
     /// The WebApp operator in each runtime.
     Operator,
+    /// The same on dynwatch alone, with ten times as many WebApps.
+    LargeOperator,
     /// From applying a CRD to having its kind synced.
     Activation,
     /// Absent kinds: their cost, and activation after a long absence.
@@ -37,6 +39,8 @@ pub enum Case {
     Events,
     /// Dispatch with many reconciles in flight.
     Dispatch,
+    /// Resident memory of a cache that is compressed, and of one that is not.
+    Compression,
     /// CPU, memory and reads, with many objects.
     Cache,
     /// Streaming lists against pages.
@@ -68,8 +72,8 @@ impl Bench {
     }
 }
 
-pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
-    let (programs, cluster) = (Programs::build().await?, Cluster::start().await?);
+pub async fn run(chosen: &[Case], quick: bool, only: Vec<String>) -> Result<Report> {
+    let (programs, cluster) = (Programs::build(only).await?, Cluster::start().await?);
     let mut bench = Bench {
         kubeconfig: cluster.kubeconfig(&cluster.config())?,
         cluster,
@@ -95,6 +99,8 @@ pub async fn run(chosen: &[Case], quick: bool) -> Result<Report> {
         let (began, known) = (std::time::Instant::now(), bench.report.len());
         match case {
             Case::Operator => bench.operator().await?,
+            Case::LargeOperator => bench.large_operator().await?,
+            Case::Compression => bench.compression().await?,
             Case::Connections => bench.connections().await?,
             Case::Streaming => bench.streaming().await?,
             Case::Pods => bench.pods().await?,

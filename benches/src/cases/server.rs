@@ -18,6 +18,8 @@ pub struct Usage {
     pub cpu: f64,
     /// Only contenders run under service accounts.
     pub requests_of_accounts: f64,
+    /// About one WebApp or one child, less what the case `operator` sends itself.
+    pub operators_requests_for_objects: f64,
 }
 
 impl Usage {
@@ -29,7 +31,23 @@ impl Usage {
         let dispatched = |schema| {
             value(&format!("apiserver_flowcontrol_dispatched_requests_total{{flow_schema=\"{schema}\""))
         };
+        let has = |line: &str, label: &str, values: &[&str]| {
+            values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
+        };
+        let is_operators = |line: &&str| {
+            let is_about_status = has(line, "subresource", &["status"]);
+            let is_about_child = has(line, "resource", &["deployments", "services", "ingresses", "routes"])
+                && !is_about_status;
+            let is_about_app =
+                has(line, "resource", &["webapps"]) && (is_about_status || has(line, "verb", &["GET"]));
+            line.starts_with("apiserver_request_total{")
+                && !has(line, "verb", &["LIST", "WATCH"])
+                && (is_about_child || is_about_app)
+        };
+        let counts =
+            text.lines().filter(is_operators).filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
         Ok(Self {
+            operators_requests_for_objects: counts.sum(),
             cpu: value("process_cpu_seconds_total").context("the server does not tell its CPU")?,
             requests_of_accounts: ["service-accounts", "probes"].into_iter().filter_map(dispatched).sum(),
         })

@@ -5,6 +5,8 @@
 
 #[path = "../../../examples/webapp-operator/operator.rs"]
 pub mod webapp;
+pub mod webapp_bodies;
+mod webapp_floor;
 mod webapp_with_kube;
 mod with_dynwatch;
 mod with_kube;
@@ -26,6 +28,9 @@ use tokio::{
 
 /// The owner whose reconcile marks the end of the replayed events.
 pub const SENTINEL: &str = "app-0";
+
+/// The contender that only sends and reads what a WebApp operator must.
+pub const FLOOR: &str = "bare client";
 
 /// A dynwatch controller's default, which the other WebApp operators get too.
 const WEBAPP_WORKERS: u16 = 8;
@@ -113,6 +118,7 @@ pub async fn serve(contender: &str, task: &str, subject: &str, live_heap: fn() -
             ("start", _) if contender.starts_with("dynwatch") => {
                 with_dynwatch::start(contender, task, subject, config.clone())?
             }
+            ("start", _) if contender == FLOOR => webapp_floor::start(config.clone().try_into()?),
             ("start", _) => with_kube::start(contender, task, subject, config.clone())?,
             ("until", count) => {
                 AWAITED.store(count.parse()?, SeqCst);

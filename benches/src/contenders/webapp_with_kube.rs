@@ -1,6 +1,7 @@
 //! The WebApp operator on kube's runtime: typed stores without `managedFields`, and a write only where they differ.
 //!
-//! It leaves out what the benchmark's WebApps do not use: Certificates, Secrets, and a look at ReplicaSets and Pods.
+//! It watches the same kinds as the example, and reports the same status. It has no code for what the benchmark's WebApps
+//! never get: a Certificate, a Secret, or a ReplicaSet or Pod to judge.
 
 use std::{
     collections::BTreeMap,
@@ -15,10 +16,13 @@ use std::{
 use futures::{FutureExt, Stream, StreamExt};
 use k8s_openapi::{
     NamespaceResourceScope,
-    api::{apps::v1::Deployment, core::v1::Service, networking::v1::Ingress},
+    api::{
+        apps::v1::{Deployment, ReplicaSet},
+        core::v1::{Pod, Service},
+        networking::v1::Ingress,
+    },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-    apimachinery::pkg::apis::meta::v1::{Condition, Time},
-    jiff::Timestamp,
+    apimachinery::pkg::apis::meta::v1::Condition,
 };
 use kube::{
     Api, Client, CustomResource, Resource, ResourceExt,
@@ -32,15 +36,14 @@ use kube::{
     },
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     WEBAPP_WORKERS, advance,
     webapp::{NAME, SHARD, WebApp},
+    webapp_bodies::{self as bodies, APP, MANAGED_BY, NOT_ADMITTED, UNSEEN_CHANGE, progressing},
 };
-
-const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
-const APP: &str = "app.kubernetes.io/name";
+use crate::data::Certificate;
 
 #[derive(Clone, CustomResource, Debug, Deserialize, Serialize)]
 #[kube(group = "route.openshift.io", version = "v1", kind = "Route", namespaced)]
@@ -107,19 +110,24 @@ fn cached<K: Typed>(
     (store, reflector::reflector(writer, lean).touched_objects())
 }
 
-fn labels(app: &WebApp) -> Value {
-    json!({MANAGED_BY: NAME, APP: app.name_any()})
-}
-
 fn is_labelled(labels: Option<&BTreeMap<String, String>>, name: &str) -> bool {
     let has = |key, value| labels.and_then(|labels| labels.get(key)).is_some_and(|found| found == value);
     has(MANAGED_BY, NAME) && has(APP, name)
 }
 
-fn is_available(deployment: &Deployment) -> Option<bool> {
-    let (wanted, status) = (deployment.spec.as_ref()?.replicas, deployment.status.as_ref()?);
-    let counts = [status.replicas, status.updated_replicas, status.available_replicas];
-    Some(status.observed_generation == deployment.metadata.generation && counts == [wanted; 3])
+fn why_unready(deployment: &Deployment) -> Option<String> {
+    let (wanted, status) = (deployment.spec.as_ref()?.replicas?, deployment.status.as_ref()?);
+    if status.observed_generation.is_some_and(|seen| Some(seen) != deployment.metadata.generation) {
+        return Some(UNSEEN_CHANGE.into());
+    }
+    let counts = [
+        ("replicas", status.replicas),
+        ("updatedReplicas", status.updated_replicas),
+        ("availableReplicas", status.available_replicas),
+        ("readyReplicas", status.ready_replicas),
+    ];
+    let (counter, count) = counts.into_iter().find(|(_, count)| count.unwrap_or_default() < wanted)?;
+    Some(format!("{counter} is {} of {wanted}", count.unwrap_or_default()))
 }
 
 fn is_admitted(route: &Route) -> bool {
@@ -138,7 +146,7 @@ impl Operator {
         app: &WebApp,
         store: &Store<K>,
         is_right: impl Fn(&K) -> Option<bool>,
-        spec: impl Fn() -> Value,
+        body: fn(&WebApp) -> Value,
     ) -> kube::Result<Arc<K>> {
         let key = key(app);
         let is_ours = |child: &K| {
@@ -148,16 +156,15 @@ impl Operator {
         if let Some(child) = store.get(&key).filter(|child| is_ours(child) && is_right(child) == Some(true)) {
             return Ok(child);
         }
-        let metadata = json!({"name": key.name, "labels": labels(app), "ownerReferences": [app.controller_owner_ref(&())]});
-        let body = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "spec": spec()});
         Ok(self
             .api::<K>(app)
-            .patch(&key.name, &PatchParams::apply(NAME).force(), &Patch::Apply(body))
+            .patch(&key.name, &PatchParams::apply(NAME).force(), &Patch::Apply(body(app)))
             .await?
             .into())
     }
 
-    async fn ensure_workload(&self, app: &WebApp, name: &str) -> kube::Result<bool> {
+    /// This and the next tell what is not ready.
+    async fn ensure_workload(&self, app: &WebApp, name: &str) -> kube::Result<Option<String>> {
         let is_right = |deployment: &Deployment| {
             let spec = deployment.spec.as_ref()?;
             let container = spec.template.spec.as_ref()?.containers.first()?;
@@ -168,32 +175,25 @@ impl Operator {
                     && container.ports.as_ref()?.first()?.container_port == 8080,
             )
         };
-        let spec = || {
-            let container = json!({"name": "web", "image": app.spec.image, "ports": [{"name": "http", "containerPort": 8080}]});
-            let template = json!({"metadata": {"labels": labels(app)}, "spec": {"containers": [container]}});
-            json!({"replicas": app.spec.replicas, "selector": {"matchLabels": labels(app)}, "template": template})
-        };
-        let deployment = self.ensure(app, &self.deployments, is_right, spec).await?;
+        let deployment = self.ensure(app, &self.deployments, is_right, bodies::deployment).await?;
 
         let is_right = |service: &Service| {
             let spec = service.spec.as_ref()?;
             Some(is_labelled(spec.selector.as_ref(), name) && spec.ports.as_ref()?.first()?.port == 80)
         };
-        let spec = || json!({"selector": labels(app), "ports": [{"name": "http", "port": 80, "targetPort": "http"}]});
-        self.ensure(app, &self.services, is_right, spec).await?;
-        Ok(is_available(&deployment) == Some(true))
+        self.ensure(app, &self.services, is_right, bodies::service).await?;
+        Ok(why_unready(&deployment).map(|why| progressing("Deployment", name, &why)))
     }
 
-    async fn ensure_exposure(&self, app: &WebApp, name: &str) -> kube::Result<bool> {
+    async fn ensure_exposure(&self, app: &WebApp, name: &str) -> kube::Result<Option<String>> {
         if self.has_routes.load(SeqCst) {
             let is_right =
                 |route: &Route| Some(route.spec.host == app.spec.host && route.spec.to.name == name);
-            let spec = || json!({"host": app.spec.host, "to": {"kind": "Service", "name": name}, "port": {"targetPort": "http"}});
-            let route = self.ensure(app, &self.routes, is_right, spec).await?;
+            let route = self.ensure(app, &self.routes, is_right, bodies::route).await?;
             if self.ingresses.get(&key(app)).is_some() {
                 self.api::<Ingress>(app).delete(name, &Default::default()).await?;
             }
-            return Ok(is_admitted(&route));
+            return Ok((!is_admitted(&route)).then(|| progressing("Route", name, NOT_ADMITTED)));
         }
         let is_right = |ingress: &Ingress| {
             let rule = ingress.spec.as_ref()?.rules.as_ref()?.first()?;
@@ -202,33 +202,21 @@ impl Operator {
                     && rule.http.as_ref()?.paths.first()?.backend.service.as_ref()?.name == name,
             )
         };
-        let spec = || {
-            let path = json!({"path": "/", "pathType": "Prefix", "backend": {"service": {"name": name, "port": {"name": "http"}}}});
-            json!({"rules": [{"host": app.spec.host, "http": {"paths": [path]}}]})
-        };
-        self.ensure(app, &self.ingresses, is_right, spec).await.map(|_| true)
+        self.ensure(app, &self.ingresses, is_right, bodies::ingress).await.map(|_| None)
     }
 
-    async fn report(&self, app: &WebApp, name: &str, is_ready: bool) -> kube::Result<()> {
-        let (status, reason) =
-            if is_ready { ("True", "ChildrenReady") } else { ("False", "ChildrenNotReady") };
+    async fn report(&self, app: &WebApp, name: &str, unready: &str) -> kube::Result<()> {
         let stored = app
             .status
             .iter()
             .flat_map(|status| &status.conditions)
             .find(|condition| condition.type_ == "Ready");
         if stored.is_some_and(|ready| {
-            ready.status == status && ready.observed_generation == app.metadata.generation
+            ready.message == unready && ready.observed_generation == app.metadata.generation
         }) {
             return Ok(());
         }
-        let conditions = [("Ready", status, reason), ("DependenciesReady", "True", "Installed")].map(|(type_, status, reason)| {
-            json!({
-                "type": type_, "status": status, "reason": reason, "message": "",
-                "observedGeneration": app.metadata.generation, "lastTransitionTime": Time(Timestamp::now()),
-            })
-        });
-        let patch = Patch::Merge(json!({"status": {"conditions": conditions}}));
+        let patch = Patch::Merge(bodies::status(app.metadata.generation, unready));
         self.api::<WebApp>(app).patch_status(name, &PatchParams::default(), &patch).await.map(drop)
     }
 
@@ -237,9 +225,9 @@ impl Operator {
         let stores = (operator.deployments.wait_until_ready(), operator.services.wait_until_ready());
         let _ = tokio::join!(stores.0, stores.1, operator.ingresses.wait_until_ready());
         let name = app.name_any();
-        let is_ready =
-            operator.ensure_workload(&app, &name).await? & operator.ensure_exposure(&app, &name).await?;
-        operator.report(&app, &name, is_ready).await?;
+        let unready =
+            [operator.ensure_workload(&app, &name).await?, operator.ensure_exposure(&app, &name).await?];
+        operator.report(&app, &name, &Vec::from_iter(unready.into_iter().flatten()).join("; ")).await?;
         advance();
         Ok(Action::await_change())
     }
@@ -249,6 +237,10 @@ fn key<K: Typed>(app: &WebApp) -> ObjectRef<K> {
     ObjectRef::new(&app.name_any()).within(app.metadata.namespace.as_deref().unwrap_or_default())
 }
 
+fn labelled_app(descendant: impl Resource) -> Option<ObjectRef<WebApp>> {
+    Some(ObjectRef::new(descendant.labels().get(APP)?).within(&descendant.namespace()?))
+}
+
 pub fn start(client: Client) {
     let ours = format!("{MANAGED_BY}={NAME}");
     let (apps, app_changes) = cached::<WebApp>(&client, &format!("!{SHARD}"));
@@ -256,12 +248,17 @@ pub fn start(client: Client) {
     let (services, service_changes) = cached(&client, &ours);
     let (ingresses, ingress_changes) = cached(&client, &ours);
     let (routes, route_changes) = cached(&client, &ours);
+    let (_, replica_set_changes) = cached::<ReplicaSet>(&client, &ours);
+    let (_, pod_changes) = cached::<Pod>(&client, &ours);
+    let (_, certificate_changes) = cached::<Certificate>(&client, &ours);
     let crds = Api::<CustomResourceDefinition>::all(client.clone());
     let operator =
         Arc::new(Operator { client, deployments, services, ingresses, routes, has_routes: false.into() });
 
-    let installed = await_condition(crds, "routes.route.openshift.io", conditions::is_crd_established());
-    let route_changes = installed.map(|_| route_changes).flatten_stream();
+    let installed = |name| await_condition(crds.clone(), name, conditions::is_crd_established());
+    let route_changes = installed("routes.route.openshift.io").map(|_| route_changes).flatten_stream();
+    let certificate_changes =
+        installed("certificates.cert-manager.io").map(|_| certificate_changes).flatten_stream();
     let ((synced, all_due), with_routes) = (futures::channel::oneshot::channel(), operator.clone());
     tokio::spawn(async move {
         with_routes.has_routes.store(with_routes.routes.wait_until_ready().await.is_ok(), SeqCst);
@@ -273,6 +270,9 @@ pub fn start(client: Client) {
         .owns_stream(service_changes)
         .owns_stream(ingress_changes)
         .owns_stream(route_changes)
+        .owns_stream(certificate_changes)
+        .watches_stream(replica_set_changes, labelled_app)
+        .watches_stream(pod_changes, labelled_app)
         .reconcile_all_on(all_due.map(drop).into_stream());
     let retry = |_, _: &_, _| Action::requeue(Duration::from_millis(500));
     tokio::spawn(controller.run(Operator::reconcile, retry, operator).for_each(async |_| ()));
