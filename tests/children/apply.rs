@@ -138,6 +138,23 @@ impl Rig {
         anyhow::bail!("the writes do not stop")
     }
 
+    /// Waits until the event that `cause` brings about has caused a pass over the App, or has been ignored.
+    pub async fn heard<T, E: Into<anyhow::Error>>(
+        &self,
+        journal: &Journal,
+        cause: impl Future<Output = Result<T, E>>,
+    ) -> Result<()> {
+        let counts = || {
+            (
+                journal.passes("a"),
+                metric(&self.manager.metrics(), "dynwatch_ignored_events_total", &["unread"]),
+            )
+        };
+        let before = counts();
+        cause.await.map_err(Into::into)?;
+        until("the event", || counts() != before).await
+    }
+
     /// Waits until no pass runs. A write shows on the server before its answer is in, and a stall would hold that.
     pub async fn idle(&self) -> Result<()> {
         until("the pass to end", || {
@@ -385,7 +402,17 @@ async fn several_owners_can_share_a_child() -> Result<()> {
     assert!(!common.to_string().contains("\"controller\":true"));
     assert!(!exists(&rig.scene.until("ConfigMap", "free", exists).await?["metadata"]["ownerReferences"]));
     journal
-        .again("a", journal.again("b", rig.scene.patch("ConfigMap", "common", json!({"data": {"k": "v"}}))))
+        .again(
+            "a",
+            journal.again(
+                "b",
+                rig.scene.patch(
+                    "ConfigMap",
+                    "common",
+                    json!({"metadata": {"annotations": {"dynwatch/keep": "true"}}}),
+                ),
+            ),
+        )
         .await
 }
 

@@ -125,10 +125,9 @@ async fn a_status_ping_pong_is_slowed() -> Result<()> {
 async fn a_child_that_differs_on_every_pass_is_slowed() -> Result<()> {
     let rig = Rig::new().await?;
     rig.add(async |_, cx, maps| {
-        Ok(cx
-            .apply(&maps, with_data(json!({"now": format!("{:?}", Instant::now())})))
-            .await
-            .map(|_| Action::done())?)
+        // Only a pass that has read its child is woken by its own write.
+        let before = maps.get(cx.key().namespace(), "child")?.and_then(|child| child.resource_version());
+        Ok(cx.apply(&maps, with_data(json!({"now": format!("{before:?}")}))).await.map(|_| Action::done())?)
     });
     let _running = run(&rig.manager);
     assert!(writes_once_slowed(&rig).await? <= 10);

@@ -2,6 +2,7 @@
 
 mod causes;
 mod claims;
+mod ignored;
 mod loops;
 mod triggers;
 pub mod world;

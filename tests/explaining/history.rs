@@ -1,13 +1,6 @@
 //! An object's last passes, as a value and as a page.
 
-use std::{
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
 use dynwatch_examples::webapp::{WebApp, WebApps};
 use kube::CustomResourceExt;
@@ -169,17 +162,17 @@ async fn a_hot_loop_in_the_webapp_operator_is_diagnosed_from_its_history_alone()
     scene.cluster.install(&WebApp::crd()).await?;
     let manager = builder(scene.config()).namespaces([&scene.ns]).history(16, 100).build()?;
     let (operator, controller) = WebApps::describe(&manager, None)?;
-    manager.add_fn(
-        controller,
-        (operator, Arc::new(AtomicU32::new(0))),
-        |app, cx, (operator, passes)| async move {
-            let mut app = WebApp::clone(&app);
-            if cx.key().name() == "hot" {
-                app.spec.image = format!("shop:{}", passes.fetch_add(1, Relaxed));
-            }
-            operator.reconcile(app.into(), cx).await
-        },
-    )?;
+    manager.add_fn(controller, operator, |app, cx, operator| async move {
+        let mut app = WebApp::clone(&app);
+        if cx.key().name() == "hot" {
+            let deployment = operator.deployments.get(cx.key().namespace(), "hot")?;
+            app.spec.image = format!(
+                "shop:{}",
+                deployment.and_then(|found| found.metadata.generation).unwrap_or_default()
+            );
+        }
+        operator.reconcile(app.into(), cx).await
+    })?;
     manager.serve_history(Callers::Loopback)?;
     let (address, _running) = (manager.serve("127.0.0.1:0".parse()?)?, run(&manager));
     for name in ["calm", "hot", "quiet"] {

@@ -76,6 +76,7 @@ async fn three_hundred_web_apps_cost_a_request_per_child_and_then_nothing() -> R
     settles(&manager).await?;
     assert_eq!(counts(), created, "after a failover and a restart");
 
+    let before = passes(&manager);
     for number in 0..10 {
         let deployment = child("apps/v1", "Deployment", "default", &format!("a{number}"));
         for count in 1..=8 {
@@ -83,9 +84,12 @@ async fn three_hundred_web_apps_cost_a_request_per_child_and_then_nothing() -> R
         }
         cluster.patch(&deployment, json!({"metadata": {"labels": {"theirs": "x"}}})).await?;
     }
-    until("passes for those", || passes(&manager) >= (APPS + 10) as f64).await?;
+    until("their events", || {
+        metric(&manager.metrics(), "dynwatch_ignored_events_total", &["unread"]) == Some(90.0)
+    })
+    .await?;
     idle(&manager, &proxy).await?;
-    assert_eq!(counts(), created, "after changes that leave our fields alone");
+    assert_eq!((counts(), passes(&manager)), (created, before), "after changes that leave our fields alone");
 
     // The selector is one value for the server, so this is drift inside an atomic map.
     let service = child("v1", "Service", "default", "a0");
@@ -120,8 +124,7 @@ async fn a_value_that_the_server_normalises_is_applied_once_also_through_a_watch
             };
             let running = run(&rig.manager);
             rig.poke(&journal).await?;
-            journal
-                .again("a", rig.scene.cluster.patch_status(&body, json!({"collisionCount": start})))
+            rig.heard(&journal, rig.scene.cluster.patch_status(&body, json!({"collisionCount": start})))
                 .await?;
             rig.poke(&journal).await?;
             assert_eq!(rig.writes(), 1);

@@ -81,7 +81,7 @@ async fn what_the_cluster_fills_in_is_not_blanked_again() -> Result<()> {
         let (journal, _running) = mirror(&rig, kind)?;
         rig.poke(&journal).await?;
         let writes = rig.writes();
-        journal.again("a", cluster.patch(&child, filled_in.clone())).await?;
+        rig.heard(&journal, cluster.patch(&child, filled_in.clone())).await?;
         rig.poke(&journal).await?;
         assert_eq!(cluster.get(&child).await?.unwrap().pointer(field), filled_in.pointer(field), "{kind}");
         assert_eq!(rig.writes(), writes, "{kind}");

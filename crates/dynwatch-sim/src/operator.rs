@@ -19,6 +19,7 @@ use crate::{
         APPS, AWAY, EXTRAS, GROUP, HOME, INPUTS, Making, PARTS, SPARES, TIER, children, edit_label, input,
         instance, names_extras, reads, theirs, wants_edit, watch_of,
     },
+    checks::{audit, is_aside},
     replica::Watches,
     setup::Setup,
     state::Shared,
@@ -75,6 +76,9 @@ impl Operator {
         if setup.has_claims {
             controller = controller.may_own_any();
         }
+        if setup.is_audited {
+            controller = audit(&self.shared, (self.replica, setup.apps), controller, [parts, spares]);
+        }
         if setup.has_cleanup {
             controller = controller.finalizer("sim.test/cleanup");
         }
@@ -96,8 +100,11 @@ impl Operator {
         std::future::pending().await
     }
 
-    /// Takes any time from none to more than the time-out, and now and then fails.
-    async fn work(&self) -> Result<(), Failure> {
+    /// Takes any time from none to more than the time-out, and now and then fails. A pass that is run aside does neither.
+    async fn work(&self, cx: &Cx) -> Result<(), Failure> {
+        if is_aside(cx.causes()) {
+            return Ok(());
+        }
         let (longest, fails) = {
             let state = &mut *self.shared.lock();
             let (is_rough, roll) = (!state.is_healed, state.rng.u8(..100));
@@ -127,7 +134,7 @@ impl Operator {
             cx.remove_condition("Odd");
         }
         self.leave_a_writer_behind(cx);
-        self.work().await?;
+        self.work(cx).await?;
         if is_stateful && n % 3 > 0 {
             cx.write_status().await?;
             self.shared.lock().check_id_is_used(self.replica, app, id);
@@ -176,7 +183,11 @@ impl Operator {
         if is_stateful {
             self.edit_theirs(cx, wants_edit(app).then_some(n)).await?;
         }
-        self.work().await
+        let setup = self.shared.lock().setup;
+        if setup.is_audited && !setup.has_claims {
+            cx.set_condition(cx.children()?.ready_condition());
+        }
+        self.work(cx).await
     }
 
     /// Applies a user's manifest for another namespace. Only a pass that has failed does, since a refusal stops pruning.
@@ -272,14 +283,14 @@ impl Reconciler<DynamicObject> for Operator {
         if app.data["spec"]["n"].as_u64().is_some_and(|n| n % 4 == 0) {
             cx.set_status(json!({"id": app.data["status"]["id"], TOO_LARGE: true}));
         }
-        self.work().await?;
+        self.work(&cx).await?;
         Ok(Action::done())
     }
 
     async fn deleted(&self, cx: Cx) -> Result<Action, Failure> {
         let _running = self.enter_pass("deleted", cx.key().name(), cx.causes());
         self.shared.lock().check_deleted(self.replica, cx.key().name());
-        self.work().await?;
+        self.work(&cx).await?;
         Ok(Action::done())
     }
 }

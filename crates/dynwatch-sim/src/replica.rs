@@ -9,7 +9,7 @@ use tokio::{sync::oneshot, task::JoinHandle};
 
 use crate::{
     apps::{APPS, KINDS, MANAGED, PARTS, watch_of},
-    checks::Seen,
+    checks::{AUDITED_HISTORY, Seen},
     network::{self, Route},
     operator::Operator,
     state::{Shared, State},
@@ -71,6 +71,8 @@ fn start(shared: &Shared) -> Result<(), dynwatch::Error> {
     }
     if setup.keeps_history {
         options = options.history(HISTORY.0, HISTORY.1);
+    } else if setup.is_audited {
+        options = options.history(AUDITED_HISTORY.0, AUDITED_HISTORY.1);
     }
     let (manager, mut watches) = (options.build()?, Watches::new());
     for (plural, _) in KINDS {

@@ -16,6 +16,8 @@ pub struct Setup {
     /// Its watches compress, and one more watch trims the Parts.
     pub has_smaller_objects: bool,
     pub keeps_history: bool,
+    /// Each pass that dynwatch skips is run aside.
+    pub is_audited: bool,
     pub watches_crds: bool,
     pub apps: u8,
     pub longest_page: Option<usize>,
@@ -28,6 +30,7 @@ pub struct Setup {
 impl Setup {
     pub fn draw(rng: &mut Rng) -> Self {
         let is_world = rng.u8(..4) == 0;
+        let is_audited = !is_world && rng.bool();
         Self {
             replicas: if rng.u8(..3) == 0 { 2 } else { 1 },
             is_world,
@@ -41,7 +44,8 @@ impl Setup {
             longest_page: rng.bool().then(|| rng.usize(1..5)),
             slow_passes: [0, 3, 20][rng.usize(..3)],
             long_pauses: [2, 10, 30][rng.usize(..3)],
-            keeps_history: rng.u8(..4) == 0,
+            keeps_history: !is_audited && rng.u8(..3) == 0,
+            is_audited,
         }
     }
 }

@@ -43,8 +43,8 @@ const STEPS: [(&str, u32, Step); 30] = [
     ("step: edit an App", 40, Steps::edit_app),
     ("step: delete an App", 6, Steps::delete_app),
     ("step: label an App", 8, Steps::label_app),
-    ("step: write another's status", 4, Steps::write_status),
-    ("step: change a child", 5, Steps::change_child),
+    ("step: write another's status", 10, Steps::write_status),
+    ("step: change a child", 8, Steps::change_child),
     ("step: fill a blank field", 4, Steps::fill_blank_field),
     ("step: delete a child", 4, Steps::delete_child),
     ("step: fight over a child", 1, Steps::fight),
@@ -210,12 +210,12 @@ impl Steps {
 
     fn write_status(&mut self, state: &mut State) {
         let key = if self.rng.bool() { self.app(state) } else { self.child(state) };
-        let mut request = dynwatch_model::Request::about(
-            &key,
-            Method::PATCH,
-            "other",
-            json!({"status": {"other": self.taken}}),
-        );
+        let mut status = json!({"other": self.taken});
+        if key.plural != APPS && self.rng.bool() {
+            status["conditions"] = json!([{"type": "Ready", "status": self.pick(["True", "False"])}]);
+        }
+        let mut request =
+            dynwatch_model::Request::about(&key, Method::PATCH, "other", json!({"status": status}));
         request.subresource = "status".into();
         state.edit(|state| state.model.act(&state.catalog, request));
     }

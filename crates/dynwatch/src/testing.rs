@@ -36,3 +36,15 @@ pub fn widget(name: &str, uid: &str, version: u64) -> Record {
         &json!({"metadata": {"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version.to_string()}}),
     )
 }
+
+/// Small, and with few names, so that two of them have much in common.
+pub fn any_json() -> impl proptest::strategy::Strategy<Value = Value> {
+    use proptest::prelude::*;
+    let leaf = prop_oneof![Just(Value::Null), (0..2).prop_map(Value::from), "[a\"]?".prop_map(Value::from)];
+    leaf.prop_recursive(5, 30, 3, |part| {
+        prop_oneof![
+            1 => prop::collection::vec(part.clone(), 0..3).prop_map(Value::from),
+            4 => prop::collection::btree_map("[ab\"]", part, 0..4).prop_map(Value::from_iter),
+        ]
+    })
+}

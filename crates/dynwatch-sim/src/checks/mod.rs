@@ -1,6 +1,7 @@
 //! dynwatch's promises. `history` keeps the truth to judge by, `running` judges each thing as it happens, and
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
 //! writes that guard state, `claims` for the kinds that passes name, and `explaining` for causes, histories and plans.
+//! `ignored` runs the passes that dynwatch skips.
 //! `own_crd` plays releases of an operator that installs its CRD, `guards` one that has a bug, and `webhooks` one
 //! that has hooks.
 
@@ -8,6 +9,7 @@ mod claims;
 mod explaining;
 mod guards;
 mod history;
+mod ignored;
 mod own_crd;
 mod running;
 mod settled;
@@ -17,6 +19,7 @@ mod webhooks;
 pub use explaining::check_planning;
 pub use guards::check_guards;
 pub use history::History;
+pub use ignored::{AUDITED_HISTORY, audit, is_aside};
 pub use own_crd::check_own_crd;
 pub use running::Seen;
 pub use webhooks::check_webhooks;

@@ -51,6 +51,7 @@ pub struct Seen {
     pub shown_default: BTreeMap<String, Value>,
     /// The plurals whose schema has changed with no sign in their own watch, and whether the CRD watch could tell.
     pub slipped_by: BTreeMap<String, bool>,
+    pub(super) last_availability: Tick,
     pub first_crd_list: Option<Tick>,
     /// Whether its CRD watch is open.
     pub watches_crds: bool,
@@ -106,6 +107,7 @@ impl State {
         }
         let tick = self.trace.note(format_args!("r{replica} finds {availability}"));
         let seen = &mut self.replicas[replica].seen;
+        seen.last_availability = tick;
         if matches!(availability.state(), dynwatch::State::Absent | dynwatch::State::Syncing) {
             seen.emptied.insert(plural, tick);
         }

@@ -4,6 +4,7 @@
 pub mod accept;
 pub mod backoff;
 pub mod clock;
+pub mod last_use;
 pub mod latest;
 pub mod names;
 pub mod panics;

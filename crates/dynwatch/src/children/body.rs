@@ -17,7 +17,7 @@ use super::{
     tie::{Relation, Tie},
 };
 use crate::{
-    Error, Owner, OwnershipError,
+    Error, Key, Owner, OwnershipError,
     base::sealed::Token,
     guards::data::ORIGIN,
     object::{
@@ -85,30 +85,60 @@ impl<K> Desired<K> for Partial {}
 
 mod sealed {
     pub trait IntoJson<K> {
-        fn into_json(self, _: super::Token) -> Result<serde_json::Value, crate::Error>;
+        fn into_json(self, _: super::Token) -> Result<super::Given, crate::Error>;
     }
 }
 
 impl<K: Resource + Serialize> sealed::IntoJson<K> for K {
-    fn into_json(self, _: Token) -> Result<Value> {
-        let mut object = serde_json::to_value(self).map_err(|why| Error::invalid("object", "", why))?;
+    fn into_json(self, _: Token) -> Result<Given> {
+        let json = serde_json::to_vec(&self).map_err(|why| Error::invalid("object", "", why))?;
+        Ok(Given::Typed { key: Key::of(&self), json })
+    }
+}
+
+impl<K> sealed::IntoJson<K> for Partial {
+    fn into_json(self, _: Token) -> Result<Given> {
+        Ok(Given::Partial(self.0))
+    }
+}
+
+/// A body as the user has given it. A typed one becomes a tree only if the apply may have something to do.
+#[derive(Hash)]
+#[expect(missing_debug_implementations, reason = "it could be a Secret, and users cannot name it")]
+pub enum Given {
+    Typed { key: Key, json: Vec<u8> },
+    Partial(Value),
+}
+
+impl Given {
+    pub(crate) fn of<K>(desired: impl Desired<K>) -> Result<Self> {
+        desired.into_json(Token)
+    }
+
+    /// Each is empty if the body lacks it.
+    pub(super) fn namespace_and_name(&self) -> [&str; 2] {
+        match self {
+            Self::Typed { key, .. } => [key.namespace(), key.name()],
+            Self::Partial(body) => {
+                ["namespace", "name"].map(|field| body["metadata"][field].as_str().unwrap_or_default())
+            }
+        }
+    }
+
+    fn into_tree(self) -> Result<Value> {
+        let json = match self {
+            Self::Typed { json, .. } => json,
+            Self::Partial(body) => return Ok(body),
+        };
+        let mut object: Value = serde_json::from_slice(&json).map_err(|_| too_deep("object"))?;
         object.as_object_mut().and_then(|fields| fields.remove("status"));
         Ok(object)
     }
 }
 
-impl<K> sealed::IntoJson<K> for Partial {
-    fn into_json(self, _: Token) -> Result<Value> {
-        Ok(self.0)
-    }
-}
-
-pub(crate) fn json_of<K>(desired: impl Desired<K>) -> Result<Value> {
-    desired.into_json(Token)
-}
-
 /// An object with a `metadata` object in it, and with nulls only inside the `free_form` fields.
-pub(super) fn cleaned(mut given: Value, free_form: &[FieldPath]) -> Result<Value> {
+pub(super) fn cleaned(given: Given, free_form: &[FieldPath]) -> Result<Value> {
+    let mut given = given.into_tree()?;
     check_depth("object", &given)?;
     let kept = Vec::from_iter(free_form.iter().map(|field| field.get(&given).cloned()));
     strip_nulls(&mut given);
@@ -280,8 +310,11 @@ fn check_depth(what: &'static str, value: &Value) -> Result<()> {
             _ => true,
         }
     }
-    let too_deep = || Error::invalid(what, "", format!("it is nested more than {MAX_DEPTH} deep"));
-    fits(value, 0).then_some(()).ok_or_else(too_deep)
+    fits(value, 0).then_some(()).ok_or_else(|| too_deep(what))
+}
+
+fn too_deep(what: &'static str) -> Error {
+    Error::invalid(what, "", format!("it is nested more than {MAX_DEPTH} deep"))
 }
 
 pub(super) fn strip_nulls(value: &mut Value) {

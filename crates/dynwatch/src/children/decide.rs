@@ -227,6 +227,10 @@ impl LastApply {
         Self { body: wanted.digest, our_fields, blanks, state: Receipt::of(cached) }
     }
 
+    pub fn has_blanks(self) -> bool {
+        self.blanks.is_some()
+    }
+
     /// `None` if someone else has changed our fields since.
     pub fn rewrite_of(self, existing: &Record, manager: &str) -> Option<Rewrite> {
         if self.state == Receipt::of(existing) {

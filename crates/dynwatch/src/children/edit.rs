@@ -292,7 +292,7 @@ async fn confirm(
 
 fn addressed(handle: &ErasedHandle, place: &Place, mut fields: Value) -> Result<Value> {
     fields["metadata"]["name"] = place.key.name().into();
-    let mut body = body::cleaned(fields, &[])?;
+    let mut body = body::cleaned(super::Given::Partial(fields), &[])?;
     body::address(&mut body, &place.served, handle.kind().versions(), place.key.namespace())?;
     Ok(body)
 }

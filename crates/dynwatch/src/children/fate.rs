@@ -1,7 +1,5 @@
 //! Which children are deleted, by pruning or with their owner. No I/O and no clock.
 
-use serde_json::{Map, Value};
-
 use super::{Declared, history::WantedChildren, ownership::names_another_child};
 use crate::{
     object::{Link, Record, Tripwire},
@@ -94,12 +92,7 @@ pub(super) fn is_our_annotated(child: &Record, author: &Author) -> bool {
 /// Whether a pass that has judged by one state of the owner would judge alike by the other.
 pub(super) fn is_same_owner(first: &Record, second: &Record) -> bool {
     // By content, since resourceVersions repeat after a restore of etcd. The pass may have been shown an unsent status.
-    let without_status = |object: &Record| {
-        let mut fields: Map<String, Value> = object.parse().unwrap_or_default();
-        fields.remove("status");
-        fields
-    };
-    first.resource_version() == second.resource_version() && without_status(first) == without_status(second)
+    first.resource_version() == second.resource_version() && first.is_alike_but_for_status(second)
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Which objects a pass has applied, and what earlier passes have sent for each.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use serde_json::Value;
 
 use super::{
@@ -70,6 +72,7 @@ pub(super) struct ApplyHistory<'a> {
     place: &'a Place,
     id: ChildId,
     pub last: Option<LastApply>,
+    is_as_wanted: AtomicBool,
 }
 
 impl<'a> ApplyHistory<'a> {
@@ -77,7 +80,7 @@ impl<'a> ApplyHistory<'a> {
     pub fn resume(children: ChildWriter<'a>, place: &'a Place, id: ChildId) -> Self {
         children.state.lock().wanted.ids.insert(id.clone());
         let last = children.memory.lock().applied.get(&id).copied();
-        Self { children, place, id, last }
+        Self { children, place, id, last, is_as_wanted: false.into() }
     }
 
     pub fn replacing(&self) -> Option<Replacing> {
@@ -88,7 +91,13 @@ impl<'a> ApplyHistory<'a> {
         self.children.memory.lock().replaced.insert(self.id.clone(), replacing);
     }
 
+    /// What is remembered now, unless the write was held or put off.
+    pub fn if_as_wanted(&self) -> Option<LastApply> {
+        self.children.memory.lock().applied.get(&self.id).copied().filter(|_| self.is_as_wanted.load(Relaxed))
+    }
+
     pub fn note_needless(&self) {
+        self.is_as_wanted.store(true, Relaxed);
         self.children.scope.sender.log.skip(self.place, "it is as wanted");
     }
 
@@ -149,6 +158,7 @@ impl<'a> ApplyHistory<'a> {
         let is_whole = self.place.selection().has_whole_objects();
         let whole = if is_whole { record.clone() } else { self.place.whole_record(answer)? };
         self.remember(wanted, &record, &whole);
+        self.is_as_wanted.store(true, Relaxed);
         let outcome = match before {
             None => {
                 tracing::info!("created {record:?}");

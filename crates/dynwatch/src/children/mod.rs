@@ -10,7 +10,7 @@
 //! | adopt, release | `ownership` | `adopt` |
 //!
 //! `history` has what was last applied to each object. `named_kinds` finds the children of kinds that no declaration has,
-//! and `tree` judges their readiness.
+//! and `tree` judges their readiness, which `ready` sums up. `settled` and `looks` have what a pass has gone by.
 
 mod adopt;
 mod annotated;
@@ -24,12 +24,15 @@ mod fate;
 mod history;
 mod holding;
 mod keep;
+mod looks;
 mod named_kinds;
 mod ownership;
 mod prune;
 mod quantity;
+mod ready;
 #[cfg(test)]
 mod samples;
+mod settled;
 mod stored_form;
 mod tie;
 mod tree;
@@ -42,15 +45,18 @@ pub(crate) use annotated::has_loose_ends;
 pub(crate) use apply::ApplyOptions;
 pub use apply::ApplyOutcome;
 pub use body::{Desired, Partial};
-pub(crate) use body::{json_object, json_of};
+pub(crate) use body::{Given, json_object};
 pub(crate) use declared::Declared;
 #[cfg(feature = "plan")]
 pub(crate) use declared::has_kind;
 pub(crate) use edit::Editor;
 pub(crate) use holding::finalizer_for;
 pub(crate) use keep::misattached;
+pub(crate) use looks::{KindMask, Looks};
 pub use ownership::{Ownable, Owner};
 use parking_lot::Mutex;
+pub(crate) use prune::Unwanted;
+pub(crate) use settled::Settled;
 pub(crate) use tie::Relation;
 pub use tree::{Child, Children};
 
@@ -60,6 +66,7 @@ use self::{
     fate::Cascade,
     history::{ChildId, WantedChildren},
     named_kinds::NamedKinds,
+    settled::SettledChildren,
 };
 use crate::{
     Error, State,
@@ -78,6 +85,7 @@ use crate::{
 pub(crate) struct ChildMemory {
     /// The last apply of each child, and edit of each object, that this process has sent.
     applied: HashMap<ChildId, LastApply>,
+    settled: SettledChildren,
     replaced: BTreeMap<ChildId, Replacing>,
     /// The kinds that passes have named and applied children of, and whether the owner is known to have each on record.
     kinds: BTreeMap<String, bool>,
@@ -88,7 +96,11 @@ pub(crate) struct ChildMemory {
 
 impl ChildMemory {
     pub fn is_empty(&self) -> bool {
-        self.applied.is_empty() && self.replaced.is_empty() && self.kinds.is_empty() && self.cascade.is_none()
+        self.applied.is_empty()
+            && self.settled.is_empty()
+            && self.replaced.is_empty()
+            && self.kinds.is_empty()
+            && self.cascade.is_none()
     }
 
     /// Whether [`Self::observe`] would keep anything.
@@ -110,6 +122,11 @@ impl ChildMemory {
     /// The next pass will not take a write for done because this process has sent it.
     pub fn forget_writes(&mut self) {
         self.applied.clear();
+        self.settled = SettledChildren::default();
+    }
+
+    pub fn settled(&self, watch: u64, child: &Record) -> Option<Settled> {
+        self.settled.of(watch, child)
     }
 }
 
@@ -117,6 +134,7 @@ impl ChildMemory {
 #[derive(Default)]
 pub(crate) struct ChildState {
     wanted: WantedChildren,
+    settled: Vec<Settled>,
     /// The children that were named by their `generateName` alone.
     generated: BTreeSet<ChildId>,
     /// Applies that failed, were cancelled or are still running.
@@ -219,14 +237,15 @@ impl ChildWriter<'_> {
         self.state.lock().wanted.watches.push(watch);
     }
 
-    fn has_unfinished_applies(&self) -> bool {
+    pub fn has_unfinished_applies(&self) -> bool {
         self.state.lock().unfinished > 0
     }
 
     /// After a pass that has applied all that it wants.
     pub fn forget_unwanted(&self) {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         let mut memory = self.memory.lock();
+        memory.settled = SettledChildren::new(std::mem::take(&mut state.settled));
         memory.applied.retain(|child, _| state.wanted.ids.contains(child));
         memory.replaced.retain(|child, _| state.wanted.ids.contains(child));
     }

@@ -17,7 +17,7 @@ use crate::{
     values::error::Result,
 };
 
-type Unwanted = (Arc<ErasedHandle>, Record);
+pub(crate) type Unwanted = (Arc<ErasedHandle>, Record);
 
 impl ChildWriter<'_> {
     /// The declared watches that may hold children, and those of kinds that passes have named.
@@ -97,29 +97,39 @@ impl ChildWriter<'_> {
     }
 
     pub async fn prune(&self, kinds: &[ErasedSource]) -> Result<()> {
-        self.delete_unwanted(kinds).await?;
-        Box::pin(self.forget_unused_kinds()).await
+        self.prune_due(&self.due_for_pruning(kinds).await?, false).await
     }
 
-    async fn delete_unwanted(&self, kinds: &[ErasedSource]) -> Result<()> {
+    /// The unwanted children that the guards let go.
+    pub async fn due_for_pruning(&self, kinds: &[ErasedSource]) -> Result<Vec<Unwanted>> {
         let unwanted = self.unwanted(kinds)?;
         if unwanted.is_empty() {
-            return Ok(());
+            return Ok(unwanted);
         }
         // Also before the guards, which would take a prune for unasked.
         self.check_answers(&unwanted)?;
-        let is_asked = self.guarding.is_asked();
-        let due = self.past_the_guards(unwanted, is_asked).await?;
-        if due.is_empty() {
-            return Ok(());
+        Box::pin(self.past_the_guards(unwanted, self.guarding.is_asked())).await
+    }
+
+    /// `is_owner_current` if a write has proved that since these were found.
+    pub async fn prune_due(&self, due: &[Unwanted], is_owner_current: bool) -> Result<()> {
+        if !due.is_empty() {
+            Box::pin(self.delete_due(due, is_owner_current)).await?;
         }
-        let checked = self.check_owner_is_current("prune the children of").await;
-        checked
-            .inspect_err(|_| self.spare(&due, "it is not pruned yet, since its owner may have changed"))?;
-        self.check_answers(&due)?;
+        Box::pin(self.forget_unused_kinds()).await
+    }
+
+    async fn delete_due(&self, due: &[Unwanted], is_owner_current: bool) -> Result<()> {
+        let is_asked = self.guarding.is_asked();
+        if !is_owner_current {
+            let checked = self.check_owner_is_current("prune the children of").await;
+            checked
+                .inspect_err(|_| self.spare(due, "it is not pruned yet, since its owner may have changed"))?;
+        }
+        self.check_answers(due)?;
         let mut result = Ok(());
         for (handle, child) in due {
-            let removed = self.remove(&handle, &child, &DeleteOptions::default(), Effect::Prune).await;
+            let removed = self.remove(handle, child, &DeleteOptions::default(), Effect::Prune).await;
             result = result.and(removed.inspect(|()| self.guarding.note_pruned(is_asked)));
         }
         result

@@ -14,7 +14,7 @@ use crate::{
 /// The API server's limit, less a UID and a slash.
 const SHARED_MANAGER_PREFIX: usize = 128 - 37;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Relation {
     #[default]
     Controlled,

@@ -4,20 +4,18 @@ use std::{fmt, sync::Arc};
 
 use kube::core::DynamicObject;
 
-use super::ChildWriter;
+use super::{
+    ChildWriter, Looks,
+    ready::{Unready, UnreadyChild},
+};
 use crate::{
     Condition, Entry, Readiness, State,
-    base::{
-        random::HashSet,
-        text::{one_line, some_of},
-    },
+    base::{random::HashSet, text::one_line},
     cluster::{ErasedHandle, ErasedSource, Store},
     object::{Record, Verdict},
     values::error::Result,
 };
 
-/// Keeps a condition's message readable when a Deployment has a thousand Pods.
-const NAMED_IN_MESSAGE: usize = 10;
 /// Deeper levels print at this depth, so that a long chain does not print in quadratic space.
 const DEEPEST_INDENT: usize = 32;
 
@@ -33,11 +31,13 @@ pub struct Child {
     /// It lies below a CronJob, whose runs come and go.
     is_scheduled_run: bool,
     is_last: bool,
+    looks: Arc<Looks>,
 }
 
 impl Child {
     /// The object.
     pub fn entry(&self) -> &Entry<DynamicObject> {
+        self.looks.note_read(&self.entry.record);
         &self.entry
     }
 
@@ -80,11 +80,17 @@ pub struct Children {
     doubts: Vec<String>,
     /// An apply of the pass has failed or is unfinished, so a child may be missing or outdated.
     lacks_an_apply: bool,
+    looks: Arc<Looks>,
 }
 
 impl Children {
     /// `named` are the watches of kinds that passes have named.
-    pub(crate) fn find(children: ChildWriter<'_>, named: &[Arc<ErasedHandle>]) -> Result<Self> {
+    pub(crate) fn find(
+        children: ChildWriter<'_>,
+        named: &[Arc<ErasedHandle>],
+        looks: &Arc<Looks>,
+    ) -> Result<Self> {
+        looks.0.lock().has_judged = true;
         let scope = children.scope;
         let sources = &children.declared.family;
         let root = scope.object()?;
@@ -136,6 +142,7 @@ impl Children {
                     excused,
                     is_scheduled_run,
                     is_last: position == 0,
+                    looks: looks.clone(),
                 }
             };
             found.into_iter().enumerate().map(judge).collect::<Vec<_>>()
@@ -157,11 +164,13 @@ impl Children {
             tree,
             doubts,
             lacks_an_apply: children.has_unfinished_applies(),
+            looks: looks.clone(),
         })
     }
 
     /// Each object once, parents before their children, siblings by kind and name.
     pub fn iter(&self) -> impl Iterator<Item = &Child> {
+        self.looks.0.lock().has_listed = true;
         self.tree.iter()
     }
 
@@ -176,6 +185,7 @@ impl Children {
     /// ```
     #[must_use]
     pub fn leave_out(mut self, mut is_optional: impl FnMut(&Child) -> bool) -> Self {
+        self.looks.0.lock().has_listed = true;
         let mut left_out_at = None;
         for child in &mut self.tree {
             let above = left_out_at.filter(|depth| child.depth > *depth);
@@ -193,26 +203,22 @@ impl Children {
     /// Below a ready parent, a failed Pod or Job and anything being deleted do not count: a Job that
     /// succeeded on its second try is done. Nor does anything below a CronJob. The reason is
     /// `ChildrenReady`, `ChildrenNotReady`, `ChildrenFailed` or `ChildrenUnknown`.
+    ///
+    /// If you set it as it is, children that the pass goes on to prune are taken out of it.
     pub fn ready_condition(&self) -> Condition {
-        let unready: Vec<&Child> =
-            self.iter().filter(|child| !child.excused && child.readiness != Readiness::Ready).collect();
-        let any = |test: fn(&Readiness) -> bool| unready.iter().any(|child| test(&child.readiness));
-        let (status, reason) = if !self.doubts.is_empty() {
-            (None, "ChildrenUnknown")
-        } else if any(|readiness| matches!(readiness, Readiness::Failed(_))) {
-            (Some(false), "ChildrenFailed")
-        } else if any(|readiness| !matches!(readiness, Readiness::Unknown(_))) {
-            (Some(false), "ChildrenNotReady")
-        } else if unready.is_empty() && self.lacks_an_apply {
-            return Condition::new("Ready", None, "ChildrenUnknown", "a child has not been applied");
-        } else if unready.is_empty() {
-            (Some(true), "ChildrenReady")
-        } else {
-            (None, "ChildrenUnknown")
-        };
-        let causes: Vec<String> =
-            self.doubts.iter().cloned().chain(unready.iter().map(ToString::to_string)).collect();
-        Condition::new("Ready", status, reason, some_of(&causes, NAMED_IN_MESSAGE, "; "))
+        let mut children = Vec::new();
+        for branch in self.tree.chunk_by(|_, next| next.depth > 1) {
+            let unready = branch.iter().filter(|child| !child.excused && child.readiness != Readiness::Ready);
+            children.extend(unready.map(|child| UnreadyChild {
+                readiness: child.readiness.clone(),
+                text: child.to_string(),
+                top: branch[0].entry.record.clone(),
+            }));
+        }
+        let unready = Unready { children, doubts: self.doubts.clone(), lacks_an_apply: self.lacks_an_apply };
+        let condition = self.looks.derive(unready.condition());
+        self.looks.0.lock().ready = Some(unready);
+        condition
     }
 
     fn lines(&self, describe: impl Fn(&Child) -> String) -> Vec<String> {
@@ -242,6 +248,7 @@ impl Children {
 
 impl fmt::Display for Children {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.looks.0.lock().has_listed = true;
         f.write_str(&self.lines(Child::to_string).join("\n"))
     }
 }

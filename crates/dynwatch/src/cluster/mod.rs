@@ -18,7 +18,8 @@ pub use availability::Availability;
 pub use cache::Cache;
 pub(crate) use cache::{Index, Store, indexer};
 pub(crate) use claimed::{
-    Alarm, Claim, ClaimId, ClaimedWatches, MAX_KINDS, PATIENCE, Question, Tap, WakeListener, WakeReason,
+    Alarm, ChildChange, Claim, ClaimId, ClaimedWatches, MAX_KINDS, PATIENCE, Question, Tap, WakeListener,
+    WakeReason,
 };
 pub use informer::NamespaceSet;
 pub(crate) use informer::{

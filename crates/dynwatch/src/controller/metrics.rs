@@ -10,7 +10,7 @@ use prometheus::Histogram;
 use super::running::SLOW;
 use crate::{
     base::scrape::{Scrape, new_histogram},
-    pass::{Ending, PassReport},
+    pass::{Ending, Ignored, PassReport},
     schedule::QueueStats,
     values::cause::CauseType,
 };
@@ -26,6 +26,7 @@ pub(crate) struct ControllerMetrics {
     endings: [AtomicU64; Ending::Cancelled as usize],
     causes: [AtomicU64; CauseType::ALL.len()],
     more_causes: AtomicU64,
+    ignored: [AtomicU64; 2],
     reconcile_time: Histogram,
     queue_duration: Histogram,
     work_duration: Histogram,
@@ -37,10 +38,15 @@ impl ControllerMetrics {
             endings: Default::default(),
             causes: Default::default(),
             more_causes: 0.into(),
+            ignored: Default::default(),
             reconcile_time: new_histogram(&RECONCILE_BUCKETS),
             queue_duration: new_histogram(&QUEUE_BUCKETS),
             work_duration: new_histogram(&QUEUE_BUCKETS),
         }
+    }
+
+    pub fn count_ignored(&self, why: Ignored) {
+        self.ignored[why as usize].fetch_add(1, Relaxed);
     }
 
     pub fn record(&self, report: &PassReport) {
@@ -99,6 +105,15 @@ impl ControllerMetrics {
                 "Why reconciles ran.",
                 &labels,
                 total.load(Relaxed),
+            );
+        }
+        for (why, word) in [(Ignored::OwnWrite, "own_write"), (Ignored::Unread, "unread")] {
+            let total = self.ignored[why as usize].load(Relaxed);
+            scrape.counter(
+                "dynwatch_ignored_events_total",
+                "Events of children that caused no reconcile.",
+                &[controller, ("why", word)],
+                total,
             );
         }
         scrape.histogram(

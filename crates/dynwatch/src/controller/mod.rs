@@ -19,7 +19,7 @@ pub(crate) use running::Passes;
 #[cfg(feature = "plan")]
 pub(crate) use settings::CLUSTERS_FINALIZERS;
 pub(crate) use settings::{Granularity, Role, Settings, shared_setters};
-pub(crate) use state::{Attached, ControllerState, ReportReader, Runtime};
+pub(crate) use state::{Attached, ControllerState, Recorder, Runtime};
 pub use world::{
     Change, ChangeType, Links, Step, StepOutcome, StepReport, Topology, Workflow, World, WorldController,
     WorldReconciler,

@@ -130,8 +130,8 @@ impl Running<'_> {
         report.waited = self.waited;
         report.ran = clock::since(self.began);
         report.writes = self.start.log.take();
-        if let Some(read) = &self.controller.report_reader {
-            read(self.controller, self.work, report);
+        if let Some(recorder) = &self.controller.recorder {
+            recorder.passed(self.controller, self.work, report);
         }
         self.controller.metrics.record(report);
     }

@@ -31,8 +31,13 @@ use crate::{
 /// Each is a series of its own, so their number is limited.
 const REPORTED_FIGHTS: usize = 100;
 
-/// Is given the report of each pass.
-pub(crate) type ReportReader = Arc<dyn Fn(&ControllerState, &Work, &PassReport) + Send + Sync>;
+/// Keeps the history.
+pub(crate) trait Recorder: Send + Sync {
+    fn passed(&self, controller: &ControllerState, work: &Work, report: &PassReport);
+
+    /// An event has come since the last pass began, and causes no other.
+    fn ignored(&self, controller: &ControllerState, work: &Work, event: &Cause);
+}
 
 /// What the manager lends to its controllers.
 pub(crate) struct Runtime {
@@ -46,7 +51,7 @@ pub(crate) struct Runtime {
     pub start_timeout: Duration,
     /// Reports are to list their writes.
     pub logs_writes: bool,
-    pub report_reader: Option<ReportReader>,
+    pub recorder: Option<Arc<dyn Recorder>>,
 }
 
 /// A controller that has been added. Dropping it stops its triggers.
@@ -64,7 +69,7 @@ pub(crate) struct ControllerState {
     pub memories: Arc<Memories>,
     pub panics: Arc<Panics>,
     pub(super) metrics: ControllerMetrics,
-    pub(super) report_reader: Option<ReportReader>,
+    pub(super) recorder: Option<Arc<dyn Recorder>>,
     logs_writes: bool,
     start_timeout: Duration,
     dispatcher: Weak<Dispatcher>,
@@ -130,7 +135,7 @@ impl ControllerState {
             memories: Memories::new(remembered).into(),
             panics: runtime.tasks.panics.clone(),
             metrics: ControllerMetrics::new(),
-            report_reader: runtime.report_reader.clone(),
+            recorder: runtime.recorder.clone(),
             logs_writes: runtime.logs_writes,
             start_timeout: runtime.start_timeout,
             dispatcher: Arc::downgrade(&runtime.dispatcher),

@@ -58,6 +58,10 @@ impl<P> Archive<P> {
         self.passes.get(subject).into_iter().flatten().map(|(_, pass)| pass)
     }
 
+    pub fn last_of(&mut self, subject: &Subject) -> Option<&mut P> {
+        self.passes.get_mut(subject)?.back_mut().map(|(_, pass)| pass)
+    }
+
     /// Each subject once, the one that ran last first.
     #[cfg(any(feature = "server", test))]
     pub fn latest(&self) -> impl Iterator<Item = &Subject> {

@@ -61,6 +61,8 @@ pub struct PastPass {
     pub more_writes: usize,
     /// How it ended, in words.
     pub ending: String,
+    /// The events of children that have caused no further pass, since they changed nothing that this one has gone by.
+    pub ignored: Causes,
 }
 
 impl PastPass {
@@ -74,6 +76,7 @@ impl PastPass {
             writes: report.writes.kept.clone(),
             more_writes: report.writes.more,
             ending: describe_ending(report),
+            ignored: Causes::default(),
         }
     }
 }
@@ -118,7 +121,10 @@ impl fmt::Display for PastPass {
             write!(f, "\n  because of {} more events", self.causes.more())?;
         }
         self.writes.iter().try_for_each(|write| write!(f, "\n  {write}"))?;
-        if self.more_writes > 0 { write!(f, "\n  and {} more", self.more_writes) } else { Ok(()) }
+        if self.more_writes > 0 {
+            write!(f, "\n  and {} more", self.more_writes)?;
+        }
+        if self.ignored.is_empty() { Ok(()) } else { write!(f, "\n  then no pass for {}", self.ignored) }
     }
 }
 

@@ -9,10 +9,11 @@ use crate::{
     Causes, Children, History, Key, PastPass,
     base::{clock, text::one_line},
     cluster::{ErasedSource, Work},
-    controller::{ControllerState, Granularity, ReportReader, Role, Runtime},
-    pass::Pass,
+    controller::{ControllerState, Granularity, Recorder, Role, Runtime},
+    pass::{Pass, PassReport},
     reads::ClaimLimits,
     schedule::Position,
+    values::cause::Cause,
 };
 
 /// The last passes of a manager's controllers.
@@ -26,15 +27,21 @@ fn subject(controller: &ControllerState, work: &Work) -> Subject {
     Subject { key, controller: controller.id, watch }
 }
 
+impl Recorder for Chronicle {
+    fn passed(&self, controller: &ControllerState, work: &Work, report: &PassReport) {
+        self.0.lock().add(subject(controller, work), PastPass::of(report));
+    }
+
+    fn ignored(&self, controller: &ControllerState, work: &Work, event: &Cause) {
+        if let Some(last) = self.0.lock().last_of(&subject(controller, work)) {
+            last.ignored.add(event);
+        }
+    }
+}
+
 impl Chronicle {
     pub fn new(per_object: usize, in_all: usize) -> Self {
         Self(Arc::new(Archive::new(per_object, in_all).into()))
-    }
-
-    pub fn into_reader(self) -> ReportReader {
-        Arc::new(move |controller, work, report| {
-            self.0.lock().add(subject(controller, work), PastPass::of(report))
-        })
     }
 
     pub fn histories(&self, runtime: &Runtime, controller: &ControllerState, key: &Key) -> Vec<History> {
@@ -104,5 +111,5 @@ fn children(controller: &ControllerState, work: &Work) -> Option<Vec<String>> {
     // With a memory of its own, so that looking changes nothing for the next pass.
     let pass = Pass::new(start, work.clone(), Some(object), Arc::default(), ClaimLimits::OF_OBJECT);
     let children = pass.children();
-    Some(Children::find(children, &children.running_watches().ok()?).ok()?.outline())
+    Some(Children::find(children, &children.running_watches().ok()?, &Arc::default()).ok()?.outline())
 }

@@ -304,7 +304,7 @@ impl ManagerBuilder {
             election: election.clone(),
             start_timeout: self.start_timeout,
             logs_writes: chronicle.is_some() || self.is_planning,
-            report_reader: chronicle.clone().map(Chronicle::into_reader),
+            recorder: chronicle.clone().map(|chronicle| Arc::new(chronicle) as _),
         };
         let manager = Manager::new(Core::new(
             runtime,

@@ -1,24 +1,27 @@
-//! What each controller has applied to an object, in 24 bytes.
+//! What each controller has applied to an object, in 24 bytes for each and 24 for all.
 //!
 //! The server keeps a controller's `managedFields` entry, and moves a field out of it when anyone else changes that
 //! field. So if the object, cut down to that entry's fields, equals the body of an apply, the apply would change
 //! nothing. The cache drops `managedFields`, and keeps a digest of that cut for each entry that has set the mark,
 //! or is that of an edit. Of an applied status it keeps only the names of the fields.
+//!
+//! To put a digest off until an apply asks for it, the cache would have to keep the entry. Instead it keeps a hash of
+//! what the digests were made from. An event that leaves that as it was, such as the echo of a write or a new status,
+//! takes them over from the cached state.
 
 use std::{
-    fmt::{self, Write},
+    borrow::Cow,
+    fmt::Write,
     hash::{DefaultHasher, Hash, Hasher},
 };
 
-use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
-    Record,
-    managed::{
-        BODY_HASH, OUR_PREFIX, TEMPLATE_HASH, extract, is_abandoned, is_creation, is_early_adoption, is_edit,
-        is_marking,
-    },
+    Digest, Record,
+    managed::{EDIT_MANAGER, MARK_STEP, OUR_PREFIX, SHARED_MARK, is_abandoned},
+    raw::{self, MAX_DEPTH},
     tripwire::{self, Tripwire},
 };
 
@@ -26,9 +29,9 @@ use super::{
 pub(super) const SUMMARY_BYTES: usize = 8 + 16;
 
 pub(super) const APPLY: &str = r#""Apply""#;
-/// With the tripwire's, they are as many summaries as a record can hold.
+/// With those of the tripwire and the source, they are as many summaries as a record can hold.
 const MAX_STATUSES: usize = 8;
-const MAX_ENTRIES: usize = u8::MAX as usize - MAX_STATUSES - 1;
+const MAX_ENTRIES: usize = u8::MAX as usize - MAX_STATUSES - 2;
 
 /// A hash of the paths of a status's fields, down to its lists, and without its conditions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,65 +57,19 @@ impl FieldNames {
                 .max(2),
         )
     }
-}
 
-/// Stands for the fields of an apply, and their values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Digest(u64);
-
-impl Digest {
-    /// The values are not at hand, as in a watch of metadata, or the entry is of another version.
-    pub const UNKNOWN: Self = Self(0);
-    /// The entry must be mended first; see [`with_inheritance`](super::ManagedFields::with_inheritance).
-    pub const UNTIDY: Self = Self(1);
-
-    pub fn of(body: &Value) -> Self {
-        // No entry holds what names the object, and the server stores no empty labels.
-        let metadata = fields_of(&body["metadata"], |name, value| {
-            let is_empty =
-                value.as_object().is_some_and(Map::is_empty) || value.as_array().is_some_and(Vec::is_empty);
-            !is_empty && !matches!(name, "name" | "namespace")
-        });
-        let rest = fields_of(body, |name, _| !matches!(name, "apiVersion" | "kind" | "metadata"));
-        Self(hash(&(metadata, rest)).max(2))
-    }
-
-    pub fn is_known(self) -> bool {
-        self.0 >= 2
-    }
-}
-
-/// By name, since serde_json keeps the order of insertion if any crate in the program asks for that.
-fn fields_of(object: &Value, counts: impl Fn(&str, &Value) -> bool) -> Vec<(&String, &Value)> {
-    let mut fields =
-        Vec::from_iter(object.as_object().into_iter().flatten().filter(|(name, value)| counts(name, value)));
-    fields.sort_unstable_by_key(|(name, _)| *name);
-    fields
-}
-
-/// The status is often most of an object, and is hardly ever applied with it.
-fn parse(json: &str, with_status: bool) -> serde_json::Result<Value> {
-    struct FieldsVisitor(bool);
-
-    impl<'de> Visitor<'de> for FieldsVisitor {
-        type Value = Value;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("an object")
+    /// The same, from the JSON of a set in `managedFields`.
+    fn in_set(status: &str) -> Self {
+        fn sum(set: &str, depth: usize) -> u64 {
+            let steps = raw::fields(set).filter(|_| depth < MAX_DEPTH).unwrap_or_default();
+            let names = steps.iter().filter_map(|(step, below)| Some((step.strip_prefix("f:")?, *below)));
+            names
+                .filter(|(name, _)| depth > 0 || *name != "conditions")
+                .map(|(name, below)| hash(&(name, sum(below, depth + 1))))
+                .fold(0, u64::wrapping_add)
         }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
-            let mut fields = Map::new();
-            while let Some(name) = map.next_key::<String>()? {
-                match self.0 || name != "status" {
-                    true => drop(fields.insert(name, map.next_value()?)),
-                    false => _ = map.next_value::<IgnoredAny>()?,
-                }
-            }
-            Ok(fields.into())
-        }
+        Self(sum(status, 0).max(2))
     }
-    serde_json::Deserializer::from_str(json).deserialize_map(FieldsVisitor(with_status))
 }
 
 pub(crate) fn hash(value: &(impl Hash + ?Sized)) -> u64 {
@@ -127,81 +84,157 @@ pub(crate) fn stable_hash(text: &str) -> u64 {
         .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
-/// A manager's entries that are not its apply of the object.
+/// The summaries that are not of a manager's apply of the object.
 #[derive(Hash)]
 enum OtherEntry {
     EarlyAdoption,
     Creation,
     Status,
+    /// What the summaries after it were made from.
+    Source,
+}
+
+/// An entry of `managedFields`.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RawEntry<'a> {
+    #[serde(borrow, default)]
+    manager: Cow<'a, str>,
+    operation: &'a str,
+    #[serde(borrow, default)]
+    api_version: Cow<'a, str>,
+    #[serde(default)]
+    subresource: &'a str,
+    fields_v1: &'a RawValue,
+}
+
+/// What an entry of ours is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    /// An apply that has set the mark.
+    Marking,
+    /// A plain write that has set the mark, as for a child that no apply could create.
+    Creation,
+    /// A patch that has named the owner in annotations, and not the child, as adoptions did up to 0.2.
+    EarlyAdoption,
+    Edit,
+}
+
+impl RawEntry<'_> {
+    fn role(&self) -> Option<Role> {
+        let annotations =
+            ["f:metadata", "f:annotations"].into_iter().try_fold(self.fields_v1.get(), raw::field);
+        let annotations = annotations.and_then(raw::fields).unwrap_or_default();
+        let holds = |wanted| annotations.iter().any(|(step, _)| step == wanted);
+        match self.operation {
+            "Apply" if self.manager.starts_with(EDIT_MANAGER) => Some(Role::Edit),
+            "Apply" if holds(MARK_STEP) => Some(Role::Marking),
+            "Update" if holds(MARK_STEP) => Some(Role::Creation),
+            "Update" if holds("f:dynwatch/owner-uid") && !holds("f:dynwatch/child") => {
+                Some(Role::EarlyAdoption)
+            }
+            _ => None,
+        }
+    }
+
+    /// `json` is the entry's own.
+    fn digest(&self, json: &str, object: &Scanned<'_>) -> Digest {
+        let set = self.fields_v1.get();
+        let is_abandoned = || {
+            let entry = serde_json::from_str(json).unwrap_or_default();
+            is_abandoned(&entry, &raw::parse_some(object.json, &["metadata"]).unwrap_or_default())
+        };
+        let has_only_metadata = || {
+            raw::fields(set).is_some_and(|steps| matches!(&steps[..], [(step, _)] if step == "f:metadata"))
+        };
+        if (object.annotations.contains(SHARED_MARK) && is_abandoned())
+            || (object.kind == "Secret" && raw::field(set, "f:stringData").is_some())
+        {
+            Digest::UNTIDY
+        } else if self.api_version != object.api_version || (object.metadata_only && !has_only_metadata()) {
+            Digest::UNKNOWN
+        } else {
+            Digest::of_part(object.json, set)
+        }
+    }
 }
 
 /// The manager of an entry that is an apply of the status, and its fields.
-fn status_fields(entry: &str) -> Option<(String, FieldNames)> {
-    let entry: Value = serde_json::from_str(entry).ok()?;
-    let names =
-        FieldNames::of(entry["fieldsV1"]["f:status"].as_object()?, &|step, _| step.strip_prefix("f:"));
-    (entry["operation"] == "Apply" && entry["subresource"] == "status")
-        .then_some((entry["manager"].as_str()?.into(), names))
+fn status_fields(entry: &str) -> Option<(Cow<'_, str>, FieldNames)> {
+    let RawEntry { manager, operation, subresource, fields_v1, .. } = serde_json::from_str(entry).ok()?;
+    let status = ((operation, subresource) == ("Apply", "status"))
+        .then(|| raw::field(fields_v1.get(), "f:status"))??;
+    Some((manager, FieldNames::in_set(status)))
 }
 
 fn add_summary(summaries: &mut String, manager: impl Hash, digest: Digest) {
     let _ = write!(summaries, "{:08x}{:016x}", hash(&manager) as u32, digest.0);
 }
 
-/// The summaries of our entries in `managed_fields`, one after the other.
-pub(super) fn summarise(json: &str, managed_fields: &str, metadata_only: bool) -> String {
+/// An object without its `managedFields`.
+pub(super) struct Scanned<'a> {
+    pub json: &'a str,
+    pub api_version: &'a str,
+    pub kind: &'a str,
+    pub annotations: &'a str,
+    /// The JSON less the resourceVersion and the status.
+    pub lasting: [&'a str; 3],
+    pub status: &'a str,
+    pub metadata_only: bool,
+}
+
+/// The summaries of our entries in `managed_fields`, one after the other. `earlier` is the cached state of the object.
+pub(super) fn summarise(
+    object: &Scanned<'_>,
+    managed_fields: &str,
+    earlier: impl FnOnce() -> Option<Record>,
+) -> String {
     let all: Vec<&RawValue> = serde_json::from_str(managed_fields).unwrap_or_default();
-    let may_be_ours = all.iter().map(|entry| entry.get()).filter(|entry| entry.contains(OUR_PREFIX));
-    let mut entries = Vec::from_iter(may_be_ours.filter_map(|entry| serde_json::from_str(entry).ok()));
+    let all = || all.iter().map(|entry| entry.get());
     let mut summaries = String::new();
-    if let Some(found) = entries.iter().map(Tripwire::of).find(|found| *found != Tripwire::Missing) {
-        // In place of a digest, it has the state.
-        add_summary(&mut summaries, tripwire::MANAGER, Digest(hash(&(found == Tripwire::Tripped))));
-    }
-    let statuses = all
-        .iter()
-        .map(|entry| entry.get())
-        .filter(|entry| entry.contains(APPLY) && entry.contains(r#""subresource""#));
+    let statuses = all().filter(|entry| entry.contains(APPLY) && entry.contains(r#""subresource""#));
     for (manager, names) in statuses.filter_map(status_fields).take(MAX_STATUSES) {
         add_summary(&mut summaries, (OtherEntry::Status, manager), Digest(names.0));
     }
-    entries.retain(|entry| {
-        is_marking(entry) || is_edit(entry) || is_early_adoption(entry) || is_creation(entry)
-    });
-    if entries.is_empty() {
+    let may_be_ours = Vec::from_iter(all().filter(|entry| entry.contains(OUR_PREFIX)));
+    if may_be_ours.is_empty() {
         return summaries;
     }
+    let status = may_be_ours.iter().any(|entry| entry.contains(r#""f:status""#)).then_some(object.status);
+    let source = Digest::known(&(&may_be_ours, object.lasting, status));
+    let earlier = earlier();
+    if let Some(known) = earlier.as_ref().and_then(|earlier| earlier.appliers().made_from(source)) {
+        return summaries + known;
+    }
+    let digests = digests(object, &may_be_ours);
+    if !digests.is_empty() {
+        add_summary(&mut summaries, OtherEntry::Source, source);
+    }
+    summaries + &digests
+}
+
+fn digests(object: &Scanned<'_>, entries: &[&str]) -> String {
+    let entries = Vec::from_iter(
+        entries.iter().filter_map(|json| Some((serde_json::from_str::<RawEntry<'_>>(json).ok()?, *json))),
+    );
+    let mut summaries = String::new();
+    if let Some((_, json)) = entries.iter().find(|(entry, _)| entry.manager == tripwire::MANAGER) {
+        let is_tripped = Tripwire::of(&serde_json::from_str(json).unwrap_or_default()) == Tripwire::Tripped;
+        // In place of a digest, it has the state.
+        add_summary(&mut summaries, tripwire::MANAGER, Digest(hash(&is_tripped)));
+    }
+    let mut ours =
+        Vec::from_iter(entries.iter().filter_map(|(entry, json)| Some((entry.role()?, entry, json))));
     // Only so many fit, and an apply's entry must not be crowded out by edits.
-    entries.sort_by_key(is_edit);
-    let has_status = entries.iter().any(|entry| entry["fieldsV1"].get("f:status").is_some());
-    let object = parse(json, has_status).unwrap_or_default();
-    for entry in entries.iter().take(MAX_ENTRIES) {
-        let set = &entry["fieldsV1"];
-        let is_at_hand =
-            !metadata_only || set.as_object().is_some_and(|steps| steps.keys().eq(["f:metadata"]));
-        let digest = if is_abandoned(entry, &object)
-            || (object["kind"] == "Secret" && set.get("f:stringData").is_some())
-        {
-            Digest::UNTIDY
-        } else if !is_at_hand || entry["apiVersion"] != object["apiVersion"] {
-            Digest::UNKNOWN
-        } else {
-            let mut ours = extract(&object, set);
-            let annotations = ours.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-            annotations.into_iter().for_each(|annotations| {
-                annotations.retain(|name, _| name != BODY_HASH && name != TEMPLATE_HASH)
-            });
-            Digest::of(&ours)
-        };
-        let manager = entry["manager"].as_str().unwrap_or_default();
-        match entry {
-            _ if is_early_adoption(entry) => {
-                add_summary(&mut summaries, (OtherEntry::EarlyAdoption, manager), digest)
+    ours.sort_by_key(|(role, ..)| *role);
+    for (role, entry, json) in ours.into_iter().take(MAX_ENTRIES) {
+        let manager = &*entry.manager;
+        match role {
+            Role::Marking | Role::Edit => add_summary(&mut summaries, manager, entry.digest(json, object)),
+            Role::Creation => add_summary(&mut summaries, (OtherEntry::Creation, manager), Digest::UNKNOWN),
+            Role::EarlyAdoption => {
+                add_summary(&mut summaries, (OtherEntry::EarlyAdoption, manager), Digest::UNKNOWN)
             }
-            _ if is_creation(entry) => {
-                add_summary(&mut summaries, (OtherEntry::Creation, manager), Digest::UNKNOWN)
-            }
-            _ => add_summary(&mut summaries, manager, digest),
         }
     }
     summaries
@@ -224,10 +257,10 @@ impl Receipt {
 }
 
 /// The controllers that have applied an object.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Appliers<'a>(pub(super) &'a str);
 
-impl Appliers<'_> {
+impl<'a> Appliers<'a> {
     fn all(self) -> impl Iterator<Item = (u64, Digest)> {
         let number =
             move |start: usize, end: usize| u64::from_str_radix(&self.0[start..end], 16).unwrap_or_default();
@@ -244,6 +277,22 @@ impl Appliers<'_> {
     fn find(self, manager: impl Hash) -> Option<Digest> {
         let wanted = u64::from(hash(&manager) as u32);
         self.all().find(|(manager, _)| *manager == wanted).map(|(_, digest)| digest)
+    }
+
+    /// Whether some controller's fields have this digest.
+    pub fn has(self, digest: Digest) -> bool {
+        self.all().any(|(_, found)| found == digest)
+    }
+
+    /// The same for two states that differ only in their status, and in others' entries.
+    pub fn source(self) -> Option<Digest> {
+        self.find(OtherEntry::Source)
+    }
+
+    /// The summaries from that of the source on, if that is this one.
+    fn made_from(self, source: Digest) -> Option<&'a str> {
+        let position = self.all().position(|(_, digest)| digest == source)?;
+        self.0.get(position * SUMMARY_BYTES..)
     }
 
     /// Whether `field_manager` has adopted the object by annotations, in a release that did not name the child in them.

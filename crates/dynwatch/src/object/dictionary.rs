@@ -35,9 +35,10 @@ impl Dictionary {
         Self::new(&[])
     }
 
-    /// It takes about a tenth of a second for each megabyte of samples. `None` if they are too few.
+    /// Whole samples, evenly spread, of about `size` bytes in all. zstd's trainer would take 10 MB, which the allocator keeps.
     pub fn learn(samples: &[&[u8]], size: usize) -> Option<Self> {
-        Self::new(&zstd::dict::from_samples(samples, size).ok()?)
+        let total: usize = samples.iter().map(|sample| sample.len()).sum();
+        Self::new(&Vec::from_iter(samples.iter().step_by(total.div_ceil(size).max(1)).copied()).concat())
     }
 
     /// The memory that it takes.

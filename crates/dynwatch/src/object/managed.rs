@@ -11,7 +11,7 @@ pub(crate) const APPLIED_BY: &str = "dynwatch/applied-by";
 /// Its value on a child that several owners share.
 pub(crate) const SHARED_MARK: &str = "shared";
 /// The step for that annotation in a set.
-const MARK_STEP: &str = "f:dynwatch/applied-by";
+pub(super) const MARK_STEP: &str = "f:dynwatch/applied-by";
 /// On a child that may be replaced, a hash of the body that it was last given. It is in no digest.
 pub(crate) const BODY_HASH: &str = "dynwatch/body-hash";
 /// On a workload under a roll-out, a hash of the Pod template that it was last given. It is in no digest.
@@ -21,28 +21,9 @@ pub(crate) const EDIT_MANAGER: &str = "dynwatch/edit/";
 /// Each entry of ours holds it, but for those of a status.
 pub(super) const OUR_PREFIX: &str = "dynwatch/";
 
-pub(super) fn is_edit(entry: &Value) -> bool {
-    entry["operation"] == "Apply"
-        && entry["manager"].as_str().is_some_and(|name| name.starts_with(EDIT_MANAGER))
-}
-
 /// Whether an entry is an apply that has set the mark, and so is some dynwatch controller's.
 pub(crate) fn is_marking(entry: &Value) -> bool {
     entry["operation"] == "Apply" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
-}
-
-/// Whether an entry is a plain write that has set the mark, as for a child that no apply could create.
-pub(super) fn is_creation(entry: &Value) -> bool {
-    entry["operation"] == "Update" && entry["fieldsV1"]["f:metadata"]["f:annotations"][MARK_STEP].is_object()
-}
-
-/// Whether an entry is a patch that has named the owner in annotations, and not the child, as adoptions did up to 0.2.
-pub(super) fn is_early_adoption(entry: &Value) -> bool {
-    let holds = |step| entry["fieldsV1"]["f:metadata"]["f:annotations"][step].is_object();
-    entry["operation"] == "Update"
-        && holds("f:dynwatch/owner-uid")
-        && !holds("f:dynwatch/child")
-        && !holds(MARK_STEP)
 }
 
 /// Whether an entry is that of an owner of a shared child, whose reference the garbage collector has taken away.

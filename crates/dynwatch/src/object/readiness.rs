@@ -14,6 +14,11 @@ use crate::{
 /// The scheduler gets this long before an unschedulable Pod counts as failed.
 const SCHEDULING_GRACE: Duration = Duration::from_secs(15);
 
+/// All that the rules read of an object besides its type and its status. The rest is not parsed for them.
+pub(super) const JUDGED_METADATA: [&str; 3] = ["creationTimestamp", "deletionTimestamp", "generation"];
+pub(super) const JUDGED_SPEC: [&str; 6] =
+    ["parentRefs", "progressDeadlineSeconds", "replicas", "suspend", "type", "updateStrategy"];
+
 /// What kinds without a `Ready` condition sum their state up in.
 const SUMMARIES: [&str; 9] = [
     "Accepted",

@@ -12,12 +12,14 @@ use std::{
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::{
     Decoded,
     applied::{Appliers, SUMMARY_BYTES},
     managed::APPLIED_BY,
     packed::Packed,
+    unlike_parts,
 };
 use crate::Key;
 
@@ -306,6 +308,19 @@ impl Record {
         self.owners().find(|owner| owner.link != Link::Reference)
     }
 
+    /// The resourceVersion does not count either.
+    pub fn is_alike_but_for_status(&self, other: &Self) -> bool {
+        let Some(mut parts) = unlike_parts(&self.json(), &other.json()) else { return false };
+        for fields in parts.iter_mut().filter_map(Value::as_object_mut) {
+            fields.remove("status");
+            fields
+                .get_mut("metadata")
+                .and_then(Value::as_object_mut)
+                .map(|metadata| metadata.remove("resourceVersion"));
+        }
+        parts[0] == parts[1]
+    }
+
     /// Unique among the records that are alive.
     pub fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
@@ -367,7 +382,7 @@ mod tests {
     use crate::{object::Digest, testing::record};
 
     #[test]
-    fn our_entry_costs_24_bytes_and_other_objects_nothing() {
+    fn our_entry_costs_48_bytes_and_other_objects_nothing() {
         let set =
             json!({"f:metadata": {"f:annotations": {"f:dynwatch/applied-by": {}}}, "f:spec": {"f:ours": {}}});
         let metadata = json!({"name": "a", "annotations": {"dynwatch/applied-by": "m/c"}});
@@ -385,7 +400,7 @@ mod tests {
         let theirs = record(
             &json!({"metadata": {"name": "a", "managedFields": [{"operation": "Apply", "fieldsV1": {"f:spec": {}}}]}}),
         );
-        assert_eq!([&ours, &theirs].map(|record| record.all_text().len() - record.json_len()), [24, 0]);
+        assert_eq!([&ours, &theirs].map(|record| record.all_text().len() - record.json_len()), [48, 0]);
         assert!(size_of::<Stored>() <= 152, "{}", size_of::<Stored>());
     }
 }

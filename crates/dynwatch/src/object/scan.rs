@@ -14,13 +14,16 @@ use serde_json::value::RawValue;
 
 use super::{
     Trim, Verdict,
-    applied::{APPLY, SUMMARY_BYTES, summarise},
+    applied::{APPLY, SUMMARY_BYTES, Scanned, summarise},
     managed::OUR_PREFIX,
     record::{Link, OWNER_KEY, OWNER_KIND, OWNER_UID, OwnerSpans, Record, Span, Spans, Text, group_of},
 };
 use crate::{base::text::without_values, values::served::Served};
 
 const KEPT_BUFFER_BYTES: usize = 16 << 10;
+
+/// Finds the cached state of an object, by its namespace and name.
+pub(crate) type Lookup<'a> = &'a (dyn Fn(&str, &str) -> Option<Record> + Sync);
 
 #[derive(Debug)]
 pub(crate) enum WatchEvent {
@@ -50,6 +53,7 @@ pub(crate) struct Scanner {
     trim: Option<Arc<Trim>>,
     spans: Spans,
     owner_references: Span,
+    status: Span,
     /// Empty unless some entry may be of one of our applies or edits.
     managed_fields: String,
     generation: i64,
@@ -71,6 +75,7 @@ impl Scanner {
             trim: None,
             spans: head,
             owner_references: Span::default(),
+            status: Span::default(),
             managed_fields: String::new(),
             generation: 0,
             deleting: false,
@@ -82,18 +87,23 @@ impl Scanner {
     }
 
     pub fn object(&mut self, bytes: &[u8]) -> Result<Record, String> {
-        run(bytes, BodyVisitor(self))?;
-        self.finish()
+        self.next_state(bytes, &|_, _| None)
     }
 
-    pub fn event(&mut self, line: &[u8]) -> Result<WatchEvent, String> {
+    /// Of an object that may be cached.
+    pub fn next_state(&mut self, bytes: &[u8], cached: Lookup<'_>) -> Result<Record, String> {
+        run(bytes, BodyVisitor(self))?;
+        self.finish(cached)
+    }
+
+    pub fn event(&mut self, line: &[u8], cached: Lookup<'_>) -> Result<WatchEvent, String> {
         #[derive(Deserialize)]
         struct FailureStatus {
             object: Box<Status>,
         }
         match run(line, EventVisitor(self))? {
-            "ADDED" | "MODIFIED" => self.finish().map(WatchEvent::Changed),
-            "DELETED" => self.finish().map(WatchEvent::Deleted),
+            "ADDED" | "MODIFIED" => self.finish(cached).map(WatchEvent::Changed),
+            "DELETED" => self.finish(cached).map(WatchEvent::Deleted),
             "BOOKMARK" => {
                 let version = self.plain(self.spans.resource_version)?;
                 Ok(WatchEvent::Bookmark(version.of(&self.text).into()))
@@ -113,7 +123,9 @@ impl Scanner {
     fn begin(&mut self) {
         self.text.truncate(self.head.json_len as usize);
         self.text.shrink_to(KEPT_BUFFER_BYTES);
-        self.managed_fields = String::new();
+        self.managed_fields.clear();
+        self.managed_fields.shrink_to(KEPT_BUFFER_BYTES);
+        self.status = Span::default();
         (self.spans, self.owner_references, self.generation, self.deleting) =
             (self.head, Span::default(), 0, false);
     }
@@ -146,11 +158,33 @@ impl Scanner {
         Ok(verdict)
     }
 
-    fn finish(&mut self) -> Result<Record, String> {
-        let summaries = match self.managed_fields.as_str() {
-            "" => String::new(),
-            entries => summarise(self.json(), entries, self.metadata_only),
+    fn summarise(&self, cached: Lookup<'_>) -> String {
+        let json = self.json();
+        let mut passing =
+            [self.spans.resource_version, self.status].map(|span| span.start as usize..span.end as usize);
+        passing.sort_by_key(|range| range.start);
+        let [first, second] = passing;
+        let lasting = [&json[..first.start], &json[first.end..second.start], &json[second.end..]];
+        let [api_version, kind, annotations, status] =
+            [self.spans.api_version, self.spans.kind, self.spans.annotations, self.status]
+                .map(|span| span.of(json));
+        let object = Scanned {
+            json,
+            api_version,
+            kind,
+            annotations,
+            lasting,
+            status,
+            metadata_only: self.metadata_only,
         };
+        // A name with escapes finds nothing, which only costs time.
+        let [namespace, name] =
+            [self.spans.namespace, self.spans.name].map(|span| span.of(json).trim_matches('"'));
+        summarise(&object, &self.managed_fields, || cached(namespace, name))
+    }
+
+    fn finish(&mut self, cached: Lookup<'_>) -> Result<Record, String> {
+        let summaries = if self.managed_fields.is_empty() { String::new() } else { self.summarise(cached) };
         let verdict = self.trim()?;
         let mut spans = self.spans;
         for span in [&mut spans.namespace, &mut spans.name] {
@@ -296,7 +330,10 @@ impl<'de> Visitor<'de> for BodyVisitor<'_> {
             } else if scanner.metadata_only || matches!(key.get(), r#""apiVersion""# | r#""kind""#) {
                 map.next_value::<IgnoredAny>()?;
             } else {
-                scanner.copy(key, map.next_value()?);
+                let span = scanner.copy(key, map.next_value()?);
+                if key.get() == r#""status""# {
+                    scanner.status = span;
+                }
             }
         }
         scanner.spans.json_len = append(&mut scanner.text, "}").end;
@@ -324,7 +361,7 @@ impl<'de> Visitor<'de> for Metadata<'_> {
             if key.get() == r#""managedFields""# {
                 let entries = map.next_value::<&RawValue>()?.get();
                 if entries.contains(OUR_PREFIX) || entries.contains(APPLY) {
-                    scanner.managed_fields = entries.into();
+                    entries.clone_into(&mut scanner.managed_fields);
                 }
                 continue;
             }
@@ -416,7 +453,7 @@ impl<'de> Visitor<'de> for Items<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
         let (mut records, mut skipped) = (Vec::new(), 0);
         while items.next_element_seed(Seed(BodyVisitor(self.0)))?.is_some() {
-            match self.0.finish() {
+            match self.0.finish(&|_, _| None) {
                 Ok(record) => records.push(record),
                 Err(_) => skipped += 1,
             }
@@ -464,6 +501,35 @@ mod tests {
                 child.owners().map(|owner| (owner.group, owner.uid)).collect::<Vec<_>>(),
                 [("apps", "u")]
             );
+        }
+    }
+
+    #[test]
+    fn digests_are_taken_over_only_from_a_state_that_differs_in_nothing_that_they_cover() {
+        let set =
+            json!({"f:metadata": {"f:annotations": {"f:dynwatch/applied-by": {}}}, "f:spec": {"f:a": {}}});
+        let entry =
+            json!({"manager": "m", "operation": "Apply", "apiVersion": "example.com/v1", "fieldsV1": set});
+        let metadata = json!({"name": "a", "resourceVersion": "1", "managedFields": [entry, {}]});
+        let plain = json!({"metadata": metadata, "spec": {"a": 1}, "status": {"b": 1}});
+        let mut with_status = plain.clone();
+        with_status["metadata"]["managedFields"][0]["fieldsV1"]["f:status"] = json!({});
+        for (before, pointer, value, is_taken_over) in [
+            (&plain, "/metadata/resourceVersion", json!("22"), true),
+            (&plain, "/status/b", json!(22), true),
+            (&plain, "/metadata/managedFields/1", json!({"manager": "other"}), true),
+            (&plain, "/spec/a", json!(2), false),
+            (&plain, "/metadata/managedFields/0/fieldsV1/f:spec", json!({"f:c": {}}), false),
+            (&with_status, "/status/b", json!(2), false),
+        ] {
+            let mut after = before.clone();
+            *after.pointer_mut(pointer).unwrap() = value;
+            let line = json!({"type": "MODIFIED", "object": after}).to_string();
+            let event =
+                Scanner::new(&widgets("v1"), false).event(line.as_bytes(), &|_, _| Some(record(before)));
+            let Ok(WatchEvent::Changed(scanned)) = event else { panic!("{event:?}") };
+            assert_eq!(scanned.appliers().0, record(&after).appliers().0, "{pointer}");
+            assert_eq!(scanned.appliers().0 == record(before).appliers().0, is_taken_over, "{pointer}");
         }
     }
 

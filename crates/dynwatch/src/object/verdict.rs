@@ -1,16 +1,18 @@
 //! What the built-in rules of readiness say of a record, also of one that has been trimmed.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    readiness,
+    raw,
+    readiness::{self, JUDGED_METADATA, JUDGED_SPEC},
     record::{Flag, Record},
 };
-use crate::Readiness;
+use crate::{Readiness, base::text::without_values};
 
+#[derive(PartialEq)]
 pub(crate) struct Verdict {
     pub readiness: Readiness,
     /// The object has run to its end, as a failed Pod has.
@@ -81,6 +83,19 @@ impl From<Preserved> for Verdict {
     }
 }
 
+pub(super) fn judged_parts(json: &str) -> serde_json::Result<Value> {
+    let part = |(name, json): (Cow<'_, str>, _)| {
+        let part = match &*name {
+            "apiVersion" | "kind" | "status" => serde_json::from_str(json),
+            "metadata" => raw::parse_some(json, &JUDGED_METADATA),
+            "spec" => raw::parse_some(json, &JUDGED_SPEC),
+            _ => return None,
+        };
+        Some(part.map(|part| (name.into_owned(), part)))
+    };
+    raw::fields(json).into_iter().flatten().filter_map(part).collect()
+}
+
 impl Record {
     pub fn verdict(&self) -> Verdict {
         // Each pass judges all its children, and most of them are as ready as they were.
@@ -88,7 +103,9 @@ impl Record {
             return Readiness::Ready.into();
         }
         let verdict = match self.preserved_verdict() {
-            "" => self.parse().map(|object| Verdict::of(&object)).map_err(|error| error.to_string()),
+            "" => judged_parts(&self.json())
+                .map(|object| Verdict::of(&object))
+                .map_err(|error| without_values(&error)),
             text => {
                 serde_json::from_str::<Preserved>(text).map(Into::into).map_err(|error| error.to_string())
             }

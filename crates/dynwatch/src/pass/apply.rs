@@ -9,14 +9,13 @@ use std::{
 
 use futures::future::BoxFuture;
 use kube::api::PropagationPolicy;
-use serde_json::Value;
 
 use super::Pass;
 #[cfg(doc)]
 use crate::Error;
 use crate::{
     ApplyOutcome, Context, Desired, Entry, Handle, Readiness,
-    children::{ApplyOptions, Relation, json_of},
+    children::{ApplyOptions, Given, Relation},
     cluster::ErasedHandle,
     object::Record,
     values::{error::Result, path::FieldPath},
@@ -61,19 +60,20 @@ impl<K> Context<K> {
 pub struct Apply<K> {
     pass: Arc<Pass>,
     handle: Arc<ErasedHandle>,
-    body: Result<Value>,
+    body: Result<Given>,
     options: ApplyOptions,
     decodes_to: PhantomData<fn() -> K>,
 }
 
 impl<K> Apply<K> {
     pub(crate) fn new(pass: Arc<Pass>, handle: &Handle<K>, desired: impl Desired<K>) -> Self {
+        pass.attend();
         pass.children().expect_apply();
         let handle = handle.erased.clone();
         Self {
             pass,
             handle,
-            body: json_of(desired),
+            body: Given::of(desired),
             options: ApplyOptions::default(),
             decodes_to: PhantomData,
         }
@@ -212,6 +212,7 @@ impl<K> Applied<K> {
         handle: Arc<ErasedHandle>,
         (record, outcome): (Record, ApplyOutcome),
     ) -> Self {
+        pass.looks.note_write(outcome);
         Self {
             entry: Entry::new(record, handle.reading.keep_decoded),
             outcome,
@@ -232,6 +233,9 @@ impl<K> Applied<K> {
 
     /// What the apply did.
     pub fn outcome(&self) -> ApplyOutcome {
+        if let Some(pass) = self.pass.upgrade() {
+            pass.looks.0.lock().has_outdated_itself |= self.outcome != ApplyOutcome::Unchanged;
+        }
         self.outcome
     }
 }
@@ -251,6 +255,9 @@ impl<K> Deref for Applied<K> {
     type Target = Entry<K>;
 
     fn deref(&self) -> &Entry<K> {
+        if let Some(pass) = self.pass.upgrade() {
+            pass.looks.note_read(&self.entry.record);
+        }
         &self.entry
     }
 }

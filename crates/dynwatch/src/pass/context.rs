@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     Pass,
-    dependencies::{dependencies_condition, lacking},
+    dependencies::{dependencies_condition, lacking, still_missing},
 };
 #[cfg(doc)]
 use crate::Error;
@@ -14,7 +14,7 @@ use crate::{
     Adoption, AdoptionReport, Applied, Cache, Causes, Children, Condition, Decodable, EditGroup, Entry,
     Handle, Key, Kind, Presence, Source, Watch,
     base::skips::Skipped,
-    children::{Direction, json_object},
+    children::{Direction, KindMask, json_object},
     cluster::{ErasedHandle, ErasedSource},
     object::Record,
     request::tethered,
@@ -244,7 +244,7 @@ impl<K> Context<K> {
     /// [`Error::Invalid`] for a malformed choice or a watch that is not owned, and [`Error::Unavailable`] unless
     /// its kind is installed. Each object's own fate is in the report.
     pub async fn adopt<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
-        self.pass.children().change_ownership(&watch.erased, adoption, Direction::Adopt).await
+        self.change_ownership(watch, adoption, Direction::Adopt).await
     }
 
     /// The reverse of [`Self::adopt`]: the objects stay, and outlive this one.
@@ -252,7 +252,18 @@ impl<K> Context<K> {
     /// # Errors
     /// As [`Self::adopt`].
     pub async fn release<C>(&self, watch: &Handle<C>, adoption: Adoption) -> Result<Vec<AdoptionReport>> {
-        self.pass.children().change_ownership(&watch.erased, adoption, Direction::Release).await
+        self.change_ownership(watch, adoption, Direction::Release).await
+    }
+
+    async fn change_ownership<C>(
+        &self,
+        watch: &Handle<C>,
+        adoption: Adoption,
+        direction: Direction,
+    ) -> Result<Vec<AdoptionReport>> {
+        // Which objects it picks goes by their labels.
+        self.pass.looks.0.lock().read = KindMask::ALL;
+        self.pass.children().change_ownership(&watch.erased, adoption, direction).await
     }
 
     /// All that the object owns, from the caches, this pass's applies included.
@@ -262,7 +273,7 @@ impl<K> Context<K> {
     /// kind of a child is past its namespace's [limit](Self::get).
     pub fn children(&self) -> Result<Children> {
         let children = self.pass.children();
-        Children::find(children, &children.named_watches()?)
+        Children::find(children, &children.named_watches()?, self.pass.attend())
     }
 
     /// Like [`Handle::installed`], and notes for [`Self::dependencies_condition`] that this object needs
@@ -279,7 +290,7 @@ impl<K> Context<K> {
     /// [`Self::needs`], [`Self::get`], [`Self::list`] and [`Self::owns`].
     ///
     /// It is False (`KindsMissing`) if one is absent, Unknown (`KindsUnknown`) if one is not known, and
-    /// else True (`KindsInstalled`). The message names them.
+    /// else True (`KindsInstalled`). The message names them. It stays False while a missing kind is probed again after a restart.
     pub fn dependencies_condition(&self) -> Condition {
         let needed = Vec::from_iter(self.needed.lock().iter().cloned().map(ErasedSource::One));
         let mut declared = lacking(&ErasedSource::distinct(self.pass.setup.required.iter().chain(&needed)));
@@ -288,7 +299,8 @@ impl<K> Context<K> {
         // Reads that run side by side end in any order.
         named.sort_by_cached_key(|lack| lack.kind().to_string());
         declared.extend(named);
-        dependencies_condition(&declared)
+        let stored = self.pass.scope.object().ok().and_then(|object| still_missing(&declared, object));
+        self.pass.looks.derive(stored.unwrap_or_else(|| dependencies_condition(&declared)))
     }
 
     /// Sets a condition in the object's status.
@@ -298,12 +310,14 @@ impl<K> Context<K> {
     /// reconcile. If it fails, the status is kept: it is sent before the next pass, and that pass sees it. The kind
     /// needs a status subresource.
     pub fn set_condition(&self, condition: Condition) {
+        self.pass.looks.note_condition(&condition);
         self.pass.status().set_condition(&condition);
     }
 
     /// Removes the condition of this type from the status, whoever has set it. That takes a write of its own, just
     /// before that of the rest.
     pub fn remove_condition(&self, type_: &str) {
+        self.pass.looks.0.lock().sets_own_status = true;
         self.pass.status().remove_condition(type_.trim());
     }
 
@@ -326,6 +340,7 @@ impl<K> Context<K> {
     /// leaves them as they are. A `conditions` list in it is merged by type. A value that does not serialize to
     /// a JSON object fails the pass.
     pub fn set_status(&self, status: impl Serialize) {
+        self.pass.looks.0.lock().sets_own_status = true;
         self.pass.status().set_fields(json_object("status", &status));
     }
 

@@ -1,12 +1,32 @@
 //! The condition `DependenciesReady`.
 
-use crate::{Availability, Condition, State, cluster::ErasedSource};
+use crate::{
+    Availability, Condition, State, cluster::ErasedSource, object::Record, status::stored_condition,
+};
 
 /// The availability of each watch that is not known to be installed.
 pub(crate) fn lacking<'a>(sources: impl IntoIterator<Item = &'a ErasedSource>) -> Vec<Availability> {
     let all =
         sources.into_iter().flat_map(ErasedSource::members).map(|handle| handle.view().availability.clone());
     all.filter(|availability| !availability.state().is_readable()).collect()
+}
+
+/// The stored condition, while kinds that it calls absent are only being probed again. Each start of the operator would
+/// otherwise write Unknown, and then False once more.
+pub(super) fn still_missing(lacking: &[Availability], object: &Record) -> Option<Condition> {
+    lacking.iter().find(|lack| lack.state() == State::Probing)?;
+    let stored = stored_condition(object, "DependenciesReady")?;
+    let message = stored["message"]
+        .as_str()
+        .filter(|_| stored["observedGeneration"].as_i64() == object.generation())?;
+    let was_absent = |lack: &Availability| {
+        matches!(lack.state(), State::Probing | State::Absent)
+            && message.contains(&format!("{} is {}", lack.kind(), State::Absent))
+    };
+    lacking
+        .iter()
+        .all(was_absent)
+        .then(|| Condition::new("DependenciesReady", false, "KindsMissing", message))
 }
 
 pub(crate) fn dependencies_condition(lacking: &[Availability]) -> Condition {

@@ -13,7 +13,7 @@ use std::{num::NonZeroU64, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 
-use super::table::Table;
+use super::{attention::Attention, table::Table};
 use crate::{
     base::backoff::Backoff,
     children::ChildMemory,
@@ -33,6 +33,8 @@ pub(crate) struct Memory {
     pub status: Mutex<StatusMemory>,
     pub loops: Mutex<LoopMemory>,
     pub failures: Mutex<Failures>,
+    /// It is worth nothing without the rest.
+    pub attention: Mutex<Attention>,
 }
 
 /// Of a run of failed passes.
@@ -45,7 +47,7 @@ pub(crate) struct Failures {
 
 impl Memory {
     pub(super) fn is_empty(&self) -> bool {
-        let Self { claims, guards, children, status, loops, failures } = self;
+        let Self { claims, guards, children, status, loops, failures, attention: _ } = self;
         let has_failed =
             matches!(*failures.lock(), Failures { backoff: Some(_), .. } | Failures { logged: Some(_), .. });
         // One statement each, so that one lock is held at a time.
@@ -98,7 +100,15 @@ impl Memories {
 
     /// Something that the object depends on has changed.
     pub fn note_outside_change(&self, work: &Work) {
-        self.table.lock().peek(work, |memory| memory.loops.lock().has_outside_change = true);
+        self.table.lock().peek(work, |memory| {
+            memory.loops.lock().has_outside_change = true;
+            memory.attention.lock().wake();
+        });
+    }
+
+    /// For a use that calls users' code, and cannot make the memory empty.
+    pub fn existing(&self, work: &Work) -> Option<Arc<Memory>> {
+        self.table.lock().existing(work).cloned()
     }
 
     /// The object has left the cache, and no pass need hear of that.

@@ -1,23 +1,28 @@
 //! One pass over one object.
 //!
 //! A `Pass` holds the state of each job: reads, guards, children, status and loops. What a job keeps for the next pass is its part
-//! of the object's `Memory`. Users call the jobs through a `Context`. The pass ends in a `PassReport`.
+//! of the object's `Memory`. Users call the jobs through a `Context`. The pass ends in a `PassReport`,
+//! and its `sight` decides which events get the object's `attention` until the next.
 
 mod announce;
 mod apply;
+mod attention;
 mod context;
 mod delete;
 mod dependencies;
 mod edit_group;
 mod failure;
 mod memories;
+mod prune;
 mod report;
+mod sight;
 mod table;
 
 use std::sync::Arc;
 
 pub(crate) use announce::GuardReport;
 pub use apply::{Applied, Apply};
+pub(crate) use attention::{Attention, ChildEvent, Hearing, Ignored, Sight};
 pub use context::Context;
 pub use delete::Delete;
 pub(crate) use dependencies::{dependencies_condition, lacking};
@@ -30,7 +35,7 @@ pub(crate) use report::{Ending, PassReport, Setback};
 
 use crate::{
     Causes,
-    children::{ChildState, ChildWriter, Declared},
+    children::{ChildState, ChildWriter, Declared, Looks},
     cluster::{ErasedSource, Work},
     guards::{GuardState, Guarding, Guards},
     loops::{LoopReport, Loops, Pacing},
@@ -94,6 +99,7 @@ pub(crate) struct Pass {
     children: Mutex<ChildState>,
     status: Mutex<StatusState>,
     loops: Mutex<LoopReport>,
+    looks: Arc<Looks>,
 }
 
 impl Pass {
@@ -120,6 +126,7 @@ impl Pass {
             children: Mutex::default(),
             status: Mutex::default(),
             loops: Mutex::default(),
+            looks: Arc::default(),
         }
     }
 

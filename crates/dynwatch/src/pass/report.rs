@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::GuardReport;
+use super::{GuardReport, Sight};
 use crate::{
     Causes, Error, Failure,
     loops::LoopReport,
@@ -71,6 +71,8 @@ pub(crate) struct PassReport {
     pub waits: Vec<Wait>,
     /// Another pass is due at once for this, whose event was held back.
     pub held_back: Option<Box<Cause>>,
+    /// What it has gone by, if that is known and it has come to rest.
+    pub sight: Option<Sight>,
     /// What the queue is to do, worked out from the rest.
     pub next: Outcome,
 }

@@ -81,9 +81,13 @@ impl<K: Clone + Eq + Hash> Table<K> {
 
     /// For an edit that cannot make a memory empty.
     pub fn peek(&self, key: &K, edit: impl FnOnce(&Memory)) {
-        if let Some(memory) = self.entries.get(key).and_then(|entry| entry.memory.as_ref()) {
+        if let Some(memory) = self.existing(key) {
             edit(memory);
         }
+    }
+
+    pub fn existing(&self, key: &K) -> Option<&Arc<Memory>> {
+        self.entries.get(key)?.memory.as_ref()
     }
 
     /// In no particular order.

@@ -114,7 +114,7 @@ impl<'a> Reads<'a> {
         let is_installed = view.installed(availability_in(&view, obstacle.namespace()))?;
         if is_installed && tap.has_missed_removal(id, &question, &view, self.asker()).await? {
             let cause = Cause::of_object(CauseType::Deleted, handle.kind(), obstacle.key());
-            self.reader.alarm.wake(&self.scope.work, WakeReason::Input, &cause);
+            self.reader.alarm.wake(&self.scope.work, WakeReason::Input, &cause, None);
         }
         Ok(())
     }

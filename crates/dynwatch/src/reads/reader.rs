@@ -50,7 +50,7 @@ impl Reader {
 
     /// As if something that `work` has claimed had changed.
     pub fn wake(&self, work: &Work, cause: &Cause) {
-        self.alarm.wake(work, WakeReason::Input, cause);
+        self.alarm.wake(work, WakeReason::Input, cause, None);
     }
 
     pub fn claims(&self) -> usize {

@@ -58,6 +58,7 @@ fn is_write<B>(request: &Request<B>) -> bool {
 
 impl UsersSender {
     async fn exchange(self: Arc<Self>, request: Request<Body>) -> kube::Result<Response<Body>> {
+        self.layers.client_use.mark();
         if !is_write(&request) {
             return self.send(request).await;
         }

@@ -83,7 +83,7 @@ impl Sender {
         if record.version_number() > before.version_number() {
             place.show(&record, &body);
         } else if record.version_number() > 0 && before.api_version() == record.api_version() && differs() {
-            place.store.contradicted(&before, &record);
+            place.store.contradicted(&before, &record, place.selects(&record, &body));
         }
         Ok(Some(record))
     }
@@ -226,6 +226,8 @@ pub(crate) fn as_manager(field_manager: &str) -> PatchParams {
     PatchParams { field_manager: Some(field_manager.into()), ..PatchParams::default() }
 }
 
+/// The server refuses unknown fields of an apply in any case. Its validation only parses the body again, for keys that
+/// come twice, which ours cannot.
 pub(crate) fn forced_apply(field_manager: &str) -> PatchParams {
-    PatchParams::apply(field_manager).force()
+    PatchParams::apply(field_manager).force().validation_ignore()
 }

@@ -66,7 +66,7 @@ impl Place {
     }
 
     pub fn record(&self, body: &[u8]) -> Result<Record> {
-        let record = self.selection().scanner(&self.served).object(body);
+        let record = self.selection().scanner(&self.served).next_state(body, &|_, _| self.cached());
         record.map_err(|why| Fault::Malformed(why).during(self.doing("read")))
     }
 
@@ -92,11 +92,18 @@ impl Place {
         self.record(body).inspect(|record| self.show(record, body))
     }
 
-    pub(super) fn show(&self, record: &Record, body: &[u8]) {
+    pub(super) fn selects(&self, record: &Record, body: &[u8]) -> bool {
         let Selection { labels, fields, .. } = self.selection();
-        let is_selected = (labels.selects_all() || labels.matches(&record.labels()))
-            && (fields.is_empty() || !self.json(body).is_ok_and(|json| fields.matches(&json) == Some(false)));
-        if is_selected { self.store.wrote(record) } else { self.store.wrote_unselected(record) }
+        (labels.selects_all() || labels.matches(&record.labels()))
+            && (fields.is_empty() || !self.json(body).is_ok_and(|json| fields.matches(&json) == Some(false)))
+    }
+
+    pub(super) fn show(&self, record: &Record, body: &[u8]) {
+        if self.selects(record, body) {
+            self.store.wrote(record)
+        } else {
+            self.store.wrote_unselected(record)
+        }
     }
 
     pub(super) fn collection(&self) -> kube::core::Request {

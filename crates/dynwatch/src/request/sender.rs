@@ -27,7 +27,7 @@ use tokio::sync::Semaphore;
 use super::{log::WriteLog, place::Place, tether::Tether};
 use crate::{
     Error,
-    base::{backoff::Throttle, clock},
+    base::{backoff::Throttle, clock, last_use::LastUse},
     cluster::Transport,
     schedule::Authority,
     values::{error::Result, hiding::Private},
@@ -41,6 +41,8 @@ pub(crate) struct Layers {
     pub transport: Arc<Transport>,
     pub authority: Arc<Authority>,
     pub is_dry_run: bool,
+    /// When users' code has last sent something through our client.
+    pub client_use: Arc<LastUse>,
     rate: Option<Arc<Mutex<Throttle>>>,
     at_once: Option<Arc<Semaphore>>,
 }
@@ -55,7 +57,7 @@ impl Layers {
     ) -> Self {
         let throttle = |(rate, burst)| Throttle::new(burst - 1, Duration::from_secs(1) / rate, clock::now());
         let rate = rate.map(|rate| Arc::new(throttle(rate).into()));
-        Self { transport, authority, is_dry_run, rate, at_once: None }
+        Self { transport, authority, is_dry_run, client_use: Arc::default(), rate, at_once: None }
     }
 
     pub fn limited_to(&self, at_once: usize) -> Self {

@@ -100,6 +100,8 @@ pub(crate) struct StatusState {
     draft: Draft,
     /// The first malformed part. The rest is still written.
     malformed: Option<Error>,
+    /// The last write of the pass was made early, and has failed.
+    early_failure: Option<Error>,
     /// The object as this pass's last status write has left it, which a further status is to change.
     base: Option<Record>,
     /// A write has found that someone else has changed what the pass has set.
@@ -122,6 +124,14 @@ pub(crate) struct StatusWriter<'a> {
 impl StatusWriter<'_> {
     pub fn set_condition(&self, condition: &Condition) {
         self.edit(|object| condition.to_json(object.generation()), Draft::set_condition);
+    }
+
+    /// Does nothing unless the pass has set `before`, and has yet to write it.
+    pub fn replace_condition(&self, before: &Condition, after: &Condition) {
+        let before = self.scope.object().and_then(|object| before.to_json(object.generation()));
+        if before.is_ok_and(|before| self.state.lock().draft.conditions.contains(&before)) {
+            self.set_condition(after);
+        }
     }
 
     pub fn remove_condition(&self, type_: &str) {

@@ -54,6 +54,29 @@ impl StatusWriter<'_> {
         Ok(self.scope.primary().is_ok_and(Primary::take_held_event))
     }
 
+    /// Makes the last write of the pass early. True if the server has taken one, and so has had the object as the pass saw
+    /// it. [`Self::write`] gives a failure.
+    pub async fn write_as_proof(&self) -> bool {
+        self.keep();
+        let Some(primary) = self.scope.primary().ok().filter(|_| self.memory.lock().has_unsent()) else {
+            return false;
+        };
+        let before = primary.latest.lock().await.clone();
+        if let Err(error) = self.send_until_stored().await {
+            self.state.lock().early_failure = Some(error);
+            return false;
+        }
+        let after = primary.latest.lock().await;
+        if after.resource_version() == before.resource_version() {
+            return false;
+        }
+        // A restore of etcd can give another state the same resourceVersion.
+        if !after.is_alike_but_for_status(&before) {
+            primary.note_unseen_change();
+        }
+        !primary.is_outdated()
+    }
+
     /// Writes in the middle of a pass. It succeeds only if the server has what the pass has set, and had before that what
     /// the pass has judged by.
     pub async fn write_now(&self) -> Result<()> {
@@ -125,7 +148,12 @@ impl StatusWriter<'_> {
         self.keep();
         let malformed = self.state.lock().malformed.take();
         let is_due = self.memory.lock().has_unsent();
-        let written = if is_due { Box::pin(self.send_until_stored()).await } else { Ok(()) };
+        let early_failure = self.state.lock().early_failure.take();
+        let written = match early_failure {
+            Some(error) => Err(error),
+            None if is_due => Box::pin(self.send_until_stored()).await,
+            None => Ok(()),
+        };
         malformed.map_or(written, Err)
     }
 

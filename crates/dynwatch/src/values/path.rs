@@ -9,7 +9,7 @@ use super::error::{Error, Result};
 const MAX_BYTES: usize = 1024;
 
 /// As in `spec.containers[web].image` or `metadata.labels[example.com/tier]`. In a list, a step is an item's `name`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FieldPath(pub Vec<String>);
 
 /// Where in a list the item called `name` is.

@@ -3,7 +3,8 @@
 //! This file looks, decides and repeats. `naming` finds the child's place, and `confirm` checks one from before this process.
 //! `send` makes the write, for which `takeover` mends `managedFields`, `succession` says what of a predecessor's goes, and
 //! `repair` clears what makes the server refuse it. `once`, `initial` and `replace` are the options of those names,
-//! `immutable` says when to replace, and `rollout` holds back a new Pod template.
+//! `immutable` says when to replace, and `rollout` holds back a new Pod template. `settling` spares all that for an apply
+//! that the last pass has made too.
 
 mod confirm;
 mod immutable;
@@ -14,6 +15,7 @@ mod repair;
 mod replace;
 mod rollout;
 mod send;
+mod settling;
 mod succession;
 mod takeover;
 
@@ -24,7 +26,7 @@ use serde_json::{Value, json};
 
 use self::rollout::Gate;
 use super::{
-    ChildWriter, body,
+    ChildWriter, Given, body,
     body::is_secret,
     decide::{ApplyStep, Look, Refusal, Terms, Wanted, decide},
     history::{ApplyHistory, ChildId},
@@ -98,12 +100,28 @@ impl ChildWriter<'_> {
         &self,
         handle: &ErasedHandle,
         options: &ApplyOptions,
-        given: Value,
+        given: Given,
     ) -> Result<(Record, ApplyOutcome)> {
-        let mut body = body::cleaned(given, &options.nulls)?;
         options.check()?;
         self.scope.sender.check()?;
         self.check_owned(handle)?;
+        let request = self.request(handle, options, &given);
+        let stored = match self.find_settled(handle, options, &given, request) {
+            Some(child) => (child, ApplyOutcome::Unchanged),
+            None => Box::pin(self.work_through(handle, options, given, request)).await?,
+        };
+        self.end_apply(&stored.0, options.relation);
+        Ok(stored)
+    }
+
+    async fn work_through(
+        &self,
+        handle: &ErasedHandle,
+        options: &ApplyOptions,
+        given: Given,
+        request: u64,
+    ) -> Result<(Record, ApplyOutcome)> {
+        let mut body = body::cleaned(given, &options.nulls)?;
         let place = &self.place_for(handle, &mut body["metadata"], options)?;
         if options.replace.is_some() {
             self.declared.check_deletable(&place.served.group, &place.served.kind)?;
@@ -163,13 +181,7 @@ impl ChildWriter<'_> {
         if tie.is_kept && tie.relation == Relation::Shared {
             self.reads.follow(handle, &stored.0)?;
         }
-        // By its UID too, since another group may serve the same object.
-        let is_new = self.state.lock().wanted.keep_uid(&stored.0);
-        if is_new && tie.relation == Relation::Controlled && self.scope.author.has_applied(&stored.0) {
-            self.guarding.note_wanted();
-        }
-        let mut state = self.state.lock();
-        state.unfinished = state.unfinished.saturating_sub(1);
+        application.note_settled(request, &stored);
         Ok(stored)
     }
 }

@@ -12,7 +12,9 @@ use kube::Resource;
 pub(crate) use store::{Difference, Store};
 pub(crate) use tables::{Index, Indexer, indexer};
 
-use crate::{Decodable, Entry, Error, Key, Kind, object::Record, values::error::Result};
+use crate::{
+    Decodable, Entry, Error, Key, Kind, base::last_use::LastUse, object::Record, values::error::Result,
+};
 
 /// The stores of one watch.
 #[derive(Clone)]
@@ -21,6 +23,8 @@ pub(crate) struct Stores {
     pub namespaced: bool,
     /// By namespace, or one under `""` for all.
     pub by_namespace: BTreeMap<String, Arc<Store>>,
+    /// When users' code has last read objects.
+    pub last_read: Arc<LastUse>,
 }
 
 impl Stores {
@@ -74,11 +78,13 @@ impl<K> Cache<K> {
     }
 
     fn store(&self, namespace: &str) -> Option<&Arc<Store>> {
+        self.stores.last_read.mark();
         let stores = &self.stores.by_namespace;
         stores.get("").or_else(|| stores.get(namespace))
     }
 
     fn stores(&self) -> Vec<&Arc<Store>> {
+        self.stores.last_read.mark();
         match &self.only {
             Some(only) => Vec::from_iter(self.store(only)),
             None => self.stores.by_namespace.values().collect(),

@@ -117,9 +117,13 @@ impl Inner {
         let old = match overlay {
             None => self.show(subject.namespace(), subject.name(), new.clone()),
             Some((key, mut overlay)) => {
-                let old = std::mem::replace(&mut overlay.delivered, new.clone());
+                let mut old = std::mem::replace(&mut overlay.delivered, new.clone());
                 if overlay.is_overtaken(reached) {
-                    self.show(key.namespace(), key.name(), overlay.delivered);
+                    let shown = self.show(key.namespace(), key.name(), overlay.delivered);
+                    // A pass may have gone by it, and no event has told of it.
+                    if overlay.is_correction {
+                        differ(std::mem::replace(&mut old, shown.clone()), shown, changes);
+                    }
                 } else {
                     self.overlays.insert(key, overlay);
                 }
@@ -279,13 +283,13 @@ impl Store {
 
     /// A consistent read that began while `before` was shown has found another state that is no later. So etcd has been
     /// restored, or the schema has changed, and the list that will tell has yet to come.
-    pub fn contradicted(&self, before: &Record, stored: &Record) {
+    pub fn contradicted(&self, before: &Record, stored: &Record, is_selected: bool) {
         let (mut inner, version) = (self.0.write(), stored.version_number());
         if inner.tables.get(before.namespace(), before.name()).map(Record::address) != Some(before.address())
         {
             return;
         }
-        inner.overlay(stored, OverlayFate::Stored);
+        inner.overlay(stored, if is_selected { OverlayFate::Stored } else { OverlayFate::Unselected });
         inner
             .overlays
             .entry(stored.key())

@@ -11,4 +11,4 @@ mod topics;
 
 pub(crate) use pool::{ClaimedWatches, MAX_KINDS};
 pub(crate) use question::Question;
-pub(crate) use tap::{Alarm, Claim, ClaimId, PATIENCE, Tap, WakeListener, WakeReason};
+pub(crate) use tap::{Alarm, ChildChange, Claim, ClaimId, PATIENCE, Tap, WakeListener, WakeReason};

@@ -41,7 +41,15 @@ pub(crate) enum WakeReason {
     Input,
 }
 
-pub(crate) type WakeListener = dyn Fn(&Work, WakeReason, &Cause) + Send + Sync;
+/// A change of a child whose kind a pass has named.
+#[derive(Clone, Copy)]
+pub(crate) struct ChildChange<'a> {
+    pub watch: u64,
+    pub old: Option<&'a Record>,
+    pub new: Option<&'a Record>,
+}
+
+pub(crate) type WakeListener = dyn Fn(&Work, WakeReason, &Cause, Option<ChildChange<'_>>) + Send + Sync;
 
 /// Wakes the keys of one controller.
 pub(crate) struct Alarm {
@@ -59,15 +67,15 @@ struct Claimant {
 }
 
 impl Alarm {
-    pub fn wake(&self, work: &Work, reason: WakeReason, cause: &Cause) {
-        self.listeners.current().iter().for_each(|listener| listener(work, reason, cause));
+    pub fn wake(&self, work: &Work, reason: WakeReason, cause: &Cause, child: Option<ChildChange<'_>>) {
+        self.listeners.current().iter().for_each(|listener| listener(work, reason, cause, child));
     }
 }
 
-fn wake(claimants: Vec<Claimant>, cause: impl FnOnce() -> Cause) {
+fn wake(claimants: Vec<Claimant>, change: Option<ChildChange<'_>>, cause: impl FnOnce() -> Cause) {
     let cause = LazyCell::new(cause);
     for Claimant { alarm, work, reason, .. } in claimants {
-        alarm.wake(&work, reason, &cause);
+        alarm.wake(&work, reason, &cause, change.filter(|_| reason == WakeReason::Child));
     }
 }
 
@@ -135,7 +143,13 @@ impl Tap {
                     woken
                 }
             };
-            wake(woken, || informer.cause_of(event));
+            let change = match *event {
+                Event::Object { old, new, origin: Origin::Changed } => {
+                    Some(ChildChange { watch: informer.id(), old, new })
+                }
+                _ => None,
+            };
+            wake(woken, change, || informer.cause_of(event));
         }));
         Self { guard: guard.into(), topics, began: clock::now(), fetcher, _listening }
     }
@@ -216,7 +230,7 @@ impl Tap {
         let answer = self.fetcher.fetch(question, &self.informer().view(), asker).await?;
         let woken = self.topics.lock().end_fetch(topic, answer.clone());
         let key = || Key::new(&question.namespace, question.only_name().unwrap_or("*"));
-        wake(woken, || Cause::of_object(CauseType::Updated, &self.informer().identity.kind, key()));
+        wake(woken, None, || Cause::of_object(CauseType::Updated, &self.informer().identity.kind, key()));
         Ok(answer)
     }
 

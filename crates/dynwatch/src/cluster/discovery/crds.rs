@@ -52,7 +52,7 @@ async fn run(discovery: &Discovery) {
     };
     let mut logged = false;
     loop {
-        match feed.step(&mut deliver).await {
+        match feed.step(&|_, _| None, &mut deliver).await {
             Report::Watching => {
                 logged = false;
                 set_complete(discovery, true);

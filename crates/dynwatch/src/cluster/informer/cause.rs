@@ -1,10 +1,8 @@
 //! An event as the cause of a pass.
 
-use serde_json::Value;
-
 use super::{Event, Informer, Origin};
 use crate::{
-    object::Record,
+    object::{Record, unlike_parts},
     values::{
         cause::{Cause, CauseType},
         difference::changed_paths,
@@ -34,6 +32,6 @@ impl Informer {
 }
 
 pub(crate) fn changed_fields(old: &Record, new: &Record) -> Vec<String> {
-    let states = old.parse::<Value>().ok().zip(new.parse().ok());
-    states.map(|(old, new)| changed_paths(&old, &new)).unwrap_or_default()
+    let parts = unlike_parts(&old.json(), &new.json());
+    parts.map(|[old, new]| changed_paths(&old, &new)).unwrap_or_default()
 }

@@ -357,7 +357,8 @@ impl Lane {
 /// One step of the feed, if there is one to run. A 403 is put to the `witness`; without one it is believed already.
 async fn step_feed(feed: Option<&mut Feed>, sink: Sink, witness: Option<Arc<Witness>>) -> Input {
     let (Some(feed), mut changes) = (feed, Vec::new()) else { return std::future::pending().await };
-    match feed.step(&mut |delivery| sink.take(delivery, &mut changes)).await {
+    let cached = |namespace: &str, name: &str| sink.store.get(namespace, name);
+    match feed.step(&cached, &mut |delivery| sink.take(delivery, &mut changes)).await {
         Report::Listed => Input::Listed,
         Report::Watching => Input::Watching,
         Report::EndedEarly => Input::EndedEarly,

@@ -94,7 +94,7 @@ impl Switch {
             tokio::select! {
                 biased;
                 () = moved_on.notified() => {}
-                report = feed.step(&mut take) => if let Report::Failed { verb, fault } = report {
+                report = feed.step(&|_, _| None, &mut take) => if let Report::Failed { verb, fault } = report {
                     return Err((verb, fault));
                 },
             }

@@ -117,7 +117,13 @@ fn severity(state: State) -> u8 {
 impl View {
     pub(super) fn new(kind: Kind) -> Self {
         Self {
-            stores: Stores { kind: kind.clone(), namespaced: true, by_namespace: BTreeMap::new() }.into(),
+            stores: Stores {
+                kind: kind.clone(),
+                namespaced: true,
+                by_namespace: BTreeMap::new(),
+                last_read: Arc::default(),
+            }
+            .into(),
             availability: Availability::probing(kind),
             wait: Wait::new(),
             lanes: BTreeMap::new(),
@@ -149,6 +155,7 @@ impl View {
             kind: self.availability.kind().clone(),
             namespaced: self.is_namespaced(),
             by_namespace: by_namespace.collect(),
+            last_read: self.stores.last_read.clone(),
         });
     }
 

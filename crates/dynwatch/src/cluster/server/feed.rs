@@ -17,7 +17,7 @@ use crate::{
         clock::{self, after, sleep_until},
         random,
     },
-    object::{Page, Record, WatchEvent},
+    object::{Lookup, Page, Record, WatchEvent},
 };
 
 pub(crate) enum Delivery<'a> {
@@ -60,7 +60,7 @@ impl Feed {
     }
 
     /// Makes one request, or reads the watch to its end. Safe to cancel: the next call goes on from the same place.
-    pub async fn step(&mut self, deliver: &mut impl FnMut(Delivery<'_>)) -> Report {
+    pub async fn step(&mut self, cached: Lookup<'_>, deliver: &mut impl FnMut(Delivery<'_>)) -> Report {
         sleep_until(Some(self.cursor.due(clock::now()))).await;
         let result = match self.cursor.begin(clock::now()) {
             Ask::List { token } => self.list(&token, deliver).await,
@@ -71,7 +71,7 @@ impl Feed {
                 .map(|page| self.cursor.checked(&page.resource_version, clock::now())),
             Ask::Open => self.open().await,
             Ask::Read { .. } => {
-                let ended = self.read(deliver).await;
+                let ended = self.read(cached, deliver).await;
                 let (stream, now) = (self.stream.take(), clock::now());
                 let report = self.cursor.watch_ended(ended, now);
                 // The server may have gone long before its connection did.
@@ -130,11 +130,15 @@ impl Feed {
         Ok(report)
     }
 
-    async fn read(&mut self, deliver: &mut impl FnMut(Delivery<'_>)) -> Result<(), Fault> {
+    async fn read(
+        &mut self,
+        cached: Lookup<'_>,
+        deliver: &mut impl FnMut(Delivery<'_>),
+    ) -> Result<(), Fault> {
         let (Some(stream), cursor) = (&mut self.stream, &mut self.cursor) else { return Ok(()) };
         let mut scanner = self.query.scanner();
         let mut on_line = |line: &[u8]| {
-            match scanner.event(line).map_err(Fault::Malformed)? {
+            match scanner.event(line, cached).map_err(Fault::Malformed)? {
                 WatchEvent::Error(status) => return Err(Fault::refused(status, None)),
                 WatchEvent::Bookmark(version) => {
                     cursor.advance(&version);

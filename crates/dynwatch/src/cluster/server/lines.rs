@@ -64,7 +64,9 @@ mod tests {
         while !rest.is_empty() {
             let chunk = rest.split_off(..rest.len().min(*sizes.next().unwrap())).unwrap();
             let pushed = lines.push(chunk, |line| {
-                if let WatchEvent::Changed(record) = scanner.event(line).map_err(Fault::Malformed)? {
+                if let WatchEvent::Changed(record) =
+                    scanner.event(line, &|_, _| None).map_err(Fault::Malformed)?
+                {
                     let _ = (record.key(), record.labels(), record.finalizers(), record.owners().count());
                     objects.push(record.json().into_owned());
                 }

@@ -1,8 +1,9 @@
 //! Controllers that reconcile one object at a time.
 //!
 //! `Controller` describes one. Its `triggers` turn events into keys on the queue, and its `runner` makes the pass over
-//! each key. The two share nothing but the `ControllerState`.
+//! each key. The two share nothing but the `ControllerState`, whose `hearing` leaves out the events that cannot matter.
 
+mod hearing;
 mod reconciler;
 mod runner;
 mod triggers;
@@ -82,12 +83,16 @@ impl<K: Decodable> Controller<K> {
 
     /// Lets the controller apply, prune and adopt objects of this watch. A change of one reconciles its
     /// owners, whether it names them by reference or by annotation.
+    ///
+    /// A change of a child that the last pass has applied is ignored if that pass has not read it, and it leaves the applied
+    /// fields, the owners and the readiness as they were. If you read children in a way that dynwatch cannot see, as with a
+    /// client that you have built yourself, add a [`filter`](Self::filter) that passes the changes which matter.
     pub fn owns<C>(self, watch: &impl Source<C>) -> Self {
         self.declare(Role::Owned, watch)
     }
 
     /// Includes objects that the children own, such as ReplicaSets and Pods, in [`Context::children`]. A
-    /// change of one reconciles the root. Each kind on the way there must be declared.
+    /// change of one reconciles the root, unless the last pass has gone only by its readiness, and that is the same. Each kind on the way there must be declared.
     pub fn descendants<C>(self, watch: &impl Source<C>) -> Self {
         self.declare(Role::Descendant, watch)
     }
@@ -159,7 +164,8 @@ impl<K: Decodable> Controller<K> {
     }
 
     /// Ignores the updates of a watch for which `wanted(old, new)` is false. Creations, deletions, the
-    /// start of a deletion, and annotations that keep, pause or confirm always count. The controller must declare the watch.
+    /// start of a deletion, and annotations that keep, pause or confirm always count. Each update that it passes causes a pass.
+    /// The controller must declare the watch.
     pub fn filter<C>(
         mut self,
         watch: &impl Source<C>,

@@ -6,9 +6,10 @@ use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tracing::Instrument;
 
+use super::hearing::Deferral;
 use crate::{
     Action, Causes, Context, Decodable, Error, Key, Reconciler, Unavailable,
-    base::{clock, skips::Skipped},
+    base::{clock, last_use::Moment, skips::Skipped},
     children::{finalizer_for, has_loose_ends},
     cluster::{ErasedHandle, ErasedSource, View, Work},
     controller::{
@@ -112,10 +113,14 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         }
         let exists = object.is_some();
         let start = self.controller.pass_start(causes);
-        let report = self
+
+        let mut deferred = Deferral::new(&self.controller, &loan);
+        let mut report = self
             .controller
             .run(&loan, waited, &start, pin!(self.run_pass(handle, object, &loan, &start)))
             .await;
+        deferred.sight = report.sight.take();
+        drop(deferred);
         let next = &report.next;
         let is_over = !next.retry && next.requeue_after.is_none() && next.waits.is_empty();
         // A pass over a namesake also settles the deletion: `deleted` is not called then.
@@ -150,6 +155,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if let Some(object) = object.as_mut().filter(|_| loan.memory.status.lock().has_unsent()) {
             has_held_event = Box::pin(resend_status(handle, object, loan, start)).await;
         }
+        let began = self.has_children().then(Moment::now);
         let pass = Arc::new(begin(start, loan, object.clone()));
         let _refuses_later_writes = OnDrop(|| pass.end());
         let cx = Context::new(pass.clone(), handle.clone());
@@ -179,6 +185,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if is_complete {
             pass.reads().drop_old_claims();
         }
+        let has_pruned = result.as_ref().is_ok_and(|action| action.prune);
         let mut report = pass.finish(if is_complete { Coverage::All } else { Coverage::Some }).await;
         report.guards = guards;
         report.setbacks.extend(detached.err().map(Into::into));
@@ -195,7 +202,14 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         }
         let cause = || Cause::of_object(CauseType::Updated, handle.kind(), loan.work.key.clone()).into();
         report.held_back = has_held_event.then(cause);
+        if let Some(began) = began.filter(|_| !is_paused) {
+            report.sight = pass.sight(began, has_pruned, &report).await;
+        }
         report
+    }
+
+    fn has_children(&self) -> bool {
+        self.controller.setup.owns_any() || !self.controller.setup.declared.family.is_empty()
     }
 
     fn manages_deletion(&self) -> bool {
@@ -242,8 +256,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         let action =
             controller.guard(&pass.scope.work, async { self.reconciler.reconcile(object, cx).await }).await?;
         if action.prune {
-            let children = pass.children();
-            Box::pin(children.prune(&children.owned_kinds()?)).await?;
+            Box::pin(pass.prune()).await?;
         }
         pass.guarding().note_completion(Completion::All);
         Ok(action)

@@ -20,10 +20,10 @@ use crate::{
         clock::{after, sleep_until},
         random::HashSet,
     },
-    cluster::{ErasedHandle, ErasedSource, Event, Index, Origin, Subscription, View, Work},
+    cluster::{ChildChange, ErasedHandle, ErasedSource, Event, Index, Origin, Subscription, View, Work},
     controller::{settings::Role, state::ControllerState},
     object::{Link, NamedOwner, Record},
-    pass::lacking,
+    pass::{ChildEvent, lacking},
     schedule::Priority,
     values::cause::{Cause, CauseType},
 };
@@ -82,7 +82,7 @@ impl Triggers {
             self.controller
                 .setup
                 .reader
-                .listen(Arc::new(move |work, _, cause| triggers.wake(work.clone(), cause))),
+                .listen(Arc::new(move |work, _, cause, change| triggers.on_claim(work, cause, change))),
         );
         let secondaries = self.controller.settings.uses.iter().filter(|(role, _)| *role != Role::Primary);
         for source in ErasedSource::distinct(secondaries.map(|(_, source)| source)) {
@@ -166,10 +166,26 @@ impl Triggers {
         self.all_became_due.notify_one();
     }
 
-    /// Queues an object because something else has changed.
-    fn wake(&self, work: Work, cause: &Cause) {
-        self.controller.memories.note_outside_change(&work);
-        self.controller.enqueue(work, Priority::High, cause);
+    fn on_claim(&self, work: &Work, cause: &Cause, child: Option<ChildChange<'_>>) {
+        let event = child.and_then(|ChildChange { watch, old, new }| {
+            let handle = self
+                .controller
+                .setup
+                .reader
+                .child_watches()
+                .into_iter()
+                .find(|handle| handle.id() == watch)?;
+            // Each owner may give a rule of its own, and the watch has only the last.
+            handle.readiness.is_none().then(|| ChildEvent {
+                handle,
+                old: old.cloned(),
+                new: new.cloned(),
+                is_descendant: false,
+            })
+        });
+        if !event.is_some_and(|event| self.controller.puts_aside(work, || event.clone())) {
+            self.controller.wake(work.clone(), cause);
+        }
     }
 
     /// Queues a key only if its object exists, which bounds the queue by the cache. One that is not there
@@ -177,7 +193,7 @@ impl Triggers {
     fn trigger(&self, key: &Key, cause: impl Fn() -> Cause) {
         for handle in self.primary.members() {
             if let Some(object) = handle.view().find(key.namespace(), key.name()) {
-                self.wake(Work::object(&handle, &object), &cause());
+                self.controller.wake(Work::object(&handle, &object), &cause());
             }
         }
     }
@@ -252,7 +268,7 @@ impl Triggers {
         }
     }
 
-    fn on_secondary(&self, source: &ErasedSource, handle: &ErasedHandle, event: &Event<'_>) {
+    fn on_secondary(&self, source: &ErasedSource, handle: &Arc<ErasedHandle>, event: &Event<'_>) {
         let describe = || handle.informer().cause_of(event);
         let cause: &LazyCause<'_> = &LazyCell::new(&describe);
         match *event {
@@ -260,11 +276,26 @@ impl Triggers {
             // Replayed objects need no routing: the change of availability has queued every primary already.
             Event::Availability { .. } | Event::Object { origin: Origin::Listed | Origin::Replayed, .. } => {}
             Event::Object { old, new, .. } if !self.is_wanted(source, handle, old, new) => {}
-            Event::Object { old, new, .. } => {
-                if self.controller.setup.declared.family.iter().any(|relative| relative.is_same(source)) {
+            Event::Object { old, new, origin } => {
+                let declared = &self.controller.setup.declared;
+                let is_among = |sources: &[ErasedSource]| sources.iter().any(|other| other.is_same(source));
+                if is_among(&declared.family) {
+                    // A filter says itself what matters.
+                    let must_wake = origin != Origin::Changed
+                        || self.filters.iter().any(|(filtered, _)| filtered.is_same(source));
+                    let event = || ChildEvent {
+                        handle: handle.clone(),
+                        old: old.cloned(),
+                        new: new.cloned(),
+                        is_descendant: !is_among(&declared.owned),
+                    };
                     // Most updates leave the owners as they are, and then the old state needs no look of its own.
                     let same_owners = old.zip(new).is_some_and(|(old, new)| old.owners().eq(new.owners()));
-                    self.wake_roots(old.filter(|_| !same_owners).into_iter().chain(new), cause);
+                    self.each_root(old.filter(|_| !same_owners).into_iter().chain(new), &|root| {
+                        if must_wake || !self.controller.puts_aside(&root, event) {
+                            self.controller.wake(root, cause);
+                        }
+                    });
                 }
                 for (_, mapper) in self.mappers.iter().filter(|(mapped, _)| mapped.is_same(source)) {
                     old.into_iter()
@@ -283,24 +314,24 @@ impl Triggers {
     }
 
     /// Follows owners upwards, through the watched kinds, to the primaries.
-    fn wake_roots<'a>(&self, changed: impl Iterator<Item = &'a Record>, cause: &LazyCause<'_>) {
+    fn each_root<'a>(&self, changed: impl Iterator<Item = &'a Record>, tell: &impl Fn(Work)) {
         let mut above = Vec::new();
         let mut seen = HashSet::default();
-        changed.for_each(|child| self.wake_owners(child, &mut above, cause));
+        changed.for_each(|child| self.each_owner(child, &mut above, tell));
         while let Some(parent) = above.pop() {
             if seen.insert(parent.uid().to_owned()) {
-                self.wake_owners(&parent, &mut above, cause);
+                self.each_owner(&parent, &mut above, tell);
             }
         }
     }
 
-    fn wake_owners(&self, child: &Record, above: &mut Vec<Record>, cause: &LazyCause<'_>) {
+    fn each_owner(&self, child: &Record, above: &mut Vec<Record>, tell: &impl Fn(Work)) {
         for owner in child.owners() {
             // By name, not UID: a deleted owner's child can block a new owner of that name, which must run when it
             // goes.
             self.primary.each_of_group(owner.group, |handle| {
                 if let Some(root) = find(&handle.view(), &owner) {
-                    self.wake(Work::object(handle, &root), cause);
+                    tell(Work::object(handle, &root));
                 }
             });
             for source in

@@ -64,7 +64,7 @@ impl Inbox {
             .controller
             .setup
             .reader
-            .listen(Arc::new(move |work, reason, cause| inbox.on_claim(work, reason, cause)));
+            .listen(Arc::new(move |work, reason, cause, _| inbox.on_claim(work, reason, cause)));
         self.controller.settings.sources().into_iter().map(join).chain([claims]).collect()
     }
 

@@ -1,6 +1,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::object::verdict::judged_parts;
 
 fn condition(type_: &str, status: &str, reason: &str) -> Value {
     json!({"type": type_, "status": status, "reason": reason})
@@ -165,7 +166,12 @@ fn each_kind_follows_its_rule() {
         let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec, "status": status});
         let judged = Readiness::of(&object).to_string();
         assert!(judged.starts_with(expected), "{object}: {judged}");
+        let as_cached = |object: &Value| judge(&judged_parts(&object.to_string()).unwrap());
+        assert_eq!(as_cached(&object).to_string(), judged);
         object["metadata"]["deletionTimestamp"] = metadata["creationTimestamp"].clone();
-        assert_eq!(Readiness::of(&object), Readiness::Terminating);
+        assert_eq!(
+            [Readiness::of(&object), as_cached(&object)],
+            [Readiness::Terminating, Readiness::Terminating]
+        );
     }
 }

@@ -169,9 +169,20 @@ fn a_snapshot_stays_as_it_was_and_shares_the_bodies() {
 fn what_a_read_has_corrected_outlasts_a_bookmark_but_not_an_event() {
     let (store, before) = (Store::default(), widget("a", "uid", 9));
     list(&store, vec![before.clone()], "9");
-    store.contradicted(&before, &widget("a", "uid", 5));
+    store.contradicted(&before, &widget("a", "uid", 5), true);
     store.bookmark("10");
     assert_eq!(store.get("ns", "a").unwrap().version_number(), 5);
     store.event(widget("a", "uid", 11), true, &mut Vec::new());
     assert_eq!(store.get("ns", "a").unwrap().version_number(), 11);
+}
+
+#[test]
+fn a_state_that_only_a_read_has_shown_is_told_before_the_next() {
+    let (store, delivered, mut changes) = (Store::default(), widget("a", "uid", 9), Vec::new());
+    store.event(delivered.clone(), true, &mut Vec::new());
+    store.contradicted(&delivered, &widget("a", "uid", 3), true);
+    store.event(widget("a", "uid", 4), true, &mut changes);
+    let versions =
+        |change: &Difference| [&change.old, &change.new].map(|side| side.as_ref().unwrap().version_number());
+    assert_eq!(Vec::from_iter(changes.iter().map(versions)), [[9, 3], [3, 4]]);
 }
