@@ -95,6 +95,10 @@ async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
         steps.change_some_inputs(is_unheard);
         wait_for(shared, settled, tidy).await?;
     }
+    if shared.lock().setup.is_audited {
+        steps.touch_children().await;
+        wait_for(shared, settled, tidy).await?;
+    }
     shared.lock().count_slipped_schemas();
     // The first new process may still move children to the version that is served now.
     let restarts = if shared.lock().rng.u8(..4) == 0 { 2 } else { 0 };

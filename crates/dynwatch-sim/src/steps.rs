@@ -128,6 +128,22 @@ impl Steps {
         sleep(pause).await;
     }
 
+    /// Slowly, so that the operator comes to rest in between, which the other steps seldom let it.
+    pub async fn touch_children(&mut self) {
+        let shared = self.shared.clone();
+        for _ in 0..24 {
+            self.taken += 1;
+            let step = self.pick([
+                Self::write_status as Step,
+                Self::write_status,
+                Self::change_child,
+                Self::fill_blank_field,
+            ]);
+            step(self, &mut shared.lock());
+            sleep(Duration::from_millis(600)).await;
+        }
+    }
+
     /// With `is_unheard`, no watch gets the events.
     pub fn change_some_inputs(&mut self, is_unheard: bool) {
         let shared = self.shared.clone();

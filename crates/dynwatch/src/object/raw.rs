@@ -109,7 +109,8 @@ mod tests {
         #![proptest_config(seeded(1000))]
 
         #[test]
-        fn leaving_out_what_is_alike_hides_no_difference(old in any_json(), patch in any_json()) {
+        fn leaving_out_what_is_alike_hides_no_difference(old in any_json(), patch in any_json(), depth in 0..5) {
+            let [old, patch] = [old, patch].map(|value| (0..depth).fold(value, |value, _| serde_json::json!({"a": value})));
             let mut new = old.clone();
             json_patch::merge(&mut new, &patch);
             let [old_part, new_part] = unlike_parts(&old.to_string(), &format!("{new:#}")).unwrap();
