@@ -11,6 +11,8 @@ use super::{target::Id, trial::Write};
 pub(super) const EDIT_LABEL: &str = "testkit.dynwatch/edited";
 /// These follow how many writes it took, not where they led. Operators copy them, so they go at any depth.
 const BOOKKEEPING: [&str; 4] = ["resourceVersion", "managedFields", "generation", EDIT_LABEL];
+/// After a comma it tells that the child has replaced another. A crash between the two loses that part.
+const BODY_HASH: &str = "metadata.annotations.dynwatch/body-hash";
 /// Stands for a name that is new in each run.
 const ANY_NAME: &str = "*";
 /// Stands among the fields of an object that was there before the run.
@@ -49,6 +51,9 @@ pub(super) fn fields(object: &Value) -> Fields {
             }
             _ if path.ends_with(".observedGeneration") => {
                 all.insert(path, if value == generation { "the latest" } else { "an earlier one" }.into());
+            }
+            Value::String(text) if path == BODY_HASH => {
+                all.insert(path, text.split(',').take(1).collect());
             }
             Value::String(text) if text.parse::<Timestamp>().is_ok() => _ = all.insert(path, "a time".into()),
             _ => _ = all.insert(path, value.to_string()),
