@@ -1,6 +1,6 @@
 //! Walks JSON text, so that only the parts which matter are parsed.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -66,29 +66,58 @@ pub(super) fn parse_some(json: &str, names: &[&str]) -> serde_json::Result<Value
     chosen.map(|(name, field)| Ok((name, serde_json::from_str::<Value>(field)?))).collect()
 }
 
+/// A field's name, and its JSON in each of two maps that has it.
+type Pair<'a> = (Cow<'a, str>, [Option<&'a str>; 2]);
+
+/// The fields whose texts differ. As long as `new` goes on like `old`, it is only compared and not read.
+fn unlike_fields<'a>(old: &'a str, new: &'a str) -> Option<Vec<Pair<'a>>> {
+    let old_fields = fields(old)?;
+    let mut unlike = Vec::new();
+    let mut rest = new;
+    let mut compared = 0;
+    for (name, value) in &old_fields {
+        let start = value.as_ptr().addr() - old.as_ptr().addr();
+        let Some(from_value) = rest.strip_prefix(&old[compared..start]) else {
+            return unlike_by_name(old_fields, new);
+        };
+        compared = start + value.len();
+        rest = match from_value.strip_prefix(value).filter(|after| after.starts_with([',', '}'])) {
+            Some(after) => after,
+            None => {
+                let mut values = serde_json::Deserializer::from_str(from_value).into_iter::<&RawValue>();
+                unlike.push((name.clone(), [Some(*value), Some(values.next()?.ok()?.get())]));
+                &from_value[values.byte_offset()..]
+            }
+        };
+    }
+    if rest == &old[compared..] { Some(unlike) } else { unlike_by_name(old_fields, new) }
+}
+
+fn unlike_by_name<'a>(old_fields: Vec<(Cow<'a, str>, &'a str)>, new: &'a str) -> Option<Vec<Pair<'a>>> {
+    let mut pairs = BTreeMap::<_, [Option<&str>; 2]>::new();
+    for (side, fields) in [old_fields, fields(new)?].into_iter().enumerate() {
+        fields.into_iter().for_each(|(name, value)| pairs.entry(name).or_default()[side] = Some(value));
+    }
+    Some(pairs.into_iter().filter(|(_, [old, new])| old != new).collect())
+}
+
 /// Both texts, parsed, less the fields that are alike in them.
 pub(crate) fn unlike_parts(old: &str, new: &str) -> Option<[Value; 2]> {
     fn within(old: &str, new: &str, levels: usize) -> Option<[Value; 2]> {
-        let Some((mut old_fields, new_fields)) = (levels > 0).then(|| fields(old).zip(fields(new))).flatten()
-        else {
-            return Some([serde_json::from_str(old).ok()?, serde_json::from_str(new).ok()?]);
+        let parse = |json| serde_json::from_str::<Value>(json).ok();
+        let Some(unlike) = (levels > 0).then(|| unlike_fields(old, new)).flatten() else {
+            return Some([parse(old)?, parse(new)?]);
         };
-        old_fields.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let mut is_matched = vec![false; old_fields.len()];
         let mut maps = [Map::new(), Map::new()];
-        for (name, new) in new_fields {
-            let Ok(position) = old_fields.binary_search_by(|(known, _)| known.cmp(&name)) else {
-                maps[1].insert(name.into(), serde_json::from_str(new).ok()?);
-                continue;
+        for (name, texts) in unlike {
+            let parts = match texts {
+                [Some(old), Some(new)] => within(old, new, levels - 1)?.map(Some),
+                [Some(old), None] => [Some(parse(old)?), None],
+                [None, new] => [None, Some(parse(new?)?)],
             };
-            is_matched[position] = true;
-            if old_fields[position].1 != new {
-                let parts = within(old_fields[position].1, new, levels - 1)?;
-                maps.iter_mut().zip(parts).for_each(|(map, part)| drop(map.insert(name.to_string(), part)));
+            for (map, part) in maps.iter_mut().zip(parts) {
+                map.extend(part.map(|part| (name.to_string(), part)));
             }
-        }
-        for ((name, old), _) in old_fields.into_iter().zip(is_matched).filter(|(_, is_matched)| !is_matched) {
-            maps[0].insert(name.into(), serde_json::from_str(old).ok()?);
         }
         Some(maps.map(Value::from))
     }
@@ -105,6 +134,12 @@ mod tests {
         values::difference::changed_paths,
     };
 
+    #[test]
+    fn a_number_that_begins_like_the_old_one_differs() {
+        let parts = unlike_parts(r#"{"a":1,"b":2}"#, r#"{"a":10,"b":2}"#).unwrap();
+        assert_eq!(parts, [serde_json::json!({"a": 1}), serde_json::json!({"a": 10})]);
+    }
+
     proptest! {
         #![proptest_config(seeded(1000))]
 
@@ -113,8 +148,10 @@ mod tests {
             let [old, patch] = [old, patch].map(|value| (0..depth).fold(value, |value, _| serde_json::json!({"a": value})));
             let mut new = old.clone();
             json_patch::merge(&mut new, &patch);
-            let [old_part, new_part] = unlike_parts(&old.to_string(), &format!("{new:#}")).unwrap();
-            prop_assert_eq!(changed_paths(&old_part, &new_part), changed_paths(&old, &new));
+            for text in [format!("{new}"), format!("{new:#}")] {
+                let [old_part, new_part] = unlike_parts(&old.to_string(), &text).unwrap();
+                prop_assert_eq!(changed_paths(&old_part, &new_part), changed_paths(&old, &new));
+            }
         }
     }
 }
