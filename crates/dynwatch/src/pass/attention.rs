@@ -39,14 +39,14 @@ pub(crate) struct Sight {
 }
 
 #[derive(Default)]
-pub(crate) enum Attention {
+pub(crate) enum Attention<E = ChildEvent> {
     /// Each event causes a pass.
     #[default]
     Full,
     /// So it does in a pass that has not come to its children yet.
     Beginning,
     /// The event of a write can come before its answer, and the pass may yet look at anything.
-    Deferring(Vec<ChildEvent>),
+    Deferring(Vec<E>),
     Resting(Sight),
 }
 
@@ -56,7 +56,7 @@ pub(crate) enum Hearing {
     Compare(Sight),
 }
 
-impl Attention {
+impl<E> Attention<E> {
     /// It does nothing between passes, where nobody would come for the events.
     pub fn defer(&mut self) {
         if matches!(self, Self::Beginning) {
@@ -64,7 +64,7 @@ impl Attention {
         }
     }
 
-    pub fn hear(&mut self, event: impl FnOnce() -> ChildEvent) -> Hearing {
+    pub fn hear(&mut self, event: impl FnOnce() -> E) -> Hearing {
         match self {
             Self::Deferring(events) if events.len() < MAX_DEFERRED => {
                 events.push(event());
@@ -83,7 +83,7 @@ impl Attention {
     }
 
     /// Gives the events that are to be heard again.
-    pub fn end_pass(&mut self, sight: Option<Sight>) -> Vec<ChildEvent> {
+    pub fn end_pass(&mut self, sight: Option<Sight>) -> Vec<E> {
         let Self::Deferring(events) = std::mem::take(self) else { return Vec::new() };
         *self = sight.map_or(Self::Full, Self::Resting);
         events
@@ -114,5 +114,48 @@ impl Sight {
             before == after && after.lasts.is_none()
         };
         (is_known && old.owners().eq(child.owners()) && is_as_ready()).then_some(Ignored::Unread)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        /// A step is an event (0), a call that comes to the children (1), a wake-up (2), or the start or the end of a pass.
+        #[test]
+        fn no_event_is_lost_and_none_is_compared_with_an_outdated_sight(steps in prop::collection::vec(0..5u8, 0..40)) {
+            let mut attention = Attention::default();
+            let mut deferred = Vec::new();
+            let mut is_running = false;
+            let mut may_compare = false;
+            for (number, step) in steps.into_iter().enumerate() {
+                match step {
+                    0 => match attention.hear(|| number) {
+                        Hearing::Wake => {}
+                        Hearing::Later => deferred.push(number),
+                        Hearing::Compare(_) => prop_assert!(may_compare),
+                    },
+                    1 => attention.defer(),
+                    2 => attention.wake(),
+                    _ if is_running => {
+                        is_running = false;
+                        may_compare = step == 3;
+                        prop_assert_eq!(attention.end_pass(may_compare.then(Sight::default)), std::mem::take(&mut deferred));
+                    }
+                    _ => {
+                        is_running = true;
+                        may_compare = false;
+                        attention = Attention::Beginning;
+                    }
+                }
+                prop_assert!(is_running || deferred.is_empty());
+            }
+        }
     }
 }

@@ -290,7 +290,8 @@ impl<K> Context<K> {
     /// [`Self::needs`], [`Self::get`], [`Self::list`] and [`Self::owns`].
     ///
     /// It is False (`KindsMissing`) if one is absent, Unknown (`KindsUnknown`) if one is not known, and
-    /// else True (`KindsInstalled`). The message names them. It stays False while a missing kind is probed again after a restart.
+    /// else True (`KindsInstalled`). The message names them. It stays False while a missing kind is probed
+    /// again after a restart.
     pub fn dependencies_condition(&self) -> Condition {
         let needed = Vec::from_iter(self.needed.lock().iter().cloned().map(ErasedSource::One));
         let mut declared = lacking(&ErasedSource::distinct(self.pass.setup.required.iter().chain(&needed)));

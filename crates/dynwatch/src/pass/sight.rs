@@ -1,5 +1,7 @@
 //! Sums up what a pass has gone by.
 
+use std::sync::Arc;
+
 use super::{Pass, PassReport, attention::Sight};
 use crate::{
     base::last_use::Moment,
@@ -9,7 +11,7 @@ use crate::{
 
 impl Pass {
     /// For a call that comes to the children.
-    pub(super) fn attend(&self) -> &std::sync::Arc<Looks> {
+    pub(super) fn attend(&self) -> &Arc<Looks> {
         self.memory.attention.lock().defer();
         &self.looks
     }

@@ -92,7 +92,8 @@ impl<K: Decodable> Controller<K> {
     }
 
     /// Includes objects that the children own, such as ReplicaSets and Pods, in [`Context::children`]. A
-    /// change of one reconciles the root, unless the last pass has gone only by its readiness, and that is the same. Each kind on the way there must be declared.
+    /// change of one reconciles the root, unless the last pass has gone only by its readiness, and that is the same.
+    /// Each kind on the way there must be declared.
     pub fn descendants<C>(self, watch: &impl Source<C>) -> Self {
         self.declare(Role::Descendant, watch)
     }
