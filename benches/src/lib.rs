@@ -21,7 +21,7 @@ struct Args {
     /// Prints JSON instead of a table.
     #[arg(long)]
     json: bool,
-    /// Writes a plot of the main figures to this SVG file.
+    /// Writes a plot of the case `operator` to this SVG file.
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
     /// Leaves the other contenders out of the cases `operator`, `cache` and `pods`. It can be given several times.

@@ -12,6 +12,7 @@ pub const SYNC_CPU: &str = "CPU from list through reconcile, µs per object";
 pub const OPERATOR_CPU: &str = "Whole operator: CPU, s";
 pub const OPERATOR_MEMORY: &str = "Whole operator: resident memory, MB";
 pub const OPERATOR_SERVER_CPU: &str = "Whole operator: server's CPU, s";
+pub const OPERATOR_PASSES: &str = "Whole operator: passes";
 pub const EVENT_CPU: &str = "CPU per event through to the owner's key, µs";
 pub const DISPATCH: &str = "Sleeping reconciles per CPU-second";
 pub const GET: &str = "Decoded get, ns";
@@ -92,19 +93,13 @@ impl Report {
         table
     }
 
-    /// One panel of bars, for the medians, per main figure.
+    /// One panel of bars, for the medians, per main figure of the whole operator.
     pub fn plot(&self, file: &Path) -> Result<()> {
-        let canvas = SVGBackend::new(file, (1000, 600)).into_drawing_area();
+        let canvas = SVGBackend::new(file, (1000, 310)).into_drawing_area();
         canvas.fill(&WHITE)?;
         let font = |size: u32| ("sans-serif", size).into_text_style(&canvas);
-        for (panel, figure) in canvas.split_evenly((3, 2)).iter().zip([
-            OPERATOR_CPU,
-            OPERATOR_MEMORY,
-            OPERATOR_SERVER_CPU,
-            ACTIVATION,
-            HEAP,
-            EVENT_CPU,
-        ]) {
+        let figures = [OPERATOR_CPU, OPERATOR_MEMORY, OPERATOR_SERVER_CPU, OPERATOR_PASSES];
+        for (panel, figure) in canvas.split_evenly((2, 2)).iter().zip(figures) {
             let rows: Vec<&Row> = self.rows.iter().filter(|row| row.figure == figure).collect();
             let longest = rows.iter().map(|row| row.percentile(50)).fold(f64::MIN_POSITIVE, f64::max);
             panel.draw_text(&format!("{figure} (less is better)"), &font(17), (12, 12))?;

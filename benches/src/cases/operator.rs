@@ -21,7 +21,7 @@ use crate::{
     },
     data,
     process::{Contender, GO},
-    report::{OPERATOR_CPU, OPERATOR_MEMORY, OPERATOR_SERVER_CPU},
+    report::{OPERATOR_CPU, OPERATOR_MEMORY, OPERATOR_PASSES, OPERATOR_SERVER_CPU},
 };
 
 const APPS: &str = "/apis/demo.example.com/v1/webapps";
@@ -213,7 +213,7 @@ impl Bench {
             (OPERATOR_CPU, cpu),
             (OPERATOR_MEMORY, run.most_memory),
             (OPERATOR_SERVER_CPU, server_cpu),
-            ("Whole operator: passes", passes),
+            (OPERATOR_PASSES, passes),
             ("Whole operator: requests", requests),
             ("Whole operator: writes, and reads of single objects", for_objects),
         ] {
