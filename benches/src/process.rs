@@ -22,6 +22,15 @@ pub const GO: &str = "controller-runtime";
 
 const PATIENCE: Duration = Duration::from_secs(1800);
 
+pub fn cargo(args: &str) -> Command {
+    // `cargo run` sets these, and build scripts that read them would run again.
+    let is_cargos = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(args.split(' ')).current_dir(env!("CARGO_MANIFEST_DIR")).env_clear();
+    cargo.envs(std::env::vars_os().filter(|(name, _)| !is_cargos(&name.to_string_lossy())));
+    cargo
+}
+
 pub struct Programs {
     plain: PathBuf,
     counting: PathBuf,
@@ -35,16 +44,8 @@ impl Programs {
         ensure!(cfg!(target_os = "linux") && !cfg!(debug_assertions), "run this on Linux, with --release");
         let (plain, sources) = (std::env::current_exe()?, Path::new(env!("CARGO_MANIFEST_DIR")));
         // `cargo run` builds only the binary that it runs.
-        let cargo = Command::new(env!("CARGO"))
-            .args(["build", "--quiet", "--release", "--bin", "bench-heap"])
-            // `cargo run` sets these, and build scripts that read them would run again.
-            .env_clear()
-            .envs(std::env::vars_os().filter(|(name, _)| {
-                !["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|set| name.to_string_lossy().starts_with(set))
-            }))
-            .current_dir(sources)
-            .status();
-        ensure!(cargo.await?.success(), "cannot build bench-heap");
+        let built = cargo("build --quiet --release --bin bench-heap").status().await?;
+        ensure!(built.success(), "cannot build bench-heap");
         let go = plain.with_file_name("bench-go");
         let go = match Command::new("go")
             .args(["build", "-o"])

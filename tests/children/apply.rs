@@ -19,6 +19,10 @@ impl Rig {
         Self::in_scene(Scene::new().await?).await
     }
 
+    pub async fn in_memory() -> Result<Self> {
+        Self::in_scene(Scene::in_memory().await?).await
+    }
+
     pub async fn in_scene(scene: Scene) -> Result<Self> {
         scene.install("App").await?;
         let (app, (manager, proxy)) = (scene.create("App", "a").await?, scene.proxied().await?);
@@ -68,7 +72,7 @@ impl Rig {
 
     /// As a new process would, with no controller yet.
     pub fn renew(&mut self) {
-        self.manager = manager(self.proxy.config());
+        self.manager = self.scene.manager_behind(&self.proxy);
         (self.apps, self.maps) =
             (self.scene.watch(&self.manager, "App"), self.scene.config_maps(&self.manager));
     }

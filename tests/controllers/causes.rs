@@ -24,9 +24,9 @@ impl Heard {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn each_sort_of_cause_reaches_the_context_the_span_and_the_metric() -> Result<()> {
-    let scene = Scene::new().await?;
+    let scene = Scene::in_memory().await?;
     let (manager, heard, ns) = (scene.manager(), Heard::default(), &scene.ns);
     scene.install("App").await?;
     scene.create("App", "a").await?;
@@ -88,9 +88,9 @@ async fn each_sort_of_cause_reaches_the_context_the_span_and_the_metric() -> Res
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn what_comes_during_a_pass_is_merged_up_to_the_limit_and_the_rest_is_counted() -> Result<()> {
-    let scene = Scene::new().await?;
+    let scene = Scene::in_memory().await?;
     let (manager, heard, gate) = (scene.manager(), Heard::default(), Arc::new(tokio::sync::Mutex::new(())));
     scene.install("App").await?;
     let app = scene.create("App", "a").await?;
@@ -121,9 +121,9 @@ async fn what_comes_during_a_pass_is_merged_up_to_the_limit_and_the_rest_is_coun
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_late_kind_and_the_resync_are_causes_for_objects_and_for_worlds() -> Result<()> {
-    let scene = Scene::new().await?;
+    let scene = Scene::in_memory().await?;
     let (manager, objects, worlds) = (scene.manager(), Heard::default(), Heard::default());
     let (apps, resync) = (scene.watch(&manager, "App"), Duration::from_secs(1));
     manager.add_fn(

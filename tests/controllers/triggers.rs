@@ -15,13 +15,16 @@ use crate::support::*;
 const SOON: Duration = Duration::from_millis(5);
 
 async fn widgets(names: &[&str]) -> Result<Scene> {
-    let scene = Scene::new().await?;
+    with_widgets(Scene::in_memory().await?, names).await
+}
+
+async fn with_widgets(scene: Scene, names: &[&str]) -> Result<Scene> {
     scene.install("Widget").await?;
     futures::future::try_join_all(names.iter().map(|name| scene.create("Widget", name))).await?;
     Ok(scene)
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_mapper_sees_both_states_and_its_panic_stops_nothing() -> Result<()> {
     let scene = widgets(&["a", "b"]).await?;
     let manager = scene.manager();
@@ -42,7 +45,7 @@ async fn a_mapper_sees_both_states_and_its_panic_stops_nothing() -> Result<()> {
     journal.again("a", mended).await
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_referenced_object_wakes_only_those_that_name_it() -> Result<()> {
     let scene = widgets(&["b"]).await?;
     scene.create_with("Widget", "a", json!({"uses": "first"})).await?;
@@ -63,7 +66,7 @@ async fn a_referenced_object_wakes_only_those_that_name_it() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_panic_in_a_stream_or_a_filter_stops_nothing() -> Result<()> {
     let scene = widgets(&["a"]).await?;
     let manager = scene.manager();
@@ -79,7 +82,7 @@ async fn a_panic_in_a_stream_or_a_filter_stops_nothing() -> Result<()> {
     journal.again("a", scene.patch("Widget", "a", json!({"spec": 1}))).await
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_failure_can_choose_its_delay_but_cannot_spin() -> Result<()> {
     let scene = widgets(&["a"]).await?;
     let (manager, hour, starts) =
@@ -87,7 +90,7 @@ async fn a_failure_can_choose_its_delay_but_cannot_spin() -> Result<()> {
     let (controller, record) =
         (Controller::new("widgets", &scene.watch(&manager, "Widget")).backoff(hour, hour), starts.clone());
     add(&manager, controller, move |_, _| {
-        record.lock().push(std::time::Instant::now());
+        record.lock().push(tokio::time::Instant::now());
         async { Err(Failure::from("not yet").retry_after(Duration::ZERO)) }
     });
     let _running = run(&manager);
@@ -97,7 +100,7 @@ async fn a_failure_can_choose_its_delay_but_cannot_spin() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_filter_drops_updates_but_not_the_start_of_a_deletion() -> Result<()> {
     let scene = widgets(&["a"]).await?;
     let manager = scene.manager();
@@ -119,7 +122,7 @@ async fn a_filter_drops_updates_but_not_the_start_of_a_deletion() -> Result<()> 
     journal.saw(Hook::Cleanup, "a").await
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn requeues_resyncs_and_streams_reconcile_an_unchanged_object() -> Result<()> {
     let scene = widgets(&["a"]).await?;
     let (manager, (triggers, keys)) = (scene.manager(), futures::channel::mpsc::unbounded());
@@ -136,7 +139,8 @@ async fn requeues_resyncs_and_streams_reconcile_an_unchanged_object() -> Result<
 
 #[tokio::test]
 async fn each_kind_of_failure_affects_only_its_key_and_is_logged_once() -> Result<()> {
-    let scene = widgets(&["fails", "panics", "hangs", "terminal", "waits", "fine"]).await?;
+    let scene =
+        with_widgets(Scene::new().await?, &["fails", "panics", "hangs", "terminal", "waits", "fine"]).await?;
     let (manager, attempts) = (scene.manager(), Arc::new(Mutex::new(Vec::new())));
     let (watch, never, record) = (
         scene.watch(&manager, "Widget"),
@@ -179,10 +183,10 @@ async fn each_kind_of_failure_affects_only_its_key_and_is_logged_once() -> Resul
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn concurrency_is_limited_per_controller_and_overall() -> Result<()> {
     let scene = widgets(&["a", "b", "c", "d", "e", "f"]).await?;
-    let manager = builder(scene.config()).concurrency(3).build()?;
+    let manager = scene.builder().concurrency(3).build()?;
     let watch = scene.watch(&manager, "Widget");
     // Running now and most at once: overall, then each controller.
     let counts = Arc::new([(); 3].map(|()| (AtomicUsize::new(0), AtomicUsize::new(0))));
@@ -205,7 +209,7 @@ async fn concurrency_is_limited_per_controller_and_overall() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_slow_reconciler_gets_only_the_latest_of_many_changes() -> Result<()> {
     let scene = widgets(&["a"]).await?;
     let (manager, permits) = (scene.manager(), Arc::new(tokio::sync::Semaphore::new(0)));
@@ -231,7 +235,7 @@ async fn a_slow_reconciler_gets_only_the_latest_of_many_changes() -> Result<()> 
 }
 
 /// The events are replayed by the proxy, since the server would take a minute to make them.
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn objects_that_come_and_go_behind_a_stuck_reconciler_do_not_pile_up() -> Result<()> {
     let scene = widgets(&["stuck"]).await?;
     let (manager, proxy) = scene.proxied().await?;

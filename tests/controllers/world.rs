@@ -97,9 +97,9 @@ async fn the_snapshot_stands_still_and_changes_coalesce_and_survive_a_failure() 
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_topology_links_owners_and_users_references() -> Result<()> {
-    let scene = Scene::new().await?;
+    let scene = Scene::in_memory().await?;
     tokio::try_join!(scene.install("Gate"), scene.install("Path"))?;
     let gate = scene.create("Gate", "g").await?;
     let direct = scene.create_with("Path", "direct", json!({"to": ["g", "missing"]})).await?;
@@ -149,9 +149,9 @@ async fn a_topology_links_owners_and_users_references() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_workflow_skips_waits_and_reports() -> Result<()> {
-    let scene = Scene::new().await?;
+    let scene = Scene::in_memory().await?;
     scene.install("Widget").await?;
     let manager = scene.manager();
     let (widgets, gadgets) = (scene.watch(&manager, "Widget"), scene.watch(&manager, "Gadget"));
@@ -202,9 +202,9 @@ async fn a_workflow_skips_waits_and_reports() -> Result<()> {
     reported("[Succeeded, Succeeded, Succeeded, Succeeded] KindsInstalled").await
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_requested_pass_comes_and_a_set_of_kinds_is_in_the_snapshot() -> Result<()> {
-    let scene = Scene::new().await?;
+    let scene = Scene::in_memory().await?;
     let manager = scene.manager();
     let set = manager.watch_set(KindSelector::group(&scene.group)?, Watch::dynamic)?;
     let mut passes = Passes::of(&manager, WorldController::new("world").watches(&set));

@@ -3,6 +3,7 @@
 mod binaries;
 mod bundle;
 mod database;
+mod in_memory;
 mod manual;
 mod upstream_crds;
 pub mod webapp;

@@ -14,9 +14,9 @@ async fn create_in(rig: &Rig, namespace: &str, name: &str) -> Result<Value> {
     Ok(rig.scene.cluster.apply(&rig.scene.crd("App").object(namespace, name)).await?)
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn passes_that_hang_in_one_namespace_hold_up_no_other_and_are_named() -> Result<()> {
-    let rig = Rig::new().await?;
+    let rig = Rig::in_memory().await?;
     let hanging = Arc::new(AtomicUsize::new(0));
     let counted = hanging.clone();
     let journal = rig.add(move |app, _, _| {
@@ -44,9 +44,9 @@ async fn passes_that_hang_in_one_namespace_hold_up_no_other_and_are_named() -> R
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_namespace_that_is_past_its_limit_of_kinds_uses_up_nothing_of_anothers() -> Result<()> {
-    let rig = Rig::new().await?;
+    let rig = Rig::in_memory().await?;
     let journal = rig.add(async |app, cx, _| {
         if app.name_any() == "modest" {
             cx.get(Watch::<k8s_openapi::api::core::v1::Secret>::typed(), cx.key().namespace(), "token")
@@ -76,9 +76,9 @@ async fn a_namespace_that_is_past_its_limit_of_kinds_uses_up_nothing_of_anothers
     succeeds("modest").await
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn kinds_that_do_not_exist_keep_no_other_namespace_waiting() -> Result<()> {
-    let rig = Rig::new().await?;
+    let rig = Rig::in_memory().await?;
     let journal = rig.add(async |app, cx, _| {
         let namespace = cx.key().namespace();
         if app.name_any() == "modest" {

@@ -27,15 +27,9 @@ fn widget(fields: Value) -> Value {
     merged(crd(GROUP, "Widget").object("default", "a"), fields)
 }
 
-async fn cluster_with_widgets() -> Result<(Cluster, Config)> {
-    let (cluster, config) = cluster_with_operator().await?;
-    cluster.install(&crd(GROUP, "Widget")).await?;
-    Ok((cluster, config))
-}
-
 /// Runs a controller of Widgets that owns the objects of one other watch.
 async fn operate<K: Decodable, F: Future<Output = Result<Action, Failure>> + Send>(
-    config: Config,
+    config: impl Reach,
     owned: Watch<K>,
     pass: impl Fn(Arc<DynamicObject>, Cx, Handle<K>) -> F + Send + Sync + 'static,
 ) -> Result<()> {
@@ -61,45 +55,103 @@ fn lines(report: &ExplorationReport) -> Vec<String> {
     report.differences().flat_map(of_trial).collect()
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn the_webapp_operator_ends_alike_under_every_trial() -> Result<()> {
-    let cluster = Cluster::start().await?;
-    let (routes, certificates) = (crd("route.openshift.io", "Route"), crd("cert-manager.io", "Certificate"));
-    tokio::try_join!(cluster.install(&routes), cluster.install(&certificates))?;
-    cluster.install(&WebApp::crd()).await?;
-    let config = cluster.user("default", NAME).await?.config();
-    let build = |config| {
-        let manager = Manager::builder(config, NAME).leader_election(LeaderElection::new()).build()?;
-        WebApps::add(&manager, None).map(|_| manager)
-    };
-    for manifest in build(config.clone())?.rbac(Rbac::new("default", NAME))?.iter() {
+/// With its CRD and both optional ones installed, and its derived role.
+async fn webapp_account(cluster: &Cluster) -> Result<User> {
+    for crd in [json!(routes()), json!(certificates()), json!(WebApp::crd())] {
+        cluster.install(&crd).await?;
+    }
+    let offline = Manager::offline("default", NAME).leader_election(LeaderElection::new()).build()?;
+    WebApps::add(&offline, None)?;
+    for manifest in offline.rbac(Rbac::new("default", NAME))? {
         cluster.apply(&manifest).await?;
     }
+    Ok(cluster.user("default", NAME).await?)
+}
 
-    let (app, route) = (app("default", "shop"), child("route.openshift.io/v1", "Route", "default", "shop"));
-    let admitted = json!({"ingress": [{"conditions": [{"type": "Admitted", "status": "True"}]}]});
-    let report = cluster
-        .explore(config, move |config| async move { build(config)?.run(std::future::pending::<()>()).await })
-        .step(async |cluster| cluster.apply(&app).await)
+fn routes() -> Crd {
+    crd("route.openshift.io", "Route")
+}
+
+fn certificates() -> Crd {
+    crd("cert-manager.io", "Certificate")
+}
+
+fn explore_webapp<C: Reach>(cluster: &Cluster, connection: C) -> Exploration<'static> {
+    let operator = |connection: C| async {
+        let manager = connection.builder(NAME).leader_election(LeaderElection::new()).build()?;
+        WebApps::add(&manager, None)?;
+        manager.run(std::future::pending::<()>()).await
+    };
+    cluster
+        .explore(connection, operator)
+        .step(async |cluster| cluster.apply(&app("default", "shop")).await)
         .step(async |cluster| {
-            cluster.patch_status(&route, admitted.clone()).await?;
-            cluster.patch(&app, json!({"spec": {"tls": false}})).await
+            let admitted = json!({"ingress": [{"conditions": [{"type": "Admitted", "status": "True"}]}]});
+            cluster
+                .patch_status(&child("route.openshift.io/v1", "Route", "default", "shop"), admitted)
+                .await?;
+            cluster.patch(&app("default", "shop"), json!({"spec": {"tls": false}})).await
         })
-        .optional(&routes)
-        .optional(&certificates)
+        .optional(&routes())
+        .optional(&certificates())
         .patience(Duration::from_secs(60))
-        .run()
-        .await?;
+}
+
+async fn the_webapp_operator_ends_alike(cluster: &Cluster, connection: impl Reach) -> Result<()> {
+    let report = explore_webapp(cluster, connection).run().await?;
     println!("{report}");
     // Four children are made, one is changed and one is pruned; and each step has a status and some watches.
     assert!(report.trials() - report.unreached().count() >= 4 * 8 + 6 + 4, "{report}");
-    assert_eq!(cluster.get(&app).await?, None);
+    assert_eq!(cluster.get(&app("default", "shop")).await?, None);
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_password_that_is_made_again_after_a_crash_is_caught() -> Result<()> {
-    let (cluster, config) = cluster_with_widgets().await?;
+async fn the_webapp_operator_ends_alike_under_every_trial() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    the_webapp_operator_ends_alike(&cluster, webapp_account(&cluster).await?.config()).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_webapp_operator_ends_alike_under_every_trial_in_memory() -> Result<()> {
+    let cluster = Cluster::in_memory();
+    the_webapp_operator_ends_alike(&cluster, webapp_account(&cluster).await?.client()?).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fault_that_takes_two_mishaps_is_caught_by_pairs_in_memory() -> Result<()> {
+    let (cluster, client) = cluster_in_memory().await?;
+    cluster.install(&crd(GROUP, "Widget")).await?;
+    // It puts up with one failed apply, and after a second it makes do without the rest.
+    let pass = |widget: Arc<DynamicObject>, cx: Cx, maps: Handle<ConfigMap>| async move {
+        if widget.data["status"].is_null() {
+            if cx.apply(&maps, named("a")).await.is_ok() | cx.apply(&maps, named("b")).await.is_ok() {
+                cx.apply(&maps, named("c")).await?;
+            }
+            cx.set_status(json!({"done": true}));
+        }
+        Ok(Action::done())
+    };
+    let operator = move |client: kube::Client| operate(client, Watch::typed(), pass);
+    let explore = || {
+        cluster
+            .explore(client.clone(), operator)
+            .step(async |cluster| cluster.apply(&widget(json!({}))).await)
+    };
+    let singles = explore().run().await?.trials();
+    let report = findings(explore().pairs()).await?;
+    let expected = "lose the answer to PATCH configmaps default/a (#1), and lose the answer to PATCH configmaps default/b (#1): \
+        configmaps default/c: is missing";
+    assert_eq!(lines(&report), [expected]);
+    // The four mishaps of each of the four writes exclude each other.
+    assert_eq!(report.trials(), singles + singles * (singles - 1) / 2 - 4 * 6);
+    Ok(())
+}
+
+async fn a_password_that_is_made_again_after_a_crash_is_caught<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    cluster.install(&crd(GROUP, "Widget")).await?;
     let explore = |trusts_status: bool| {
         let pass = move |widget: Arc<DynamicObject>, cx: Cx, secrets: Handle<Secret>| async move {
             let has_password = match trusts_status {
@@ -127,18 +179,19 @@ async fn a_password_that_is_made_again_after_a_crash_is_caught() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn an_external_resource_that_is_made_twice_is_caught() -> Result<()> {
-    let (cluster, config) = cluster_with_widgets().await?;
-    static BUCKETS: AtomicU32 = AtomicU32::new(0);
+async fn an_external_resource_that_is_made_twice_is_caught<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    cluster.install(&crd(GROUP, "Widget")).await?;
+    let buckets: &AtomicU32 = Box::leak(Box::default());
     // It uses kube's own runtime, and replaces the status on condition of the state that it has seen.
-    let operator = async |config: Config| {
+    let operator = move |config: C| async move {
         let kind = kube::core::GroupVersionKind::gvk(GROUP, "v1", "Widget");
         let resource = kube::core::ApiResource::from_gvk(&kind);
-        let widgets = kube::Api::<DynamicObject>::namespaced_with(config.try_into()?, "default", &resource);
-        let reconcile = async |widget: Arc<DynamicObject>, widgets: Arc<kube::Api<DynamicObject>>| {
+        let widgets = kube::Api::<DynamicObject>::namespaced_with(config.client()?, "default", &resource);
+        let reconcile = move |widget: Arc<DynamicObject>, widgets: Arc<kube::Api<DynamicObject>>| async move {
             if widget.data["status"]["bucket"].is_null() {
-                BUCKETS.fetch_add(1, SeqCst);
+                buckets.fetch_add(1, SeqCst);
                 let mut widget = (*widget).clone();
                 widget.data["status"] = json!({"bucket": fastrand::u32(..)});
                 widgets.replace_status("a", &Default::default(), &widget).await?;
@@ -154,10 +207,10 @@ async fn an_external_resource_that_is_made_twice_is_caught() -> Result<()> {
     let exploration = cluster
         .explore(config, operator)
         .step(async |cluster| {
-            BUCKETS.store(0, SeqCst);
+            buckets.store(0, SeqCst);
             cluster.apply(&widget(json!({}))).await
         })
-        .check(async |_| match BUCKETS.load(SeqCst) {
+        .check(async |_| match buckets.load(SeqCst) {
             1 => Ok(()),
             count => Err(format!("there are {count} buckets")),
         })
@@ -168,13 +221,14 @@ async fn an_external_resource_that_is_made_twice_is_caught() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn an_external_resource_that_is_made_before_it_is_recorded_is_caught() -> Result<()> {
-    let (cluster, config) = cluster_with_widgets().await?;
-    static BUCKETS: AtomicU32 = AtomicU32::new(0);
-    let pass = |widget: Arc<DynamicObject>, cx: Cx, _: Handle<Secret>| async move {
+async fn an_external_resource_that_is_made_before_it_is_recorded_is_caught<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    cluster.install(&crd(GROUP, "Widget")).await?;
+    let buckets: &AtomicU32 = Box::leak(Box::default());
+    let pass = move |widget: Arc<DynamicObject>, cx: Cx, _: Handle<Secret>| async move {
         if widget.data["status"]["hasBucket"] != true {
-            BUCKETS.fetch_add(1, SeqCst);
+            buckets.fetch_add(1, SeqCst);
             cx.set_status(json!({"hasBucket": true}));
         }
         Ok(Action::done())
@@ -182,10 +236,10 @@ async fn an_external_resource_that_is_made_before_it_is_recorded_is_caught() -> 
     let exploration = cluster
         .explore(config, move |config| operate(config, Watch::typed(), pass))
         .step(async |cluster| {
-            BUCKETS.store(0, SeqCst);
+            buckets.store(0, SeqCst);
             cluster.apply(&widget(json!({}))).await
         })
-        .check(async |_| if BUCKETS.load(SeqCst) == 1 { Ok(()) } else { Err("not one bucket".into()) })
+        .check(async |_| if buckets.load(SeqCst) == 1 { Ok(()) } else { Err("not one bucket".into()) })
         .only("crash");
     let expected = "1 of 2 trials differ from the clean runs\n\n\
         crash before PATCH widgets.explore.test default/a/status (#1), which changes status.hasBucket\n  \
@@ -195,9 +249,10 @@ async fn an_external_resource_that_is_made_before_it_is_recorded_is_caught() -> 
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_delete_that_is_decided_on_a_stale_cache_is_caught() -> Result<()> {
-    let (cluster, config) = cluster_with_widgets().await?;
+async fn a_delete_that_is_decided_on_a_stale_cache_is_caught<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    cluster.install(&crd(GROUP, "Widget")).await?;
     // It throws a Widget's data away unless the ConfigMap that the Widget names as its claim is there.
     let pass = |widget: Arc<DynamicObject>, cx: Cx, maps: Handle<ConfigMap>| async move {
         let claim = widget.data["spec"]["claim"].as_str().unwrap_or_default();
@@ -223,9 +278,10 @@ async fn a_delete_that_is_decided_on_a_stale_cache_is_caught() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<()> {
-    let (cluster, config) = cluster_with_widgets().await?;
+async fn a_report_shows_each_difference_and_the_cluster_is_put_back<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    cluster.install(&crd(GROUP, "Widget")).await?;
     let gadgets = crd(GROUP, "Gadget");
     cluster.install(&gadgets).await?;
     let old = merged(config_map("default", "old"), json!({"data": {"a": "1"}}));
@@ -303,9 +359,10 @@ async fn a_report_shows_each_difference_and_the_cluster_is_put_back() -> Result<
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn an_exploration_that_would_test_nothing_is_refused() -> Result<()> {
-    let (cluster, config) = cluster_with_widgets().await?;
+async fn an_exploration_that_would_test_nothing_is_refused<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    cluster.install(&crd(GROUP, "Widget")).await?;
     let explore = |writes: bool| {
         let pass = move |_, cx: Cx, maps: Handle<ConfigMap>| async move {
             if writes {
@@ -339,22 +396,50 @@ async fn an_exploration_that_would_test_nothing_is_refused() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_step_waits_for_the_crd_that_the_operator_installs() -> Result<()> {
-    let (cluster, config) = cluster_with_operator().await?;
+async fn a_step_waits_for_the_crd_that_the_operator_installs<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
     // The operator is so slow that the step always comes first.
-    static STEP_BEGINS: tokio::sync::Notify = tokio::sync::Notify::const_new();
-    let operator = async |config| {
+    let step_begins: &tokio::sync::Notify = Box::leak(Box::default());
+    let operator = move |config: C| async move {
         let manager = builder(config).build()?;
         manager.install_crd(serde_json::from_value(json!(crd(GROUP, "Widget")))?, "1.0.0")?;
         kube::Api::<ConfigMap>::default_namespaced(manager.client()).get_opt("first-request").await?;
-        STEP_BEGINS.notified().await;
+        step_begins.notified().await;
         anyhow::Ok(manager.run(std::future::pending::<()>()).await?)
     };
     let exploration = cluster.explore(config, operator).step(async |cluster| {
-        STEP_BEGINS.notify_one();
+        step_begins.notify_one();
         cluster.apply(&widget(json!({}))).await
     });
     assert_eq!(exploration.only("lose the answer").quiet(QUIET).run().await?.trials(), 1);
     Ok(())
+}
+
+macro_rules! on_both_servers {
+    ($($test:ident)*) => {
+        mod on_a_real_server {$(
+            #[tokio::test(flavor = "multi_thread")]
+            async fn $test() -> anyhow::Result<()> {
+                super::$test(super::cluster_with_operator().await?).await
+            }
+        )*}
+
+        mod in_memory {$(
+            #[tokio::test(start_paused = true)]
+            async fn $test() -> anyhow::Result<()> {
+                super::$test(super::cluster_in_memory().await?).await
+            }
+        )*}
+    };
+}
+
+on_both_servers! {
+    a_password_that_is_made_again_after_a_crash_is_caught
+    an_external_resource_that_is_made_twice_is_caught
+    an_external_resource_that_is_made_before_it_is_recorded_is_caught
+    a_delete_that_is_decided_on_a_stale_cache_is_caught
+    a_report_shows_each_difference_and_the_cluster_is_put_back
+    an_exploration_that_would_test_nothing_is_refused
+    a_step_waits_for_the_crd_that_the_operator_installs
 }

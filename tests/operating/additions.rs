@@ -10,9 +10,9 @@ use std::{
 
 use crate::support::*;
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn own_metrics_are_added_and_a_broken_source_spoils_no_other() -> Result<()> {
-    let manager = Scene::new().await?.manager();
+    let manager = Scene::in_memory().await?.manager();
     manager.add_metrics(|| Ok("backups_total{db=\"a\"} 3".into()))?;
     manager.add_metrics(|| Err("no encoder".into()))?;
     manager.add_metrics(|| panic!("a bug"))?;
@@ -24,9 +24,9 @@ async fn own_metrics_are_added_and_a_broken_source_spoils_no_other() -> Result<(
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_own_check_decides_readiness_and_not_health() -> Result<()> {
-    let (manager, is_up) = (Scene::new().await?.manager(), Arc::new(AtomicBool::new(true)));
+    let (manager, is_up) = (Scene::in_memory().await?.manager(), Arc::new(AtomicBool::new(true)));
     let flag = is_up.clone();
     manager.add_ready_check(" storage ", move || {
         if flag.load(SeqCst) { Ok(()) } else { Err("no\nanswer".into()) }
@@ -90,9 +90,9 @@ async fn a_leaders_task_runs_on_one_replica_at_a_time() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_leaders_task_starts_again_after_a_failure_or_a_panic_unless_that_is_terminal() -> Result<()> {
-    let (scene, starts) = (Scene::new().await?, Arc::new(AtomicU32::new(0)));
+    let (scene, starts) = (Scene::in_memory().await?, Arc::new(AtomicU32::new(0)));
     let ((manager, proxy), count) = (scene.proxied().await?, starts.clone());
     let _watch = scene.watch(&manager, "Absent");
     manager.add_leader_task(&scene.ns, move || {

@@ -43,7 +43,8 @@ async fn served(cluster: &Cluster, manifest: Value) -> Result<Value> {
 
 #[tokio::test]
 async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
-    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let scene = with_web_apps().await?;
+    let (cluster, operator, ns) = (scene.cluster, scene.config(), scene.ns);
     let mut first = replica(cluster, operator.clone(), &ns, &[]).await?;
     first.logs("leading").await?;
     let proxy = Proxy::start_http2(operator.clone()).await?;
@@ -82,7 +83,8 @@ async fn sigterm_hands_over_and_kill_9_is_taken_over() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_process_that_is_cut_off_stands_by_before_the_other_writes() -> Result<()> {
-    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let scene = with_web_apps().await?;
+    let (cluster, operator, ns) = (scene.cluster, scene.config(), scene.ns);
     let proxies = [Proxy::start_http2(operator.clone()).await?, Proxy::start(operator.clone()).await?];
     let first = replica(cluster, proxies[0].config(), &ns, &[]).await?;
     first.logs("leading").await?;
@@ -229,7 +231,8 @@ async fn a_lease_held_by_client_go_is_respected_and_client_go_respects_ours() ->
 
 #[tokio::test]
 async fn shards_reconcile_only_their_own_and_a_move_loses_nothing() -> Result<()> {
-    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let scene = with_web_apps().await?;
+    let (cluster, operator, ns) = (scene.cluster, scene.config(), scene.ns);
     let proxies = [Proxy::start_http2(operator.clone()).await?, Proxy::start(operator.clone()).await?];
     let _east = replica(cluster, proxies[0].config(), &ns, &["--shard", "east"]).await?;
     let west = replica(cluster, proxies[1].config(), &ns, &["--shard", "west"]).await?;
@@ -295,7 +298,8 @@ async fn a_finalized_object_that_changes_shard_is_cleaned_up_only_by_its_new_one
 
 #[tokio::test]
 async fn the_example_can_be_paused_for_one_web_app_and_as_a_whole() -> Result<()> {
-    let Scene { cluster, ns, operator, .. } = with_web_apps().await?;
+    let scene = with_web_apps().await?;
+    let (cluster, operator, ns) = (scene.cluster, scene.config(), scene.ns);
     let process = replica(cluster, operator, &ns, &[]).await?;
     let pause = json!({"metadata": {"annotations": {"dynwatch/paused": "true"}}});
     let paused = served(cluster, merged(app(&ns, "a"), pause.clone())).await?;

@@ -47,12 +47,32 @@ pub const READ: &[&str] = &["list", "watch"];
 #[derive(Clone)]
 pub struct Scene {
     pub cluster: &'static Cluster,
-    pub operator: Config,
+    operator: Operator,
     pub ns: String,
     pub group: String,
 }
 
+#[derive(Clone)]
+enum Operator {
+    Real(Box<Config>),
+    /// The copy of the cluster is there to be dropped, which fails the test if it has needed what is not modelled.
+    InMemory {
+        client: kube::Client,
+        _cluster: Box<Cluster>,
+    },
+}
+
 impl Scene {
+    /// For a test that depends on no behaviour of the server. It has no `config`.
+    pub async fn in_memory() -> Result<Self> {
+        let (cluster, client) = cluster_in_memory().await?;
+        Self::named(
+            Box::leak(cluster.clone().into()),
+            Operator::InMemory { client, _cluster: cluster.into() },
+        )
+        .await
+    }
+
     pub async fn new() -> Result<Self> {
         static SHARED: OnceCell<(Cluster, Config)> = OnceCell::const_new();
         Self::on(SHARED.get_or_try_init(cluster_with_operator).await?).await
@@ -69,11 +89,15 @@ impl Scene {
     }
 
     async fn on((cluster, operator): &'static (Cluster, Config)) -> Result<Self> {
+        Self::named(cluster, Operator::Real(operator.clone().into())).await
+    }
+
+    async fn named(cluster: &'static Cluster, operator: Operator) -> Result<Self> {
         static SCENES: AtomicU32 = AtomicU32::new(100);
         logs::capture();
         let ns = format!("scene{}", SCENES.fetch_add(1, Ordering::Relaxed));
         cluster.create_namespace(&ns).await?;
-        Ok(Self { cluster, operator: operator.clone(), group: format!("{ns}.test"), ns })
+        Ok(Self { cluster, operator, group: format!("{ns}.test"), ns })
     }
 
     pub fn crd(&self, kind: &str) -> Crd {
@@ -101,7 +125,21 @@ impl Scene {
 
     /// The operator's settings; see [`cluster_with_operator`].
     pub fn config(&self) -> Config {
-        self.operator.clone()
+        match &self.operator {
+            Operator::Real(config) => Config::clone(config),
+            Operator::InMemory { .. } => panic!("a scene in memory has no config"),
+        }
+    }
+
+    pub fn with_user(self, user: &User) -> Self {
+        Self { operator: Operator::Real(user.config().into()), ..self }
+    }
+
+    pub fn builder(&self) -> ManagerBuilder {
+        match &self.operator {
+            Operator::Real(_) => builder(self.config()),
+            Operator::InMemory { client, .. } => builder(client.clone()),
+        }
     }
 
     /// The settings of an operator with rights on CRDs, and of one that has rights only in the scene.
@@ -113,12 +151,22 @@ impl Scene {
     }
 
     pub fn manager(&self) -> Manager {
-        manager(self.config())
+        self.builder().build().unwrap()
     }
 
     pub async fn proxied(&self) -> Result<(Manager, Proxy)> {
-        let proxy = Proxy::start_http2(self.config()).await?;
-        Ok((manager(proxy.config()), proxy))
+        let proxy = match &self.operator {
+            Operator::Real(_) => Proxy::start_http2(self.config()).await?,
+            Operator::InMemory { client, .. } => Proxy::around(client.clone()),
+        };
+        Ok((self.manager_behind(&proxy), proxy))
+    }
+
+    pub fn manager_behind(&self, proxy: &Proxy) -> Manager {
+        match &self.operator {
+            Operator::Real(_) => manager(proxy.config()),
+            Operator::InMemory { .. } => manager(proxy.client().unwrap()),
+        }
     }
 
     pub async fn user(&self) -> Result<User> {
@@ -180,9 +228,20 @@ impl Scene {
 /// server that is starting.
 pub async fn cluster_with_operator() -> Result<(Cluster, Config)> {
     let cluster = Cluster::start().await?;
+    let config = wide_operator(&cluster).await?.config();
+    Ok((cluster, config))
+}
+
+pub async fn cluster_in_memory() -> Result<(Cluster, kube::Client)> {
+    let cluster = Cluster::in_memory();
+    let client = wide_operator(&cluster).await?.client()?;
+    Ok((cluster, client))
+}
+
+async fn wide_operator(cluster: &Cluster) -> Result<User> {
     let user = cluster.user("default", "wide-operator").await?;
     user.grant(None, "*.*", OPERATE).await?;
-    Ok((cluster, user.config()))
+    Ok(user)
 }
 
 pub fn crd(group: &str, kind: &str) -> Crd {
@@ -248,13 +307,39 @@ pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
     conditions.find(|condition| condition["type"] == type_).unwrap_or(&Value::Null)
 }
 
-pub fn builder(config: Config) -> ManagerBuilder {
-    logs::capture();
-    Manager::builder(config, "test").poll_interval(POLL)
+/// A config or a client.
+pub trait Reach: dynwatch_testkit::Connection + Clone + Send + Sync {
+    fn builder(self, name: &str) -> ManagerBuilder;
+    fn client(self) -> Result<kube::Client>;
 }
 
-pub fn manager(config: Config) -> Manager {
-    builder(config).build().unwrap()
+impl Reach for Config {
+    fn builder(self, name: &str) -> ManagerBuilder {
+        Manager::builder(self, name)
+    }
+
+    fn client(self) -> Result<kube::Client> {
+        Ok(self.try_into()?)
+    }
+}
+
+impl Reach for kube::Client {
+    fn builder(self, name: &str) -> ManagerBuilder {
+        Manager::with_client(self, name)
+    }
+
+    fn client(self) -> Result<kube::Client> {
+        Ok(self)
+    }
+}
+
+pub fn builder(connection: impl Reach) -> ManagerBuilder {
+    logs::capture();
+    connection.builder("test").poll_interval(POLL)
+}
+
+pub fn manager(connection: impl Reach) -> Manager {
+    builder(connection).build().unwrap()
 }
 
 pub struct Running {

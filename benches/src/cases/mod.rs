@@ -6,6 +6,7 @@ mod connections;
 mod load;
 mod operator;
 mod server;
+mod testing;
 
 use std::path::PathBuf;
 
@@ -49,6 +50,8 @@ pub enum Case {
     Pods,
     /// Reads of a few Secrets among many, from inside a pass.
     Claims,
+    /// The test kit in memory and on a real server, in a debug build.
+    Testing,
     /// `cache`, and then ten times as many objects.
     Scale,
 }
@@ -112,6 +115,7 @@ pub async fn run(chosen: &[Case], quick: bool, only: Vec<String>) -> Result<Repo
             Case::Dispatch => bench.dispatch().await?,
             Case::Cache => bench.cache().await?,
             Case::Claims => bench.claims().await?,
+            Case::Testing => bench.testing().await?,
             Case::Scale => bench.scale().await?,
         }
         // So that a later failure loses nothing.

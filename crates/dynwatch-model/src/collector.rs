@@ -1,4 +1,4 @@
-//! The garbage collector, and the controller that empties a CRD which is being deleted.
+//! The garbage collector, and the controllers that empty a CRD or a namespace which is being deleted.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,10 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::{
-    CRDS, Catalog, Key, Model, Request, is_deleting, items, text, uid,
-    writes::{FOREGROUND, ORPHAN},
+    CRDS, Catalog, Key, Model, NAMESPACES, Request,
+    built_in::rules::CLAIM_PROTECTION,
+    deletes::{FOREGROUND, ORPHAN},
+    is_deleting, items, text, uid,
 };
 
 const MANAGER: &str = "kube-controller-manager";
@@ -23,7 +25,12 @@ fn owners(object: &Value) -> &[Value] {
 enum Chore {
     Delete,
     Patch(Value),
-    RemoveCrd,
+    Remove,
+}
+
+fn without_finalizer(object: &Value, finalizer: &str) -> Chore {
+    let others = items(&object["metadata"]["finalizers"]).iter().filter(|name| *name != finalizer);
+    Chore::Patch(json!({"finalizers": Vec::from_iter(others)}))
 }
 
 impl Model {
@@ -48,7 +55,7 @@ impl Model {
                     Request::about(&key, Method::PATCH, MANAGER, json!({"metadata": metadata})),
                 );
             }
-            Chore::RemoveCrd => self.etcd.remove(&key),
+            Chore::Remove => self.etcd.remove(&key),
         }
         true
     }
@@ -56,7 +63,7 @@ impl Model {
     /// Makes a write that does not depend on what any server serves. A refusal only means that it changes nothing.
     pub fn act(&mut self, catalog: &Catalog, mut request: Request) {
         let Some(kind) = catalog.kind(&request.plural) else { return };
-        request.version = "v1".into();
+        request.version = kind.storage.clone();
         drop(if request.method == Method::DELETE {
             self.delete(kind, &request)
         } else {
@@ -71,15 +78,33 @@ impl Model {
         key: &Key,
         object: &Value,
     ) -> Option<Chore> {
+        let is_released = is_deleting(object) && items(&object["metadata"]["finalizers"]).is_empty();
         if key.plural == CRDS {
-            let is_empty = self.etcd.of(text(&object["spec"]["names"]["plural"])).next().is_none();
-            return (is_deleting(object) && is_empty).then_some(Chore::RemoveCrd);
+            let is_empty = self.etcd.of(self.etcd.collection_of(&key.name)).next().is_none();
+            return (is_released && is_empty).then_some(Chore::Remove);
         }
         if catalog.kind(&key.plural)?.is_terminating && !is_deleting(object) {
             return Some(Chore::Delete);
         }
+        if self.lacks_controller_manager {
+            return None;
+        }
+        if key.plural == NAMESPACES && is_released {
+            return self.etcd.all().all(|(inside, _)| inside.namespace != key.name).then_some(Chore::Remove);
+        }
+        if !is_deleting(object)
+            && self.etcd.get(&Key::new(NAMESPACES, "", &key.namespace)).is_some_and(is_deleting)
+        {
+            return Some(Chore::Delete);
+        }
 
-        let owner_of = |reference: &Value| by_uid.get(text(&reference["uid"]));
+        if is_deleting_with(object, CLAIM_PROTECTION) && !self.is_mounted(key) {
+            return Some(without_finalizer(object, CLAIM_PROTECTION));
+        }
+
+        // It looks for an owner in the child's own namespace.
+        let is_near = |owner: &&&Value| ["", &key.namespace].contains(&text(&owner["metadata"]["namespace"]));
+        let owner_of = |reference: &Value| by_uid.get(text(&reference["uid"])).filter(is_near);
         let holds = |reference: &&Value| {
             owner_of(reference).is_some_and(|owner| !is_deleting_with(owner, FOREGROUND))
         };
@@ -101,11 +126,19 @@ impl Model {
             reference["uid"] == uid(object)
                 && (finalizer == ORPHAN || reference["blockOwnerDeletion"] == true)
         };
-        let others =
-            Vec::from_iter(items(&object["metadata"]["finalizers"]).iter().filter(|name| *name != finalizer));
         // A server that is behind can store an object whose CRD has gone. The collector cannot list that one.
         let mut seen = self.etcd.all().filter(|(key, _)| catalog.kind(&key.plural).is_some());
         (!seen.any(|(_, child)| owners(child).iter().any(blocks)))
-            .then(|| Chore::Patch(json!({"finalizers": others})))
+            .then(|| without_finalizer(object, finalizer))
+    }
+
+    /// Only a Pod that has a node uses a claim.
+    fn is_mounted(&self, claim: &Key) -> bool {
+        let pods = self
+            .etcd
+            .of("pods")
+            .filter(|(key, pod)| key.namespace == claim.namespace && pod["spec"]["nodeName"].is_string());
+        pods.flat_map(|(_, pod)| items(&pod["spec"]["volumes"]))
+            .any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim.name)
     }
 }

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde_json::Value;
 
-/// Plurals are unique here, so the group is left out.
+use crate::{CRDS, Kind, stand_in};
+
+/// The group is left out. Only a kind whose plural was taken by another has it appended to that.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub plural: String,
@@ -37,6 +39,9 @@ pub struct Etcd {
     pub revision: u64,
     /// Reads and watches from before this revision are refused.
     pub compacted: u64,
+    pub(crate) built_in_kinds: &'static [Arc<Kind>],
+    /// By the name of each CRD that there has ever been, the plural in the keys of its objects.
+    collections: BTreeMap<String, String>,
     objects: BTreeMap<Key, Arc<Value>>,
     log: Vec<Event>,
 }
@@ -44,7 +49,14 @@ pub struct Etcd {
 impl Default for Etcd {
     fn default() -> Self {
         // No object of a real cluster has the resourceVersion 1.
-        Self { revision: 100, compacted: 0, objects: BTreeMap::new(), log: Vec::new() }
+        Self {
+            revision: 100,
+            compacted: 0,
+            built_in_kinds: stand_in::built_in_kinds(),
+            collections: BTreeMap::new(),
+            objects: BTreeMap::new(),
+            log: Vec::new(),
+        }
     }
 }
 
@@ -78,8 +90,23 @@ impl Etcd {
         &self.log[self.log.partition_point(|event| event.revision <= revision)..]
     }
 
+    pub(crate) fn collection_of(&self, crd: &str) -> &str {
+        self.collections.get(crd).map_or("", String::as_str)
+    }
+
+    fn reserve_collection(&mut self, crd: &str) {
+        let plural = crd.split('.').next().unwrap_or_default();
+        let mut taken =
+            self.built_in_kinds.iter().map(|kind| &kind.collection).chain(self.collections.values());
+        let collection = if taken.any(|taken| taken == plural) { crd } else { plural };
+        self.collections.entry(crd.into()).or_insert_with(|| collection.into());
+    }
+
     /// Gives the object with its new resourceVersion.
     pub fn put(&mut self, key: Key, mut object: Value) -> Arc<Value> {
+        if key.plural == CRDS {
+            self.reserve_collection(&key.name);
+        }
         self.revision += 1;
         object["metadata"]["resourceVersion"] = self.revision.to_string().into();
         let new = Arc::new(object);

@@ -1,28 +1,40 @@
-//! A Kubernetes API server in memory.
+//! A Kubernetes API server in memory. Use it through `dynwatch_testkit::Cluster::in_memory`: this crate's own interface
+//! may change in any release.
 //!
-//! The [`Model`] gives its answers, as plain functions with no I/O, no clock and no faults. It knows custom resources
-//! without schemas, Leases and Events, and `comparison` tests it against a real server. A [`Server`] puts it behind a kube
-//! client.
+//! The [`Model`] gives a server's answers, as plain functions with no I/O, no clock and no faults. A [`Server`] puts it behind
+//! a kube client. That much serves dynwatch's simulator, with kinds that stand in for real ones. A [`ControlPlane`] adds what
+//! users' tests need: the built-in kinds, namespaces and roles. Tests compare each with a real server.
 
+mod built_in;
 mod catalog;
 mod collector;
 #[cfg(test)]
 mod comparison;
+mod control_plane;
+mod deletes;
+mod discovery;
 mod etcd;
 mod fields;
+mod kind;
 mod reads;
 mod request;
+mod scale;
+mod schema;
+mod selectors;
 mod server;
+mod stand_in;
 mod writes;
 
-pub use catalog::{CRDS, Catalog, Kind, LEASES};
+use catalog::NAMESPACES;
+pub use catalog::{CRDS, Catalog, LEASES};
+pub use control_plane::{Account, ControlPlane, now};
 pub use etcd::{Etcd, Event, Key};
-pub use fields::{blank_fields, drop_blank_fields};
+pub use kind::Kind;
 pub use reads::Cursor;
 pub use request::{Answer, Request};
 use serde_json::{Value, json};
 pub use server::{Body, Server, client_from, plain_response};
-pub use writes::{QUOTED, TOO_LARGE};
+pub use stand_in::{QUOTED, TOO_LARGE, blank_fields, drop_blank_fields};
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -48,6 +60,8 @@ pub struct Model {
     pub time: i64,
     /// A server may answer with fewer items than a list asks for.
     pub longest_page: Option<usize>,
+    /// Then garbage is not collected, and namespaces are not emptied.
+    lacks_controller_manager: bool,
     /// Not in etcd, so that a restore does not make UIDs repeat.
     uids: u64,
 }
@@ -72,8 +86,10 @@ impl Model {
             return catalog.discover(request);
         }
         let answer = catalog.find(request).and_then(|kind| match (request.method.as_str(), &*request.name) {
+            _ if request.subresource == "scale" => self.scale(kind, request),
             ("GET", "") => self.list(kind, request),
             ("GET", _) => self.get(kind, request),
+            ("DELETE", "") => self.delete_many(kind, request),
             ("DELETE", _) => self.delete(kind, request),
             _ => self.write(kind, request),
         });

@@ -3,9 +3,21 @@
 use std::{collections::BTreeMap, fmt};
 
 use http::{Method, header};
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::Key;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum BodyType {
+    /// An object, or in a PATCH a merge patch.
+    #[default]
+    Json,
+    Apply,
+    JsonPatch,
+    /// A strategic merge patch, protobuf, or YAML that is no JSON.
+    Other,
+}
 
 /// A request, with its path taken apart. What the path lacks is empty.
 #[derive(Clone, Debug, Default)]
@@ -18,8 +30,9 @@ pub struct Request {
     pub plural: String,
     pub name: String,
     pub subresource: String,
-    pub is_apply: bool,
-    pub wants_metadata: bool,
+    pub body_type: BodyType,
+    pub accept: String,
+    pub impersonates: bool,
     pub known_etag: String,
     pub body: Value,
     query: BTreeMap<String, String>,
@@ -34,13 +47,25 @@ impl Request {
             parts.insert(0, "");
         }
         let namespace = match parts[..] {
+            ["", _, "namespaces", _, "status" | "finalize"] => "",
             [_, _, "namespaces", namespace, _, ..] => {
                 parts.drain(2..4);
                 namespace
             }
             _ => "",
         };
-        let part = |position: usize| parts.get(position).copied().unwrap_or_default().to_owned();
+        let part = |position: usize| {
+            percent_decode_str(parts.get(position).copied().unwrap_or_default())
+                .decode_utf8_lossy()
+                .into_owned()
+        };
+        let body: Value = serde_json::from_slice(request.body().as_ref()).unwrap_or_default();
+        let body_type = match header(header::CONTENT_TYPE).split(';').next().unwrap_or_default() {
+            "" | "application/json" | "application/merge-patch+json" => BodyType::Json,
+            "application/apply-patch+yaml" if !body.is_null() => BodyType::Apply,
+            "application/json-patch+json" => BodyType::JsonPatch,
+            _ => BodyType::Other,
+        };
         let query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
         Self {
             method: request.method().clone(),
@@ -51,10 +76,11 @@ impl Request {
             plural: part(2),
             name: part(3),
             subresource: part(4),
-            is_apply: header(header::CONTENT_TYPE) == "application/apply-patch+yaml",
-            wants_metadata: header(header::ACCEPT).contains("as=PartialObjectMetadata"),
+            body_type,
+            accept: header(header::ACCEPT).into(),
+            impersonates: request.headers().contains_key("impersonate-user"),
             known_etag: header(header::IF_NONE_MATCH).into(),
-            body: serde_json::from_slice(request.body().as_ref()).unwrap_or_default(),
+            body,
             query: query.into_owned().collect(),
         }
     }
@@ -77,7 +103,30 @@ impl Request {
     }
 
     pub fn is_watch(&self) -> bool {
-        self.parameter("watch") == "true"
+        matches!(self.parameter("watch"), "true" | "1")
+    }
+
+    pub(crate) fn parameter_names(&self) -> impl Iterator<Item = &str> {
+        self.query.keys().map(String::as_str)
+    }
+
+    pub(crate) fn as_dry_run(&self) -> Self {
+        let mut request = self.clone();
+        request.query.insert("dryRun".into(), "All".into());
+        request
+    }
+
+    /// A real server names an unnamed one after its user agent, and kube sends none.
+    pub(crate) fn manager(&self) -> &str {
+        self.query.get("fieldManager").map_or("unknown", String::as_str)
+    }
+
+    pub fn is_apply(&self) -> bool {
+        self.body_type == BodyType::Apply
+    }
+
+    pub(crate) fn wants_metadata(&self) -> bool {
+        self.accept.contains("as=PartialObjectMetadata")
     }
 
     /// As opposed to a sample of one item.
@@ -124,6 +173,22 @@ impl Answer {
             body["details"] = json!({"name": name});
         }
         Self { code, body }
+    }
+
+    pub(crate) fn bad_request(message: impl fmt::Display) -> Self {
+        Self::refusal(400, "BadRequest", "").saying(message)
+    }
+
+    pub(crate) fn saying(mut self, message: impl fmt::Display) -> Self {
+        self.body["message"] = message.to_string().into();
+        self
+    }
+
+    pub(crate) fn caused_by(mut self, reason: &str, field: &str, message: &str) -> Self {
+        let mut causes = super::items(&self.body["details"]["causes"]).to_vec();
+        causes.push(json!({"reason": reason, "field": field, "message": message}));
+        self.body["details"]["causes"] = causes.into();
+        self
     }
 
     pub fn no_such_path() -> Self {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::{Answer, Catalog, Cursor, Model, Request};
+use super::{Answer, CRDS, Catalog, Cursor, Model, Request};
 
 pub type Body = StreamBody<BoxStream<'static, io::Result<Frame<Bytes>>>>;
 
@@ -51,16 +51,40 @@ fn response(code: u16, chunks: BoxStream<'static, String>) -> io::Result<Respons
 /// A server that is always well and up to date. Its watches end on tokio's clock, which may be paused.
 #[derive(Clone, Default)]
 pub struct Server {
-    model: Arc<Mutex<Model>>,
+    state: Arc<Mutex<State>>,
     changed: Arc<Notify>,
 }
 
+struct State {
+    model: Model,
+    catalog: Catalog,
+}
+
+impl From<Model> for State {
+    fn from(model: Model) -> Self {
+        Self { catalog: Catalog::read(&model.etcd, None), model }
+    }
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Model::default().into()
+    }
+}
+
 impl Server {
+    pub(crate) fn of(model: Model) -> Self {
+        Self { state: Arc::new(Mutex::new(model.into())), changed: Arc::default() }
+    }
+
     /// Reads or changes the data, with no request.
     pub fn edit<T>(&self, edit: impl FnOnce(&mut Model, &Catalog) -> T) -> T {
-        let model = &mut *self.model.lock();
+        let State { model, catalog } = &mut *self.state.lock();
         let before = model.etcd.revision;
-        let result = edit(model, &Catalog::read(&model.etcd, None));
+        let result = edit(model, catalog);
+        if model.etcd.since(before).iter().any(|event| event.key.plural == CRDS) {
+            *catalog = Catalog::read(&model.etcd, Some(catalog));
+        }
         if model.etcd.revision != before {
             self.changed.notify_waiters();
         }
@@ -71,7 +95,7 @@ impl Server {
     pub fn respond(&self, request: &Request) -> io::Result<Response<Body>> {
         self.edit(|model, catalog| {
             let answer = match request.uri.path() {
-                "/readyz" => Answer::ok("ok".into()),
+                "/healthz" | "/livez" | "/readyz" => Answer::ok("ok".into()),
                 _ if !request.is_watch() => model.answer_with(catalog, request),
                 _ => match Cursor::open(catalog, request) {
                     Ok(cursor) => return response(200, self.events(cursor, request)),
@@ -87,9 +111,17 @@ impl Server {
     fn events(&self, cursor: Cursor, request: &Request) -> BoxStream<'static, String> {
         let next = async |(server, mut cursor): (Self, Cursor)| loop {
             let changed = server.changed.clone().notified_owned();
-            let events = cursor.advance(&server.model.lock().etcd);
+            let (events, is_current) = {
+                let State { model, catalog } = &*server.state.lock();
+                let kind = catalog.kind(&cursor.kind.collection);
+                let is_current = kind.is_some_and(|kind| kind.definition == cursor.kind.definition);
+                (if cursor.has_expired { Vec::new() } else { cursor.advance(&model.etcd) }, is_current)
+            };
             if !events.is_empty() {
                 return Some((events.iter().map(|event| format!("{event}\n")).collect(), (server, cursor)));
+            }
+            if cursor.has_expired || !is_current {
+                return None;
             }
             changed.await;
         };

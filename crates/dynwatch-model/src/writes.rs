@@ -1,20 +1,20 @@
-//! Creates, updates, merge patches, applies and deletes.
+//! Creates, updates, patches and applies.
+
+use std::borrow::Cow;
 
 use http::Method;
 use serde_json::{Value, json};
 
 use super::{
-    Answer, Key, Kind, Model, Request,
-    fields::{Managers, Writer, drop_blank_fields},
-    is_deleting, items, uid,
+    Answer, Kind, Model, Request,
+    built_in::rules,
+    fields::{Managers, Writer},
+    is_deleting, items,
+    request::BodyType,
+    schema::{Flaw, Schema},
+    stand_in, text, uid,
 };
 
-pub(super) const ORPHAN: &str = "orphan";
-pub(super) const FOREGROUND: &str = "foregroundDeletion";
-/// A status with this field stands for one that is past etcd's limit.
-pub const TOO_LARGE: &str = "tooLarge";
-/// A spec with this field is refused, by a rule that quotes its value.
-pub const QUOTED: &str = "password";
 /// What a client cannot change.
 const SERVERS_METADATA: [&str; 6] = [
     "uid",
@@ -38,126 +38,294 @@ pub(super) fn count_generation(object: &mut Value) {
     *generation = (generation.as_u64().unwrap_or_default() + 1).into();
 }
 
-fn drop_empty_metadata(object: &mut Value) {
-    let is_empty = |field: &Value| *field == json!({}) || *field == json!([]);
-    object["metadata"]
-        .as_object_mut()
-        .into_iter()
-        .for_each(|metadata| metadata.retain(|_, field| !is_empty(field)));
-}
-
-fn differs_in_spec(old: &Value, new: &Value) -> bool {
-    let names = [old, new]
-        .into_iter()
-        .flat_map(|object| object.as_object().into_iter().flatten())
-        .map(|(name, _)| name);
-    names
-        .filter(|name| !matches!(name.as_str(), "metadata" | "status"))
-        .any(|name| old.get(name) != new.get(name))
-}
-
-fn conflict(key: &Key) -> Answer {
-    Answer::refusal(409, "Conflict", &key.name)
-}
-
-fn invalid(key: &Key) -> Answer {
-    Answer::refusal(422, "Invalid", &key.name)
+fn differs_in_spec(kind: &Kind, has_status: bool, old: &Value, new: &Value) -> bool {
+    let names = [old, new].into_iter().flat_map(|object| object.as_object().into_iter().flatten());
+    let mut of_spec =
+        names.map(|(name, _)| name).filter(|name| *name != "metadata" && (*name != "status" || !has_status));
+    of_spec.any(|name| old.get(name) != new.get(name))
+        || (rules::annotations_count_as_spec(kind.built_in_name())
+            && old["metadata"]["annotations"] != new["metadata"]["annotations"])
 }
 
 /// Whether `expected` names a value for this field that the stored object does not have.
-fn fails(expected: &Value, field: &str, stored: &Value) -> bool {
-    expected.get(field).is_some_and(|expected| *expected != stored["metadata"][field])
+pub(super) fn fails(expected: &Value, field: &str, stored: &Value) -> bool {
+    !text(&expected[field]).is_empty() && expected[field] != stored["metadata"][field]
 }
 
-fn check_preconditions(kind: &Kind, request: &Request, stored: Option<&Value>) -> Result<(), Answer> {
-    let (key, expected) = (request.key(), &request.body["metadata"]);
-    let is_main = request.subresource.is_empty();
-    let Some(stored) = stored else {
-        return match request.method {
-            Method::POST | Method::PATCH
-                if request.is_apply != (request.method == Method::PATCH) || !is_main =>
-            {
-                Err(Answer::refusal(404, "NotFound", &key.name))
-            }
-            Method::PUT if kind.is_custom => Err(Answer::refusal(404, "NotFound", &key.name)),
-            _ if request.method != Method::POST && expected.get("uid").is_some() => Err(conflict(&key)),
-            _ if kind.is_terminating => Err(Answer::refusal(403, "Forbidden", &key.name)),
-            _ => Ok(()),
+/// One write, on its way through the server's checks.
+struct Write<'a> {
+    kind: &'a Kind,
+    request: &'a Request,
+    name: &'a str,
+    schema: &'a Schema,
+    has_status: bool,
+}
+
+impl Write<'_> {
+    /// The object as the client wants it, or for an apply its part of that.
+    fn wanted(&self, stored: Option<&Value>) -> Result<Value, Answer> {
+        let Self { kind, request, name, .. } = self;
+        if request.method != Method::PATCH || self.request.is_apply() {
+            return Ok(request.body.clone());
+        }
+        let mut object = kind.show(stored.ok_or_else(|| kind.not_found(name))?, &request.version, false);
+        if request.body_type == BodyType::JsonPatch {
+            let patch: json_patch::Patch =
+                serde_json::from_value(request.body.clone()).map_err(Answer::bad_request)?;
+            json_patch::patch(&mut object, &patch)
+                .map_err(|why| Answer::refusal(422, "Invalid", "").saying(why))?;
+        } else {
+            json_patch::merge(&mut object, &request.body);
+        }
+        Ok(object)
+    }
+
+    /// Whether the server could decode it.
+    fn check_form(&self, wanted: &Value) -> Result<(), Answer> {
+        let find = |sought: &[Flaw]| {
+            self.schema.find_flaw(wanted, sought).map(|(path, flaw)| format!("{path}: {}", flaw.words()))
         };
-    };
-    match request.method {
-        Method::POST => Err(Answer::refusal(409, "AlreadyExists", &key.name)),
-        _ if fails(expected, "resourceVersion", stored) => Err(conflict(&key)),
-        Method::PUT if fails(expected, "uid", stored) => Err(conflict(&key)),
-        _ if is_main && fails(expected, "uid", stored) => Err(invalid(&key)),
-        _ => Ok(()),
+        if !wanted.is_object() || !matches!(wanted["metadata"], Value::Object(_) | Value::Null) {
+            return Err(Answer::bad_request("the body is no object"));
+        }
+        if self.request.is_apply() {
+            let flaw = find(&[Flaw::Unknown, Flaw::WrongType, Flaw::DuplicateItem, Flaw::ItemWithoutKey]);
+            let refusal = |flaw| {
+                Answer::refusal(500, "", "").saying(format!("failed to create typed patch object: {flaw}"))
+            };
+            return flaw.map(refusal).map_or(Ok(()), Err);
+        }
+        let is_strict = self.request.parameter("fieldValidation") == "Strict";
+        let sought = [is_strict.then_some(Flaw::Unknown), (!self.kind.is_custom).then_some(Flaw::WrongType)];
+        match find(&Vec::from_iter(sought.into_iter().flatten())) {
+            Some(flaw) if self.request.method == Method::PATCH => {
+                Err(self.kind.invalid(self.name, "patch", &flaw))
+            }
+            Some(flaw) => Err(Answer::bad_request(flaw)),
+            None => Ok(()),
+        }
     }
-}
 
-fn validate(key: &Key, old: &Value, new: &Value) -> Result<(), Answer> {
-    let refuse = |mut refusal: Answer, message: String| {
-        refusal.body["message"] = message.into();
-        Err(refusal)
-    };
-    if new["status"].get(TOO_LARGE).is_some() {
-        return refuse(Answer::refusal(500, "", ""), "etcdserver: request is too large".into());
+    fn check_preconditions(&self, expected: &Value, stored: Option<&Value>) -> Result<(), Answer> {
+        let Self { kind, request, name, .. } = self;
+        let is_main = request.subresource.is_empty();
+        let Some(stored) = stored else {
+            let put_creates =
+                !kind.is_custom && (kind.is_stand_in || rules::is_created_by_put(&kind.collection));
+            return match request.method {
+                // A real server tries to create this one from its status.
+                _ if !is_main && kind.built_in_name() == "services" => {
+                    Err(kind.invalid(name, "spec.ports", "Required value"))
+                }
+                _ if !is_main => Err(kind.not_found(name)),
+                Method::PUT if !put_creates => Err(kind.not_found(name)),
+                _ if request.method != Method::POST && expected["uid"].is_string() => {
+                    Err(kind.conflict(name))
+                }
+                _ if kind.is_terminating => {
+                    Err(kind.refusal(403, "Forbidden", name, "is forbidden: its CRD is terminating"))
+                }
+                _ => Ok(()),
+            };
+        };
+        match request.method {
+            _ if fails(expected, "resourceVersion", stored) => Err(kind.conflict(name)),
+            Method::PUT if fails(expected, "uid", stored) => Err(kind.conflict(name)),
+            Method::PUT if kind.is_custom && text(&expected["resourceVersion"]).is_empty() => {
+                Err(kind.invalid(name, "metadata.resourceVersion", "must be specified for an update"))
+            }
+            _ if is_main && fails(expected, "uid", stored) => {
+                Err(kind.invalid(name, "metadata.uid", "field is immutable"))
+            }
+            _ => Ok(()),
+        }
     }
-    if let Some(value) = new["spec"].get(QUOTED) {
-        return refuse(invalid(key), format!("spec.{QUOTED}: Invalid value: {value}: {value} is too short"));
-    }
-    // As a CRD's rule `self == oldSelf` has it.
-    let frozen = [old, new].map(|object| object["spec"].get("frozen"));
-    if matches!(frozen, [Some(old), Some(new)] if old != new) {
-        let (mut refusal, message) = (invalid(key), r#"Invalid value: "integer": it is immutable"#);
-        refusal.body["details"]["causes"] =
-            json!([{"reason": "FieldValueInvalid", "field": "spec.frozen", "message": message}]);
-        return Err(refusal);
-    }
-    let [before, finalizers] = [old, new].map(|object| items(&object["metadata"]["finalizers"]));
-    let controllers =
-        items(&new["metadata"]["ownerReferences"]).iter().filter(|owner| owner["controller"] == true);
-    let gains_finalizer = finalizers.iter().any(|finalizer| !before.contains(finalizer));
-    if controllers.count() > 1 || (is_deleting(old) && gains_finalizer) { Err(invalid(key)) } else { Ok(()) }
-}
 
-/// The part of a body that the request's path can change. The rest is as in `otherwise`.
-fn writable(request: &Request, mut body: Value, otherwise: &Value) -> Value {
-    if request.subresource == "status" {
-        let mut object = otherwise.clone();
-        set(&mut object, "status", body.get("status"));
-        return object;
+    /// The part of a body that the request's path can change. The rest is as in `otherwise`.
+    fn writable(&self, mut body: Value, otherwise: &Value) -> Value {
+        if self.request.subresource == "status" {
+            let mut object = otherwise.clone();
+            set(&mut object, "status", body.get("status"));
+            return object;
+        }
+        let fixed = [
+            ("apiVersion", true),
+            ("kind", true),
+            ("status", self.has_status),
+            ("defaulted", self.kind.is_stand_in),
+        ];
+        for (name, _) in fixed.into_iter().filter(|(_, is_fixed)| *is_fixed) {
+            set(&mut body, name, otherwise.get(name));
+        }
+        for name in SERVERS_METADATA.into_iter().chain(["name", "namespace"]) {
+            set(&mut body["metadata"], name, otherwise["metadata"].get(name));
+        }
+        body
     }
-    ["apiVersion", "kind", "defaulted", "status"]
-        .iter()
-        .for_each(|name| set(&mut body, name, otherwise.get(name)));
-    SERVERS_METADATA
-        .iter()
-        .for_each(|name| set(&mut body["metadata"], name, otherwise["metadata"].get(name)));
-    drop_empty_metadata(&mut body);
-    body
+
+    /// An object without managers gets its first by an apply. So does a `scale` whose replicas have none.
+    fn is_untracked(&self, managers: &Managers, old: &Value) -> bool {
+        match self.request.subresource.as_str() {
+            "scale" => !managers.hold_some_of(self.schema, &self.request.body),
+            _ => managers.is_empty() && !uid(old).is_empty(),
+        }
+    }
+
+    /// `old` without the fields that are not tracked.
+    fn before_tracking(&self, old: &Value) -> Value {
+        let Some(paths) =
+            self.kind.shape(&self.request.version).scale.filter(|_| self.request.subresource == "scale")
+        else {
+            return self.blank();
+        };
+        let mut object = old.clone();
+        json_patch::merge(&mut object, &paths.with_wanted(Value::Null));
+        object
+    }
+
+    /// What the first write is compared with.
+    fn blank(&self) -> Value {
+        let mut blank = json!({"metadata": {"name": self.name}});
+        if self.kind.is_namespaced {
+            blank["metadata"]["namespace"] = self.request.namespace.clone().into();
+        }
+        if !self.kind.built_in_name().is_empty() {
+            self.schema.conform(&mut blank, true);
+            rules::fill_blank(self.kind.built_in_name(), &mut blank);
+        }
+        blank
+    }
+
+    /// Only custom kinds are validated by their schemas.
+    fn refuse_flaws(&self, object: &Value, sought: &[Flaw]) -> Result<(), Answer> {
+        let is_validated = self.kind.is_custom && !self.kind.is_stand_in;
+        match is_validated.then(|| self.schema.find_flaw(object, sought)).flatten() {
+            Some((path, flaw)) => {
+                Err(self.kind.invalid(self.name, path.trim_start_matches('.'), flaw.words()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn edited(&self, old: &Value, mut wanted: Value, time: &str) -> Result<Value, Answer> {
+        let Self { kind, request, schema, .. } = self;
+        let writer = Writer {
+            is_update: !self.request.is_apply(),
+            time: time.into(),
+            manager: request.manager().into(),
+            api_version: kind.api_version(&request.version),
+            subresource: request.subresource.clone(),
+        };
+        let normalise = |object: &mut Value| {
+            kind.normalise(&request.version, object);
+            if request.version != kind.storage {
+                kind.shape(&kind.storage).schema.prune(object);
+            }
+        };
+        let (mut managers, mut new);
+        if self.request.is_apply() {
+            let applied = self.writable(wanted, &json!({}));
+            managers = Managers::of(old);
+            if self.is_untracked(&managers, old) {
+                // As a real server does.
+                if kind.is_custom && request.subresource == "scale" {
+                    return Err(
+                        Answer::refusal(500, "", "").saying("failed to create manager for existing fields")
+                    );
+                }
+                let earlier =
+                    Writer { is_update: true, manager: "before-first-apply".into(), ..writer.clone() };
+                let before = self.before_tracking(old);
+                managers.update(schema, earlier, &before, &self.writable(old.clone(), &before));
+            }
+            let finish = |object: &mut Value| {
+                // Other writes lose their nulls when they are decoded.
+                self.refuse_flaws(object, &[Flaw::Null])?;
+                normalise(object);
+                Ok(())
+            };
+            new = managers.apply(
+                schema,
+                writer,
+                [old, &applied],
+                request.parameter("force") == "true",
+                finish,
+            )?;
+        } else {
+            normalise(&mut wanted);
+            new = self.writable(wanted, old);
+            let sets_entries = new["metadata"].get("managedFields").is_some();
+            managers = Managers::of(if sets_entries { &new } else { old });
+            if !self.is_untracked(&managers, old) {
+                managers.update(schema, writer, old, &new);
+            }
+        }
+        if request.subresource == "scale" {
+            managers.forget_replicas(schema, &request.body);
+        }
+        // Nothing in the simulator reads the entries of a Lease, and it is written all the time.
+        if kind.is_custom || !kind.is_stand_in {
+            managers.store_in(&mut new);
+        }
+        if new["metadata"]["managedFields"] == json!([]) {
+            set(&mut new["metadata"], "managedFields", None);
+        }
+        Ok(new)
+    }
+
+    fn validate(&self, old: &Value, new: &Value) -> Result<(), Answer> {
+        let Self { kind, request, name, .. } = self;
+        if kind.is_stand_in {
+            stand_in::validate(&kind.key(request), old, new)?;
+        }
+        self.refuse_flaws(new, &[Flaw::WrongType, Flaw::Missing, Flaw::NotAChoice, Flaw::DuplicateItem])?;
+        let [before, finalizers] = [old, new].map(|object| items(&object["metadata"]["finalizers"]));
+        if is_deleting(old) && finalizers.iter().any(|finalizer| !before.contains(finalizer)) {
+            let why = "no new finalizers can be added if the object is being deleted";
+            return Err(kind.invalid(name, "metadata.finalizers", why));
+        }
+        let owners = items(&new["metadata"]["ownerReferences"]);
+        if owners.iter().filter(|owner| owner["controller"] == true).count() > 1 {
+            let why = "Only one reference can have Controller set to true";
+            return Err(kind.invalid(name, "metadata.ownerReferences", why));
+        }
+        Ok(())
+    }
 }
 
 impl Model {
     pub fn write(&mut self, kind: &Kind, request: &Request) -> Result<Answer, Answer> {
-        let key = request.key();
-        let stored = self.etcd.get(&key);
-        check_preconditions(kind, request, stored)?;
-        let (is_new, blank) =
-            (stored.is_none(), json!({"metadata": {"name": key.name, "namespace": key.namespace}}));
-        let old = stored.unwrap_or(&blank);
-        let mut new = self.edited(kind, request, old);
-        validate(&key, old, &new)?;
-        if kind.is_custom && (is_new || differs_in_spec(old, &new)) {
+        let key = kind.key(request);
+        let shape = kind.shape(&request.version);
+        let has_status = shape.has("status");
+        let write = Write { kind, request, name: &key.name, schema: &shape.schema, has_status };
+        // A create is validated before it meets what is there.
+        let stored = self.etcd.get(&key).filter(|_| request.method != Method::POST);
+        let wanted = write.wanted(stored)?;
+        write.check_form(&wanted)?;
+        write.check_preconditions(&wanted["metadata"], stored)?;
+
+        let is_new = stored.is_none();
+        let old = &*stored.map_or_else(|| Cow::Owned(write.blank()), Cow::Borrowed);
+        let mut new = write.edited(old, wanted, text(&self.timestamp()))?;
+        write.validate(old, &new)?;
+        let has_generation = kind.is_custom || rules::counts_generations(kind.built_in_name());
+        if has_generation && (is_new || differs_in_spec(kind, has_status, old, &new)) {
             count_generation(&mut new);
         }
 
-        let is_stored = request.parameter("dryRun").is_empty() && new != *old;
-        if is_new {
-            (new["metadata"]["uid"], new["metadata"]["creationTimestamp"]) =
-                (self.new_uid().into(), self.timestamp());
+        if is_new && self.etcd.get(&key).is_some() {
+            return Err(kind.refusal(409, "AlreadyExists", &key.name, "already exists"));
         }
-        let mut body = kind.show(&new, &request.version, false);
-        if is_stored && is_deleting(&new) && items(&new["metadata"]["finalizers"]).is_empty() {
+
+        let is_stored = request.parameter("dryRun").is_empty() && (is_new || new != *old);
+        if is_new {
+            rules::protect(kind.built_in_name(), &mut new);
+            new["metadata"]["uid"] = self.new_uid().into();
+            new["metadata"]["creationTimestamp"] = self.timestamp();
+        }
+        let mut body = kind.show(&new, &request.version, request.wants_metadata());
+        if is_stored && is_deleting(&new) && !kind.must_outlast_deletion(&new) {
             self.etcd.remove(&key);
         } else if is_stored {
             body["metadata"]["resourceVersion"] =
@@ -166,79 +334,5 @@ impl Model {
             set(&mut body["metadata"], "resourceVersion", request.body["metadata"].get("resourceVersion"));
         }
         Ok(Answer { code: if is_new { 201 } else { 200 }, body })
-    }
-
-    fn edited(&self, kind: &Kind, request: &Request, old: &Value) -> Value {
-        let writer = Writer {
-            is_update: !request.is_apply,
-            time: super::text(&self.timestamp()).into(),
-            manager: request.parameter("fieldManager").into(),
-            api_version: kind.api_version(&request.version),
-            subresource: request.subresource.clone(),
-        };
-        let (mut managers, mut new);
-        if request.is_apply {
-            managers = Managers::of(old);
-            new = managers.apply(writer, old, &writable(request, request.body.clone(), &json!({})));
-        } else {
-            let mut body = if request.method == Method::PATCH { old.clone() } else { json!({}) };
-            json_patch::merge(&mut body, &request.body);
-            new = writable(request, body, old);
-            new.get_mut("spec").into_iter().for_each(drop_blank_fields);
-            let sets_entries = new["metadata"].get("managedFields").is_some();
-            managers = Managers::of(if sets_entries { &new } else { old });
-            managers.update(writer, old, &new);
-        }
-        new["metadata"]["namespace"] = request.namespace.clone().into();
-        // Nothing reads the entries of a Lease, and it is written all the time.
-        if kind.is_custom {
-            managers.store_in(&mut new);
-        }
-        drop_empty_metadata(&mut new);
-        new
-    }
-
-    pub fn delete(&mut self, kind: &Kind, request: &Request) -> Result<Answer, Answer> {
-        let (key, old) = (request.key(), self.stored(request)?);
-        if ["uid", "resourceVersion"].iter().any(|field| fails(&request.body["preconditions"], field, old)) {
-            return Err(conflict(&key));
-        }
-        let (mut new, mut finalizers) = (old.clone(), items(&old["metadata"]["finalizers"]).to_vec());
-        // With options in the body, the server reads none from the URL.
-        let is_dry = request.body["dryRun"][0] == "All";
-        if let Some(policy) = request.body["propagationPolicy"].as_str() {
-            for (finalizer, its_policy) in [(ORPHAN, "Orphan"), (FOREGROUND, "Foreground")] {
-                finalizers.retain(|name| name != finalizer);
-                finalizers.extend((policy == its_policy).then(|| finalizer.into()));
-            }
-        }
-        if finalizers.is_empty() {
-            // A real server refuses this precondition, even the right one, when the policy takes the last finalizer off.
-            if old["metadata"]
-                .get("finalizers")
-                .and(request.body["preconditions"].get("resourceVersion"))
-                .is_some()
-            {
-                return Err(conflict(&key));
-            }
-            let details = json!({"name": key.name, "uid": uid(old)});
-            if !is_dry {
-                self.etcd.remove(&key);
-            }
-            return Ok(Answer::ok(json!({"kind": "Status", "status": "Success", "details": details})));
-        }
-        new["metadata"]["finalizers"] = finalizers.into();
-        if !is_deleting(old) {
-            new["metadata"]["deletionTimestamp"] = self.timestamp();
-            new["metadata"]["deletionGracePeriodSeconds"] = 0.into();
-            count_generation(&mut new);
-        }
-        if is_dry {
-            return Ok(Answer::ok(kind.show(&new, &request.version, false)));
-        }
-        if new != *old {
-            self.etcd.put(key, new);
-        }
-        self.get(kind, request)
     }
 }

@@ -15,7 +15,10 @@ use kube::{Client, Config};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 
-use crate::{Error, Result, assets, error::Doing, janitor::Janitor, relay, within};
+use crate::{
+    Error, Result, assets, connection::Access, error::Doing, in_memory::InMemory, janitor::Janitor, relay,
+    within,
+};
 
 /// The name of the binary, of its process and of its folder.
 pub(crate) const ETCD: &str = "etcd";
@@ -59,15 +62,25 @@ pub enum Stop {
     Graceful,
 }
 
-/// A running etcd and kube-apiserver.
+/// A running etcd and kube-apiserver, or a server [in memory](Self::in_memory).
 ///
 /// It is cheap to clone. The servers end, and their folder goes, when the last clone, [`User`](crate::User),
 /// [`ApiServer`](crate::ApiServer) or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any
 /// way. A cluster is tied to no tokio runtime, so tests can share one in a `static`.
 #[derive(Clone)]
-pub struct Cluster(Arc<Servers>, Option<Arc<Config>>);
+pub struct Cluster {
+    pub(crate) backend: Backend,
+    /// The proxy through which an exploration's steps reach it.
+    detour: Option<Access>,
+}
 
-struct Servers {
+#[derive(Clone)]
+pub(crate) enum Backend {
+    Real(Arc<Servers>),
+    InMemory(InMemory),
+}
+
+pub(crate) struct Servers {
     janitor: Mutex<Janitor>,
     assets: PathBuf,
     etcd_port: u16,
@@ -97,7 +110,10 @@ impl Instance {
 
 impl std::fmt::Debug for Cluster {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Cluster({})", self.0.first.config.cluster_url)
+        match &self.backend {
+            Backend::Real(servers) => write!(f, "Cluster({})", servers.first.config.cluster_url),
+            Backend::InMemory(_) => f.write_str("Cluster(in memory)"),
+        }
     }
 }
 
@@ -154,65 +170,84 @@ impl Cluster {
         admin.auth_info.token = Some(token.into());
         let certificate = janitor.folder().join("tls.crt");
         let janitor = Mutex::new(janitor);
-        Ok(Self(
-            Arc::new(Servers {
-                janitor,
-                assets,
-                etcd_port: etcd,
-                etcd_args: words(&etcd_args),
-                api_server_args,
-                first: Instance::new(admin, port, etcd)?,
-                further: Mutex::default(),
-                certificate,
-                kubeconfigs: AtomicU32::new(0),
-            }),
-            None,
-        ))
+        Ok(Self::of(Backend::Real(Arc::new(Servers {
+            janitor,
+            assets,
+            etcd_port: etcd,
+            etcd_args: words(&etcd_args),
+            api_server_args,
+            first: Instance::new(admin, port, etcd)?,
+            further: Mutex::default(),
+            certificate,
+            kubeconfigs: AtomicU32::new(0),
+        }))))
+    }
+
+    pub(crate) fn of(backend: Backend) -> Self {
+        Self { backend, detour: None }
+    }
+
+    fn servers(&self) -> &Servers {
+        match &self.backend {
+            Backend::Real(servers) => servers,
+            Backend::InMemory(_) => panic!("this call needs a real server, so use `Cluster::start`"),
+        }
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        self.detour.clone().unwrap_or_else(|| match &self.backend {
+            Backend::Real(servers) => servers.first.config.clone().into(),
+            Backend::InMemory(memory) => memory.0.client(None).into(),
+        })
     }
 
     pub(crate) fn janitor(&self) -> MutexGuard<'_, Janitor> {
-        self.0.janitor.lock()
+        self.servers().janitor.lock()
     }
 
     pub(crate) fn start_etcd(&self) -> Result<()> {
-        self.janitor().spawn(&self.0.assets.join(ETCD), ETCD, &self.0.etcd_args)
+        self.janitor().spawn(&self.servers().assets.join(ETCD), ETCD, &self.servers().etcd_args)
     }
 
     /// The API server's, which is also its CA.
     pub(crate) fn certificate(&self) -> &Path {
-        &self.0.certificate
+        &self.servers().certificate
     }
 
     pub(crate) fn etcd_port(&self) -> u16 {
-        self.0.etcd_port
+        self.servers().etcd_port
     }
 
     pub(crate) fn add_instance(&self, etcd_port: u16) -> Result<Arc<Instance>> {
         let instance = Instance::new(self.config(), free_port()?, etcd_port)?;
-        self.0.further.lock().push(Arc::downgrade(&instance));
+        self.servers().further.lock().push(Arc::downgrade(&instance));
         Ok(instance)
     }
 
     pub(crate) fn instances(&self) -> Vec<Arc<Instance>> {
-        [self.0.first.clone()]
+        [self.servers().first.clone()]
             .into_iter()
-            .chain(self.0.further.lock().iter().filter_map(Weak::upgrade))
+            .chain(self.servers().further.lock().iter().filter_map(Weak::upgrade))
             .collect()
     }
 
     /// Connection settings with every right.
+    ///
+    /// # Panics
+    /// For a cluster in memory, which has only a [client](Self::client).
+    #[track_caller]
     pub fn config(&self) -> Config {
-        self.1.as_deref().unwrap_or(&self.0.first.config).clone()
+        self.access().config()
     }
 
     /// The same cluster, reached through a proxy.
-    pub(crate) fn through(&self, proxy: Config) -> Self {
-        Self(self.0.clone(), Some(proxy.into()))
+    pub(crate) fn through(&self, proxy: Access) -> Self {
+        Self { backend: self.backend.clone(), detour: Some(proxy) }
     }
 
     /// Whether this is the cluster as an exploration gives it to its steps.
     pub(crate) fn is_explored(&self) -> bool {
-        self.1.is_some()
+        self.detour.is_some()
     }
 
     /// A new client with every right.
@@ -223,12 +258,11 @@ impl Cluster {
     /// # Panics
     /// Outside a tokio runtime, as kube's client does.
     pub fn client(&self) -> Result<Client> {
-        Ok(Client::try_from(self.config())?)
+        self.access().try_into()
     }
 
-    /// For polling: kube's own retries would hide a 429 or a 503 for minutes.
     pub(crate) fn impatient_client(&self) -> Result<Client> {
-        relay::upstream(self.config())
+        self.access().impatient_client()
     }
 
     /// Writes a kubeconfig file for `config`, which comes from this cluster, a [`User`](crate::User) or
@@ -241,7 +275,7 @@ impl Cluster {
         let mut cluster = json!({"server": server.trim_end_matches('/')});
         match config.root_cert.as_deref() {
             // A proxy's own.
-            Some([certificate]) if config.root_cert != self.0.first.config.root_cert => {
+            Some([certificate]) if config.root_cert != self.servers().first.config.root_cert => {
                 let base64 = json!(ByteString(certificate.clone()));
                 let pem = format!(
                     "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
@@ -249,7 +283,7 @@ impl Cluster {
                 );
                 cluster["certificate-authority-data"] = json!(ByteString(pem.into()));
             }
-            _ => cluster["certificate-authority"] = json!(self.0.certificate),
+            _ => cluster["certificate-authority"] = json!(self.servers().certificate),
         }
         let context = json!({"cluster": "test", "user": "test", "namespace": config.default_namespace});
         let text = json!({
@@ -260,8 +294,8 @@ impl Cluster {
             "users": [{"name": "test", "user": config.auth_info}],
             "contexts": [{"name": "test", "context": context}],
         });
-        let number = self.0.kubeconfigs.fetch_add(1, Ordering::Relaxed);
-        let path = self.0.certificate.with_file_name(format!("kubeconfig-{number}"));
+        let number = self.servers().kubeconfigs.fetch_add(1, Ordering::Relaxed);
+        let path = self.servers().certificate.with_file_name(format!("kubeconfig-{number}"));
         write_private(&path, &text.to_string())?;
         Ok(path)
     }
@@ -269,13 +303,19 @@ impl Cluster {
     /// Starts kube-controller-manager, for garbage collection, namespace deletion, ReplicaSets and Pods.
     /// `args` are added to its flags. One that runs already is killed first.
     ///
+    /// In memory it starts garbage collection and namespace deletion alone, and takes no `args`.
+    ///
     /// # Errors
     /// [`Error::Setup`] if the binary is not there; envtest archives do not include it.
     pub fn start_controller_manager(&self, args: &[&str]) -> Result<()> {
-        if !self.0.assets.join(CONTROLLER_MANAGER).is_file() {
+        if let (Backend::InMemory(memory), []) = (&self.backend, args) {
+            memory.0.start_controller_manager();
+            return Ok(());
+        }
+        if !self.servers().assets.join(CONTROLLER_MANAGER).is_file() {
             return Err(Error::Setup(format!(
                 "no {CONTROLLER_MANAGER} in {}: point KUBEBUILDER_ASSETS at a folder that has one",
-                self.0.assets.display()
+                self.servers().assets.display()
             )));
         }
         let mut all = words(
@@ -286,7 +326,7 @@ impl Cluster {
         all.extend(args.iter().map(ToString::to_string));
         let mut janitor = self.janitor();
         janitor.kill(CONTROLLER_MANAGER);
-        janitor.spawn(&self.0.assets.join(CONTROLLER_MANAGER), CONTROLLER_MANAGER, &all)
+        janitor.spawn(&self.servers().assets.join(CONTROLLER_MANAGER), CONTROLLER_MANAGER, &all)
     }
 
     /// Stops the API server. etcd keeps the data.
@@ -294,7 +334,7 @@ impl Cluster {
     /// # Errors
     /// [`Error::Setup`] if the process cannot be signalled.
     pub async fn stop_api_server(&self, how: Stop) -> Result<()> {
-        self.stop_instance(&self.0.first, how).await
+        self.stop_instance(&self.servers().first, how).await
     }
 
     pub(crate) async fn stop_instance(&self, server: &Instance, how: Stop) -> Result<()> {
@@ -313,7 +353,7 @@ impl Cluster {
     /// # Errors
     /// [`Error::Setup`] if it exits or is not ready in three minutes; it quotes the server's log.
     pub async fn start_api_server(&self) -> Result<()> {
-        self.start_instance(&self.0.first).await
+        self.start_instance(&self.servers().first).await
     }
 
     pub(crate) async fn start_instance(&self, server: &Instance) -> Result<()> {
@@ -324,9 +364,9 @@ impl Cluster {
                 let ports =
                     words(&format!("--etcd-servers=http://127.0.0.1:{etcd_port} --secure-port={port}"));
                 janitor.spawn(
-                    &self.0.assets.join(API_SERVER),
+                    &self.servers().assets.join(API_SERVER),
                     name,
-                    &[&ports[..], &self.0.api_server_args].concat(),
+                    &[&ports[..], &self.servers().api_server_args].concat(),
                 )?;
             }
         }

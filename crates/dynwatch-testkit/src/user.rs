@@ -1,11 +1,12 @@
 //! Users with chosen rights.
 
+use dynwatch_model::Account;
 use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
-use kube::{Api, Config, api::PostParams};
+use kube::{Api, Client, Config, api::PostParams};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::{Cluster, Error, Result, eventually};
+use crate::{Cluster, Error, Result, cluster::Backend, connection::Access, eventually};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -23,7 +24,7 @@ pub struct User {
     cluster: Cluster,
     namespace: String,
     name: String,
-    config: Config,
+    access: Access,
     grants: Mutex<Vec<Grant>>,
 }
 
@@ -42,6 +43,22 @@ impl Cluster {
     pub async fn user(&self, namespace: &str, name: &str) -> Result<User> {
         let metadata = json!({"namespace": namespace, "name": name});
         self.apply(&json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})).await?;
+        let access = match &self.backend {
+            Backend::Real(_) => self.log_in(namespace, name).await?.into(),
+            Backend::InMemory(memory) => {
+                memory.0.client(Some(Account { namespace: namespace.into(), name: name.into() })).into()
+            }
+        };
+        Ok(User {
+            cluster: self.clone(),
+            namespace: namespace.into(),
+            name: name.into(),
+            access,
+            grants: Mutex::default(),
+        })
+    }
+
+    async fn log_in(&self, namespace: &str, name: &str) -> Result<Config> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client()?, namespace);
         let request = json!({"spec": {"expirationSeconds": 86400}});
         let issued: TokenRequest =
@@ -52,20 +69,26 @@ impl Cluster {
         let mut config = self.config();
         config.auth_info.token = Some(token.into());
         config.default_namespace = namespace.into();
-        Ok(User {
-            cluster: self.clone(),
-            namespace: namespace.into(),
-            name: name.into(),
-            config,
-            grants: Mutex::default(),
-        })
+        Ok(config)
     }
 }
 
 impl User {
     /// Connection settings for this user. The default namespace is the account's.
+    ///
+    /// # Panics
+    /// For a cluster in memory, where a user has only a [client](Self::client).
+    #[track_caller]
     pub fn config(&self) -> Config {
-        self.config.clone()
+        self.access.clone().config()
+    }
+
+    /// A client for this user. The default namespace is the account's.
+    ///
+    /// # Errors
+    /// [`Error::Api`] if kube cannot build it.
+    pub fn client(&self) -> Result<Client> {
+        self.access.clone().try_into()
     }
 
     /// Allows `verbs` on one resource, in one namespace or (with `None`) in all, and waits until that
@@ -112,7 +135,7 @@ impl User {
     }
 
     async fn until_allowed(&self, attributes: &Value, expected: bool) -> Result<()> {
-        let client = kube::Client::try_from(self.config())?;
+        let client = self.client()?;
         let reviews = kube::core::Request::new("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews");
         let review = json!({"spec": {"resourceAttributes": attributes}}).to_string();
         eventually(&format!("allowed={expected} for {attributes}"), || async {

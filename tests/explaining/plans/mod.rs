@@ -176,7 +176,7 @@ async fn writes_through_the_client_are_dry_runs_too_and_secrets_stay_hidden() ->
     scene.cluster.apply(&merged(child("v1", "Secret", &scene.ns, "changed"), secret("hush-old"))).await?;
     let user = scene.user().await?;
     user.grant(None, "*.*", &[OPERATE, &["deletecollection"]].concat()).await?;
-    let scene = Scene { operator: user.config(), ..scene };
+    let scene = scene.with_user(&user);
 
     let plan = plan(&scene, |manager| {
         add(manager, Controller::new("apps", &scene.watch(manager, "App")), move |_, cx| async move {
@@ -402,7 +402,7 @@ async fn what_cannot_be_planned_is_a_failure_and_never_passes_for_no_change() ->
     scene.create_with("Widget", "odd", json!({"data": 7})).await?;
     let user = scene.user().await?;
     user.grant(None, &format!("*.{}", scene.group), OPERATE).await?;
-    let scene = Scene { operator: user.config(), ..scene };
+    let scene = scene.with_user(&user);
     let plan = plan(&scene, |manager| {
         let controller =
             Controller::new("apps", &scene.watch(manager, "App")).uses(&scene.config_maps(manager));

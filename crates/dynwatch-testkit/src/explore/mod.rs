@@ -8,7 +8,6 @@ mod outcome;
 mod reinstall;
 mod run;
 mod tap;
-mod target;
 mod trial;
 mod undo;
 
@@ -20,7 +19,6 @@ use std::{
 };
 
 use futures::{FutureExt, future::LocalBoxFuture};
-use kube::Config;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -30,7 +28,10 @@ use self::{
     run::{Clients, Run},
     trial::Trial,
 };
-use crate::{Cluster, Error, ExplorationReport, Result, manifest::to_value};
+use crate::{Cluster, Connection, Error, ExplorationReport, Result, connection::Access, manifest::to_value};
+
+/// The progress shows one of so many pairs, and each that differs.
+const PAIRS_PER_LINE: usize = 100;
 
 type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> + 'a>;
 
@@ -65,13 +66,14 @@ type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> 
 #[must_use = "nothing is explored until `run` is awaited"]
 pub struct Exploration<'a> {
     cluster: Cluster,
-    config: Config,
+    access: Access,
     operator: Operator,
     steps: Vec<Callback<'a, Error>>,
     checks: Vec<Callback<'a, String>>,
     optional: Vec<Result<Value>>,
     ignored: Vec<String>,
     only: String,
+    tries_pairs: bool,
     quiet: Duration,
     patience: Duration,
 }
@@ -79,23 +81,28 @@ pub struct Exploration<'a> {
 impl Cluster {
     /// Begins an [`Exploration`] of an operator, which must have the cluster to itself.
     ///
-    /// `operator` is given `config`, pointed at a proxy, and runs until its future is dropped. Each start has a thread
-    /// and a tokio runtime of its own, so a crash also ends the tasks that it has spawned. To run a binary, give it
-    /// [`Self::kubeconfig`] and `kill_on_drop`. If the future ends under a fault, it is started again, as a Pod is.
-    pub fn explore<'a, F: Future<Output: fmt::Debug> + 'static>(
+    /// `operator` is given `connection`, led through a proxy, and runs until its future is dropped. If the future ends under
+    /// a fault, it is started again, as a Pod is.
+    ///
+    /// - With a [`kube::Config`], each start has a thread and a tokio runtime of its own, so a crash also ends the tasks that
+    ///   it has spawned. To run a binary, give it [`Self::kubeconfig`] and `kill_on_drop`.
+    /// - With a [`kube::Client`], as for a cluster [in memory](Self::in_memory), it runs in the test's runtime and on its
+    ///   clock. A dynwatch manager ends its tasks when it is dropped. Others live on, but get no more answers.
+    pub fn explore<'a, C: Connection, F: Future<Output: fmt::Debug> + 'static>(
         &self,
-        config: Config,
-        operator: impl Fn(Config) -> F + Send + Sync + 'static,
+        connection: C,
+        operator: impl Fn(C) -> F + Send + Sync + 'static,
     ) -> Exploration<'a> {
         Exploration {
             cluster: self.clone(),
-            config,
+            access: connection.into(),
             operator: Operator::new(operator),
             steps: Vec::new(),
             checks: Vec::new(),
             optional: Vec::new(),
             ignored: Vec::new(),
             only: String::new(),
+            tries_pairs: false,
             quiet: Duration::from_millis(500),
             patience: Duration::from_secs(10),
         }
@@ -155,6 +162,12 @@ impl<'a> Exploration<'a> {
         self
     }
 
+    /// Also tries each pair of faults that pass alone. Their number is half the square of the trials, so use it in memory.
+    pub fn pairs(mut self) -> Self {
+        self.tries_pairs = true;
+        self
+    }
+
     /// How long the operator must be silent after a fault to count as settled: 500 ms by default, and at most a minute.
     /// The clean runs wait four times as long. What the operator does after a longer pause, such as a slow retry, may
     /// be missed.
@@ -183,20 +196,30 @@ impl<'a> Exploration<'a> {
         let clean =
             [Run::clean(&self, &clients, &optional).await?, Run::clean(&self, &clients, &optional).await?];
         let reference = Reference::new(&clean, self.ignored.clone());
-        let trials = self.choose(Trial::all(&clean, &reference, &optional)?)?;
+        let singles = Trial::all(&clean, &reference, &optional)?;
+        let trials = self.choose(&singles)?;
 
         let mut report = ExplorationReport::new();
-        for (position, trial) in trials.iter().enumerate() {
+        for (position, faults) in trials.iter().enumerate() {
+            let differs_alone =
+                |fault: &&Trial| report.differences().any(|(name, _)| name == fault.to_string());
+            if faults.iter().any(differs_alone) {
+                continue;
+            }
             let began = Instant::now();
-            let (has_struck, differences) = Run::with_fault(&self, &clients, trial, &reference).await?;
-            let verdict = report.add(trial.to_string(), trial.remark(), has_struck, differences);
-            show_progress(format_args!(
-                "{}/{} {trial}{}: {verdict} ({:.1?})",
-                position + 1,
-                trials.len(),
-                trial.remark(),
-                began.elapsed()
-            ));
+            let (name, remark) =
+                (name_of(faults), if let [fault] = faults[..] { fault.remark() } else { String::new() });
+            let (has_struck, differences) = Run::with_faults(&self, &clients, faults, &reference).await?;
+            let is_news = faults.len() == 1 || !differences.is_empty() || position % PAIRS_PER_LINE == 0;
+            let verdict = report.add(name.clone(), remark.clone(), has_struck, differences);
+            if is_news {
+                let time = began.elapsed();
+                show_progress(format_args!(
+                    "{}/{} {name}{remark}: {verdict} ({time:.1?})",
+                    position + 1,
+                    trials.len()
+                ));
+            }
         }
         if report.unreached().count() == report.trials() {
             return Err(Error::Setup(format!("no fault has struck, so nothing was tested: {report}")));
@@ -217,15 +240,24 @@ impl<'a> Exploration<'a> {
         Err(Error::Setup(format!("cannot explore: {problem}")))
     }
 
-    fn choose(&self, all: Vec<Trial>) -> Result<Vec<Trial>> {
-        let (chosen, others): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|trial| trial.to_string().to_lowercase().contains(&self.only));
-        if !chosen.is_empty() {
-            return Ok(chosen);
+    /// Each is one fault or a pair.
+    fn choose<'t>(&self, singles: &'t [Trial]) -> Result<Vec<Vec<&'t Trial>>> {
+        let mut all = Vec::from_iter(singles.iter().map(|single| vec![single]));
+        for (position, first) in singles.iter().enumerate().filter(|_| self.tries_pairs) {
+            let others = singles[position + 1..].iter().filter(|second| !first.excludes(second));
+            all.extend(others.map(|second| vec![first, second]));
         }
-        let names = String::from_iter(others.iter().map(|trial| format!("\n  {trial}")));
+        all.retain(|faults| name_of(faults).to_lowercase().contains(&self.only));
+        if !all.is_empty() {
+            return Ok(all);
+        }
+        let names = String::from_iter(singles.iter().map(|trial| format!("\n  {trial}")));
         Err(Error::Setup(format!("no trial has {:?} in its name; there are:{names}", self.only)))
     }
+}
+
+fn name_of(faults: &[&Trial]) -> String {
+    Vec::from_iter(faults.iter().map(ToString::to_string)).join(", and ")
 }
 
 impl fmt::Debug for Exploration<'_> {

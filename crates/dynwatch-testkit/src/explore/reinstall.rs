@@ -7,10 +7,9 @@ use serde_json::Value;
 
 use super::{
     tap::Tap,
-    target::Target,
     undo::{Touched, call, list, undo},
 };
-use crate::{Cluster, Result, manifest::text, relay, within};
+use crate::{Cluster, Result, manifest::text, relay, target::Target, within};
 
 const CRD_PATH: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
@@ -45,7 +44,8 @@ pub(super) async fn reinstall(
         );
         let untouched = lost.iter().filter(|object| !log.touched.contains_key(&object.target.id));
         log.bystanders.extend(untouched.map(|object| (object.target.id.clone(), object.clone())));
-        (log.has_struck, log.is_kind_away) = (true, true);
+        log.strikes += 1;
+        log.is_kind_away = true;
     }
     cluster.uninstall(&crd).await?;
     tap.log.lock().stir();

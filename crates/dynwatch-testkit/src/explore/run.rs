@@ -1,14 +1,11 @@
 //! Plays the scenario once, with one fault or with none.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use http::Method;
 use kube::Client;
 use serde_json::Value;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -16,11 +13,14 @@ use super::{
     outcome::{Objects, Recording, Reference, changes},
     reinstall::{read_crd, reinstall},
     tap::{Caller, Tap, Trap},
-    target::{LEASES, Target},
     trial::Trial,
     undo::{Touched, call, remove, undo},
 };
-use crate::{Cluster, Error, Fault, Proxy, Result, manifest::text, relay};
+use crate::{
+    Cluster, Error, Fault, Proxy, Result,
+    manifest::text,
+    target::{LEASES, Target},
+};
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
 const BETWEEN_RESTARTS: Duration = Duration::from_millis(100);
@@ -36,7 +36,7 @@ pub(super) struct Clients {
 
 impl Clients {
     pub fn new(options: &Exploration<'_>) -> Result<Self> {
-        Ok(Self { admin: options.cluster.client()?, operators: relay::upstream(options.config.clone())? })
+        Ok(Self { admin: options.cluster.client()?, operators: options.access.clone().impatient_client()? })
     }
 }
 
@@ -50,13 +50,13 @@ pub(super) struct Run<'a, 'b> {
 }
 
 impl<'a, 'b> Run<'a, 'b> {
-    async fn new(options: &'a Exploration<'b>, clients: &Clients, trap: Option<Trap>) -> Result<Self> {
-        let tap = Tap::new(clients.admin.clone(), trap).await?;
+    async fn new(options: &'a Exploration<'b>, clients: &Clients, traps: Vec<Trap>) -> Result<Self> {
+        let tap = Tap::new(clients.admin.clone(), traps).await?;
         let operators_proxy =
-            tap.proxy(options.config.clone(), clients.operators.clone(), Caller::Operator).await?;
+            tap.proxy(options.access.clone(), clients.operators.clone(), Caller::Operator).await?;
         let scenarios_proxy =
-            tap.proxy(options.cluster.config(), clients.admin.clone(), Caller::Scenario).await?;
-        let scenarios_view = options.cluster.through(scenarios_proxy.config());
+            tap.proxy(options.cluster.access(), clients.admin.clone(), Caller::Scenario).await?;
+        let scenarios_view = options.cluster.through(scenarios_proxy.access());
         Ok(Self { options, tap, operators_proxy, scenarios_view, _scenarios_proxy: scenarios_proxy })
     }
 
@@ -65,29 +65,30 @@ impl<'a, 'b> Run<'a, 'b> {
         clients: &Clients,
         optional: &[Value],
     ) -> Result<Recording> {
-        let run = Self::new(options, clients, None).await?;
+        let run = Self::new(options, clients, Vec::new()).await?;
         run.with_operator(false, run.record(optional)).await?;
         Ok(std::mem::take(&mut run.tap.log.lock().recording))
     }
 
-    /// Gives whether the fault has struck, and the differences.
-    pub async fn with_fault(
+    /// Gives whether each fault has struck, and the differences.
+    pub async fn with_faults(
         options: &'a Exploration<'b>,
         clients: &Clients,
-        trial: &Trial,
+        faults: &[&Trial],
         reference: &Reference,
     ) -> Result<(bool, Vec<String>)> {
-        let trap = match trial.clone() {
+        let trap = |fault: &&Trial| match Trial::clone(fault) {
             Trial::AtWrite { mishap, write, occurrence, .. } => {
                 Some(Trap { mishap, write, left: occurrence, names: reference.names.clone() })
             }
             Trial::HoldWatch { .. } | Trial::Reinstall { .. } => None,
         };
-        let run = Self::new(options, clients, trap).await?;
-        let compare =
-            async { Ok(run.compare(trial, reference).await.unwrap_or_else(|error| vec![error.to_string()])) };
+        let run = Self::new(options, clients, faults.iter().filter_map(trap).collect()).await?;
+        let compare = async {
+            Ok(run.compare(faults, reference).await.unwrap_or_else(|error| vec![error.to_string()]))
+        };
         let differences = run.with_operator(true, compare).await?;
-        Ok((run.tap.log.lock().has_struck, differences))
+        Ok((run.tap.log.lock().strikes == faults.len(), differences))
     }
 
     /// Keeps the operator running during `play`, and then undoes all writes.
@@ -118,7 +119,7 @@ impl<'a, 'b> Run<'a, 'b> {
                 let mut log = self.tap.log.lock();
                 (log.is_dead, log.last_activity) = (false, None);
             }
-            let mut process = self.options.operator.start(self.operators_proxy.config());
+            let mut process = self.options.operator.start(self.operators_proxy.access());
             let exit = tokio::select! {
                 how = process.ended() => Some(how),
                 _ = is_over.run_until_cancelled(self.tap.crashed.notified()) => None,
@@ -238,36 +239,38 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 
     /// It ends with the first step that leaves a difference, since the next might hide that.
-    async fn compare(&self, trial: &Trial, reference: &Reference) -> Result<Vec<String>> {
+    async fn compare(&self, faults: &[&Trial], reference: &Reference) -> Result<Vec<String>> {
         // Where the clean runs tell what to wait for and no fault is fresh, a brief silence is enough.
         let (quiet, brief, mut differences) = (self.options.quiet, self.options.quiet / 10, Vec::new());
         self.silence(brief).await?;
         for step in 1..=self.options.steps.len() {
             // A fault at a write that the operator makes as it starts counts with the first step.
-            let had_struck = step > 1 && self.tap.log.lock().has_struck;
-            let hold = match trial {
+            let strikes_before = if step > 1 { self.tap.log.lock().strikes } else { 0 };
+            let holds = Vec::from_iter(faults.iter().filter_map(|fault| match fault {
                 Trial::HoldWatch { resource, step: held } if *held == step => {
                     Some(self.hold_watch(resource.clone()))
                 }
                 _ => None,
-            };
+            }));
             if let Err(error) = self.take_step(step).await {
                 return Ok(vec![format!("step {step} itself has failed: {error}")]);
             }
-            if let Some(hold) = hold {
+            if !holds.is_empty() {
                 self.silence(quiet).await?;
-                drop(hold);
+                drop(holds);
                 self.tap.log.lock().stir();
             }
             differences = self.catch_up(step, brief, reference).await?;
-            if let Trial::Reinstall { crd, step: after } = trial
-                && *after == step
-                && differences.is_empty()
-            {
-                let away = async || self.silence(quiet).await;
-                reinstall(&self.options.cluster, &self.tap, crd, away, self.options.patience).await?;
+            for fault in faults {
+                if let Trial::Reinstall { crd, step: after } = fault
+                    && *after == step
+                    && differences.is_empty()
+                {
+                    let away = async || self.silence(quiet).await;
+                    reinstall(&self.options.cluster, &self.tap, crd, away, self.options.patience).await?;
+                }
             }
-            if differences.is_empty() && self.tap.log.lock().has_struck != had_struck {
+            if differences.is_empty() && self.tap.log.lock().strikes != strikes_before {
                 differences = self.catch_up(step, quiet, reference).await?;
             }
             if !differences.is_empty() {
@@ -279,7 +282,7 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 
     fn hold_watch(&self, resource: String) -> crate::FaultGuard {
-        self.tap.log.lock().has_struck = true;
+        self.tap.log.lock().strikes += 1;
         self.operators_proxy.inject(Fault::stall(), move |request| {
             request.is_watch()
                 && Target::of(request.path()).is_some_and(|target| target.id.resource == resource)

@@ -4,29 +4,31 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use futures::FutureExt;
 use http::{HeaderValue, Method, Request, Response, header};
 use http_body_util::BodyExt;
-use kube::{Client, Config};
+use kube::Client;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::task::TaskTracker;
 
 use super::{
-    outcome::{EDIT_LABEL, Names, Recording, changed_paths, fields},
-    target::{CRDS, Id, Target},
+    outcome::{Names, Recording, changed_paths},
     trial::{Mishap, Write},
     undo::{Start, Touched, call, list},
 };
 use crate::{
     Proxy, Result,
+    connection::Access,
+    flat::{EDIT_LABEL, fields},
     manifest::text,
     relay::{self, Body},
+    target::{CRDS, Id, Target},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,8 +54,9 @@ pub(super) struct Log {
     pub bystanders: BTreeMap<Id, Touched>,
     pub scenario_writes: Vec<(Id, Request<Bytes>)>,
     pub step: usize,
-    pub trap: Option<Trap>,
-    pub has_struck: bool,
+    traps: Vec<Trap>,
+    /// How many faults have struck.
+    pub strikes: usize,
     /// Between a crash and the next start.
     pub is_dead: bool,
     /// From the removal of an optional kind until the next step. The UIDs of new objects then go to `stand_ins`.
@@ -102,8 +105,8 @@ impl Log {
             trap.left -= usize::from(trap.names.of_write(&write) == trap.write);
             trap.left == 0
         };
-        let mishap = self.trap.take_if(is_awaited).map(|trap| trap.mishap);
-        self.has_struck |= mishap.is_some();
+        let mishap = self.traps.extract_if(.., is_awaited).last().map(|trap| trap.mishap);
+        self.strikes += usize::from(mishap.is_some());
         self.recording.writes.push(write);
         (self.recording.writes.len() - 1, mishap)
     }
@@ -121,15 +124,15 @@ impl Log {
 }
 
 impl Tap {
-    pub async fn new(admin: Client, trap: Option<Trap>) -> Result<Arc<Self>> {
-        let (log, start) = (Log { trap, ..Log::default() }.into(), Start::now(&admin).await?);
+    pub async fn new(admin: Client, traps: Vec<Trap>) -> Result<Arc<Self>> {
+        let (log, start) = (Log { traps, ..Log::default() }.into(), Start::now(&admin).await?);
         Ok(Arc::new(Self { admin, start, log, crashed: Notify::new(), writes: TaskTracker::new() }))
     }
 
-    pub async fn proxy(self: &Arc<Self>, config: Config, client: Client, caller: Caller) -> Result<Proxy> {
+    pub async fn proxy(self: &Arc<Self>, access: Access, client: Client, caller: Caller) -> Result<Proxy> {
         let tap = self.clone();
         let forward = move |_, request| tap.clone().forward(caller, client.clone(), request).boxed();
-        Proxy::start_with(config, Arc::new(forward)).await
+        Proxy::start_with(access, Arc::new(forward)).await
     }
 
     async fn forward(

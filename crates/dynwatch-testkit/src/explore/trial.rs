@@ -5,11 +5,8 @@ use std::{collections::BTreeMap, fmt};
 use http::Method;
 use serde_json::Value;
 
-use super::{
-    outcome::{Recording, Reference},
-    target::Id,
-};
-use crate::{Error, Result, manifest::text};
+use super::outcome::{Recording, Reference};
+use crate::{Error, Result, manifest::text, target::Id};
 
 const FIELDS_SHOWN: usize = 3;
 
@@ -79,6 +76,17 @@ impl Trial {
             }
         }
         Ok(trials)
+    }
+
+    /// Only one mishap can befall a write.
+    pub fn excludes(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::AtWrite { write, occurrence, .. },
+                Self::AtWrite { write: same, occurrence: again, .. },
+            ) => (write, occurrence) == (same, again),
+            _ => false,
+        }
     }
 
     /// Follows the name, to tell one write to an object from the next. It is no part of the name, since it may vary.

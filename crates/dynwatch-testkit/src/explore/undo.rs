@@ -5,8 +5,14 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::target::{CRDS, NAMESPACES, Target};
-use crate::{Cluster, Error, Result, error::Doing, eventually, manifest::text, quiet::quietly};
+use crate::{
+    Cluster, Error, Result,
+    error::Doing,
+    eventually,
+    manifest::text,
+    quiet::quietly,
+    target::{CRDS, NAMESPACES, Target},
+};
 
 /// An object that a run has written.
 #[derive(Clone)]
@@ -24,7 +30,7 @@ pub(super) struct Start {
 
 impl Start {
     pub async fn now(admin: &Client) -> Result<Self> {
-        let second = Timestamp::now().as_second();
+        let second = dynwatch_model::now().as_second();
         let list =
             call(admin, Method::GET, "/api/v1/namespaces?limit=1", Value::Null).await?.unwrap_or_default();
         Ok(Self { resource_version: text(&list["metadata"]["resourceVersion"]).into(), second })

@@ -115,7 +115,7 @@ impl Core {
         });
     }
 
-    fn crds_installed(&self) -> impl Future<Output = ()> + use<> {
+    pub(super) fn crds_installed(&self) -> impl Future<Output = ()> + use<> {
         #[cfg(feature = "crds")]
         return self.installations.clone().done();
         #[cfg(not(feature = "crds"))]
@@ -168,6 +168,15 @@ impl Core {
     }
 
     pub async fn run(&self, shutdown: impl Future) -> Result<()> {
+        self.run_as(self.runtime.election.is_none(), shutdown).await
+    }
+
+    /// The queue stays closed, unless an election is won. So passes run only as `work` calls them.
+    pub async fn stand_by(&self, work: impl Future) -> Result<()> {
+        self.run_as(false, work).await
+    }
+
+    async fn run_as(&self, leads_alone: bool, shutdown: impl Future) -> Result<()> {
         let Runtime { tasks, dispatcher, .. } = &self.runtime;
         if self.is_offline {
             return Err(Error::invalid("call", "run", "the manager is offline"));
@@ -193,7 +202,7 @@ impl Core {
         };
         tokio::select! {
             biased;
-            () = leading_alone, if self.runtime.election.is_none() && !self.runtime.layers.is_dry_run => {}
+            () = leading_alone, if leads_alone && !self.runtime.layers.is_dry_run => {}
             () = shutdown => {}
         }
 

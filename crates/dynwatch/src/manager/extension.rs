@@ -1,4 +1,4 @@
-//! What `dynwatch-webhook` and `dynwatch-cli` need of a manager. It is no part of the public API, so those crates ask for
+//! What `dynwatch-webhook`, `dynwatch-cli` and `dynwatch-testkit` need of a manager. It is no part of the public API, so those crates ask for
 //! this exact version of this one.
 
 use std::{
@@ -35,6 +35,7 @@ pub use crate::{
         text::{one_line, without_values},
     },
     cluster::is_cluster_scoped,
+    explain::PassEnd,
     request::{Remote, metadata_patch_of},
 };
 
@@ -214,6 +215,50 @@ impl Host {
             }
         };
         tasks.spawn(name, additions.tasks.track_future(supervised).map(drop));
+    }
+
+    /// Runs the manager without its queue, until `work` ends.
+    pub async fn stand_by<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let mut output = None;
+        self.0.stand_by(async { output = Some(work.await) }).await?;
+        output.ok_or(Error::Stopped)
+    }
+
+    /// Waits until the CRDs are installed, and each controller's watches have their first verdicts.
+    pub async fn started(&self) {
+        self.0.crds_installed().await;
+        for controller in self.0.controllers() {
+            controller.first_verdicts().await;
+        }
+    }
+
+    /// The state of each watch of the kind of this name, with its resource as in `deployments.apps`.
+    pub fn watches_of(&self, kind: &str) -> Vec<(crate::State, String)> {
+        let informers = self.0.runtime.cluster.registry.informers();
+        let meant =
+            informers.iter().filter(|informer| informer.identity.kind.name().eq_ignore_ascii_case(kind));
+        let views = meant.map(|informer| informer.view());
+        views
+            .map(|view| (view.state(), view.served().iter().map(|served| served.resource()).collect()))
+            .collect()
+    }
+
+    /// Runs one pass, inside [`Self::stand_by`]. A world has no key, and takes any.
+    pub async fn pass(&self, controller: &str, key: &Key) -> Result<PassEnd> {
+        let all = self.0.passes();
+        let Some((_, passes)) = all.iter().find(|(known, _)| known.settings.name == controller) else {
+            let names = Vec::from_iter(all.iter().map(|(known, _)| &known.settings.name));
+            return Err(Error::invalid(
+                "controller name",
+                controller,
+                format!("the manager has only {names:?}"),
+            ));
+        };
+        let work = passes.all_work().into_iter().find(|work| work.handle.is_none() || work.key == *key);
+        let work = work.ok_or_else(|| {
+            Error::invalid("key", &key.to_string(), "the controller watches no such object")
+        })?;
+        Ok(crate::explain::run_single(&self.0.runtime, &**passes, &work).await)
     }
 
     /// Counts what has failed or was dropped, and logs each distinct line once.

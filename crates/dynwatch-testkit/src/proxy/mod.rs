@@ -1,5 +1,7 @@
 //! A loopback proxy in front of the API server that counts requests and injects faults.
 
+mod in_process;
+
 use std::{
     io,
     sync::{Arc, Weak},
@@ -18,6 +20,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     Result,
+    connection::Access,
     error::Doing,
     http2,
     relay::{self, Body},
@@ -141,10 +144,14 @@ struct Shared {
 
 type State = Arc<Mutex<Shared>>;
 /// Takes a request that no fault has answered to the server.
-type Forward =
+pub(crate) type Forward =
     Arc<dyn Fn(Client, http::Request<Bytes>) -> BoxFuture<'static, io::Result<Response<Body>>> + Send + Sync>;
 
-/// A proxy on loopback. It passes on each caller's own credentials, and stops when dropped.
+fn passing_on() -> Forward {
+    Arc::new(|client, request| relay::pass_on(client, request).boxed())
+}
+
+/// A proxy on loopback, or [around a client](Self::around). It passes on each caller's own credentials, and stops when dropped.
 ///
 /// ```no_run
 /// # use dynwatch_testkit::{Fault, Proxy, eventually};
@@ -157,14 +164,14 @@ type Forward =
 /// # Ok(()) }
 /// ```
 pub struct Proxy {
-    config: Config,
+    access: Access,
     state: State,
     _stop: DropGuard,
 }
 
 impl std::fmt::Debug for Proxy {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Proxy({})", self.config.cluster_url)
+        write!(f, "Proxy({:?})", self.access)
     }
 }
 
@@ -175,7 +182,7 @@ impl Proxy {
     /// [`Error::Setup`](crate::Error::Setup) if it cannot listen; [`Error::Api`](crate::Error::Api) if kube
     /// cannot use `config`.
     pub async fn start(config: Config) -> Result<Self> {
-        Self::start_with(config, Arc::new(|client, request| relay::pass_on(client, request).boxed())).await
+        Self::listen(config, passing_on(), None).await
     }
 
     /// Like [`Self::start`], with TLS and HTTP/2, which is how a manager reaches a real server. A client that does not
@@ -184,15 +191,15 @@ impl Proxy {
     /// # Errors
     /// As [`Self::start`].
     pub async fn start_http2(config: Config) -> Result<Self> {
-        let (forward, tls) = (
-            |client, request| relay::pass_on(client, request).boxed(),
-            relay::acceptor(&[http2::ALPN, "http/1.1"])?,
-        );
-        Self::listen(config, Arc::new(forward), Some(tls)).await
+        Self::listen(config, passing_on(), Some(relay::acceptor(&[http2::ALPN, "http/1.1"])?)).await
     }
 
-    pub(crate) async fn start_with(config: Config, forward: Forward) -> Result<Self> {
-        Self::listen(config, forward, None).await
+    /// It is reached in the same way as `upstream`.
+    pub(crate) async fn start_with(upstream: Access, forward: Forward) -> Result<Self> {
+        match upstream {
+            Access::Config(config) => Self::listen(*config, forward, None).await,
+            Access::Client(client) => Ok(Self::around_with(client, forward)),
+        }
     }
 
     async fn listen(
@@ -222,12 +229,28 @@ impl Proxy {
                 tokio::spawn(stopped.clone().run_until_cancelled_owned(serving));
             }
         }));
-        Ok(Self { config, state, _stop: stop.drop_guard() })
+        Ok(Self { access: config.into(), state, _stop: stop.drop_guard() })
     }
 
     /// The settings that the proxy was started with, pointed at the proxy.
+    ///
+    /// # Panics
+    /// For a proxy [around a client](Self::around), which has no address.
+    #[track_caller]
     pub fn config(&self) -> Config {
-        self.config.clone()
+        self.access().config()
+    }
+
+    /// A client whose requests go through the proxy.
+    ///
+    /// # Errors
+    /// [`Error::Api`](crate::Error::Api) if kube cannot build it.
+    pub fn client(&self) -> Result<Client> {
+        self.access().try_into()
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        self.access.clone()
     }
 
     /// Every request so far, oldest first.

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-pub(super) const CRDS: &str = "customresourcedefinitions.apiextensions.k8s.io";
-pub(super) const LEASES: &str = "leases.coordination.k8s.io";
-pub(super) const NAMESPACES: &str = "namespaces";
+pub(crate) const CRDS: &str = "customresourcedefinitions.apiextensions.k8s.io";
+pub(crate) const LEASES: &str = "leases.coordination.k8s.io";
+pub(crate) const NAMESPACES: &str = "namespaces";
 
 /// An object, whatever its version. Without a name it is a collection.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Id {
+pub(crate) struct Id {
     /// As `deployments.apps`.
     pub resource: String,
     pub namespace: String,
@@ -34,11 +34,18 @@ impl fmt::Display for Id {
 }
 
 #[derive(Clone)]
-pub(super) struct Target {
+pub(crate) struct Target {
     pub id: Id,
     /// The path of the collection.
     pub collection: String,
     pub subresource: String,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.subresource.is_empty() { "" } else { "/" };
+        write!(f, "{}{slash}{}", self.id, self.subresource)
+    }
 }
 
 impl Target {

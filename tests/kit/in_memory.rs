@@ -1,0 +1,227 @@
+//! What only the server in memory does, and single passes on it.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use dynwatch_testkit::OnePass;
+use k8s_openapi::api::core::v1::{Node, Pod, Secret};
+use kube::{
+    Api,
+    api::{ListParams, Patch, PatchParams},
+};
+
+use crate::support::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn panic_of<T>(call: impl FnOnce() -> T) -> String {
+    *std::panic::catch_unwind(AssertUnwindSafe(call)).err().expect("no panic").downcast().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_requeue_after_an_hour_comes_on_the_paused_clock() -> Result<()> {
+    let scene = Scene::in_memory().await?;
+    scene.install("App").await?;
+    let created = |object: Value| {
+        object["metadata"]["creationTimestamp"].as_str().unwrap().parse::<k8s_openapi::jiff::Timestamp>()
+    };
+    let began = created(scene.create("App", "a").await?)?;
+    let manager = scene.builder().poll_interval(Duration::from_secs(2)).build()?;
+    let apps = scene.watch(&manager, "App");
+    let journal = add(&manager, Controller::new("apps", &apps), async |_, _| Ok(Action::requeue_after(HOUR)));
+    let _running = run(&manager);
+    tokio::time::sleep(HOUR - Duration::from_secs(10)).await;
+    assert_eq!(journal.calls().len(), 1);
+    tokio::time::sleep(Duration::from_secs(20)).await;
+    assert_eq!(journal.calls().len(), 2);
+    let later = created(scene.create("App", "b").await?)?;
+    assert!(later.as_second() - began.as_second() >= 3600);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_not_modelled_fails_the_test_by_name() -> Result<()> {
+    let cluster = Cluster::in_memory();
+    let client = cluster.client()?;
+    let pods = Api::<Pod>::default_namespaced(client.clone());
+    let options = PatchParams::default();
+    let errors = [
+        Api::<Node>::all(client.clone()).list(&ListParams::default()).await.err(),
+        pods.logs("a", &Default::default()).await.err(),
+        pods.patch("a", &options, &Patch::Strategic(json!({}))).await.err(),
+        pods.list(&ListParams::default().fields("status.podIP=1")).await.err(),
+        client.request_text(http::Request::get("/metrics").body(Vec::new())?).await.err(),
+    ];
+    assert!(
+        errors.iter().all(|error| matches!(error, Some(kube::Error::Api(status)) if status.code == 501)),
+        "{errors:?}"
+    );
+    let expected = [
+        "the server in memory does not model this, so use `Cluster::start`:",
+        "  GET /api/v1/namespaces/default/pods needs a field selector on status.podIP",
+        "  GET /api/v1/namespaces/default/pods/a/log needs the subresource log",
+        "  GET /api/v1/nodes needs the kind Node of v1",
+        "  GET /metrics needs that path",
+        "  PATCH /api/v1/namespaces/default/pods/a needs a strategic merge patch, or a body that is not JSON",
+    ];
+    assert_eq!(panic_of(|| drop(cluster)), expected.join("\n"));
+    assert!(panic_of(|| Cluster::in_memory().config()).contains("use `client`"));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_of_any_shape_gets_an_answer() -> Result<()> {
+    let scene = Scene::in_memory().await?;
+    scene.install("App").await?;
+    let client = scene.cluster.client()?;
+    let ns = &scene.ns;
+    let odd = [json!(null), json!(1), json!("a"), json!([1]), json!({"a": [null]})];
+    for (collection, api_version, kind) in [
+        (format!("/api/v1/namespaces/{ns}/secrets"), "v1", "Secret"),
+        (format!("/apis/apps/v1/namespaces/{ns}/deployments"), "apps/v1", "Deployment"),
+        (format!("/apis/{}/v1/namespaces/{ns}/apps", scene.group), &format!("{}/v1", scene.group), "App"),
+        ("/api/v1/namespaces".into(), "v1", "Namespace"),
+        (
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions".into(),
+            "apiextensions.k8s.io/v1",
+            "CustomResourceDefinition",
+        ),
+    ] {
+        let head = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "a"}});
+        let mut bodies = Vec::from_iter([head.clone()].into_iter().chain(odd.clone()));
+        for value in &odd {
+            let in_metadata = ["labels", "managedFields", "ownerReferences", "name"]
+                .map(|name| json!({"metadata": {name: value}}));
+            let at_top =
+                ["metadata", "spec", "status", "data", "stringData"].map(|name| json!({name: value}));
+            let deeper = [
+                json!({"metadata": {"managedFields": [{"fieldsV1": {"é": value, "f:": value}}]}}),
+                json!({"spec": {"names": value}}),
+            ];
+            bodies.extend(
+                in_metadata.into_iter().chain(at_top).chain(deeper).map(|part| merged(head.clone(), part)),
+            );
+        }
+        for body in bodies.iter().filter(|body| !body.is_null()) {
+            for (method, rest, media_type) in [
+                ("POST", "", "json"),
+                ("PUT", "/a", "json"),
+                ("PATCH", "/a", "merge-patch+json"),
+                ("PATCH", "/a", "json-patch+json"),
+                ("PATCH", "/a", "apply-patch+yaml"),
+                ("PATCH", "/a/status", "apply-patch+yaml"),
+                ("PUT", "/a/scale", "json"),
+            ] {
+                let request =
+                    http::Request::builder().method(method).uri(format!("{collection}{rest}?fieldManager=x"));
+                let request = request.header("content-type", format!("application/{media_type}"));
+                let answer = client.send(request.body(body.to_string().into_bytes().into())?).await?;
+                assert_ne!(answer.status(), 501, "{method} {body}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn widgets() -> Crd {
+    crd("rows.test", "Widget")
+}
+
+fn gadgets() -> Crd {
+    crd("rows.test", "Gadget")
+}
+
+fn set_up(manager: &Manager) -> Result<ControllerHandle> {
+    let watch = |kind: &str, plural| {
+        manager.watch(Watch::dynamic(format!("rows.test/v1/{kind}").parse()?).plural(plural))
+    };
+    let (gadgets, secrets) = (watch("Gadget", "gadgets")?, manager.watch(Watch::<Secret>::typed())?);
+    let controller = Controller::new("widgets", &watch("Widget", "widgets")?).owns(&gadgets).owns(&secrets);
+    let pass = |widget: Arc<DynamicObject>, cx: Cx, (gadgets, secrets): (Dynamic, Handle<Secret>)| async move {
+        let colour = &widget.data["spec"]["colour"];
+        cx.apply(&secrets, Partial::new(json!({"metadata": {"name": "s"}, "stringData": {"key": colour}})))
+            .await?;
+        if gadgets.installed()?.is_some() && colour == "red" {
+            cx.apply(&gadgets, Partial::new(json!({"metadata": {"name": "g"}, "spec": {"colour": colour}})))
+                .await?;
+        }
+        if colour == "black" {
+            Api::<ConfigMap>::default_namespaced(cx.client()).get_opt("secretly").await?;
+        }
+        cx.set_status(json!({"colour": colour, colour.as_str().unwrap(): true}));
+        cx.publish_event("Painted", format!("it is {colour}")).await;
+        Ok(Action::requeue_after(HOUR).prune())
+    };
+    Ok(manager.add_fn(controller, (gadgets, secrets), pass)?)
+}
+
+fn row(cluster: &Cluster, colour: &str) -> OnePass<'static> {
+    let widget = merged(widgets().object("default", "a"), json!({"spec": {"colour": colour}}));
+    cluster.one_pass("rows", set_up).given(&widgets()).given(&gadgets()).given(&widget)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_report_prints_as_a_diff_without_secrets() -> Result<()> {
+    let cluster = Cluster::in_memory();
+    let first = row(&cluster, "red").run("widgets", "default/a").await?;
+    let second = row(&cluster, "blue").run("widgets", "default/a").await?;
+    assert_eq!(format!("{first}\n\n{second}\n"), include_str!("report.txt"));
+    assert_eq!(
+        (second.status(), second.requeue_after()),
+        (&json!({"colour": "blue", "blue": true}), Some(HOUR))
+    );
+    assert_eq!(row(&cluster, "blue").run("widgets", "default/a").await?.writes(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_row_can_fail_a_request_or_have_a_kind_stale() -> Result<()> {
+    let failed =
+        row(&Cluster::in_memory(), "red").fail(" patch Gadgets", 500).run("widgets", "default/a").await?;
+    assert_eq!(
+        failed.writes(),
+        ["create secrets default/s", "fail PATCH gadgets.rows.test default/g with 500"]
+    );
+    assert!(
+        failed.failure().is_some_and(|failure| failure.contains("the test has made it fail")),
+        "{failed}"
+    );
+    assert_eq!(failed.next(), "a retry");
+
+    let cluster = Cluster::in_memory();
+    row(&cluster, "red").run("widgets", "default/a").await?;
+    let stale = row(&cluster, "blue").stale("Gadget").run("widgets", "default/a").await?;
+    // The Gadget is not pruned.
+    assert_eq!(stale.writes(), ["update secrets default/s", "update widgets.rows.test default/a/status"]);
+    assert_eq!((stale.failure(), &*stale.next()), (None, "after 3600s, or when Gadget is known"));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_row_has_only_the_derived_rights_and_those_that_it_adds() -> Result<()> {
+    let refused = row(&Cluster::in_memory(), "black").run("widgets", "default/a").await?;
+    assert!(
+        refused.failure().is_some_and(|why| why.contains(r#"cannot get resource "configmaps""#)),
+        "{refused}"
+    );
+    let rule =
+        serde_json::from_value(json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]}))?;
+    let allowed = row(&Cluster::in_memory(), "black").role(|role| role.rule(None, rule));
+    assert_eq!(allowed.run("widgets", "default/a").await?.failure(), None);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_row_that_would_test_nothing_is_refused() -> Result<()> {
+    let red = || row(&Cluster::in_memory(), "red");
+    for (row, controller, key, expected) in [
+        (red(), "gizmos", "default/a", r#"the manager has only ["widgets"]"#),
+        (red(), "widgets", "a", "the controller watches no such object"),
+        (red().fail("DELETE", 500), "widgets", "default/a", "there were:\n  PATCH secrets default/s\n"),
+        (red().fail("PATCH", 200), "widgets", "default/a", "take a code from 400 to 599"),
+        (red().stale("Gizmo"), "widgets", "default/a", "no watch of such a kind is ready"),
+    ] {
+        let error = row.run(controller, key).await.unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+    Ok(())
+}
