@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use dynwatch_testkit::{Cluster, Crd};
 use futures::{AsyncBufReadExt, TryStreamExt};
-use kube::CustomResourceExt;
+use kube::{
+    Api, CustomResourceExt,
+    api::{Patch, PatchParams},
+};
 use serde_json::{Value, json};
 
 use super::{Bench, server};
@@ -123,10 +126,14 @@ impl Run {
             |name: &str| format!("{}; {}", progressing("Deployment", name, UNSEEN_CHANGE), unadmitted(name));
         let mut times = Vec::new();
         for number in 0..EDITS {
+            // The kit's own `patch` would first connect and read discovery, which takes longer than the operator.
+            let metadata = &app(number)["metadata"];
+            let [namespace, name] =
+                ["namespace", "name"].map(|field| metadata[field].as_str().unwrap_or_default());
+            let patch = Patch::Merge(json!({"spec": {"image": "registry.example.com/edited"}}));
+            let apps = Api::<WebApp>::namespaced(client.clone(), namespace);
             let began = Instant::now();
-            self.cluster
-                .patch(&app(number), json!({"spec": {"image": "registry.example.com/edited"}}))
-                .await?;
+            apps.patch(name, &PatchParams::default(), &patch).await?;
             loop {
                 let line = tokio::time::timeout(Duration::from_secs(30), events.try_next()).await??;
                 if reports(
