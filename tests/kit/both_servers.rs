@@ -128,6 +128,22 @@ async fn garbage_is_collected(scene: Scene) -> Result<()> {
     scene.patch("ConfigMap", "foreground-child", json!({"metadata": {"finalizers": null}})).await?;
     scene.until("ConfigMap", "foreground", Value::is_null).await?;
 
+    // A cluster-scoped object cannot have a namespaced owner, and is never collected for it.
+    let owner = scene.create("ConfigMap", "chain").await?;
+    let role = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": scene.ns}});
+    scene.cluster.apply(&merged(role.clone(), owned_by(&owner))).await?;
+    // A Job orphans its children by default, but not when it is collected.
+    let pod = json!({"restartPolicy": "Never", "containers": [{"name": "a", "image": "a"}]});
+    let job = merged(
+        child("batch/v1", "Job", &scene.ns, "a"),
+        json!({"spec": {"suspend": true, "template": {"spec": pod}}}),
+    );
+    let job = scene.cluster.apply(&merged(job, owned_by(&owner))).await?;
+    scene.create_with("ConfigMap", "grandchild", owned_by(&job)).await?;
+    maps.delete("chain", &DeleteParams::background()).await?;
+    scene.until("ConfigMap", "grandchild", Value::is_null).await?;
+    assert!(scene.cluster.get(&role).await?.is_some());
+
     // An owner in another namespace counts as gone.
     let far = config_map(&scene.other_namespace("far").await?, "far");
     scene.cluster.apply(&merged(far.clone(), owned_by(&orphan))).await?;

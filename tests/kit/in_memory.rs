@@ -46,6 +46,7 @@ async fn what_is_not_modelled_fails_the_test_by_name() -> Result<()> {
     let options = PatchParams::default();
     let errors = [
         Api::<Node>::all(client.clone()).list(&ListParams::default()).await.err(),
+        Api::<k8s_openapi::api::rbac::v1::ClusterRole>::all(client.clone()).get("view").await.err(),
         pods.logs("a", &Default::default()).await.err(),
         pods.patch("a", &options, &Patch::Strategic(json!({}))).await.err(),
         pods.list(&ListParams::default().fields("status.podIP=1")).await.err(),
@@ -60,6 +61,7 @@ async fn what_is_not_modelled_fails_the_test_by_name() -> Result<()> {
         "  GET /api/v1/namespaces/default/pods needs a field selector on status.podIP",
         "  GET /api/v1/namespaces/default/pods/a/log needs the subresource log",
         "  GET /api/v1/nodes needs the kind Node of v1",
+        "  GET /apis/rbac.authorization.k8s.io/v1/clusterroles/view needs the built-in role view",
         "  GET /metrics needs that path",
         "  PATCH /api/v1/namespaces/default/pods/a needs a strategic merge patch, or a body that is not JSON",
     ];
@@ -119,6 +121,31 @@ async fn a_body_of_any_shape_gets_an_answer() -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_ends_with_its_last_clone_as_a_real_server_does() -> Result<()> {
+    let cluster = Cluster::in_memory();
+    let client = cluster.client()?;
+    drop(cluster.clone());
+    client.apiserver_version().await?;
+    drop(cluster);
+    let error = client.apiserver_version().await.unwrap_err().to_string();
+    assert!(error.contains("has been dropped"), "{error}");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_times_out_shows_no_value_of_a_secret() -> Result<()> {
+    let cluster = Cluster::in_memory();
+    let metadata =
+        json!({"name": "a", "annotations": {"kubectl.kubernetes.io/last-applied-configuration": "aHVudGVy"}});
+    let secret =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": {"key": "aHVudGVy"}});
+    cluster.apply(&secret).await?;
+    let error = cluster.wait_for(&secret, Value::is_null).await.unwrap_err().to_string();
+    assert!(error.contains(r#""key":"a secret value""#) && !error.contains("aHVudGVy"), "{error}");
     Ok(())
 }
 
@@ -213,15 +240,78 @@ async fn a_row_has_only_the_derived_rights_and_those_that_it_adds() -> Result<()
 #[tokio::test(start_paused = true)]
 async fn a_row_that_would_test_nothing_is_refused() -> Result<()> {
     let red = || row(&Cluster::in_memory(), "red");
+    let marked = |metadata: Value| {
+        merged(widgets().object("default", "a"), json!({"metadata": metadata, "spec": {"colour": "blue"}}))
+    };
     for (row, controller, key, expected) in [
         (red(), "gizmos", "default/a", r#"the manager has only ["widgets"]"#),
         (red(), "widgets", "a", "the controller watches no such object"),
         (red().fail("DELETE", 500), "widgets", "default/a", "there were:\n  PATCH secrets default/s\n"),
         (red().fail("PATCH", 200), "widgets", "default/a", "take a code from 400 to 599"),
+        (red().given(&marked(json!({"generation": 7}))), "widgets", "default/a", "has the generation 2"),
+        (
+            red().given(&marked(json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}))),
+            "widgets",
+            "default/a",
+            "needs a finalizer",
+        ),
         (red().stale("Gizmo"), "widgets", "default/a", "no watch of such a kind is ready"),
     ] {
         let error = row.run(controller, key).await.unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_given_object_can_be_in_deletion() -> Result<()> {
+    let metadata = json!({"finalizers": ["a.test/hold"], "deletionTimestamp": "2026-01-01T00:00:00Z"});
+    let doomed =
+        merged(widgets().object("default", "a"), json!({"metadata": metadata, "spec": {"colour": "red"}}));
+    let cluster = Cluster::in_memory();
+    let report = row(&cluster, "red").given(&doomed).run("widgets", "default/a").await?;
+    assert!(exists(&cluster.get(&doomed).await?.unwrap()["metadata"]["deletionTimestamp"]));
+    assert_eq!(report.writes(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_report_shows_changes_that_have_no_plain_value() -> Result<()> {
+    let cluster = Cluster::in_memory();
+    let pass = async |spec: Value| {
+        let set_up = |manager: &Manager| {
+            let watch = |kind: &str, plural| {
+                manager.watch(Watch::dynamic(format!("rows.test/v1/{kind}").parse()?).plural(plural))
+            };
+            let gadgets = watch("Gadget", "gadgets")?;
+            let controller = Controller::new("widgets", &watch("Widget", "widgets")?).owns(&gadgets);
+            manager.add_fn(
+                controller,
+                (gadgets, spec),
+                async |_, cx: Cx, (gadgets, spec): (Dynamic, Value)| {
+                    cx.apply(&gadgets, Partial::new(json!({"metadata": {"name": "g"}, "spec": spec})))
+                        .await?;
+                    Ok(Action::done())
+                },
+            )
+        };
+        let row = cluster.one_pass("rows", set_up).given(&widgets()).given(&gadgets());
+        row.given(&widgets().object("default", "a")).run("widgets", "default/a").await
+    };
+    let [a, b] = ["a", "b"].map(|name| json!({"name": name}));
+    pass(json!({"generation": 1, "at": "2026-01-01T00:00:00Z", "steps": [a, b], "limits": {}})).await?;
+    let owner = "12345678-0000-0000-0000-00000000000a";
+    let spec = json!({"generation": 2, "at": "2026-01-02T00:00:00Z", "steps": [b, a], "limits": {"a": 1}, "rules": [{}], "of": owner});
+    let expected = [
+        "update gadgets.rows.test default/g",
+        "  ~ spec.at: a time -> a time",
+        "  ~ spec.generation: 1 -> 2",
+        "  + spec.limits.a: 1",
+        "  + spec.of: a UID",
+        "  + spec.rules[0]: {}",
+        "  ~ spec.steps in order: a, b -> b, a",
+        "next: on a change",
+    ];
+    assert_eq!(pass(spec).await?.to_string(), expected.join("\n"));
     Ok(())
 }

@@ -44,6 +44,8 @@ impl Catalog {
         let mut hasher = DefaultHasher::new();
         for kind in kinds.iter().filter(|kind| kind.is_custom) {
             (&kind.collection, &kind.versions, kind.is_terminating, &kind.categories).hash(&mut hasher);
+            (&kind.name, kind.is_namespaced).hash(&mut hasher);
+            kind.versions.iter().for_each(|version| kind.shape(version).subresources.hash(&mut hasher));
         }
         Self { kinds, etag: format!("\"{:x}\"", hasher.finish()) }
     }

@@ -23,9 +23,18 @@ fn owners(object: &Value) -> &[Value] {
 }
 
 enum Chore {
-    Delete,
+    /// With this propagation.
+    Delete(&'static str),
     Patch(Value),
     Remove,
+}
+
+fn own_policy(object: &Value) -> &'static str {
+    let has = |finalizer: &str| items(&object["metadata"]["finalizers"]).contains(&finalizer.into());
+    [(ORPHAN, "Orphan"), (FOREGROUND, "Foreground")]
+        .into_iter()
+        .find(|(finalizer, _)| has(finalizer))
+        .map_or("Background", |(_, policy)| policy)
 }
 
 fn without_finalizer(object: &Value, finalizer: &str) -> Chore {
@@ -34,30 +43,34 @@ fn without_finalizer(object: &Value, finalizer: &str) -> Chore {
 }
 
 impl Model {
-    /// Makes one of the writes that are due; `pick` is given their number. False if there is none.
+    /// Makes one of the writes that are due; `pick` is given their number. False if none can be made.
     pub fn collect(&mut self, catalog: &Catalog, pick: impl FnOnce(usize) -> usize) -> bool {
         let by_uid = BTreeMap::from_iter(self.etcd.all().map(|(_, object)| (uid(object), &**object)));
         let chores = self
             .etcd
             .all()
-            .filter_map(|(key, object)| Some((key, self.chore(catalog, &by_uid, key, object)?)));
+            .filter_map(|(key, object)| Some((key.clone(), self.chore(catalog, &by_uid, key, object)?)));
         let mut chores = Vec::from_iter(chores);
         if chores.is_empty() {
             return false;
         }
-        let (key, chore) = chores.swap_remove(pick(chores.len()));
-        let key = key.clone();
-        match chore {
-            Chore::Delete => self.act(catalog, Request::about(&key, Method::DELETE, MANAGER, Value::Null)),
-            Chore::Patch(metadata) => {
-                self.act(
-                    catalog,
-                    Request::about(&key, Method::PATCH, MANAGER, json!({"metadata": metadata})),
-                );
+        let first = pick(chores.len());
+        chores.rotate_left(first);
+        let before = self.etcd.revision;
+        // One that is refused must not hold up the others.
+        chores.into_iter().any(|(key, chore)| {
+            let request = |method, body| Request::about(&key, method, MANAGER, body);
+            match chore {
+                Chore::Delete(policy) => {
+                    self.act(catalog, request(Method::DELETE, json!({"propagationPolicy": policy})))
+                }
+                Chore::Patch(metadata) => {
+                    self.act(catalog, request(Method::PATCH, json!({"metadata": metadata})))
+                }
+                Chore::Remove => self.etcd.remove(&key),
             }
-            Chore::Remove => self.etcd.remove(&key),
-        }
-        true
+            self.etcd.revision != before
+        })
     }
 
     /// Makes a write that does not depend on what any server serves. A refusal only means that it changes nothing.
@@ -84,7 +97,7 @@ impl Model {
             return (is_released && is_empty).then_some(Chore::Remove);
         }
         if catalog.kind(&key.plural)?.is_terminating && !is_deleting(object) {
-            return Some(Chore::Delete);
+            return Some(Chore::Delete(own_policy(object)));
         }
         if self.lacks_controller_manager {
             return None;
@@ -95,7 +108,7 @@ impl Model {
         if !is_deleting(object)
             && self.etcd.get(&Key::new(NAMESPACES, "", &key.namespace)).is_some_and(is_deleting)
         {
-            return Some(Chore::Delete);
+            return Some(Chore::Delete("Background"));
         }
 
         if is_deleting_with(object, CLAIM_PROTECTION) && !self.is_mounted(key) {
@@ -112,11 +125,24 @@ impl Model {
             |reference: &&Value| owner_of(reference).is_some_and(|owner| is_deleting_with(owner, ORPHAN));
         let kept =
             Vec::from_iter(owners(object).iter().filter(|reference| holds(reference) && !orphans(reference)));
-        if kept.len() < owners(object).len() {
+        // It gives up on a cluster-scoped object that names an owner of a namespaced kind.
+        let is_namespaced = |reference: &Value| {
+            let group = text(&reference["apiVersion"]).rsplit_once('/').map_or("", |(group, _)| group);
+            catalog
+                .kinds
+                .iter()
+                .any(|kind| kind.is_namespaced && kind.group == group && reference["kind"] == kind.name)
+        };
+        let is_unresolvable = key.namespace.is_empty() && owners(object).iter().any(is_namespaced);
+        if kept.len() < owners(object).len() && !is_unresolvable {
             if owners(object).iter().any(|reference| holds(&reference)) {
                 return Some(Chore::Patch(json!({"ownerReferences": kept})));
             } else if !is_deleting(object) {
-                return Some(Chore::Delete);
+                let is_awaited = owners(object).iter().any(|reference| owner_of(reference).is_some());
+                let is_child =
+                    |other: &Value| owners(other).iter().any(|reference| reference["uid"] == uid(object));
+                let hands_down = is_awaited && self.etcd.all().any(|(_, other)| is_child(other));
+                return Some(Chore::Delete(if hands_down { "Foreground" } else { own_policy(object) }));
             }
         }
 

@@ -40,7 +40,9 @@ impl Model {
         let mut finalizers = items(&old["metadata"]["finalizers"]).to_vec();
         let is_chosen_already = finalizers.iter().any(|name| name == ORPHAN || name == FOREGROUND);
         let default = rules::propagation(kind.built_in_name()).filter(|_| !is_chosen_already);
-        if let Some(policy) = policy.filter(|policy| !policy.is_empty()).or(default) {
+        if let Some(policy) =
+            policy.filter(|policy| !policy.is_empty() && kind.built_in_name() != CRDS).or(default)
+        {
             for (finalizer, its_policy) in [(ORPHAN, "Orphan"), (FOREGROUND, "Foreground")] {
                 finalizers.retain(|name| name != finalizer);
                 finalizers.extend((policy == its_policy).then(|| finalizer.into()));
@@ -55,11 +57,16 @@ impl Model {
             if old["metadata"].get("finalizers").is_some() && preconditions["resourceVersion"].is_string() {
                 return Err(kind.conflict(&key.name));
             }
-            let details = json!({"name": key.name, "uid": uid(old)});
+            let answer = match rules::delete_gives_object(kind.built_in_name()) {
+                true => kind.show(old, &request.version, false),
+                false => {
+                    json!({"kind": "Status", "status": "Success", "details": {"name": key.name, "uid": uid(old)}})
+                }
+            };
             if !is_dry {
                 self.etcd.remove(&key);
             }
-            return Ok(Answer::ok(json!({"kind": "Status", "status": "Success", "details": details})));
+            return Ok(Answer::ok(answer));
         }
         if !is_deleting(old) {
             new["metadata"]["deletionTimestamp"] = self.timestamp();

@@ -49,8 +49,13 @@ fn text_of_selector(selector: &Value) -> Option<String> {
 impl Model {
     pub(crate) fn scale(&mut self, kind: &Kind, request: &Request) -> Result<Answer, Answer> {
         let paths = kind.shape(&request.version).scale.ok_or_else(Answer::no_such_path)?;
-        let mut scale = scale_of(kind, &paths, self.stored(kind, request)?);
+        let stored = self.stored(kind, request)?;
+        let mut scale = scale_of(kind, &paths, stored);
         match (&request.method, request.body_type) {
+            (&Method::GET, _) if stored.pointer(&paths.wanted.replace('.', "/")).is_none() => {
+                return Err(Answer::refusal(500, "InternalError", "")
+                    .saying("the spec replicas field does not exist"));
+            }
             (&Method::GET, _) => return Ok(Answer::ok(scale)),
             (&Method::PATCH, BodyType::JsonPatch) => {
                 let patch: json_patch::Patch =

@@ -191,7 +191,7 @@ impl Schema {
 
     fn is_empty_collection(&self, value: &Value) -> bool {
         let is_map = self.resolved().additional_properties.is_some();
-        value.as_array().is_some_and(Vec::is_empty)
+        (self.resolved().type_ == "array" && value.as_array().is_some_and(Vec::is_empty))
             || (is_map && value.as_object().is_some_and(|fields| fields.is_empty()))
     }
 
@@ -207,19 +207,20 @@ impl Schema {
         }
     }
 
-    /// The first flaw of the `sought` sorts, with its path.
-    pub fn find_flaw(&self, value: &Value, sought: &[Flaw]) -> Option<(String, Flaw)> {
+    /// The first flaw of the `sought` sorts, with its path. What is as in `old` has none, as on a real server.
+    pub fn find_flaw(&self, value: &Value, old: Option<&Value>, sought: &[Flaw]) -> Option<(String, Flaw)> {
         let schema = self.resolved();
         let found = |flaw: Flaw, path: &str| sought.contains(&flaw).then(|| (path.to_owned(), flaw));
         let below = |step: String, (path, flaw): (String, Flaw)| (step + &path, flaw);
         match value {
+            _ if old == Some(value) => None,
             _ if !self.has_type_of(value) => found(Flaw::WrongType, ""),
             // Go's types take null for no value.
             _ if self.reference.is_some() && sought == [Flaw::Null] => None,
             Value::Object(fields) => {
                 let in_field = |(name, field): (&String, &Value)| {
                     let flaw = match self.known_field(name) {
-                        Some(schema) => schema.find_flaw(field, sought),
+                        Some(schema) => schema.find_flaw(field, old.and_then(|old| old.get(name)), sought),
                         None => found(Flaw::Unknown, ""),
                     };
                     flaw.map(|flaw| below(format!(".{name}"), flaw))
@@ -238,7 +239,11 @@ impl Schema {
                         true if !steps.insert(self.item_step(item)) => found(Flaw::DuplicateItem, ""),
                         _ => None,
                     };
-                    let flaw = of_key.or_else(|| self.item().find_flaw(item, sought));
+                    let known = old.and_then(Value::as_array).filter(|_| self.is_granular(value));
+                    let old = known.and_then(|known| {
+                        known.iter().find(|old| self.item_step(old) == self.item_step(item))
+                    });
+                    let flaw = of_key.or_else(|| self.item().find_flaw(item, old, sought));
                     flaw.map(|flaw| below(format!("[{position}]"), flaw))
                 })
             }

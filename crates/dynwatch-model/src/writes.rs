@@ -83,7 +83,9 @@ impl Write<'_> {
     /// Whether the server could decode it.
     fn check_form(&self, wanted: &Value) -> Result<(), Answer> {
         let find = |sought: &[Flaw]| {
-            self.schema.find_flaw(wanted, sought).map(|(path, flaw)| format!("{path}: {}", flaw.words()))
+            self.schema
+                .find_flaw(wanted, None, sought)
+                .map(|(path, flaw)| format!("{path}: {}", flaw.words()))
         };
         if !wanted.is_object() || !matches!(wanted["metadata"], Value::Object(_) | Value::Null) {
             return Err(Answer::bad_request("the body is no object"));
@@ -131,7 +133,10 @@ impl Write<'_> {
         match request.method {
             _ if fails(expected, "resourceVersion", stored) => Err(kind.conflict(name)),
             Method::PUT if fails(expected, "uid", stored) => Err(kind.conflict(name)),
-            Method::PUT if kind.is_custom && text(&expected["resourceVersion"]).is_empty() => {
+            Method::PUT
+                if (kind.is_custom || rules::update_needs_version(kind.built_in_name()))
+                    && text(&expected["resourceVersion"]).is_empty() =>
+            {
                 Err(kind.invalid(name, "metadata.resourceVersion", "must be specified for an update"))
             }
             _ if is_main && fails(expected, "uid", stored) => {
@@ -197,9 +202,12 @@ impl Write<'_> {
     }
 
     /// Only custom kinds are validated by their schemas.
-    fn refuse_flaws(&self, object: &Value, sought: &[Flaw]) -> Result<(), Answer> {
+    fn refuse_flaws(&self, old: &Value, object: &Value, sought: &[Flaw]) -> Result<(), Answer> {
         let is_validated = self.kind.is_custom && !self.kind.is_stand_in;
-        match is_validated.then(|| self.schema.find_flaw(object, sought)).flatten() {
+        match is_validated
+            .then(|| self.schema.find_flaw(object, Some(old).filter(|old| !uid(old).is_empty()), sought))
+            .flatten()
+        {
             Some((path, flaw)) => {
                 Err(self.kind.invalid(self.name, path.trim_start_matches('.'), flaw.words()))
             }
@@ -227,12 +235,6 @@ impl Write<'_> {
             let applied = self.writable(wanted, &json!({}));
             managers = Managers::of(old);
             if self.is_untracked(&managers, old) {
-                // As a real server does.
-                if kind.is_custom && request.subresource == "scale" {
-                    return Err(
-                        Answer::refusal(500, "", "").saying("failed to create manager for existing fields")
-                    );
-                }
                 let earlier =
                     Writer { is_update: true, manager: "before-first-apply".into(), ..writer.clone() };
                 let before = self.before_tracking(old);
@@ -240,7 +242,7 @@ impl Write<'_> {
             }
             let finish = |object: &mut Value| {
                 // Other writes lose their nulls when they are decoded.
-                self.refuse_flaws(object, &[Flaw::Null])?;
+                self.refuse_flaws(old, object, &[Flaw::Null])?;
                 normalise(object);
                 Ok(())
             };
@@ -278,7 +280,11 @@ impl Write<'_> {
         if kind.is_stand_in {
             stand_in::validate(&kind.key(request), old, new)?;
         }
-        self.refuse_flaws(new, &[Flaw::WrongType, Flaw::Missing, Flaw::NotAChoice, Flaw::DuplicateItem])?;
+        self.refuse_flaws(
+            old,
+            new,
+            &[Flaw::WrongType, Flaw::Missing, Flaw::NotAChoice, Flaw::DuplicateItem],
+        )?;
         let [before, finalizers] = [old, new].map(|object| items(&object["metadata"]["finalizers"]));
         if is_deleting(old) && finalizers.iter().any(|finalizer| !before.contains(finalizer)) {
             let why = "no new finalizers can be added if the object is being deleted";
@@ -320,7 +326,7 @@ impl Model {
 
         let is_stored = request.parameter("dryRun").is_empty() && (is_new || new != *old);
         if is_new {
-            rules::protect(kind.built_in_name(), &mut new);
+            rules::complete_new(kind.built_in_name(), &mut new);
             new["metadata"]["uid"] = self.new_uid().into();
             new["metadata"]["creationTimestamp"] = self.timestamp();
         }

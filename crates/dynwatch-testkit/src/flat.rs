@@ -1,4 +1,4 @@
-//! An object as a flat list of fields, without what differs from run to run by its nature.
+//! An object as a flat list of fields, and how a report shows them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,64 +9,121 @@ use crate::target::Id;
 
 /// The label that an unrelated edit adds.
 pub(crate) const EDIT_LABEL: &str = "testkit.dynwatch/edited";
-/// These follow how many writes it took, not where they led. Operators copy them, so they go at any depth.
+/// Ends the path of a field that has the names of a list's items.
+pub(crate) const ORDER: &str = " in order";
+pub(crate) const A_TIME: &str = "a time";
+/// These follow how many writes it took, not where they led.
 const BOOKKEEPING: [&str; 4] = ["resourceVersion", "managedFields", "generation", EDIT_LABEL];
 /// After a comma it tells that the child has replaced another. A crash between the two loses that part.
 const BODY_HASH: &str = "metadata.annotations.dynwatch/body-hash";
+/// kubectl keeps a copy of the whole object there.
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+const HIDDEN: &str = "a secret value";
 const LONGEST_VALUE: usize = 200;
 
 /// An object's values as JSON, by paths such as `spec.ports[http].port`.
 pub(crate) type Fields = BTreeMap<String, String>;
 
-pub(crate) fn fields(object: &Value) -> Fields {
-    fn add(path: String, value: &Value, generation: &Value, all: &mut Fields) {
-        match value {
-            Value::Object(fields) => {
-                for (name, field) in fields.iter().filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str())) {
-                    add(
-                        if path.is_empty() { name.clone() } else { format!("{path}.{name}") },
-                        field,
-                        generation,
-                        all,
-                    );
+#[derive(Clone, Copy, PartialEq)]
+enum Detail {
+    /// Without what differs from run to run by its nature. Operators copy bookkeeping, so that goes at any depth.
+    Outcome,
+    /// Also with times outside the status, empty maps, and the order of named items.
+    Write,
+}
+
+struct Flattener<'a> {
+    detail: Detail,
+    generation: &'a Value,
+    all: Fields,
+}
+
+impl Flattener<'_> {
+    fn add(&mut self, path: String, value: &Value) {
+        let is_outcome = self.detail == Detail::Outcome;
+        let text = match value {
+            Value::Object(fields) if is_outcome || !fields.is_empty() => {
+                let is_kept =
+                    |name: &str| !(BOOKKEEPING.contains(&name) && (is_outcome || path == "metadata"));
+                for (name, field) in fields.iter().filter(|(name, _)| is_kept(name)) {
+                    self.add(if path.is_empty() { name.clone() } else { format!("{path}.{name}") }, field);
                 }
+                return;
             }
-            Value::Array(items) => {
-                // Conditions and the like come in any order.
-                let keys =
-                    |key: &str| items.iter().map(|item| item[key].as_str()).collect::<Option<BTreeSet<_>>>();
-                let key = ["type", "name"]
-                    .into_iter()
-                    .find(|key| keys(key).is_some_and(|keys| keys.len() == items.len()));
-                for (position, item) in items.iter().enumerate() {
-                    let step =
-                        key.and_then(|key| item[key].as_str()).map_or(position.to_string(), String::from);
-                    add(format!("{path}[{step}]"), item, generation, all);
-                }
-            }
+            Value::Array(items) => return self.add_items(&path, items),
             _ if path.ends_with(".observedGeneration") => {
-                all.insert(path, if value == generation { "the latest" } else { "an earlier one" }.into());
+                if value == self.generation { "the latest" } else { "an earlier one" }.into()
             }
-            Value::String(text) if path == BODY_HASH => {
-                all.insert(path, text.split(',').take(1).collect());
+            Value::String(text) if path == BODY_HASH => text.split(',').take(1).collect(),
+            Value::String(text) if (is_outcome || path.starts_with("status.")) && is_time(text) => {
+                A_TIME.into()
             }
-            Value::String(text) if text.parse::<Timestamp>().is_ok() => _ = all.insert(path, "a time".into()),
-            _ => _ = all.insert(path, value.to_string()),
+            _ => value.to_string(),
+        };
+        self.all.insert(path, text);
+    }
+
+    fn add_items(&mut self, path: &str, items: &[Value]) {
+        // Conditions and the like come in any order.
+        let keys = |key: &str| items.iter().map(|item| item[key].as_str()).collect::<Option<BTreeSet<_>>>();
+        let key =
+            ["type", "name"].into_iter().find(|key| keys(key).is_some_and(|keys| keys.len() == items.len()));
+        let step = |(position, item): (usize, &Value)| {
+            key.and_then(|key| item[key].as_str()).map_or(position.to_string(), String::from)
+        };
+        let steps = Vec::from_iter(items.iter().enumerate().map(step));
+        for (step, item) in steps.iter().zip(items) {
+            self.add(format!("{path}[{step}]"), item);
+        }
+        if self.detail == Detail::Write && key == Some("name") {
+            self.all.insert(format!("{path}{ORDER}"), steps.join(", "));
         }
     }
-    let mut all = Fields::new();
-    add(String::new(), object, &object["metadata"]["generation"], &mut all);
-    all
+}
+
+pub(crate) fn is_time(text: &str) -> bool {
+    text.parse::<Timestamp>().is_ok()
+}
+
+pub(crate) fn fields(object: &Value) -> Fields {
+    flatten(object, Detail::Outcome)
+}
+
+pub(crate) fn written_fields(object: &Value) -> Fields {
+    flatten(object, Detail::Write)
+}
+
+fn flatten(object: &Value, detail: Detail) -> Fields {
+    let mut flattener =
+        Flattener { detail, generation: &object["metadata"]["generation"], all: Fields::new() };
+    flattener.add(String::new(), object);
+    flattener.all
 }
 
 /// For a report. The values of a Secret are hidden.
 pub(crate) fn shown(id: &Id, path: &str, value: Option<&String>) -> String {
     match value {
         None => "missing".into(),
-        Some(_) if id.resource == "secrets" && !path.starts_with("metadata.") => "a secret value".into(),
+        Some(_)
+            if id.resource == "secrets"
+                && (!path.starts_with("metadata.") || path.ends_with(LAST_APPLIED)) =>
+        {
+            HIDDEN.into()
+        }
         Some(value) if value.len() > LONGEST_VALUE => {
             format!("{}…", &value[..value.floor_char_boundary(LONGEST_VALUE)])
         }
         Some(value) => value.clone(),
     }
+}
+
+/// For an error that shows a whole object.
+pub(crate) fn without_secrets(mut object: Value) -> Value {
+    if object["kind"] == "Secret" {
+        let data = object.get_mut("data").and_then(Value::as_object_mut);
+        data.into_iter().flatten().for_each(|(_, value)| *value = HIDDEN.into());
+        let copy = object.pointer_mut("/metadata/annotations").and_then(|all| all.get_mut(LAST_APPLIED));
+        copy.into_iter().for_each(|copy| *copy = HIDDEN.into());
+    }
+    object
 }

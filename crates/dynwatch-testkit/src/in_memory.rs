@@ -1,12 +1,14 @@
 //! A cluster without processes.
 
+use std::sync::Arc;
+
 use dynwatch_model::ControlPlane;
 
 use crate::{Cluster, cluster::Backend};
 
 /// Each copy checks when it is dropped, since a panic in the task that holds the last would fail no test.
 #[derive(Clone)]
-pub(crate) struct InMemory(pub ControlPlane);
+pub(crate) struct InMemory(pub Arc<ControlPlane>);
 
 impl Drop for InMemory {
     fn drop(&mut self) {
@@ -38,6 +40,6 @@ impl Cluster {
     /// When it is dropped, if any request has needed what it does not model. The message names each, and the request
     /// itself gets a 501. Calls that need an address or a process, such as [`Self::config`], panic at once.
     pub fn in_memory() -> Self {
-        Self::of(Backend::InMemory(InMemory(ControlPlane::default())))
+        Self::of(Backend::InMemory(InMemory(Arc::default())))
     }
 }

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Cluster, Error, Result, eventually,
+    flat::without_secrets,
     manifest::{text, to_value},
     within,
 };
@@ -125,7 +126,9 @@ impl Cluster {
         let what = format!("{} {}", text(&manifest["kind"]), text(&manifest["metadata"]["name"]));
         match (eventually(&what, check).await, last.into_inner()) {
             (Ok(()), object) => object,
-            (Err(_), Ok(object)) => Err(Error::TimedOut(format!("{what}, which is {object}"))),
+            (Err(_), Ok(object)) => {
+                Err(Error::TimedOut(format!("{what}, which is {}", without_secrets(object))))
+            }
             (Err(_), Err(error)) => Err(Error::TimedOut(format!("{what}, which cannot be read: {error}"))),
         }
     }

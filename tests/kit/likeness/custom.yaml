@@ -65,6 +65,7 @@ definition:
                       properties: {name: {type: string}, port: {type: integer}, weight: {type: integer, default: 1}}
                   tags: {type: array, x-kubernetes-list-type: set, items: {type: string}}
                   plain: {type: array, items: {type: integer}}
+                  empty: {type: array, items: {type: integer}, default: []}
                   selector: {type: object, x-kubernetes-map-type: atomic, additionalProperties: {type: string}}
                   limits:
                     type: object

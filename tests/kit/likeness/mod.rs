@@ -1,6 +1,7 @@
 //! The server in memory beside a real one.
 
 mod answers;
+mod changed_crds;
 mod requests;
 mod table;
 

@@ -78,7 +78,13 @@ struct Exchange {
 impl Exchange {
     fn gist(&self) -> Value {
         let reason = Some(text(&self.answer["reason"])).filter(|_| self.code >= 400);
-        json!([self.code, reason, items(&self.answer["items"]).len(), self.after["kind"]])
+        json!([
+            self.code,
+            reason,
+            self.answer["kind"],
+            items(&self.answer["items"]).len(),
+            self.after["kind"]
+        ])
     }
 
     fn has_written(&self) -> bool {
@@ -122,7 +128,7 @@ impl Pair<'_> {
         let patch = |rest: String, media_type, body| ask(Method::PATCH, self.uri(&rest), media_type, body);
         let selector =
             ["team%3Da", "team!%3Da", "team+in+(a,+b),!tier", "team+notin+(b)", "tier"][rng.usize(..5)];
-        match (rng.u8(..20), rng.choice(&self.sample.statuses)) {
+        match (rng.u8(..22), rng.choice(&self.sample.statuses)) {
             (0, _) => {
                 let query = format!("labelSelector={selector}&fieldSelector=metadata.name%3D{}", self.name);
                 ask(Method::GET, format!("{}?{query}", self.collection), JSON, Value::Null)
@@ -152,9 +158,17 @@ impl Pair<'_> {
             (12, _) if self.can_scale => {
                 patch(format!("/scale{manager}"), MERGE, json!({"spec": {"replicas": rng.u8(1..4)}}))
             }
-            (14, _) if self.can_scale => {
+            (14, _) if self.can_scale && self.sample.base["apiVersion"] == "apps/v1" => {
                 let scale = json!({"apiVersion": "autoscaling/v1", "kind": "Scale", "spec": {"replicas": rng.u8(1..4)}});
                 patch(format!("/scale{manager}{force}"), APPLY, merged(self.head(), scale))
+            }
+            (15, _) => {
+                ask(Method::PUT, self.uri(&manager), JSON, json!({"metadata": {"resourceVersion": null}}))
+            }
+            (16, _) => {
+                let mut nameless = merged(self.sample.base.clone(), self.head());
+                nameless["metadata"].as_object_mut().unwrap().remove("name");
+                patch(format!("{manager}{force}"), APPLY, nameless)
             }
             (13, _) => patch(format!("{manager}{force}&dryRun=All"), APPLY, self.body(rng)),
             _ => patch(format!("{manager}{force}"), APPLY, self.body(rng)),

@@ -40,8 +40,20 @@ pub fn propagation(collection: &str) -> Option<&'static str> {
     (collection == "jobs").then_some("Orphan")
 }
 
-/// What the server's admission adds to a new object.
-pub fn protect(collection: &str, object: &mut Value) {
+pub fn update_needs_version(collection: &str) -> bool {
+    matches!(collection, CRDS | "leases" | "poddisruptionbudgets")
+}
+
+/// For the others it is a Status.
+pub fn delete_gives_object(collection: &str) -> bool {
+    matches!(collection, "persistentvolumeclaims" | "pods" | "serviceaccounts" | "services")
+}
+
+/// What the server adds to a new object, with no manager.
+pub fn complete_new(collection: &str, object: &mut Value) {
+    if matches!(collection, "persistentvolumeclaims" | "pods") {
+        object["status"]["phase"] = "Pending".into();
+    }
     let known = items(&object["metadata"]["finalizers"]);
     if collection == "persistentvolumeclaims" && !known.contains(&CLAIM_PROTECTION.into()) {
         object["metadata"]["finalizers"] = [known, &[CLAIM_PROTECTION.into()]].concat().into();

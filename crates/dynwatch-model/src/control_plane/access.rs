@@ -128,6 +128,16 @@ impl Account {
     }
 }
 
+/// Unless the test has made a cluster role of that name itself.
+pub(super) fn refuse_built_in_role(model: &Model, name: &str) -> Result<(), Refusal> {
+    let is_built_in =
+        matches!(name, "admin" | "cluster-admin" | "edit" | "view") || name.starts_with("system:");
+    if is_built_in && model.etcd.get(&Key::new("clusterroles", "", name)).is_none() {
+        return Err(Refusal::NotModelled(format!("the built-in role {name}")));
+    }
+    Ok(())
+}
+
 /// Nobody may hand on a right that they lack. `object` is a role or a binding, as it would be stored.
 pub(super) fn check_grant(
     model: &Model,
@@ -139,10 +149,8 @@ pub(super) fn check_grant(
     let is_binding = object.get("roleRef").is_some();
     let role = if is_binding { role_of(model, namespace, object) } else { Some(object) };
     let role_name = text(if is_binding { &object["roleRef"]["name"] } else { &object["metadata"]["name"] });
-    let is_built_in =
-        matches!(role_name, "admin" | "cluster-admin" | "edit" | "view") || role_name.starts_with("system:");
-    if role.is_none() && is_built_in && object["roleRef"]["kind"] == "ClusterRole" {
-        return Err(Refusal::NotModelled(format!("the built-in role {role_name}")));
+    if object["roleRef"]["kind"] == "ClusterRole" {
+        refuse_built_in_role(model, role_name)?;
     }
     if object.get("aggregationRule").is_some() {
         return Err(Refusal::NotModelled("an aggregated role".into()));

@@ -19,10 +19,12 @@ pub(super) fn name_object(model: &mut Model, kind: &Kind, request: &mut Request)
     let body = &request.body;
     let api_version = kind.api_version(&request.version);
     let must_name_type = request.is_apply() || kind.is_custom;
+    let creates_by_apply =
+        request.is_apply() && request.subresource.is_empty() && model.etcd.get(&kind.key(request)).is_none();
     for (what, found, wanted, is_required) in [
         ("apiVersion", &body["apiVersion"], &api_version, must_name_type),
         ("kind", &body["kind"], &kind.name, must_name_type),
-        ("name", &body["metadata"]["name"], &request.name, request.method == Method::PUT),
+        ("name", &body["metadata"]["name"], &request.name, request.method == Method::PUT || creates_by_apply),
         ("namespace", &body["metadata"]["namespace"], &request.namespace, false),
     ] {
         if !wanted.is_empty() && text(found) != wanted && (is_required || !text(found).is_empty()) {

@@ -76,6 +76,10 @@ pub(super) fn check_target(kind: &Kind, request: &Request) -> Result<(), Refusal
     if !matches!(subresource, "" | "status" | "scale") {
         return needs(format!("the subresource {subresource}"));
     }
+    // A real server answers some of these with a 500.
+    if subresource == "scale" && kind.is_custom && request.is_apply() {
+        return needs("an apply to the scale of a custom kind");
+    }
     let is_allowed = match request.method {
         Method::GET => true,
         Method::POST => !is_about_one,

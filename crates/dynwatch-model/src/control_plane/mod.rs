@@ -46,10 +46,9 @@ impl From<Answer> for Refusal {
     }
 }
 
-#[derive(Clone)]
 pub struct ControlPlane {
     server: Server,
-    not_modelled: Arc<Mutex<BTreeSet<String>>>,
+    not_modelled: Mutex<BTreeSet<String>>,
 }
 
 impl Default for ControlPlane {
@@ -63,20 +62,23 @@ impl Default for ControlPlane {
                 Request::about(&key, Method::POST, "kube-apiserver", json!({"metadata": {"name": name}}));
             server.edit(|model, catalog| model.act(catalog, request));
         }
-        Self { server, not_modelled: Arc::default() }
+        Self { server, not_modelled: Mutex::default() }
     }
 }
 
 impl ControlPlane {
-    /// Without an account, it has every right.
-    pub fn client(&self, account: Option<Account>) -> kube::Client {
-        let plane = self.clone();
+    /// Without an account, it has every right. It does not keep the server alive.
+    pub fn client(self: &Arc<Self>, account: Option<Account>) -> kube::Client {
+        let plane = Arc::downgrade(self);
         let namespace = account.as_ref().map_or("default".into(), |account| account.namespace.clone());
         client_from(&namespace, move |request| {
             let plane = plane.clone();
             let account = account.clone();
             async move {
                 tokio::time::sleep(LATENCY).await;
+                let plane = plane
+                    .upgrade()
+                    .ok_or_else(|| io::Error::other("the cluster in memory has been dropped"))?;
                 plane.respond(account.as_ref(), request)
             }
         })
@@ -147,6 +149,9 @@ fn admit(
         return admission::finalize_namespace(model, kind, request).map(Some);
     }
     limits::check_target(kind, request)?;
+    if !request.is_write() && kind.built_in_name() == "clusterroles" {
+        access::refuse_built_in_role(model, &request.name)?;
+    }
     if !request.is_write() || request.method == Method::DELETE {
         return Ok(None);
     }

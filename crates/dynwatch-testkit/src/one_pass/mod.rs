@@ -77,7 +77,8 @@ impl Cluster {
 }
 
 impl OnePass<'_> {
-    /// Applies an object before the pass, with its status if it has one. A CRD is installed.
+    /// Applies an object before the pass, with its status if it has one. One with a `deletionTimestamp` is then deleted.
+    /// A CRD is installed.
     pub fn given(mut self, manifest: &impl Serialize) -> Self {
         self.given.push(to_value(manifest));
         self
@@ -156,9 +157,24 @@ async fn give(cluster: &Cluster, manifest: &Value) -> Result<()> {
         return cluster.install(manifest).await;
     }
     let stored = cluster.apply(manifest).await?;
-    let status = &manifest["status"];
+    let (metadata, status) = (&manifest["metadata"], &manifest["status"]);
+    let refuse = |why: String| {
+        Err(Error::Setup(format!("cannot give {} {}: {why}", manifest["kind"], metadata["name"])))
+    };
+    let generation = &stored["metadata"]["generation"];
+    if !metadata["generation"].is_null() && metadata["generation"] != *generation {
+        return refuse(format!(
+            "it has the generation {generation}, which only giving it with another spec raises"
+        ));
+    }
     if !status.is_null() && stored["status"] != *status {
         cluster.patch_status(manifest, status.clone()).await?;
+    }
+    if !metadata["deletionTimestamp"].is_null() {
+        if stored["metadata"]["finalizers"].is_null() {
+            return refuse("an object that is being deleted needs a finalizer".into());
+        }
+        cluster.delete(manifest).await?;
     }
     Ok(())
 }

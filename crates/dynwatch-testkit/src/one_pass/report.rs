@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::recorder::Exchange;
 use crate::{
-    flat::{Fields, fields, shown},
+    flat::{A_TIME, Fields, ORDER, is_time, shown, written_fields},
     manifest::text,
     target::Id,
 };
@@ -51,16 +51,41 @@ fn is_shown(path: &str, value: &str) -> bool {
     !(UNSHOWN.contains(&path) || repeats_step("name") || repeats_step("type") || is_owner_detail)
 }
 
+/// Times and UIDs differ from run to run.
+fn masked(value: String) -> String {
+    let text = value.trim_matches('"');
+    let lengths =
+        text.split('-').map(|part| part.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(part.len()));
+    if lengths.eq([8, 4, 4, 4, 12].map(Some)) {
+        "a UID".into()
+    } else if is_time(text) {
+        A_TIME.into()
+    } else {
+        value
+    }
+}
+
 fn diff(id: &Id, before: &Value, after: &Value) -> Vec<String> {
     let [before, after] = [before, after].map(|object| {
-        let all = if object.is_null() { Fields::new() } else { fields(object) };
+        let all = if object.is_null() { Fields::new() } else { written_fields(object) };
         Fields::from_iter(all.into_iter().filter(|(path, value)| is_shown(path, value)))
     });
     let line = |path: &String| {
         let [old, new] = [&before, &after].map(|fields| fields.get(path));
-        let [old_text, new_text] = [old, new].map(|value| shown(id, path, value));
+        let [old_text, new_text] = [old, new].map(|value| masked(shown(id, path, value)));
+        let has_parts = |fields: &Fields| fields.keys().any(|other| other.starts_with(&format!("{path}.")));
+        let items = |names: &str| BTreeSet::from_iter(names.split(", ").map(String::from));
         match (old, new) {
             _ if old == new => None,
+            // Other lines tell of the parts that a map has gained or lost, and of a list's items.
+            (None, Some(only)) | (Some(only), None)
+                if only == "{}" && (has_parts(&before) || has_parts(&after)) =>
+            {
+                None
+            }
+            _ if path.ends_with(ORDER) && old.map(|names| items(names)) != new.map(|names| items(names)) => {
+                None
+            }
             (None, _) => Some(format!("+ {path}: {new_text}")),
             (_, None) => Some(format!("- {path}: {old_text}")),
             _ => Some(format!("~ {path}: {old_text} -> {new_text}")),
