@@ -58,7 +58,7 @@ pub struct Kind {
     pub categories: Vec<String>,
     pub is_namespaced: bool,
     pub is_custom: bool,
-    /// See [`stand_in`]. A CRD whose schema has no type defines one.
+    /// See `stand_in.rs`. A CRD whose schema has no type defines one.
     pub is_stand_in: bool,
     pub is_terminating: bool,
     pub has_conversion_webhook: bool,
