@@ -218,7 +218,6 @@ impl Bench {
         let [cpu, passes, requests, for_objects, server_cpu] = run.total;
         for (figure, total) in [
             (OPERATOR_CPU, cpu),
-            (OPERATOR_MEMORY, run.most_memory),
             (OPERATOR_SERVER_CPU, server_cpu),
             (OPERATOR_PASSES, passes),
             ("Whole operator: requests", requests),
@@ -227,6 +226,7 @@ impl Bench {
             self.report.add(figure, &run.name, total);
         }
         if run.contender != FLOOR {
+            self.report.add(OPERATOR_MEMORY, &run.name, run.most_memory);
             let times = run.time_edits().await?;
             times
                 .into_iter()
