@@ -247,7 +247,8 @@ async fn play(site: &SharedSite, mut rng: Rng) -> Check {
 pub fn check_webhooks(seed: u64) -> Check {
     let (mut rng, server) = (Rng::with_seed(seed), Server::default());
     for (group, plural, kind) in BUILT_IN {
-        let spec = json!({"group": group, "names": {"kind": kind, "plural": plural}, "versions": [{"name": "v1", "served": true}]});
+        let scope = if kind == "Secret" { "Namespaced" } else { "Cluster" };
+        let spec = json!({"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": [{"name": "v1", "served": true}]});
         server.edit(|model, _| {
             model.install(&json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec}))
         });
