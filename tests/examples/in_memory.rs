@@ -4,7 +4,7 @@ use dynwatch_examples::{bundle, database, gateway_policy, webapp};
 use dynwatch_testkit::{OnePass, PassReport};
 use kube::CustomResourceExt;
 
-use super::webapp::{app, child};
+use super::webapp::{app, certificates, child, routes};
 use crate::support::*;
 
 type Row = OnePass<'static>;
@@ -28,14 +28,6 @@ fn writes(report: &PassReport) -> String {
 
 fn reason(report: &PassReport, type_: &str) -> Value {
     condition(&json!({"status": report.status()}), type_)["reason"].clone()
-}
-
-fn routes() -> Crd {
-    crd("route.openshift.io", "Route")
-}
-
-fn certificates() -> Crd {
-    crd("cert-manager.io", "Certificate")
 }
 
 fn webapp(cluster: &Cluster) -> Row {

@@ -9,6 +9,14 @@ pub fn app(namespace: &str, name: &str) -> Value {
     json!({"apiVersion": "demo.example.com/v1", "kind": "WebApp", "metadata": {"namespace": namespace, "name": name}, "spec": spec})
 }
 
+pub fn routes() -> Crd {
+    crd("route.openshift.io", "Route")
+}
+
+pub fn certificates() -> Crd {
+    crd("cert-manager.io", "Certificate")
+}
+
 pub fn child(api_version: &str, kind: &str, namespace: &str, name: &str) -> Value {
     json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}})
 }

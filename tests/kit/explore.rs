@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::CustomResourceExt;
 
 use crate::{
-    examples::webapp::{app, child},
+    examples::webapp::{app, certificates, child, routes},
     support::*,
 };
 
@@ -66,14 +66,6 @@ async fn webapp_account(cluster: &Cluster) -> Result<User> {
         cluster.apply(&manifest).await?;
     }
     Ok(cluster.user("default", NAME).await?)
-}
-
-fn routes() -> Crd {
-    crd("route.openshift.io", "Route")
-}
-
-fn certificates() -> Crd {
-    crd("cert-manager.io", "Certificate")
 }
 
 fn explore_webapp<C: Reach>(cluster: &Cluster, connection: C) -> Exploration<'static> {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+pub(crate) use dynwatch_model::text;
 use serde::Serialize;
 use serde_json::Value;
 use serde_saphyr::Spanned;
@@ -10,10 +11,6 @@ use crate::{Error, Result, error::Doing};
 
 pub(crate) fn to_value(manifest: &impl Serialize) -> Result<Value> {
     serde_json::to_value(manifest).map_err(|cause| Error::Manifest(format!("not a manifest: {cause}")))
-}
-
-pub(crate) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 /// Reads the manifests in a YAML or JSON file, for [`Cluster::install`](crate::Cluster::install) or

@@ -16,6 +16,7 @@ mod volumes;
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
+use dynwatch_model::items;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -50,10 +51,6 @@ struct Shared {
 
 fn generation(deployment: &Value) -> Value {
     json!([deployment["metadata"]["uid"], deployment["metadata"]["generation"]])
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 fn unsupported(what: impl fmt::Display) -> Error {
