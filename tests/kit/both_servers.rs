@@ -217,7 +217,19 @@ async fn a_pass_has_the_same_report_on_both_servers() -> Result<()> {
         let changes = second.to_string();
         let changes =
             Vec::from_iter(changes.lines().filter(|line| line.starts_with("  ~")).map(String::from));
-        reports.push(json!([first.writes(), second.writes(), changes, second.next()]));
+        let again = merged(app("default", "shop"), json!({"spec": {"image": "shop:3"}}));
+        let failed = row().given(&again).fail("PATCH deployments", 500).run("webapp", "default/shop").await?;
+        assert_eq!(failed.writes()[0], "fail PATCH deployments.apps default/shop with 500");
+        let stale = row().stale("Route").run("webapp", "default/shop").await?;
+        assert_eq!(stale.next(), "when Route is known");
+        reports.push(json!([
+            first.writes(),
+            second.writes(),
+            changes,
+            second.next(),
+            failed.writes(),
+            stale.writes()
+        ]));
     }
     assert_eq!(reports[0], reports[1]);
     assert!(reports[0][2].to_string().contains("shop:2"), "{}", reports[0]);
