@@ -93,7 +93,9 @@ pub use children::{
     Adoption, AdoptionOutcome, AdoptionReport, ApplyOutcome, Child, Children, Desired, Ownable, Owner,
     Partial,
 };
-pub use cluster::{Availability, Cache, Handle, KindSelector, KindSet, NamespaceSet, Source, Watch};
+pub use cluster::{
+    Availability, Cache, Handle, KindSelector, KindSet, NamespaceSet, Source, Watch, WatchEvent,
+};
 pub use controller::{
     Change, ChangeType, Controller, Links, Reconciler, Step, StepOutcome, StepReport, Topology, Workflow,
     World, WorldController, WorldReconciler,

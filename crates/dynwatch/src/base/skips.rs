@@ -25,9 +25,11 @@ pub enum Skipped {
     Write,
     Credentials,
     Leftover,
+    Standby,
+    Cluster,
 }
 
-const LABELS: [&str; 16] = [
+const LABELS: [&str; 18] = [
     "discovery_entry",
     "list_item",
     "deletion",
@@ -44,6 +46,8 @@ const LABELS: [&str; 16] = [
     "write",
     "credentials",
     "leftover",
+    "standby",
+    "cluster",
 ];
 
 #[derive(Default)]

@@ -32,7 +32,7 @@ pub(crate) use server::{
 pub(crate) use watch::{
     Description, ErasedHandle, ErasedSource, ReadinessRule, Rule, Set, Work, namespaces_matching,
 };
-pub use watch::{Handle, KindSelector, KindSet, Source, Watch, is_cluster_scoped};
+pub use watch::{Handle, KindSelector, KindSet, Source, Watch, WatchEvent, is_cluster_scoped};
 
 use self::discovery::Discovery;
 use crate::base::tasks::Tasks;

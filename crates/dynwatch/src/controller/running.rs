@@ -92,6 +92,7 @@ impl ControllerState {
             let setback = Setback { failure: "dynwatch panicked".into(), ending: Ending::Panic };
             PassReport { setbacks: vec![setback], ..PassReport::default() }
         });
+        report.is_standby = start.is_standby;
         log_ending(&report, &loan.memory);
         report.next = self.with_backoff(report.follow_up(), &loan.memory);
         running.file(&mut report);

@@ -48,6 +48,7 @@ pub(crate) struct Settings {
     pub former_managers: Vec<String>,
     pub concurrency: usize,
     pub granularity: Granularity,
+    pub is_on_every_replica: bool,
     /// The first delay after a failure, and the longest.
     pub backoff: (Duration, Duration),
     pub timeout: Duration,
@@ -67,6 +68,7 @@ impl Settings {
             former_managers: Vec::new(),
             concurrency,
             granularity: Granularity::Object,
+            is_on_every_replica: false,
             backoff: (Duration::from_millis(50), Duration::from_secs(300)),
             timeout: Duration::from_secs(300),
             resync: Duration::from_secs(10 * 3600),
@@ -236,6 +238,17 @@ macro_rules! shared_setters {
         /// `spec.template` that has containers, or the `spec` of a Pod.
         pub fn rollout(mut self, share: crate::Rollout) -> Self {
             self.settings.guards.rollout = Some(share);
+            self
+        }
+
+        /// Runs passes on standbys too, as to keep an index that each replica answers from. All runs again when the replica
+        /// becomes the leader.
+        ///
+        /// On a standby a write fails with [`Error::NotLeader`](crate::Error::NotLeader), which is no failure of the pass.
+        /// Statuses, Events, pruning, finalizers and `cleanup` are left to the leader. Ask
+        /// [`is_leader`](crate::Context::is_leader) before you change anything outside the cluster, also in `deleted`.
+        pub fn on_every_replica(mut self) -> Self {
+            self.settings.is_on_every_replica = true;
             self
         }
 

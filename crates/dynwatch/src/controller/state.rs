@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -73,6 +76,8 @@ pub(crate) struct ControllerState {
     logs_writes: bool,
     start_timeout: Duration,
     dispatcher: Weak<Dispatcher>,
+    /// A pass has run on a standby since the last term.
+    has_stood_by: AtomicBool,
 }
 
 fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
@@ -139,6 +144,7 @@ impl ControllerState {
             logs_writes: runtime.logs_writes,
             start_timeout: runtime.start_timeout,
             dispatcher: Arc::downgrade(&runtime.dispatcher),
+            has_stood_by: false.into(),
         })
     }
 
@@ -152,7 +158,13 @@ impl ControllerState {
     }
 
     pub fn pass_start(&self, causes: &Causes) -> PassStart {
-        let start = PassStart { log: WriteLog::new(self.logs_writes), ..self.start_of_look(causes) };
+        let is_standby = self.settings.is_on_every_replica
+            && self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.is_standby());
+        if is_standby {
+            self.has_stood_by.store(true, Relaxed);
+        }
+        let start =
+            PassStart { log: WriteLog::new(self.logs_writes), is_standby, ..self.start_of_look(causes) };
         self.with_current_kinds(start)
     }
 
@@ -164,6 +176,7 @@ impl ControllerState {
             log: WriteLog::default(),
             answers: 0,
             kind_changes: 0,
+            is_standby: false,
         }
     }
 
@@ -178,6 +191,20 @@ impl ControllerState {
 
     pub(super) fn transport(&self) -> &Transport {
         &self.setup.layers.transport
+    }
+
+    /// Calls `catch_up` whenever the replica comes to lead after passes on a standby.
+    pub(super) async fn on_promotion(&self, catch_up: impl Fn()) {
+        let Some(dispatcher) = self.dispatcher.upgrade().filter(|_| self.settings.is_on_every_replica) else {
+            return;
+        };
+        loop {
+            let term = dispatcher.term().await;
+            if self.has_stood_by.swap(false, Relaxed) {
+                catch_up();
+            }
+            term.cancelled().await;
+        }
     }
 
     /// Lets its keys run.

@@ -89,6 +89,7 @@ fn describe_ending(report: &PassReport) -> String {
             Some(delay) => return format!("succeeded, to run again in {delay:.0?}"),
             None => "succeeded",
         },
+        Ending::Requeue if report.waits_to_lead() => "was put off until this replica leads",
         Ending::Requeue if is_waiting => "was put off until a watch changes",
         Ending::Requeue => "was put off, since the cluster has changed meanwhile",
         Ending::Error => "failed",

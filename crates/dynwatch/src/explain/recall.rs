@@ -73,7 +73,9 @@ fn waits_for(runtime: &Runtime, controller: &ControllerState, work: &Work, is_ca
     let mut waits = match runtime.dispatcher.position(controller.id, work) {
         Position::Idle if is_cached => vec!["a change, or the resync".into()],
         Position::Idle => vec!["a new object of this name".into()],
-        Position::Queued(causes) if !runtime.layers.authority.is_open() => {
+        Position::Queued(causes)
+            if !runtime.layers.authority.is_open() && !controller.settings.is_on_every_replica =>
+        {
             vec![format!("the Lease, to run for: {causes}")]
         }
         Position::Queued(causes) => vec![format!("its turn, to run for: {causes}")],

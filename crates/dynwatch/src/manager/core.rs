@@ -168,7 +168,7 @@ impl Core {
     }
 
     pub async fn run(&self, shutdown: impl Future) -> Result<()> {
-        self.run_as(self.runtime.election.is_none(), shutdown).await
+        self.run_as(true, shutdown).await
     }
 
     /// The queue stays closed, unless an election is won. So passes run only as `work` calls them.
@@ -176,7 +176,7 @@ impl Core {
         self.run_as(false, work).await
     }
 
-    async fn run_as(&self, leads_alone: bool, shutdown: impl Future) -> Result<()> {
+    async fn run_as(&self, runs_passes: bool, shutdown: impl Future) -> Result<()> {
         let Runtime { tasks, dispatcher, .. } = &self.runtime;
         if self.is_offline {
             return Err(Error::invalid("call", "run", "the manager is offline"));
@@ -188,6 +188,10 @@ impl Core {
             });
         }
         let halts = Halts(self);
+        let leads_alone = runs_passes && self.runtime.election.is_none();
+        if runs_passes && !leads_alone {
+            dispatcher.stand_for_election();
+        }
         let leading_alone = async {
             self.crds_installed().await;
             dispatcher.begin_term();
@@ -227,6 +231,7 @@ impl Core {
     pub fn halt(&self) {
         let Runtime { tasks, cluster, dispatcher, layers, .. } = &self.runtime;
         self.stopping.cancel();
+        dispatcher.close();
         layers.authority.open_until(None);
         dispatcher.end_term();
         tasks.stop();

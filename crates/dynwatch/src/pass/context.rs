@@ -73,6 +73,12 @@ impl<K> Context<K> {
         self.pass.setup.layers.is_dry_run
     }
 
+    /// Whether this pass may write. It is false only for a controller that runs
+    /// [on every replica](crate::Controller::on_every_replica), and stays the same through the pass.
+    pub fn is_leader(&self) -> bool {
+        !self.pass.scope.sender.is_standby
+    }
+
     /// The [manager's client](crate::Manager::client), for anything else. Its writes need the Lease and the object's
     /// shard, but have none of this context's other guards, and reach the caches only with their events. In a plan they are dry runs too.
     pub fn client(&self) -> Client {
@@ -360,6 +366,9 @@ impl<K> Context<K> {
 
     async fn publish(&self, type_: &str, reason: &str, note: String) {
         let scope = &self.pass.scope;
+        if scope.leaves_to_leader("Events") {
+            return;
+        }
         if let Err(error) = scope.publish_event(type_, reason.trim(), note).await {
             scope.skips().note(Skipped::Event, 1, || format!("an Event is lost: {error}"));
         }

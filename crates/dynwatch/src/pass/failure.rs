@@ -78,7 +78,7 @@ impl Failure {
         Self { retry_after: Some(delay.max(SHORTEST_RETRY)), ..self }
     }
 
-    /// Whether it only says that the pass must wait: for a watch, or for a later state of an object. dynwatch tries again by
+    /// Whether it only says that the pass must wait: for a watch, the Lease, or a later state of an object. dynwatch tries again by
     /// itself, and counts no error. So do not report it as one.
     pub fn is_wait(&self) -> bool {
         !self.is_terminal() && (self.wait().is_some() || self.routine().is_some())
@@ -94,6 +94,10 @@ impl Failure {
 
     pub(crate) fn is_terminal(&self) -> bool {
         self.find::<NotRetried>().is_some()
+    }
+
+    pub(crate) fn is_for_leader(&self) -> bool {
+        self.routine() == Some(Routine::NotLeader)
     }
 
     pub(crate) fn routine(&self) -> Option<Routine> {

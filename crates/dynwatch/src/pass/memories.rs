@@ -127,6 +127,10 @@ impl Memories {
         })
     }
 
+    pub fn deletions_for_leader(&self) -> Vec<Work> {
+        self.table.lock().droppable()
+    }
+
     pub fn has_deletion(&self, work: &Work) -> bool {
         self.table.lock().deletion(work).is_some()
     }
@@ -189,6 +193,12 @@ pub(crate) struct Loan {
 impl Loan {
     pub fn has_deletion(&self) -> bool {
         self.deletion.is_some()
+    }
+
+    pub fn leave_deletion_to_leader(&self) {
+        if let Some(number) = self.deletion {
+            self.memories.table.lock().leave_to_leader(&self.work, number);
+        }
     }
 
     /// A later deletion of the same name stays unhandled.

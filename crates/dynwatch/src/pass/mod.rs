@@ -74,6 +74,7 @@ pub(crate) struct PassStart {
     pub answers: u64,
     /// From [`Guards::begin_pass`].
     pub kind_changes: u64,
+    pub is_standby: bool,
 }
 
 /// How much of the object's work a pass has done.
@@ -110,11 +111,13 @@ impl Pass {
         memory: Arc<Memory>,
         limits: ClaimLimits,
     ) -> Self {
-        let PassStart { setup, causes, log, answers, kind_changes } = start;
+        let PassStart { setup, causes, log, answers, kind_changes, is_standby } = start;
+        let mut sender = Sender::new(setup.layers.clone(), log);
+        sender.is_standby = is_standby;
         memory.claims.lock().obstacles = Vec::new();
         let has_outside_change = std::mem::take(&mut memory.loops.lock().has_outside_change);
         Self {
-            scope: Scope::new(setup.author.clone(), Sender::new(setup.layers.clone(), log), work, object),
+            scope: Scope::new(setup.author.clone(), sender, work, object),
             setup,
             causes,
             answers,

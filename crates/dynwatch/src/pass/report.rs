@@ -66,6 +66,7 @@ pub(crate) struct PassReport {
     /// Why no hook was called: the object does not decode. That is no setback, since a retry cannot help.
     pub undecoded: Option<Box<Error>>,
     pub is_cancelled: bool,
+    pub is_standby: bool,
     pub requeue_after: Option<Duration>,
     /// The watches for which some work was put off.
     pub waits: Vec<Wait>,
@@ -92,6 +93,11 @@ impl PassReport {
         }
     }
 
+    /// Whether it has tried to write on a standby.
+    pub fn waits_to_lead(&self) -> bool {
+        self.is_standby && self.setbacks.iter().any(|setback| setback.failure.is_for_leader())
+    }
+
     /// [`Self::next`], but for the backoff, which goes by the passes before.
     pub fn follow_up(&self) -> Outcome {
         let mut next =
@@ -105,6 +111,10 @@ impl PassReport {
         {
             if let Some(wait) = failure.wait() {
                 next.waits.push(wait);
+                continue;
+            }
+            // All runs again when the replica leads.
+            if self.is_standby && failure.is_for_leader() {
                 continue;
             }
             next.carried.add(&CauseType::Retry.into());

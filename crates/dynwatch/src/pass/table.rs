@@ -133,6 +133,17 @@ impl<K: Clone + Eq + Hash> Table<K> {
         }
     }
 
+    /// A standby's pass cannot handle this deletion. It waits for a term, as far as there is room.
+    pub fn leave_to_leader(&mut self, key: &K, number: NonZeroU64) {
+        if self.deletion(key) == Some(number) {
+            self.droppable.insert(number, key.clone());
+        }
+    }
+
+    pub fn droppable(&self) -> Vec<K> {
+        self.droppable.values().cloned().collect()
+    }
+
     pub fn lend(&mut self, key: &K) -> (Arc<Memory>, Option<NonZeroU64>) {
         let entry = self.entry(key);
         entry.loans += 1;

@@ -41,7 +41,7 @@ pub(crate) struct Reads<'a> {
 impl<'a> Reads<'a> {
     /// Refuses a question that is past the limits, or that comes after the pass has ended.
     pub fn count(&self, kind: &Kind, question: &Question) -> Result<()> {
-        self.scope.sender.check()?;
+        self.scope.sender.check_running()?;
         self.tally.lock().count(kind, question)
     }
 
@@ -77,7 +77,7 @@ impl<'a> Reads<'a> {
         namespace: &str,
     ) -> Result<Option<(ClaimId, Arc<View>)>> {
         tap.settle(|| self.tally.lock().patient_until()).await;
-        self.scope.sender.check()?;
+        self.scope.sender.check_running()?;
         let (id, view) = self.hold(tap, question);
         let availability = availability_in(&view, namespace);
         self.tally.lock().note_need(availability);

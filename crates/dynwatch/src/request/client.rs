@@ -71,9 +71,9 @@ impl UsersSender {
             false => Some(self.send(request).await),
         };
         let Some(response) = response.transpose()? else {
-            let line = || format!("refusing {method} {path} through the client: {}", Error::NotLeader);
+            let line = || format!("refusing {method} {path} through the client: {}", Error::not_leader());
             self.tasks.skips.note(Skipped::Write, 1, line);
-            return Err(kube::Error::Service(Error::NotLeader.into()));
+            return Err(kube::Error::Service(Error::not_leader().into()));
         };
         if response.status().as_u16() < 400 {
             return Ok(response);

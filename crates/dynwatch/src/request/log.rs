@@ -55,7 +55,7 @@ impl PastWrite {
                 add_paths(&mut write.fields, fields);
                 write.because(&format!("the server answered {} {}", status.code, status.reason))
             }
-            Error::NotLeader | Error::PassEnded => write.because(&error.to_string()),
+            Error::NotLeader { .. } | Error::PassEnded => write.because(&error.to_string()),
             _ => write.because("the server gave no answer"),
         }
     }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error,
-    base::skips::Skips,
+    base::skips::{Skipped, Skips},
     cluster::{ErasedHandle, Work},
     object::Record,
     schedule::Wakeups,
@@ -141,6 +141,13 @@ impl Scope {
 
     pub fn skips(&self) -> &Arc<Skips> {
         &self.sender.layers.transport.skips
+    }
+
+    /// True on a standby, which is to leave out `what`.
+    pub fn leaves_to_leader(&self, what: &str) -> bool {
+        let line = || format!("{} leaves {what} to the leader", self.author.mark);
+        self.skips().note(Skipped::Standby, usize::from(self.sender.is_standby), line);
+        self.sender.is_standby
     }
 
     /// In one write, so that the object is held all along.

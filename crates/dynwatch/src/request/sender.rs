@@ -89,12 +89,14 @@ pub(crate) struct Sender {
     pub layers: Arc<Layers>,
     pub log: WriteLog,
     pub tether: Option<Arc<Tether>>,
+    /// The pass has begun on a standby, so it never writes.
+    pub is_standby: bool,
     has_ended: AtomicBool,
 }
 
 impl Sender {
     pub fn new(layers: Arc<Layers>, log: WriteLog) -> Self {
-        Self { layers, log, tether: None, has_ended: false.into() }
+        Self { layers, log, tether: None, is_standby: false, has_ended: false.into() }
     }
 
     /// Refuses all further requests. False if it did so already.
@@ -108,11 +110,15 @@ impl Sender {
         self.has_ended.load(Acquire)
     }
 
+    /// For a read.
+    pub fn check_running(&self) -> Result<()> {
+        if self.has_ended() { Err(Error::PassEnded) } else { Ok(()) }
+    }
+
+    /// For a write.
     pub fn check(&self) -> Result<()> {
-        if self.has_ended() {
-            return Err(Error::PassEnded);
-        }
-        self.layers.authority.is_open().then_some(()).ok_or(Error::NotLeader)
+        self.check_running()?;
+        (!self.is_standby && self.layers.authority.is_open()).then_some(()).ok_or_else(Error::not_leader)
     }
 
     /// `place` is that of a watched object, and `doing` names the request for an error.
@@ -161,7 +167,7 @@ impl Sender {
             } else {
                 layers.wait_for_rate().await;
                 check()?;
-                layers.authority.while_open(fetch()).await.ok_or(Error::NotLeader)?
+                layers.authority.while_open(fetch()).await.ok_or_else(Error::not_leader)?
             };
             match answer {
                 Err(fault) if !fault.retry_after().is_zero() && retries.next().is_some() => {

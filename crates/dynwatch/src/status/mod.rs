@@ -149,6 +149,9 @@ impl StatusWriter<'_> {
             };
             return self.scope.skips().note(Skipped::Status, 1, line);
         }
+        if self.scope.leaves_to_leader("statuses") {
+            return;
+        }
         let part = self.scope.object().and_then(part);
         let mut state = self.state.lock();
         match part {

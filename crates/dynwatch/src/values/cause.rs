@@ -38,12 +38,14 @@ pub(crate) enum CauseType {
     Availability,
     /// What a guard has held may go ahead: its turn has come, or it is confirmed.
     Guard,
+    /// This replica has become the leader.
+    Leader,
 }
 
 impl CauseType {
-    pub(crate) const ALL: [Self; 10] = {
+    pub(crate) const ALL: [Self; 11] = {
         use CauseType::*;
-        [Start, Resync, Retry, Timer, Trigger, Added, Updated, Deleted, Availability, Guard]
+        [Start, Resync, Retry, Timer, Trigger, Added, Updated, Deleted, Availability, Guard, Leader]
     };
 
     pub(crate) fn word(self) -> &'static str {
@@ -58,6 +60,7 @@ impl CauseType {
             "deleted",
             "availability",
             "guard",
+            "leader",
         ][self as usize]
     }
 }

@@ -1,9 +1,10 @@
 //! Describing a watch, and the handles that read it.
 //!
 //! A `Watch` is a description. Starting it gives a `Handle`, which holds an informer. A `KindSet` has a handle per
-//! member, and its `membership` task adds and removes those. Controllers take either as a `Source`.
+//! member, and its `membership` task adds and removes those. Controllers take either as a `Source`. A handle also gives its `events`.
 
 mod description;
+mod events;
 mod handle;
 mod kinds;
 mod membership;
@@ -16,6 +17,7 @@ mod work;
 use std::{any::TypeId, fmt, marker::PhantomData, sync::Arc};
 
 pub(crate) use description::Description;
+pub use events::WatchEvent;
 pub(crate) use handle::ErasedHandle;
 pub use handle::Handle;
 pub use kinds::KindSelector;

@@ -232,11 +232,12 @@ impl<K: Decodable> Controller<K> {
 
     pub(crate) fn attach(self, runtime: &Runtime, reconciler: impl Reconciler<K>) -> Attached {
         let Self { settings, primary, mappers, filters, streams, indexes, .. } = self;
-        let (controller, passes) = runtime.dispatcher.add_controller(settings.concurrency, |id| {
-            let controller = ControllerState::new(runtime, settings, id, vec![primary.clone()]);
-            let passes = Arc::new(ObjectRunner::new(controller.clone(), primary.clone(), reconciler));
-            (passes.clone(), (controller, passes))
-        });
+        let (controller, passes) =
+            runtime.dispatcher.add_controller(settings.concurrency, settings.is_on_every_replica, |id| {
+                let controller = ControllerState::new(runtime, settings, id, vec![primary.clone()]);
+                let passes = Arc::new(ObjectRunner::new(controller.clone(), primary.clone(), reconciler));
+                (passes.clone(), (controller, passes))
+            });
         let triggers = Arc::new(Triggers::new(controller.clone(), primary, mappers, filters, indexes));
         Attached {
             controller,

@@ -124,7 +124,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         let next = &report.next;
         let is_over = !next.retry && next.requeue_after.is_none() && next.waits.is_empty();
         // A pass over a namesake also settles the deletion: `deleted` is not called then.
-        if exists || is_over {
+        if !exists && report.waits_to_lead() {
+            loan.leave_deletion_to_leader();
+        } else if exists || is_over {
             loan.deletion_handled();
         }
         report
@@ -151,6 +153,9 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         loan: &Loan,
         start: &PassStart,
     ) -> PassReport {
+        if start.is_standby {
+            return Box::pin(self.run_on_standby(handle, object, loan, start)).await;
+        }
         let mut has_held_event = false;
         if let Some(object) = object.as_mut().filter(|_| loan.memory.status.lock().has_unsent()) {
             has_held_event = Box::pin(resend_status(handle, object, loan, start)).await;
@@ -189,13 +194,7 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         let mut report = pass.finish(if is_complete { Coverage::All } else { Coverage::Some }).await;
         report.guards = guards;
         report.setbacks.extend(detached.err().map(Into::into));
-        match result {
-            Ok(action) => {
-                report.requeue_after = report.requeue_after.into_iter().chain(action.requeue_after).min()
-            }
-            Err(Halt::Setback(setback)) => report.setbacks.push(setback),
-            Err(Halt::Undecoded(error)) => report.undecoded = Some(error.into()),
-        }
+        note_result(&mut report, result);
         match written {
             Ok(is_held) => has_held_event |= is_held,
             Err(error) => report.setbacks.push(error.into()),
@@ -205,6 +204,32 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if let Some(began) = began.filter(|_| !is_paused) {
             report.sight = pass.sight(began, has_pruned, &report).await;
         }
+        report
+    }
+
+    /// Only the hook, without the writes around it.
+    async fn run_on_standby(
+        &self,
+        handle: &Arc<ErasedHandle>,
+        object: Option<Record>,
+        loan: &Loan,
+        start: &PassStart,
+    ) -> PassReport {
+        let pass = Arc::new(begin(start, loan, object.clone()));
+        let _refuses_later_reads = OnDrop(|| pass.end());
+        let cx = Context::new(pass.clone(), handle.clone());
+        let result = match &object {
+            Some(object) if pass.is_paused() || (object.is_deleting() && self.manages_deletion()) => {
+                Ok(Action::done())
+            }
+            Some(object) => self.reconcile(handle, object, &pass, cx).await,
+            None => self.deleted(handle, &pass, cx).await,
+        };
+        if result.is_ok() && !pass.is_paused() {
+            pass.reads().drop_old_claims();
+        }
+        let mut report = pass.finish(Coverage::Some).await;
+        note_result(&mut report, result);
         report
     }
 
@@ -246,16 +271,17 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
         if let Some(view) = self.required().find(|view| !view.state().is_readable()) {
             return Err(view.unavailable(&view.availability).into());
         }
-        if controller.settings.has_cleanup() && !record.is_deleting() {
+        let leads = cx.is_leader();
+        if leads && controller.settings.has_cleanup() && !record.is_deleting() {
             object = Box::pin(self.add_finalizer(record, pass)).await?.unwrap_or(object);
         }
-        if has_loose_ends(&controller.setup.declared, &pass.scope.author, record) {
+        if leads && has_loose_ends(&controller.setup.declared, &pass.scope.author, record) {
             Box::pin(pass.children().tie_up()).await?;
         }
 
         let action =
             controller.guard(&pass.scope.work, async { self.reconciler.reconcile(object, cx).await }).await?;
-        if action.prune {
+        if action.prune && !pass.scope.leaves_to_leader("pruning") {
             Box::pin(pass.prune()).await?;
         }
         pass.guarding().note_completion(Completion::All);
@@ -327,6 +353,16 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
 
 fn begin(start: &PassStart, loan: &Loan, object: Option<Record>) -> Pass {
     Pass::new(start.clone(), loan.work.clone(), object, loan.memory.clone(), ClaimLimits::OF_OBJECT)
+}
+
+fn note_result(report: &mut PassReport, result: Result<Action, Halt>) {
+    match result {
+        Ok(action) => {
+            report.requeue_after = report.requeue_after.into_iter().chain(action.requeue_after).min()
+        }
+        Err(Halt::Setback(setback)) => report.setbacks.push(setback),
+        Err(Halt::Undecoded(error)) => report.undecoded = Some(error.into()),
+    }
 }
 
 /// The record logs a failure.

@@ -96,7 +96,14 @@ impl Triggers {
     }
 
     pub async fn supervise(self: Arc<Self>, streams: Vec<BoxStream<'static, Key>>) {
-        futures::future::join(self.keep_running(streams), self.controller.oversee()).await;
+        let promotions = self.controller.on_promotion(|| {
+            let cause = &CauseType::Leader.into();
+            self.make_all_due(cause);
+            for work in self.controller.memories.deletions_for_leader() {
+                self.controller.enqueue(work, Priority::Low, cause);
+            }
+        });
+        futures::future::join3(self.keep_running(streams), self.controller.oversee(), promotions).await;
     }
 
     async fn keep_running(&self, streams: Vec<BoxStream<'static, Key>>) {

@@ -154,7 +154,12 @@ impl Inbox {
     }
 
     pub async fn supervise(self: Arc<Self>) {
-        futures::future::join(self.keep_running(), self.controller.oversee()).await;
+        let promotions = self.controller.on_promotion(|| {
+            self.causes.lock().add(&CauseType::Leader.into());
+            self.catch_up();
+            self.changed.notify_one();
+        });
+        futures::future::join3(self.keep_running(), self.controller.oversee(), promotions).await;
     }
 
     async fn keep_running(&self) {

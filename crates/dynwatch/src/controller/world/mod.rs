@@ -116,13 +116,16 @@ impl WorldController {
 
     pub(crate) fn attach(self, runtime: &Runtime, reconciler: impl WorldReconciler) -> Attached {
         let Self { settings, debounce } = self;
-        let (inbox, passes) = runtime.dispatcher.add_controller(settings.concurrency, |id| {
-            let sources = settings.sources();
-            let inbox =
-                Arc::new(inbox::Inbox::new(ControllerState::new(runtime, settings, id, sources), debounce));
-            let passes = Arc::new(runner::WorldRunner::new(inbox.clone(), reconciler));
-            (passes.clone(), (inbox, passes))
-        });
+        let (inbox, passes) =
+            runtime.dispatcher.add_controller(settings.concurrency, settings.is_on_every_replica, |id| {
+                let sources = settings.sources();
+                let inbox = Arc::new(inbox::Inbox::new(
+                    ControllerState::new(runtime, settings, id, sources),
+                    debounce,
+                ));
+                let passes = Arc::new(runner::WorldRunner::new(inbox.clone(), reconciler));
+                (passes.clone(), (inbox, passes))
+            });
         Attached {
             controller: inbox.controller.clone(),
             passes,

@@ -215,7 +215,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
     }
 
     async fn run_pass(&self, start: &PassStart) -> PassReport {
-        let unsent = self.resend_statuses(start).await;
+        let unsent = if start.is_standby { Vec::new() } else { self.resend_statuses(start).await };
         let unanswered = self.take_changes().await;
         let world = self.begin(start);
         let _refuses_later_writes = OnDrop(|| drop(world.close()));
@@ -228,15 +228,18 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let succeeded = result.is_ok();
         let mut setbacks = Vec::from_iter(result.err());
 
-        let prunes = std::mem::take(&mut world.0.agenda.lock().prunes);
-        let prunes = prunes.iter().filter(|_| succeeded);
-        let prunes = prunes.map(|(pass, kind)| Box::pin(self.prune(&world, pass, kind.clone())) as _);
+        let mut prunes = std::mem::take(&mut world.0.agenda.lock().prunes);
+        prunes.retain(|(pass, _)| succeeded && !pass.scope.leaves_to_leader("pruning"));
+        let prunes = prunes.iter().map(|(pass, kind)| Box::pin(self.prune(&world, pass, kind.clone())) as _);
         setbacks.extend(self.side_by_side(prunes.collect()).await);
-        let is_good = setbacks.is_empty();
-        setbacks.extend(self.write_statuses(&world).await);
-        let guards = self.announce(&world, is_good).await;
-        setbacks.extend(self.detach_kept(&world).await);
-        setbacks.extend(self.keep_children_finalizers(&world).await);
+        let mut guards = GuardReport::default();
+        if world.is_leader() {
+            let is_good = setbacks.is_empty();
+            setbacks.extend(self.write_statuses(&world).await);
+            guards = self.announce(&world, is_good).await;
+            setbacks.extend(self.detach_kept(&world).await);
+            setbacks.extend(self.keep_children_finalizers(&world).await);
+        }
         if succeeded {
             self.drop_old_claims(&world);
         }
@@ -248,7 +251,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let all_sent = agenda.passes.values().all(|(_, loan)| !loan.memory.status.lock().has_unsent());
         let mut backlog = self.backlog.lock();
         // One whose object could not be read in this pass is still to be sent.
-        backlog.all_sent = all_sent && unsent.is_empty();
+        backlog.all_sent = all_sent && unsent.is_empty() && world.is_leader();
         // Work that waits for a watch was not done, so the next pass must not skip it.
         backlog.last_succeeded = setbacks.is_empty() && waits.is_empty();
         if setbacks.is_empty() {

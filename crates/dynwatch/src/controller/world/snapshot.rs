@@ -89,6 +89,11 @@ impl World {
         self.0.start.setup.layers.is_dry_run
     }
 
+    /// As [`Context::is_leader`].
+    pub fn is_leader(&self) -> bool {
+        !self.0.start.is_standby
+    }
+
     pub(super) fn view(&self, handle: &ErasedHandle) -> Result<&View> {
         Ok(&self.0.views.get(&handle.id()).ok_or_else(|| undeclared(&handle.kind().to_string()))?.1)
     }

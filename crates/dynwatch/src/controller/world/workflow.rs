@@ -220,7 +220,14 @@ impl WorldReconciler for Workflow {
             .for_each(|wait| world.pass(None).scope.wakeups.wait_for(wait));
         failures
             .into_iter()
-            .min_by_key(|failure| (failure.is_terminal(), failure.wait().is_some(), failure.retry_after))
+            .min_by_key(|failure| {
+                (
+                    failure.is_terminal(),
+                    failure.is_for_leader(),
+                    failure.wait().is_some(),
+                    failure.retry_after,
+                )
+            })
             .map_or(Ok(()), Err)
     }
 }

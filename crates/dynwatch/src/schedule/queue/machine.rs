@@ -139,7 +139,7 @@ impl Item {
 impl<K: Eq + Hash + Tenanted> ControllerQueue<K> {
     /// The priority, tenant and ticket of the key that is to start next, if one can.
     fn next(&self, now: Instant) -> Option<(Priority, u64, u64)> {
-        let vacancy = self.workers.vacancy(now)?;
+        let vacancy = self.workers.vacancy(now).filter(|_| self.open)?;
         let [low, high] = self.queued.each_ref().map(|line| line.next(|tenant| vacancy.is_for(tenant)));
         let has_aged = |(_, key): (u64, &K)| matches!(self.items[key].phase, KeyPhase::Queued { since, .. } if now >= since + AGED);
         let is_lows_turn = high.is_none() || (self.last_ran == Priority::High && low.is_some_and(has_aged));
@@ -196,6 +196,13 @@ impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
         if let Some(controller) = self.controllers.get_mut(&id) {
             controller.open = true;
             controller.take_turn(id, &mut self.turns, now);
+        }
+    }
+
+    /// No further key of the controller starts until it is opened again.
+    pub fn close(&mut self, id: ControllerId) {
+        if let Some(controller) = self.controllers.get_mut(&id) {
+            controller.open = false;
         }
     }
 

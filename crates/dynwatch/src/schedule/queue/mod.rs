@@ -49,6 +49,8 @@ struct Slot {
     /// Cancelled when the controller is removed or the term ends. One token for both is cheaper to wait on.
     cancel: Option<CancellationToken>,
     running: TaskTracker,
+    is_open: bool,
+    is_on_every_replica: bool,
 }
 
 struct Job {
@@ -64,11 +66,43 @@ struct Job {
 struct DispatcherState {
     queue: Queue<Work>,
     slots: BTreeMap<ControllerId, Slot>,
-    /// A term is a spell as the leader. Keys start only during one, and are cancelled when it ends.
+    /// A term is a spell as the leader. Passes are cancelled when it ends.
     term: Option<CancellationToken>,
+    /// Likewise for a spell between terms, in which only controllers for every replica run.
+    standby: Option<CancellationToken>,
+    has_election: bool,
     draining: bool,
     /// When the timer task will next wake by itself.
     alarm: Option<Instant>,
+}
+
+impl DispatcherState {
+    /// Begins a spell as the leader, as a standby or as neither. Gives the token of the last, to be cancelled.
+    fn change_spell(
+        &mut self,
+        term: Option<CancellationToken>,
+        standby: Option<CancellationToken>,
+        now: Instant,
+    ) -> Option<CancellationToken> {
+        let last = self.term.take().or(self.standby.take());
+        self.term = term;
+        self.standby = standby;
+        for (&id, slot) in &mut self.slots {
+            // The tokens that running passes hold are children of the last spell's.
+            slot.cancel = None;
+            match slot.may_run(self.term.is_some()) {
+                true => self.queue.open(id, now),
+                false => self.queue.close(id),
+            }
+        }
+        last
+    }
+}
+
+impl Slot {
+    fn may_run(&self, is_leading: bool) -> bool {
+        self.is_open && (is_leading || self.is_on_every_replica)
+    }
 }
 
 pub(crate) struct Dispatcher {
@@ -85,6 +119,8 @@ impl Dispatcher {
             queue: Queue::new(concurrency),
             slots: BTreeMap::new(),
             term: None,
+            standby: None,
+            has_election: false,
             draining: false,
             alarm: None,
         };
@@ -109,8 +145,8 @@ impl Dispatcher {
     fn change_and_take<T>(&self, edit: impl FnOnce(&mut DispatcherState, Instant) -> T) -> (T, Vec<Job>) {
         let (mut state, now, mut jobs) = (self.state.lock(), clock::now(), Vec::new());
         let result = edit(&mut state, now);
-        let DispatcherState { queue, slots, term, draining, alarm } = &mut *state;
-        while let Some(term) = term.as_ref().filter(|_| !*draining)
+        let DispatcherState { queue, slots, term, standby, draining, alarm, .. } = &mut *state;
+        while let Some(spell) = term.as_ref().or(standby.as_ref()).filter(|_| !*draining)
             && let Some(Started { controller, key: work, queued_for, causes }) = queue.start(now)
             && let Some(slot) = slots.get_mut(&controller)
         {
@@ -119,7 +155,7 @@ impl Dispatcher {
                 work,
                 queued_for,
                 causes,
-                cancel: slot.cancel.get_or_insert_with(|| term.child_token()).clone(),
+                cancel: slot.cancel.get_or_insert_with(|| spell.child_token()).clone(),
                 _counted: [self.running.token(), slot.running.token()],
                 runner: slot.runner.clone(),
             });
@@ -174,17 +210,25 @@ impl Dispatcher {
     pub fn add_controller<T>(
         &self,
         concurrency: usize,
+        is_on_every_replica: bool,
         make: impl FnOnce(ControllerId) -> (Arc<dyn Runner>, T),
     ) -> T {
         let controller = self.state.lock().queue.add_controller(concurrency);
         let (runner, made) = make(controller);
-        let slot = Slot { runner, cancel: None, running: TaskTracker::new() };
+        let slot =
+            Slot { runner, cancel: None, running: TaskTracker::new(), is_open: false, is_on_every_replica };
         self.state.lock().slots.insert(controller, slot);
         made
     }
 
     pub fn open(self: &Arc<Self>, controller: ControllerId) {
-        self.change(|state, now| state.queue.open(controller, now));
+        self.change(|state, now| {
+            let Some(slot) = state.slots.get_mut(&controller) else { return };
+            slot.is_open = true;
+            if slot.may_run(state.term.is_some()) {
+                state.queue.open(controller, now);
+            }
+        });
     }
 
     /// Tells when the controller has been removed and its reconciles have ended.
@@ -250,8 +294,25 @@ impl Dispatcher {
         self.state.lock().queue.stats(controller, clock::now())
     }
 
+    /// From now on, the replica is a standby whenever it is not in a term.
+    pub fn stand_for_election(self: &Arc<Self>) {
+        self.change(|state, now| {
+            state.has_election = true;
+            if state.term.is_none() {
+                state.change_spell(None, Some(self.tasks.token()), now);
+            }
+        });
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.state.lock().standby.is_some()
+    }
+
     pub fn begin_term(self: &Arc<Self>) {
-        self.change(|state, _| _ = state.term.get_or_insert_with(|| self.tasks.token()));
+        let standby = self.change(|state, now| {
+            state.term.is_none().then(|| state.change_spell(Some(self.tasks.token()), None, now))?
+        });
+        standby.inspect(CancellationToken::cancel);
         self.new_term.notify_waiters();
     }
 
@@ -270,20 +331,23 @@ impl Dispatcher {
         }
     }
 
-    /// Cancels the running reconciles. They are queued again for the next term.
-    pub fn end_term(&self) {
-        let term = {
-            let mut state = self.state.lock();
-            // The tokens that running passes hold are children of the term's, and are cancelled with it.
-            state.slots.values_mut().for_each(|slot| slot.cancel = None);
-            state.term.take()
-        };
-        term.inspect(|term| term.cancel());
+    /// Cancels the running reconciles, also a standby's. They are queued again.
+    pub fn end_term(self: &Arc<Self>) {
+        let last = self.change(|state, now| {
+            let standby = state.has_election.then(|| self.tasks.token());
+            state.change_spell(None, standby, now)
+        });
+        last.inspect(CancellationToken::cancel);
     }
 
-    /// Starts nothing more, and waits for what is running.
-    pub async fn drain(&self) {
+    /// Starts nothing more.
+    pub fn close(&self) {
         self.state.lock().draining = true;
+    }
+
+    /// Closes, and waits for what is running.
+    pub async fn drain(&self) {
+        self.close();
         self.running.close();
         self.running.wait().await;
     }

@@ -49,6 +49,8 @@ pub(crate) enum Routine {
     /// Nothing can be created in a namespace that is being deleted.
     #[error("answered 403")]
     NamespaceTerminating,
+    #[error("not the leader")]
+    NotLeader,
 }
 
 impl ApiError {

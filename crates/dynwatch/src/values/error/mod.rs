@@ -92,10 +92,14 @@ pub enum Error {
     #[error("the reconcile that this context belongs to has ended")]
     #[non_exhaustive]
     PassEnded,
-    /// A write was tried while this replica does not hold the Lease.
+    /// A write was tried while this replica does not hold the Lease. A reconcile that returns this runs again when it does,
+    /// and does not count as failed.
     #[error("this replica is not the leader")]
     #[non_exhaustive]
-    NotLeader,
+    NotLeader {
+        /// Keeps the meaning inside your own errors.
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// The manager has stopped.
     #[error("the manager has stopped")]
     #[non_exhaustive]
@@ -134,6 +138,10 @@ impl Error {
 
     pub(crate) fn put_off(request: String, reason: &str) -> Self {
         Self::PutOff { request: one_line(&request), reason: reason.into(), source: Routine::PutOff.into() }
+    }
+
+    pub(crate) fn not_leader() -> Self {
+        Self::NotLeader { source: Routine::NotLeader.into() }
     }
 
     /// A read has shown that the pass has judged by an older state of the object.
