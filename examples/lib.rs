@@ -17,7 +17,7 @@ macro_rules! compile_pages {
         mod $page {}
     )*};
 }
-compile_pages!(children claims crds explaining guards guide in_memory migrating operations recipes shipping status testing webhooks world);
+compile_pages!(children claims clusters crds explaining guards guide in_memory migrating operations recipes shipping status testing webhooks world);
 
 use std::process::{ExitCode, Termination};
 

@@ -3,6 +3,7 @@
 mod support;
 
 mod children;
+mod clusters;
 mod controllers;
 mod examples;
 mod explaining;

@@ -68,6 +68,9 @@ func newManager(task, group string) (manager.Manager, error) {
 	if task == "webapp" {
 		return webAppManager()
 	}
+	if task == "clusters" {
+		return hubManager(group)
+	}
 	mgr, err := manager.New(config.GetConfigOrDie(), manager.Options{
 		Metrics: server.Options{BindAddress: "0"},
 		Cache:   cache.Options{DefaultTransform: cache.TransformStripManagedFields()},

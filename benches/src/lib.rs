@@ -24,7 +24,7 @@ struct Args {
     /// Writes a plot of the case `operator` to this SVG file.
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
-    /// Leaves the other contenders out of the cases `operator`, `cache` and `pods`. It can be given several times.
+    /// Leaves the other contenders out of the cases `operator`, `cache`, `pods` and `clusters`. It can be given several times.
     #[arg(long, value_name = "CONTENDER")]
     only: Vec<String>,
     /// The cases to run [default: all].

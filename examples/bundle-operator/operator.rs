@@ -1,7 +1,7 @@
 //! Applies the manifests in each Bundle, of kinds that the operator has never heard of.
 //!
 //! **Whoever can write a Bundle uses the operator's rights in that namespace.** With the right to create Pods, that
-//! includes every Secret and service account there.
+//! includes every Secret and service account there. With other clusters, they also use each labelled kubeconfig there.
 
 #[path = "manifests.rs"]
 mod manifests;
@@ -9,7 +9,8 @@ mod manifests;
 use std::sync::Arc;
 
 use dynwatch::{
-    Action, Child, Condition, Context, Controller, Error, Failure, Manager, Partial, State, Terminal, Watch,
+    Action, Child, ClusterSecrets, Condition, Context, Controller, Error, Failure, Manager, Partial, State,
+    Terminal, Watch,
 };
 use futures::future::join_all;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub const NAME: &str = "bundle-operator";
+const CLUSTER_LABEL: &str = "dynwatch/cluster";
 const PROBLEMS_SHOWN: usize = 10;
 
 /// Objects that are applied, repaired and pruned together.
@@ -37,6 +39,9 @@ pub struct BundleSpec {
     #[serde(default)]
     #[schemars(schema_with = "manifests::schema")]
     pub resources: Vec<Value>,
+    /// Applies them in another cluster. It names a Secret in the Bundle's namespace that is labelled `dynwatch/cluster`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
@@ -72,10 +77,36 @@ pub fn add(manager: &Manager) -> Result<(), Error> {
     manager.add_fn(Controller::new("bundle", &bundles).may_own_any(), (), reconcile).map(drop)
 }
 
+/// Lets Bundles name other clusters.
+pub fn add_clusters(manager: &Manager) -> Result<(), Error> {
+    manager.add_clusters_from(ClusterSecrets::labelled(CLUSTER_LABEL))
+}
+
 async fn reconcile(bundle: Arc<Bundle>, cx: Context<Bundle>, (): ()) -> Result<Action, Failure> {
+    let Some(name) = bundle.spec.cluster.as_deref().filter(|name| !name.trim().is_empty()) else {
+        return apply_all(&bundle, &cx).await;
+    };
+    let (reason, why) = match cx.in_cluster(cx.key().namespace(), name).await {
+        Ok(Some(there)) => return apply_all(&bundle, &there).await,
+        Ok(None) => {
+            ("Waiting", format!("no Secret {name} is labelled {CLUSTER_LABEL}, or `--clusters` is off"))
+        }
+        // After a restart every cluster is new, as kinds are.
+        Err(Error::Unavailable(why)) if why.state() == State::Probing => return Ok(Action::done()),
+        Err(Error::Unavailable(why)) => ("Waiting", why.to_string()),
+        Err(error @ Error::Invalid { .. }) => ("InvalidCluster", error.to_string()),
+        Err(error) => return Err(error.into()),
+    };
+    cx.set_condition(cx.dependencies_condition());
+    cx.set_condition(Condition::new("Ready", false, reason, why));
+    // No pruning: the objects stay where they are until they can be had in the new place.
+    Ok(Action::done())
+}
+
+async fn apply_all(bundle: &Bundle, cx: &Context<Bundle>) -> Result<Action, Failure> {
     let manifests = manifests::check(&bundle.spec.resources);
     // Side by side, so that a kind which takes a moment to be looked up holds up no other.
-    let applied = join_all(manifests.into_iter().map(|manifest| apply(manifest, &cx))).await;
+    let applied = join_all(manifests.into_iter().map(|manifest| apply(manifest, cx))).await;
     let problems = Vec::from_iter((0..).zip(applied).filter_map(|(at, result)| Some((at, result.err()?))));
 
     // A manifest may be waiting only because an edit has misspelled its kind. That must not cost its object.

@@ -6,7 +6,7 @@ use kube::CustomResourceExt;
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Writes the topology to this file after each pass, for Graphviz.
+    /// Writes the topology to this file after each pass, for Graphviz. A standby does so too.
     #[arg(long, value_name = "FILE")]
     dot: Option<PathBuf>,
 }

@@ -1,5 +1,7 @@
 //! A policy that targets a Gateway, and gets Certificates for its TLS listeners where there is
 //! cert-manager. Neither API has to be installed.
+//!
+//! It runs on every replica. Each keeps the topology, and only the leader writes to the cluster.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -191,6 +193,7 @@ pub fn add(manager: &Manager, dot_file: Option<PathBuf>) -> Result<(), Error> {
         .reports_on(&policies)
         .watches(&gateways)
         .watches(&routes)
-        .owns(&certificates);
+        .owns(&certificates)
+        .on_every_replica();
     manager.add_world(controller, workflow).map(drop)
 }

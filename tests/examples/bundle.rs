@@ -1,6 +1,6 @@
 //! `bundle-operator` as a process, with rights in one namespace.
 
-use crate::{examples::webapp::child, support::*};
+use crate::{clusters, examples::webapp::child, support::*};
 
 const OPERATOR: &str = env!("CARGO_BIN_EXE_bundle-operator");
 
@@ -23,11 +23,15 @@ impl Rig {
     }
 
     fn start(&self) -> Result<Process> {
+        self.start_with(&[])
+    }
+
+    fn start_with(&self, flags: &[&str]) -> Result<Process> {
         let kubeconfig = self.scene.cluster.kubeconfig(&self.proxy.config())?;
         Process::start(
             OPERATOR,
             Some(&kubeconfig),
-            &["run", "--namespace", &self.scene.ns, "--listen", "127.0.0.1:0"],
+            &[&["run", "--namespace", &self.scene.ns, "--listen", "127.0.0.1:0"], flags].concat(),
         )
     }
 
@@ -186,5 +190,31 @@ async fn a_bundle_follows_upstream_crds_as_they_come_and_go() -> Result<()> {
     cluster
         .wait_for(&bundle, |now| now["metadata"]["annotations"][record] == "Certificate.cert-manager.io")
         .await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bundle_moves_to_the_cluster_that_a_secret_leads_to() -> Result<()> {
+    let rig = Rig::new(&["secrets"]).await?;
+    rig.user.grant(None, "namespaces", &["get"]).await?;
+    let (home, edge) = (&rig.scene, rig.scene.abroad().await?);
+    let _operator = rig.start_with(&["--clusters"])?;
+    let bundle = rig.bundle(&[&map("a")]).await?;
+    rig.says(&bundle, "Ready", "True").await?;
+
+    for (name, why) in [("no/name", "False InvalidCluster"), ("edge", "no Secret edge is labelled")] {
+        let moved = home.cluster.patch(&bundle, json!({"spec": {"cluster": name}})).await?;
+        rig.says(&moved, "Ready", why).await?;
+        assert!(exists(&home.get("ConfigMap", "a").await?));
+    }
+    let proxy = Proxy::start_http2(clusters::tenant(&edge, "hub").await?.config()).await?;
+    let kubeconfig = clusters::kubeconfig(&edge, &proxy.config())?;
+    home.cluster.apply(&clusters::secret(&home.ns, "edge", "kubeconfig", &kubeconfig)).await?;
+    edge.until("ConfigMap", "a", exists).await?;
+    home.until("ConfigMap", "a", Value::is_null).await?;
+
+    home.cluster.delete(&bundle).await?;
+    home.cluster.wait_for(&bundle, Value::is_null).await?;
+    assert_eq!(edge.get("ConfigMap", "a").await?, Value::Null);
     Ok(())
 }

@@ -48,9 +48,16 @@ async fn an_optional_kind_may_share_its_group_and_version_with_the_primary() -> 
 async fn gateway_policy_follows_both_apis_in_both_orders() -> Result<()> {
     let ((cluster, operator), folder) = (cluster_with_operator().await?, tempfile::tempdir()?);
     let dot = folder.path().join("topology.dot");
-    let manager = manager(operator);
-    gateway_policy::add(&manager, Some(dot.clone()))?;
-    let _running = run(&manager);
+    let elect = |config, name| builder(config).leader_election(LeaderElection::new().identity(name)).build();
+    let leader = elect(operator.clone(), "leader")?;
+    gateway_policy::add(&leader, None)?;
+    let leading = run(&leader);
+    until("a leader", || leader.is_leader()).await?;
+    // The picture is the standby's.
+    let proxy = Proxy::start_http2(operator).await?;
+    let standby = elect(proxy.config(), "standby")?;
+    gateway_policy::add(&standby, Some(dot.clone()))?;
+    let _running = run(&standby);
     cluster.install(&TlsPolicy::crd()).await?;
     let policy = cluster
         .apply(&TlsPolicy::new("tls", TlsPolicySpec { gateway: "web".into(), issuer: "acme".into() }))
@@ -131,5 +138,11 @@ async fn gateway_policy_follows_both_apis_in_both_orders() -> Result<()> {
         set(second, false).await?;
     }
     missing_are(&["Gateway", "Certificate"]).await?;
+
+    assert_eq!(proxy.count(Request::is_write), 0);
+    set(&cert_manager, true).await?;
+    leading.stop().await?;
+    set(&gateway_api, true).await?;
+    cluster.wait_for(&certificate("shop-tls"), exists).await?;
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod churn;
 mod claims;
+mod clusters;
 mod connections;
 mod load;
 mod operator;
@@ -50,6 +51,9 @@ pub enum Case {
     Pods,
     /// Reads of a few Secrets among many, from inside a pass.
     Claims,
+    /// Children in many clusters, some of them silent, and clusters that come and go.
+    Clusters,
+
     /// The test kit in memory and on a real server, in a debug build.
     Testing,
     /// `cache`, and then ten times as many objects.
@@ -115,6 +119,7 @@ pub async fn run(chosen: &[Case], quick: bool, only: Vec<String>) -> Result<Repo
             Case::Dispatch => bench.dispatch().await?,
             Case::Cache => bench.cache().await?,
             Case::Claims => bench.claims().await?,
+            Case::Clusters => bench.clusters().await?,
             Case::Testing => bench.testing().await?,
             Case::Scale => bench.scale().await?,
         }

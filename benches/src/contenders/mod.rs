@@ -3,6 +3,7 @@
 //! It reads commands on standard input and answers each with a line of JSON: `stats`; `heap`; `start`;
 //! `until N`, once its count of progress has reached N; and `reads N`.
 
+pub mod clusters;
 #[path = "../../../examples/webapp-operator/operator.rs"]
 pub mod webapp;
 pub mod webapp_bodies;
@@ -69,6 +70,10 @@ enum Task {
     WebApp,
     /// Watches the ConfigMaps of so many namespaces, and counts each time that all are ready.
     Namespaces,
+    /// Each ConfigMap has children in a cluster of its own. Progress is counted once for each edit.
+    Clusters,
+    /// Counts the clusters that have been added and removed.
+    ClusterChurn,
 }
 
 impl Task {
@@ -106,6 +111,8 @@ pub async fn serve(contender: &str, task: &str, subject: &str, live_heap: fn() -
         "pods" => Task::Pods,
         "webapp" => Task::WebApp,
         "namespaces" => Task::Namespaces,
+        "clusters" => Task::Clusters,
+        "cluster-churn" => Task::ClusterChurn,
         _ => bail!("no task {task}"),
     };
     if task == Task::Follow {

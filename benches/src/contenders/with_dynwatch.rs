@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::core::{DynamicObject, PartialObjectMeta};
 use serde_json::json;
 
-use super::{HOT, READS, Task, advance, time, webapp::WebApps};
+use super::{HOT, READS, Task, advance, clusters, time, webapp::WebApps};
 use crate::data::{self, Certificate};
 
 fn add<K: Decodable>(manager: &Manager, controller: Controller<K>, task: Task) -> Result<()> {
@@ -124,6 +124,8 @@ pub fn start(contender: &str, task: Task, subject: &str, config: kube::Config) -
             let pods = manager.watch(stored_as(contender, Watch::<Pod>::typed()))?;
             add(&manager, Controller::new("pods", &pods), task)?;
         }
+        Task::Clusters => clusters::operate(&manager, subject)?,
+        Task::ClusterChurn => clusters::churn(&manager, subject)?,
         Task::WebApp => run_webapps(manager.clone())?,
         Task::Namespaces => {
             let namespaces = (0..subject.parse()?).map(|number: usize| format!("tenant-{number}"));

@@ -64,6 +64,8 @@ pub struct Model {
     lacks_controller_manager: bool,
     /// Not in etcd, so that a restore does not make UIDs repeat.
     uids: u64,
+    /// Begins each UID, which tells clusters apart.
+    pub cluster: u32,
 }
 
 impl Model {
@@ -122,7 +124,7 @@ impl Model {
     /// As long as a real one, which the runtime relies on.
     fn new_uid(&mut self) -> String {
         self.uids += 1;
-        format!("00000000-0000-0000-0000-{:012}", self.uids)
+        format!("{:08x}-0000-0000-0000-{:012}", self.cluster, self.uids)
     }
 
     fn timestamp(&self) -> Value {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Failure, Summary,
     apps::{APPS, AWAY, controller_of},
-    checks::{check_guards, check_own_crd, check_planning, check_webhooks},
+    checks::{check_clusters, check_guards, check_own_crd, check_planning, check_webhooks},
     network::{self, Rights},
     replica,
     setup::Setup,
@@ -125,7 +125,8 @@ async fn wind_down(shared: &Shared, mut steps: Steps) -> Result<(), String> {
         wait_for(shared, has_ended, || ()).await?;
     }
     check_own_crd(shared).await?;
-    check_guards(shared).await
+    check_guards(shared).await?;
+    check_clusters(shared).await
 }
 
 /// Fails with what `check` has said last, or at once if another promise is broken meanwhile.

@@ -44,6 +44,8 @@
 //! | reconcile everything at once | [`WorldController`], [`World`], [`Topology`], [`Workflow`] |
 //! | learn why a pass ran, or what a new version would do | [`Causes`], [`Manager::history`], [`Manager::plan`] |
 //! | limit what a bad release can do | [`Action::prune`], [`Controller::disposable`], [`Controller::rollout`], [`Controller::pausable`] |
+//! | work in other clusters | [`Manager::add_cluster`], [`Context::in_cluster`], [`Manager::in_each_cluster`] |
+//! | serve from every replica | [`Controller::on_every_replica`], [`Handle::events`] |
 //! | run in production | [`LeaderElection`], [`Manager::metrics`], [`Manager::check_ready`], [`Manager::rbac`], [`Manager::install_crd`] |
 //!
 //! # Features
@@ -76,6 +78,7 @@ mod controller;
 #[cfg(feature = "crds")]
 mod crd;
 mod explain;
+mod fleet;
 mod guards;
 mod loops;
 mod manager;
@@ -103,13 +106,16 @@ pub use controller::{
 pub use explain::{History, PastPass};
 #[cfg(feature = "plan")]
 pub use explain::{Plan, PlanFailure, PlanFinalizer, PlanHold};
+pub use fleet::{ClusterConfig, ClusterSecrets, ClusterState, ClusterStatus};
 pub use guards::Rollout;
 pub use kube;
 #[cfg(feature = "server")]
 pub use manager::Callers;
 #[doc(hidden)]
 pub use manager::extension as __private;
-pub use manager::{ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, Roles, WatchStatus};
+pub use manager::{
+    ControllerHandle, Manager, ManagerBuilder, NotReady, Rbac, RemoteCluster, Roles, WatchStatus,
+};
 pub use object::{Decodable, Entry, Trimmed, readiness::Readiness};
 pub use pass::{Action, Applied, Apply, Context, Delete, EditGroup, Failure, Terminal};
 pub use reads::Presence;

@@ -8,7 +8,10 @@ mod limits;
 use std::{
     collections::BTreeSet,
     io,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::{Duration, Instant, SystemTime},
 };
 
@@ -53,7 +56,13 @@ pub struct ControlPlane {
 
 impl Default for ControlPlane {
     fn default() -> Self {
-        let mut model = Model { lacks_controller_manager: true, time: now().as_second(), ..Model::default() };
+        static CLUSTERS: AtomicU32 = AtomicU32::new(0);
+        let mut model = Model {
+            cluster: CLUSTERS.fetch_add(1, Relaxed),
+            lacks_controller_manager: true,
+            time: now().as_second(),
+            ..Model::default()
+        };
         model.etcd.built_in_kinds = built_in::kinds();
         let server = Server::of(model);
         for name in ["default", "kube-node-lease", "kube-public", "kube-system"] {

@@ -2,10 +2,11 @@
 //! `settled` judges the state that things come to once every fault is healed. `stateful` has both for the
 //! writes that guard state, `claims` for the kinds that passes name, and `explaining` for causes, histories and plans.
 //! `ignored` runs the passes that dynwatch skips.
-//! `own_crd` plays releases of an operator that installs its CRD, `guards` one that has a bug, and `webhooks` one
-//! that has hooks.
+//! `own_crd` plays releases of an operator that installs its CRD, `guards` one that has a bug, `webhooks` one
+//! that has hooks, and `clusters` one that has children in others.
 
 mod claims;
+mod clusters;
 mod explaining;
 mod guards;
 mod history;
@@ -16,6 +17,7 @@ mod settled;
 mod stateful;
 mod webhooks;
 
+pub use clusters::check_clusters;
 pub use explaining::check_planning;
 pub use guards::check_guards;
 pub use history::History;

@@ -11,6 +11,7 @@ pub mod panics;
 pub mod random;
 pub mod scrape;
 pub mod sealed;
+pub mod shared;
 pub mod skips;
 pub mod tasks;
 pub mod text;

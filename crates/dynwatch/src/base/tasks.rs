@@ -6,12 +6,16 @@ use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use tracing::{Instrument, Span};
+
 use super::{panics::Panics, skips::Skips};
 
 enum TasksPhase {
     Waiting(Vec<BoxFuture<'static, ()>>),
     Running(tokio::runtime::Handle),
     Stopped,
+    /// The tasks run among these, and log in this span.
+    Among(Arc<Tasks>, Span),
 }
 
 pub(crate) struct Tasks {
@@ -31,6 +35,17 @@ impl Tasks {
             tracker: TaskTracker::new(),
             stop: CancellationToken::new(),
         }
+    }
+
+    /// Some of the tasks, which can be stopped by themselves.
+    pub fn part(self: &Arc<Self>, span: Span) -> Arc<Self> {
+        Arc::new(Self {
+            panics: self.panics.clone(),
+            skips: self.skips.clone(),
+            phase: Mutex::new(TasksPhase::Among(self.clone(), span)),
+            tracker: TaskTracker::new(),
+            stop: self.token(),
+        })
     }
 
     /// Runs `task` until it ends, the token is cancelled, or the manager stops. `name` reads like "the CRD
@@ -69,12 +84,25 @@ impl Tasks {
         let task = AssertUnwindSafe(task)
             .catch_unwind()
             .map(move |ended| ended.unwrap_or_else(|_| panics.give_up(name)));
-        let runtime = match &mut *self.phase.lock() {
-            TasksPhase::Waiting(waiting) => return waiting.push(Box::pin(task)),
-            TasksPhase::Running(runtime) => runtime.clone(),
-            TasksPhase::Stopped => return,
-        };
-        self.tracker.spawn_on(task, &runtime);
+        self.spawn_boxed(Box::pin(task));
+    }
+
+    fn spawn_boxed(&self, task: BoxFuture<'static, ()>) {
+        let mut phase = self.phase.lock();
+        match &mut *phase {
+            TasksPhase::Waiting(waiting) => waiting.push(task),
+            TasksPhase::Running(runtime) => {
+                let runtime = runtime.clone();
+                drop(phase);
+                self.tracker.spawn_on(task, &runtime);
+            }
+            TasksPhase::Stopped => {}
+            TasksPhase::Among(all, span) => {
+                let (all, span) = (all.clone(), span.clone());
+                drop(phase);
+                all.spawn_boxed(if span.is_none() { task } else { Box::pin(task.instrument(span)) });
+            }
+        }
     }
 
     /// A token that is also cancelled when the manager stops.
@@ -96,7 +124,10 @@ impl Tasks {
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(*self.phase.lock(), TasksPhase::Running(_))
+        match &*self.phase.lock() {
+            TasksPhase::Among(all, _) => all.is_running(),
+            phase => matches!(phase, TasksPhase::Running(_)),
+        }
     }
 
     pub fn is_stopped(&self) -> bool {

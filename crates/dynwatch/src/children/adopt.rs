@@ -164,14 +164,18 @@ impl ChildWriter<'_> {
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         self.check_owned(handle)?;
+        let home = self.home_if_abroad(handle)?;
+        if home.is_some() && direction == Direction::Adopt {
+            return Err(Error::invalid("call", "adopt", "in another cluster, adopt by an apply"));
+        }
         if let Some(served) = handle.view().served().filter(|_| self.has_named(handle) && !adoption.dry_run) {
-            self.record_kind(served).await?;
+            self.record_kind(handle, served).await?;
         }
         let author = &self.scope.author;
         let is_our_mark = &|mark: &str| mark == author.mark;
         let adopter =
             Adopter { sender: &self.scope.sender, field_manager: &author.field_manager, is_our_mark };
-        adopter.run(&Owner::of(self.scope.object()?), handle, adoption, direction).await
+        adopter.run(&Owner::seen_from(self.scope.object()?, home), handle, adoption, direction).await
     }
 }
 

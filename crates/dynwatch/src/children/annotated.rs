@@ -125,47 +125,92 @@ impl ChildWriter<'_> {
         self.scope.swap_finalizers(finalizer, None).await.map(|()| true)
     }
 
-    /// False if the owner must wait.
+    /// False if the owner must wait. Trouble in one other cluster holds up no other.
     async fn settle_children(&self, owner: &Record) -> Result<bool> {
         let cascade = self.memory.lock().cascade(owner);
-        let mut is_done = true;
+        let sources = self.owned_kinds()?;
+        let mut result = Ok(self.state.lock().named.unseen.is_empty());
         let mut is_confirmed = false;
-        for source in self.owned_kinds()? {
+        for source in sources {
             source.check_enumerated()?;
             for handle in source.members() {
-                let (children, is_complete) =
-                    self.controlled(&handle, &[State::Ready, State::Terminating])?;
-                is_done &= is_complete;
-                for child in &children {
-                    let fate =
-                        fate::with_owner(child, cascade, &self.scope.author).within(self.declared, child);
-                    self.note_if_spared(child, fate);
-                    if matches!(fate, Fate::Delete | Fate::Disown)
-                        && !std::mem::replace(&mut is_confirmed, true)
-                    {
-                        self.confirm_deletion(cascade).await?;
-                    }
-                    match fate {
-                        Fate::Stays
-                        | Fate::Kept
-                        | Fate::Undeletable
-                        | Fate::CopyOfApplied
-                        | Fate::CopyOfAdopted => continue,
-                        Fate::Going => {}
-                        Fate::Delete => self.delete(&handle, child, &DeleteOptions::default()).await?,
-                        Fate::Disown => {
-                            let removals = OWNERSHIP_ANNOTATIONS.map(|name| (name, Value::Null));
-                            self.annotate(&handle, child, Value::from_iter(removals)).await?;
-                        }
-                    }
-                    // A child that lingers wakes its owner when it goes.
-                    let now = handle.view().find(child.namespace(), child.name());
-                    is_done &=
-                        cascade != Cascade::Foreground || now.is_none_or(|now| now.uid() != child.uid());
-                }
+                let settled = match self.passport_of(&handle) {
+                    None => Ok(self.settle_in(&handle, cascade, &mut is_confirmed).await?),
+                    Some(_) => self.settle_abroad(&handle, cascade, &mut is_confirmed).await,
+                };
+                result = result.and_then(|is_done| Ok(settled? && is_done));
             }
         }
+        result
+    }
+
+    fn fate_with_owner(&self, child: &Record, cascade: Cascade) -> Fate {
+        fate::with_owner(child, cascade, &self.scope.author).within(self.declared, child)
+    }
+
+    async fn settle_in(
+        &self,
+        handle: &ErasedHandle,
+        cascade: Cascade,
+        is_confirmed: &mut bool,
+    ) -> Result<bool> {
+        let (children, mut is_done) = self.controlled(handle, &[State::Ready, State::Terminating])?;
+        for child in &children {
+            let fate = self.fate_with_owner(child, cascade);
+            self.note_if_spared(child, fate);
+            if matches!(fate, Fate::Delete | Fate::Disown) && !*is_confirmed {
+                self.confirm_deletion(cascade).await?;
+                *is_confirmed = true;
+            }
+            match fate {
+                Fate::Stays | Fate::Kept | Fate::Undeletable | Fate::CopyOfApplied | Fate::CopyOfAdopted => {
+                    continue;
+                }
+                Fate::Going => {}
+                Fate::Delete => self.delete(handle, child, &DeleteOptions::default()).await?,
+                Fate::Disown => {
+                    let removals = OWNERSHIP_ANNOTATIONS.map(|name| (name, Value::Null));
+                    self.annotate(handle, child, Value::from_iter(removals)).await?;
+                }
+            }
+            // A child that lingers wakes its owner when it goes.
+            let now = handle.view().find(child.namespace(), child.name());
+            is_done &= cascade != Cascade::Foreground || now.is_none_or(|now| now.uid() != child.uid());
+        }
         Ok(is_done)
+    }
+
+    /// The server has the last word, since a watch that is cut off in silence stays `Ready` for a while.
+    async fn settle_abroad(
+        &self,
+        handle: &ErasedHandle,
+        cascade: Cascade,
+        is_confirmed: &mut bool,
+    ) -> Result<bool> {
+        let settling = async {
+            self.take_seat_for(handle).await?;
+            if !self.settle_in(handle, cascade, is_confirmed).await? {
+                return Ok(false);
+            }
+            let is_due =
+                |child: &Record| matches!(self.fate_with_owner(child, cascade), Fate::Delete | Fate::Disown);
+            match self.stored_children(handle).await?.iter().find(|child| is_due(child)) {
+                Some(child) => Err(Error::put_off(format!("delete {child}"), "its watch has yet to show it")),
+                None => Ok(true),
+            }
+        };
+        let settled = settling.await;
+        let kind = handle.kind().name();
+        match (&settled, handle.view().state()) {
+            (Ok(false), state @ (State::Stale | State::Forbidden | State::Failing)) => {
+                self.note_trouble(handle, format!("has a watch of {kind} that is {state}"))
+            }
+            (Err(error), _) if !error.is_conflict() => {
+                self.note_trouble(handle, format!("fails a request about {kind}"))
+            }
+            _ => {}
+        }
+        settled
     }
 
     /// A restore of etcd can take a deletion back, or bring back one that was to orphan. The children's cache may have

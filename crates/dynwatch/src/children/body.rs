@@ -12,12 +12,12 @@ use serde_json::{Map, Value, json};
 
 use super::{
     holding::NOTE_PREFIX,
-    named_kinds::RECORD_PREFIX,
+    kind_record::{CLUSTERS_PREFIX, KINDS_PREFIX},
     ownership::OWNERSHIP_ANNOTATIONS,
     tie::{Relation, Tie},
 };
 use crate::{
-    Error, Key, Owner, OwnershipError,
+    Error, Key, OwnershipError,
     base::sealed::Token,
     guards::data::ORIGIN,
     object::{
@@ -178,7 +178,7 @@ pub(super) fn add_owner(body: &mut Value, tie: &Tie<'_>) -> Result<()> {
     drop_copied_ownership(body, tie.reconciled);
     let metadata = ObjectMeta::deserialize(&body["metadata"]).map_err(|_| OwnershipError::MalformedChild)?;
     let mut child = DynamicObject { types: None, metadata, data: Value::Null };
-    match tie.owner().map(Owner::of) {
+    match tie.owner().map(|owner| tie.naming(owner)) {
         None => {}
         Some(owner) if tie.is_kept && !tie.is_annotated => {
             owner.withhold(&mut child, tie.relation == Relation::Controlled)?
@@ -219,7 +219,9 @@ fn drop_copied_ownership(body: &mut Value, source: Option<&Record>) {
 pub(super) fn drop_copied_records(body: &mut Value) {
     if let Some(annotations) = annotations_of(body) {
         annotations.retain(|name, _| name != ORIGIN && name != TEMPLATE_HASH);
-        let has_prefix = |name: &str| name.starts_with(RECORD_PREFIX) || name.starts_with(NOTE_PREFIX);
+        let has_prefix = |name: &str| {
+            [KINDS_PREFIX, CLUSTERS_PREFIX, NOTE_PREFIX].iter().any(|prefix| name.starts_with(prefix))
+        };
         annotations.retain(|name, _| !(has_prefix(name) && name.contains(".dynwatch/")));
     }
 }

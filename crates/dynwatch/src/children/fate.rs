@@ -1,6 +1,6 @@
 //! Which children are deleted, by pruning or with their owner. No I/O and no clock.
 
-use super::{Declared, history::WantedChildren, ownership::names_another_child};
+use super::{Declared, ownership::names_another_child};
 use crate::{
     object::{Link, Record, Tripwire},
     request::Author,
@@ -61,10 +61,10 @@ impl Fate {
 }
 
 /// For an object that names the pass's object as its controller.
-pub(super) fn when_pruning(child: &Record, wanted: &WantedChildren, author: &Author) -> Fate {
+pub(super) fn when_pruning(child: &Record, is_wanted: bool, author: &Author) -> Fate {
     match child {
         _ if child.is_deleting() => Fate::Going,
-        _ if wanted.has(child) || author.has_marked(child) != Some(true) => Fate::Stays,
+        _ if is_wanted || author.has_marked(child) != Some(true) => Fate::Stays,
         _ if !author.has_applied(child) => Fate::CopyOfApplied,
         _ if child.is_kept() => Fate::Kept,
         _ => Fate::Delete,
@@ -101,6 +101,7 @@ mod tests {
     use serde_json::json;
 
     use super::{Fate::*, *};
+    use crate::children::history::{ChildId, WantedChildren};
     use crate::{
         children::samples::{applied, author, deleting, owner, with},
         testing::{record, seeded},
@@ -144,7 +145,7 @@ mod tests {
             ),
         ] {
             let child = child(changes);
-            assert_eq!(when_pruning(&child, &WantedChildren::default(), &author()), if_pruned, "{changes:?}");
+            assert_eq!(when_pruning(&child, false, &author()), if_pruned, "{changes:?}");
             assert_eq!(with_owner(&child, Cascade::Background, &author()), if_owner_goes, "{changes:?}");
             assert_eq!(with_owner(&child, Cascade::Orphan, &author()), if_orphaned, "{changes:?}");
         }
@@ -190,7 +191,7 @@ mod tests {
             }
             let is_another_object = changes.contains(&"new UID") && changes.contains(&"new name");
             let is_ours = !CHANGES[1..6].iter().any(|change| changes.contains(change));
-            let is_pruned = when_pruning(&child(&changes), &wanted, &author()) == Delete;
+            let is_pruned = when_pruning(&child(&changes), wanted.has(&child(&changes), &ChildId::of(&child(&changes))), &author()) == Delete;
             prop_assert_eq!(is_pruned, is_ours && (!is_kept || is_another_object));
         }
     }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     ApplyOutcome, Error, Key,
     base::random::HashSet,
-    cluster::ErasedSource,
+    cluster::{ErasedSource, Informer},
     loops::{Fight, LoopStep},
     object::{ManagedFields, Record, group_kind, hash},
     request::{Place, forced_apply},
@@ -26,11 +26,19 @@ pub(super) struct ChildId(String, Key);
 
 impl ChildId {
     pub fn at(place: &Place) -> Self {
-        Self(group_kind(&place.served.group, &place.served.kind), place.key.clone())
+        Self(group_kind(&place.served.group, &place.served.kind), place.key.clone()).within(place.informer())
     }
 
     pub fn of(record: &Record) -> Self {
         Self(group_kind(record.group(), record.kind()), record.key())
+    }
+
+    /// Passes reach other clusters only through watches that they have asked for.
+    pub fn within(self, watch: &Informer) -> Self {
+        match watch.transport.passport.as_ref().filter(|_| watch.identity.is_claimed) {
+            Some(passport) => Self(format!("{} {}", passport.uid, self.0), self.1),
+            None => self,
+        }
     }
 
     /// Stands for another way of writing to the object, which does not make it a wanted child.
@@ -60,9 +68,9 @@ impl WantedChildren {
         self.uids.insert(hash(child.uid()))
     }
 
-    pub fn has(&self, child: &Record) -> bool {
+    pub fn has(&self, child: &Record, id: &ChildId) -> bool {
         self.uids.contains(&hash(child.uid()))
-            || self.ids.contains(&ChildId::of(child))
+            || self.ids.contains(id)
             || has_kind(&self.watches, child.group(), child.kind())
     }
 }

@@ -10,8 +10,9 @@
 //! | adopt, release | `ownership` | `adopt` |
 //!
 //! `history` has what was last applied to each object. `named_kinds` finds the children of kinds that no declaration has,
-//! and `tree` judges their readiness, which `ready` sums up. `settled` and `looks` have what a pass has gone by.
+//! also `abroad`, by the owner's `kind_record`. `tree` judges their readiness, which `ready` sums up. `settled` and `looks` have what a pass has gone by.
 
+mod abroad;
 mod adopt;
 mod annotated;
 mod apply;
@@ -24,6 +25,7 @@ mod fate;
 mod history;
 mod holding;
 mod keep;
+mod kind_record;
 mod looks;
 mod named_kinds;
 mod ownership;
@@ -65,6 +67,7 @@ use self::{
     decide::LastApply,
     fate::Cascade,
     history::{ChildId, WantedChildren},
+    kind_record::KindEntry,
     named_kinds::NamedKinds,
     settled::SettledChildren,
 };
@@ -88,7 +91,9 @@ pub(crate) struct ChildMemory {
     settled: SettledChildren,
     replaced: BTreeMap<ChildId, Replacing>,
     /// The kinds that passes have named and applied children of, and whether the owner is known to have each on record.
-    kinds: BTreeMap<String, bool>,
+    kinds: BTreeMap<KindEntry, bool>,
+    /// What people have last been told of children in clusters that cannot be used.
+    pub stranded: Option<Box<str>>,
     /// The owner's UID, and how it was deleted. The garbage collector takes that off within moments, so a pass may come
     /// too late to see it.
     cascade: Option<Box<(String, Cascade)>>,
@@ -100,6 +105,7 @@ impl ChildMemory {
             && self.settled.is_empty()
             && self.replaced.is_empty()
             && self.kinds.is_empty()
+            && self.stranded.is_none()
             && self.cascade.is_none()
     }
 

@@ -10,30 +10,34 @@ use std::{
 };
 
 use kube::core::Expression;
-use serde_json::{Value, json};
 
-use super::ChildWriter;
+use super::{
+    ChildWriter,
+    kind_record::{self, ClusterTag, KindEntry},
+};
 use crate::{
     Error, Kind, State,
     base::skips::Skipped,
     cluster::{Description, ErasedHandle, Query, Question, Selection, Tap},
+    fleet::Lack,
     object::{Record, group_kind},
-    reads::ClaimLimits,
+    reads::{Reader, Reads},
     values::{error::Result, served::Served},
 };
 
-/// Room to replace every kind in one edit.
-const MAX_RECORDED: usize = 2 * ClaimLimits::OF_OBJECT.kinds;
-/// Of the annotation that holds them.
-pub(super) const RECORD_PREFIX: &str = "kinds.";
+/// The UID of another cluster or `""`, the group, and the kind or plural in lower case.
+type Name = [String; 3];
 
 /// What one pass has named.
 #[derive(Default)]
 pub(super) struct NamedKinds {
-    /// By group, and by kind or plural in lower case.
-    by_name: BTreeMap<(String, String), Named>,
+    by_name: BTreeMap<Name, Named>,
     /// By their entry on the owner, the watches of kinds that the pass has no other use for.
-    recalled: BTreeMap<String, Arc<ErasedHandle>>,
+    recalled: BTreeMap<KindEntry, Arc<ErasedHandle>>,
+    /// The clusters whose children cannot be seen.
+    pub unseen: BTreeMap<ClusterTag, Lack>,
+    /// By the cluster's UID; see [`ChildWriter::note_trouble`].
+    pub troubles: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
@@ -44,8 +48,8 @@ struct Named {
     unanswered: usize,
 }
 
-fn name_of(group: &str, name: &str) -> (String, String) {
-    (group.into(), name.to_ascii_lowercase())
+fn name_of(cluster: &str, group: &str, name: &str) -> Name {
+    [cluster.into(), group.into(), name.to_ascii_lowercase()]
 }
 
 impl NamedKinds {
@@ -57,55 +61,81 @@ impl NamedKinds {
         self.handles().any(|known| known.id() == handle.id())
     }
 
-    fn of(&self, served: &Served) -> impl Iterator<Item = &Named> {
+    fn of(&self, cluster: &str, served: &Served) -> impl Iterator<Item = &Named> {
         [&served.kind, &served.plural]
-            .map(|name| self.by_name.get(&name_of(&served.group, name)))
+            .map(|name| self.by_name.get(&name_of(cluster, &served.group, name)))
             .into_iter()
             .flatten()
     }
 
-    /// Whether the children in this watch, declared or not, must be left alone.
-    pub fn spares(&self, handle: &ErasedHandle) -> bool {
-        handle.view().served().is_some_and(|served| self.of(served).any(|named| named.unanswered > 0))
-    }
-
-    /// Whether a watch that the pass has asked for shows the children of this kind, or will.
-    fn shows(&self, kind: &Kind) -> bool {
-        let mut handles = self.by_name.values().flat_map(|named| &named.handles);
-        handles.any(|handle| handle.view().state() != State::Absent && is_of(handle, kind))
+    /// The watches that the pass has asked for, and that show the children of this kind, or will.
+    fn showing<'a>(
+        &'a self,
+        entry: &'a KindEntry,
+        kind: &'a Kind,
+    ) -> impl Iterator<Item = &'a Arc<ErasedHandle>> {
+        let cluster = entry.cluster_uid().unwrap_or_default();
+        let there =
+            self.by_name.range(name_of(cluster, "", "")..).take_while(move |(name, _)| name[0] == cluster);
+        there
+            .flat_map(|(_, named)| &named.handles)
+            .filter(|handle| handle.view().state() != State::Absent && is_of(handle, kind))
     }
 }
 
 fn is_of(handle: &ErasedHandle, kind: &Kind) -> bool {
-    name_of(handle.kind().group(), handle.kind().name()) == name_of(kind.group(), kind.name())
+    (handle.kind().group() == kind.group() && handle.kind().name().eq_ignore_ascii_case(kind.name()))
         || handle.view().served().is_some_and(|served| served.is_named_by(kind))
 }
 
-fn parse(entry: &str) -> Option<Kind> {
-    let (name, group) = entry.split_once('.').unwrap_or((entry, ""));
-    Some(Kind::new(group, name, Vec::new())).filter(|kind| kind.check().is_ok())
-}
-
 impl ChildWriter<'_> {
+    fn cluster_of<'h>(&self, handle: &'h ErasedHandle) -> &'h str {
+        self.passport_of(handle).map_or("", |passport| &passport.uid)
+    }
+
+    /// Whether the children in this watch, declared or not, must be left alone.
+    pub(super) fn spares(&self, handle: &ErasedHandle) -> bool {
+        let is_unanswered = |served: &Arc<Served>| {
+            self.state.lock().named.of(self.cluster_of(handle), served).any(|named| named.unanswered > 0)
+        };
+        let is_missed = self
+            .passport_of(handle)
+            .is_some_and(|passport| self.reads.missed(&passport.name, &passport.uid).is_some());
+        is_missed || handle.view().served().is_some_and(is_unanswered)
+    }
+
     /// Gives the watch of the owner's children of a kind, or `None` if the kind is not installed.
-    pub async fn name_kind(&self, mut watch: Description) -> Result<Option<Arc<ErasedHandle>>> {
+    pub async fn name_kind(
+        &self,
+        mut watch: Description,
+        abroad: Option<&Reader>,
+    ) -> Result<Option<Arc<ErasedHandle>>> {
         let kind = watch.identity.kind.clone();
-        let reader = self.reads.reader;
+        let reads = self.reads.through(abroad);
+        let reader = reads.reader;
+        let cluster = abroad.and_then(Reader::passport).map_or("", |passport| &passport.uid);
         let note = |edit: &dyn Fn(&mut Named)| {
-            edit(self.state.lock().named.by_name.entry(name_of(kind.group(), kind.name())).or_default());
+            edit(
+                self.state
+                    .lock()
+                    .named
+                    .by_name
+                    .entry(name_of(cluster, kind.group(), kind.name()))
+                    .or_default(),
+            );
         };
         note(&|named| named.unanswered += 1);
+
         watch.check_is_whole_kind()?;
         let owner = self.scope.object()?;
         let metadata_only = watch.identity.selection.metadata_only;
         let question = Question::children_of(owner);
-        self.reads.count(&kind, &question)?;
-        let tap = reader.tap_for_children(
-            kind.clone(),
-            metadata_only,
-            reader.child_namespaces(&kind, self.reads.home())?,
-            self.reads.asker(),
-        )?;
+        reads.count(&kind, &question)?;
+        let namespaces = reader.child_namespaces(&kind, reads.home())?;
+        if let Some(travel) = self.reads.reader.travel.as_ref().filter(|_| abroad.is_some()) {
+            Box::pin(travel.fleet.learn_home_uid()).await?;
+        }
+        let tap = reader.tap_for_children(kind.clone(), metadata_only, namespaces, reads.asker())?;
         watch.readiness.iter().for_each(|rule| reader.note_readiness_rule(&tap, rule));
         let handle =
             ErasedHandle::sharing(tap.guard.clone(), reader.registry(), watch.keep_decoded, watch.readiness);
@@ -113,7 +143,8 @@ impl ChildWriter<'_> {
             named.handles.retain(|known| known.id() != handle.id());
             named.handles.push(handle.clone());
         });
-        if self.reads.claim(&tap, &question, owner.namespace()).await?.is_none() {
+
+        if reads.claim(&tap, &question, owner.namespace()).await?.is_none() {
             return Ok(None);
         }
         note(&|named| named.unanswered = named.unanswered.saturating_sub(1));
@@ -123,90 +154,127 @@ impl ChildWriter<'_> {
     /// The watches of the kinds that the pass has named, and of those that earlier passes have left children of.
     pub fn named_watches(&self) -> Result<Vec<Arc<ErasedHandle>>> {
         let owner = self.scope.object()?;
-        let reader = self.reads.reader;
-        // Whoever can write the owner can write a record, so it means nothing to a controller that keeps none.
-        if !reader.permits.let_own_some() {
-            return Ok(Vec::new());
-        }
-        let mut entries = self.recorded(owner);
-        // Someone may have replaced the owner, annotations and all.
-        entries.extend(self.memory.lock().kinds.keys().cloned());
-        for (entry, kind) in entries.into_iter().filter_map(|entry| Some((entry.clone(), parse(&entry)?))) {
-            let is_seen = |kinds: &NamedKinds| kinds.recalled.contains_key(&entry) || kinds.shows(&kind);
+        for entry in self.entries(owner) {
+            let Some(kind) = entry.parse_kind() else { continue };
+            let is_seen = |named: &NamedKinds| {
+                named.recalled.contains_key(&entry) || named.showing(&entry, &kind).next().is_some()
+            };
             if is_seen(&self.state.lock().named) {
                 continue;
             }
-            let Ok(namespaces) = reader.child_namespaces(&kind, self.reads.home()) else {
-                let line = || {
-                    format!(
-                        "leaving the children of the kind {entry} alone: {} may not own it",
-                        self.scope.author.mark
-                    )
-                };
-                self.scope.skips().note(Skipped::Prune, 1, line);
-                continue;
+            let abroad = match entry.cluster.as_deref() {
+                None => None,
+                Some(tag) => match self.reads.revisit(&tag.name, &tag.uid)? {
+                    Ok(reader) => Some(reader),
+                    Err(lack) => {
+                        self.state.lock().named.unseen.insert(tag.clone(), lack);
+                        continue;
+                    }
+                },
             };
-            // One that is running anyway has the answer at once, in whatever version.
-            let will_do = |tap: &Arc<Tap>| {
-                let identity = &tap.informer().identity;
-                let view = tap.informer().view();
-                let is_of_kind = view.served().is_some_and(|served| served.is_named_by(&kind));
-                is_of_kind
-                    && view.state().is_readable()
-                    && identity.namespaces == *namespaces
-                    && !identity.selection.metadata_only
-            };
-            let tap = match reader.child_taps(kind.group()).into_iter().find(will_do) {
-                Some(tap) => tap,
-                None => reader.tap_for_children(kind, false, namespaces, self.reads.asker())?,
-            };
-            self.reads.hold(&tap, &Question::children_of(owner));
-            let handle = ErasedHandle::sharing(tap.guard.clone(), reader.registry(), false, None);
-            self.state.lock().named.recalled.insert(entry, handle);
+            if let Some(handle) = self.recall(self.reads.through(abroad.as_deref()), kind, owner)? {
+                self.state.lock().named.recalled.insert(entry, handle);
+            }
         }
         Ok(self.state.lock().named.handles().cloned().collect())
+    }
+
+    /// `None` if the controller may not own the kind.
+    fn recall(&self, reads: Reads<'_>, kind: Kind, owner: &Record) -> Result<Option<Arc<ErasedHandle>>> {
+        let reader = reads.reader;
+        let Ok(namespaces) = reader.child_namespaces(&kind, reads.home()) else {
+            let entry = group_kind(kind.group(), kind.name());
+            let line = || {
+                format!(
+                    "leaving the children of the kind {entry} alone: {} may not own it",
+                    self.scope.author.mark
+                )
+            };
+            self.scope.skips().note(Skipped::Prune, 1, line);
+            return Ok(None);
+        };
+        // One that is running anyway has the answer at once, in whatever version.
+        let will_do = |tap: &Arc<Tap>| {
+            let identity = &tap.informer().identity;
+            let view = tap.informer().view();
+            let is_of_kind = view.served().is_some_and(|served| served.is_named_by(&kind));
+            is_of_kind
+                && view.state().is_readable()
+                && identity.namespaces == *namespaces
+                && !identity.selection.metadata_only
+        };
+        let tap = match reader.child_taps(kind.group()).into_iter().find(will_do) {
+            Some(tap) => tap,
+            None => reader.tap_for_children(kind, false, namespaces, reads.asker())?,
+        };
+        reads.hold(&tap, &Question::children_of(owner));
+        Ok(Some(ErasedHandle::sharing(tap.guard.clone(), reader.registry(), false, None)))
     }
 
     /// Like [`Self::named_watches`], but only those that are running anyway.
     pub fn running_watches(&self) -> Result<Vec<Arc<ErasedHandle>>> {
         let reader = self.reads.reader;
-        let kinds =
-            Vec::from_iter(self.recorded(self.scope.object()?).iter().filter_map(|entry| parse(entry)));
-        let handles = reader.child_watches().into_iter();
-        Ok(handles.filter(|handle| kinds.iter().any(|kind| is_of(handle, kind))).collect())
-    }
-
-    /// Each is `Kind.group`, or `Kind` in the core group. Whoever can write the owner can write these too.
-    fn recorded(&self, owner: &Record) -> BTreeSet<String> {
-        let Some(text) = owner.annotation(&self.record_name()) else { return BTreeSet::new() };
-        let entries = || text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        let kept = Vec::from_iter(entries().filter(|entry| parse(entry).is_some()).take(MAX_RECORDED));
-        let line = || {
-            format!("ignoring entries of {} on {owner} that are malformed or too many", self.record_name())
+        let entries = self.entries(self.scope.object()?);
+        let is_recorded = |handle: &Arc<ErasedHandle>| {
+            let mut there = entries
+                .iter()
+                .filter(|entry| entry.cluster_uid().unwrap_or_default() == self.cluster_of(handle));
+            there.any(|entry| entry.parse_kind().is_some_and(|kind| is_of(handle, &kind)))
         };
-        self.scope.skips().note(Skipped::Prune, entries().count() - kept.len(), line);
-        kept.into_iter().map(Into::into).collect()
+        Ok(reader
+            .child_watches()
+            .into_iter()
+            .chain(reader.child_watches_abroad())
+            .filter(is_recorded)
+            .collect())
     }
 
-    fn metadata_with(&self, entries: BTreeSet<String>) -> Value {
-        let text = (!entries.is_empty()).then(|| Vec::from_iter(entries).join(","));
-        json!({"annotations": {self.record_name(): text}})
+    /// What the owner has on record, or should have.
+    pub(super) fn entries(&self, owner: &Record) -> BTreeSet<KindEntry> {
+        // Whoever can write the owner can write a record, so it means nothing to a controller that keeps none.
+        if !self.reads.reader.permits.let_own_some() {
+            return BTreeSet::new();
+        }
+        let mut entries = self.recorded(owner);
+        // Someone may have replaced the owner, annotations and all.
+        entries.extend(self.memory.lock().kinds.keys().cloned());
+        let abandoned = kind_record::abandoned(owner);
+        let can_travel = self.reads.reader.travel.is_some();
+        entries.retain(|entry| entry.cluster_uid().is_none_or(|uid| can_travel && !abandoned.contains(uid)));
+        entries
+    }
+
+    fn recorded(&self, owner: &Record) -> BTreeSet<KindEntry> {
+        let author = &self.scope.author.qualified_name;
+        let (entries, ignored) = kind_record::read(owner, author);
+        let line = || {
+            format!(
+                "ignoring entries of kinds.{author} or clusters.{author} on {owner} that are malformed or too many"
+            )
+        };
+        self.scope.skips().note(Skipped::Prune, ignored, line);
+        entries
+    }
+
+    fn entry_for(&self, handle: &ErasedHandle, served: &Served) -> KindEntry {
+        let cluster = self.passport_of(handle).map(|passport| ClusterTag::of(passport).into());
+        KindEntry { cluster, kind: group_kind(&served.group, &served.kind) }
     }
 
     /// Writes a kind on the owner, unless it is there.
-    pub(super) async fn record_kind(&self, served: &Served) -> Result<()> {
-        let entry = group_kind(&served.group, &served.kind);
+    pub(super) async fn record_kind(&self, handle: &ErasedHandle, served: &Served) -> Result<()> {
+        self.abandon().await?;
+        let entry = self.entry_for(handle, served);
         let mut is_written = false;
         let add = |owner: &Record| {
             let mut entries = self.recorded(owner);
             is_written = entries.insert(entry.clone());
-            if entries.len() > MAX_RECORDED {
-                let reason = format!(
-                    "its owner has children of {MAX_RECORDED} kinds, which is the limit; prune some first"
-                );
-                return Err(Error::invalid("kind", &entry, reason));
+            if let Some(limit) = entry.limit_passed_by(&entries) {
+                let reason =
+                    format!("its owner has children of {limit} kinds, which is the limit; prune some first");
+                return Err(Error::invalid("kind", &entry.kind, reason));
             }
-            Ok(is_written.then(|| self.metadata_with(entries)))
+            Ok(is_written.then(|| kind_record::written(owner, &self.scope.author.qualified_name, &entries)))
         };
         self.scope.patch_metadata(true, add).await?;
         *self.memory.lock().kinds.entry(entry).or_default() |= is_written;
@@ -215,8 +283,8 @@ impl ChildWriter<'_> {
 
     /// Before a child is created. After a failover, the cached owner may have a kind that has been taken off since. And
     /// during a pass, an edit or a restore of etcd can take off one that was confirmed.
-    pub(super) async fn confirm_record(&self, served: &Served) -> Result<()> {
-        let entry = group_kind(&served.group, &served.kind);
+    pub(super) async fn confirm_record(&self, handle: &ErasedHandle, served: &Served) -> Result<()> {
+        let entry = self.entry_for(handle, served);
         let primary = self.scope.primary()?;
         let place = primary.place()?;
         let has_entry = |owner: Record| self.recorded(&owner).contains(&entry);
@@ -234,12 +302,12 @@ impl ChildWriter<'_> {
 
     /// Takes the kinds that are neither named nor in use off the owner.
     pub(super) async fn forget_unused_kinds(&self) -> Result<()> {
-        let recalled = self.state.lock().named.recalled.clone();
-        let mut unused = BTreeSet::new();
         // An apply that has failed may yet be carried out.
         if self.has_unfinished_applies() {
             return Ok(());
         }
+        let recalled = self.state.lock().named.recalled.clone();
+        let mut unused = self.superseded()?;
         for (entry, handle) in recalled {
             if !self.is_in_use(&handle).await? {
                 unused.insert(entry);
@@ -252,50 +320,80 @@ impl ChildWriter<'_> {
         self.memory.lock().kinds.retain(|entry, _| !unused.contains(entry));
         let remove = |owner: &Record| {
             let entries = self.recorded(owner);
-            Ok((!entries.is_disjoint(&unused)).then(|| self.metadata_with(&entries - &unused)))
+            let author = &self.scope.author.qualified_name;
+            Ok((!entries.is_disjoint(&unused))
+                .then(|| kind_record::written(owner, author, &(&entries - &unused))))
         };
         self.scope.patch_metadata(false, remove).await
+    }
+
+    /// The entries under a name that the pass has no use for, whose cluster and kind are on record under one that it has.
+    fn superseded(&self) -> Result<BTreeSet<KindEntry>> {
+        let is_current =
+            |entry: &KindEntry| entry.cluster.as_ref().is_none_or(|tag| self.reads.has_asked_for(&tag.name));
+        let (current, mut former): (BTreeSet<_>, _) =
+            self.entries(self.scope.object()?).into_iter().partition(is_current);
+        former.retain(|entry| {
+            current
+                .iter()
+                .any(|other| (other.cluster_uid(), &other.kind) == (entry.cluster_uid(), &entry.kind))
+        });
+        Ok(former)
     }
 
     async fn is_in_use(&self, handle: &ErasedHandle) -> Result<bool> {
         let owner = self.scope.object()?;
         let view = handle.view();
-        if view.state() == State::Absent {
-            // A CRD that serves no version for the moment still has its objects, so a kind that is named stays.
-            let is_named = self
-                .state
-                .lock()
-                .named
-                .by_name
-                .contains_key(&name_of(handle.kind().group(), handle.kind().name()));
-            return Ok(is_named
-                || !handle.kind().versions().is_empty()
-                || view.lanes.values().any(|lane| lane.lives_on));
-        }
-        let is_complete = self.controlled(handle, &[State::Ready])?.1;
-        let Some(served) = view.served().filter(|_| is_complete) else { return Ok(true) };
-        let has_children = view.readable_stores().any(|store| !store.owned_by_uid(owner.uid()).is_empty());
-        if has_children || self.state.lock().named.of(served).next().is_some() {
+        let cluster = self.cluster_of(handle);
+        if self.passport_of(handle).is_some() && self.spares(handle) {
             return Ok(true);
         }
-        // The cache may lag behind a child that was made through a watch of another version, or by another replica.
+        if view.state() == State::Absent {
+            // A CRD that serves no version for the moment still has its objects, so a kind that is named stays.
+            let name = name_of(cluster, handle.kind().group(), handle.kind().name());
+            let is_named = self.state.lock().named.by_name.contains_key(&name);
+            if is_named
+                || !handle.kind().versions().is_empty()
+                || view.lanes.values().any(|lane| lane.lives_on)
+            {
+                return Ok(true);
+            }
+        } else {
+            let is_complete = self.controlled(handle, &[State::Ready])?.1;
+            let Some(served) = view.served().filter(|_| is_complete) else { return Ok(true) };
+            let has_children =
+                view.readable_stores().any(|store| !store.owned_by_uid(owner.uid()).is_empty());
+            if has_children || self.state.lock().named.of(cluster, served).next().is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(!self.stored_children(handle).await?.is_empty())
+    }
+
+    /// From the server, with only their metadata. The cache may lag behind a child that was made through a watch of another
+    /// version, or by another replica.
+    pub(super) async fn stored_children(&self, handle: &ErasedHandle) -> Result<Vec<Record>> {
+        let owner = self.scope.object()?;
+        let view = handle.view();
+        self.take_seat_for(handle).await?;
+        let Some(served) = view.served().filter(|_| view.state() != State::Absent) else {
+            let confirmed = handle.transport().confirm_identity().await;
+            return confirmed
+                .map(|()| Vec::new())
+                .map_err(|fault| fault.during(format!("look for {}", handle.kind())));
+        };
         let labels = Expression::Equal(self.scope.author.qualified_name.clone(), owner.uid().into()).into();
         let selection = Selection { labels, metadata_only: true, ..Selection::default() };
         let namespaces = match self.has_children_elsewhere()? {
             true => view.lanes.keys().cloned().collect(),
             false => Vec::from_iter(view.lane(owner.namespace())?.map(|_| owner.namespace().to_owned())),
         };
+        let mut stored = Vec::new();
         for namespace in namespaces {
             let query = Query { served: served.clone(), namespace, selection: selection.clone() };
-            let stored = query.all(&self.scope.sender.layers.transport).await?;
-            if stored.iter().any(|child| child.owners().any(|named| named.is(owner))) {
-                return Ok(true);
-            }
+            stored.extend(query.all(handle.transport()).await?);
         }
-        Ok(false)
-    }
-
-    fn record_name(&self) -> String {
-        [RECORD_PREFIX, &self.scope.author.qualified_name].concat()
+        stored.retain(|child| child.owners().any(|named| named.is(owner)));
+        Ok(stored)
     }
 }

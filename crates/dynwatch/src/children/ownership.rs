@@ -9,7 +9,8 @@ use crate::{
     Entry, Key, OwnershipError, Partial,
     base::sealed::Token,
     object::{
-        CHILD_KEY, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of, managed::APPLIED_BY,
+        CHILD_KEY, IN_CLUSTER, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,
+        managed::APPLIED_BY,
     },
     values::error::Result,
 };
@@ -87,6 +88,8 @@ pub struct Owner {
     kind: String,
     key: Key,
     uid: String,
+    /// The children are in another cluster.
+    is_abroad: bool,
 }
 
 impl Owner {
@@ -106,6 +109,7 @@ impl Owner {
             kind: field("kind")?.into(),
             key: Key::new(field("metadata.namespace").unwrap_or_default(), field("metadata.name")?),
             uid: field("metadata.uid")?.into(),
+            is_abroad: false,
         })
     }
 
@@ -115,7 +119,21 @@ impl Owner {
             kind: record.kind().into(),
             key: record.key(),
             uid: record.uid().into(),
+            is_abroad: false,
         }
+    }
+
+    /// `home` is the UID of the owner's cluster, if its children are in another.
+    pub(super) fn seen_from(record: &Record, home: Option<&str>) -> Self {
+        let Some(home) = home else { return Self::of(record) };
+        let key = Key::new(record.namespace(), &format!("{}{IN_CLUSTER}{home}", record.name()));
+        Self { key, is_abroad: true, ..Self::of(record) }
+    }
+
+    /// Whether the annotations name this owner or an earlier namesake.
+    pub(super) fn is_named_by(&self, named: NamedOwner<'_>) -> bool {
+        (named.namespace, named.name) == (self.key.namespace(), self.key.name())
+            && group_kind(named.group, named.kind) == self.group_kind()
     }
 
     /// Adds a controller reference, which blocks foreground deletion of the owner. Doing it twice is
@@ -216,7 +234,7 @@ impl Owner {
     }
 
     pub(super) fn can_be_referred_from(&self, namespace: &str) -> bool {
-        can_refer(namespace, self.key.namespace())
+        !self.is_abroad && can_refer(namespace, self.key.namespace())
     }
 
     pub(super) fn namespace(&self) -> &str {

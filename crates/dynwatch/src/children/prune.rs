@@ -55,7 +55,7 @@ impl ChildWriter<'_> {
         let mut seen = BTreeSet::new();
         for handle in kinds.iter().flat_map(ErasedSource::members) {
             self.check_owned(&handle)?;
-            if self.state.lock().named.spares(&handle) {
+            if self.spares(&handle) {
                 self.guarding.note_not_pruning_in(&handle);
                 continue;
             }
@@ -64,7 +64,9 @@ impl ChildWriter<'_> {
                 self.guarding.note_not_pruning_in(&handle);
             }
             for child in children {
-                let fate = fate::when_pruning(&child, &self.state.lock().wanted, &self.scope.author);
+                let is_wanted =
+                    self.state.lock().wanted.has(&child, &ChildId::of(&child).within(handle.informer()));
+                let fate = fate::when_pruning(&child, is_wanted, &self.scope.author);
                 let fate = fate.within(self.declared, &child);
                 self.note_if_spared(&child, fate);
                 if fate == Fate::Delete && seen.insert(child.uid().to_owned()) {
@@ -154,6 +156,7 @@ impl ChildWriter<'_> {
         let mut unasked = Vec::new();
         for (handle, child) in unwanted {
             let Some(place) = Place::if_installed(&handle, &child)? else { continue };
+            self.take_seat_for(&handle).await?;
             let hold = Hold::of_prune(Guard::Data, handle.id(), &child);
             match self.guarding.destroys_data(&place, &hold).await? {
                 true if !self.guarding.is_confirmed(&hold) => self.guarding.hold(hold),
@@ -220,7 +223,7 @@ impl ChildWriter<'_> {
         let Some(place) = Place::if_installed(handle, object)? else { return Ok(()) };
         self.scope.sender.delete(&place, object, options, effect).await?;
         // Making it again would be no turn of a loop.
-        self.memory.lock().applied.remove(&ChildId::of(object));
+        self.memory.lock().applied.remove(&ChildId::of(object).within(handle.informer()));
         tracing::info!("deleted {object:?}");
         Ok(())
     }

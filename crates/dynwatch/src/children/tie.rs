@@ -2,7 +2,7 @@
 
 use super::ownership::can_refer;
 use crate::{
-    OwnershipError,
+    Owner, OwnershipError,
     object::{
         Link, NamedOwner, Record,
         managed::{APPLIED_BY, SHARED_MARK},
@@ -35,6 +35,8 @@ pub(super) struct Tie<'a> {
     pub field_manager: String,
     pub mark: &'a str,
     adopts: bool,
+    /// The UID of the owner's cluster, if the child is in another.
+    home: Option<&'a str>,
 }
 
 impl<'a> Tie<'a> {
@@ -67,7 +69,18 @@ impl<'a> Tie<'a> {
             field_manager,
             mark,
             adopts,
+            home: None,
         }
+    }
+
+    pub fn across_clusters(self, home: Option<&'a str>) -> Self {
+        let is_annotated = self.is_annotated || (home.is_some() && self.relation == Relation::Controlled);
+        Self { home, is_annotated, ..self }
+    }
+
+    /// As the child names it.
+    pub fn naming(&self, owner: &Record) -> Owner {
+        Owner::seen_from(owner, self.home)
     }
 
     pub fn owner(&self) -> Option<&'a Record> {
@@ -98,11 +111,20 @@ impl<'a> Tie<'a> {
 
     /// Whether an unowned child may have this controller from an earlier apply for the same object.
     fn has_given(&self, controller: NamedOwner<'_>) -> bool {
-        self.reconciled.is_some_and(|object| controller.is(object))
+        self.reconciled.is_some_and(|object| self.is_same(controller, object))
             || self
                 .given_controller
                 .as_ref()
                 .is_some_and(|given| *given == [controller.kind, controller.name])
+    }
+
+    /// A name alone means nothing in another cluster.
+    fn is_same(&self, named: NamedOwner<'_>, owner: &Record) -> bool {
+        if self.home.is_some() { named.uid == owner.uid() } else { named.is(owner) }
+    }
+
+    fn is_namesake(&self, named: NamedOwner<'_>, owner: &Record) -> bool {
+        if self.home.is_some() { self.naming(owner).is_named_by(named) } else { named.names(owner) }
     }
 
     /// False for an object that could be adopted.
@@ -112,10 +134,10 @@ impl<'a> Tie<'a> {
             (_, Some(owner)) if owner.uid() == existing.uid() => {
                 return Err(OwnershipError::OwnsItself { child: existing.key() });
             }
-            (Some(controller), Some(owner)) if controller.is(owner) => marked != Some(false),
+            (Some(controller), Some(owner)) if self.is_same(controller, owner) => marked != Some(false),
             // It names an earlier owner of the same name, as after a restore. No garbage collector will come for it.
             (Some(controller), Some(owner))
-                if controller.link == Link::Annotation && controller.names(owner) =>
+                if controller.link == Link::Annotation && self.is_namesake(controller, owner) =>
             {
                 marked == Some(true)
             }
@@ -124,9 +146,11 @@ impl<'a> Tie<'a> {
                 let controller = format!("{} {}", controller.kind, controller.name);
                 return Err(OwnershipError::AlreadyControlled { child: existing.key(), controller });
             }
-            // It has lost its reference. An owner in another namespace has no such right to it.
+            // It has lost its reference. An owner in another namespace or cluster has no such right to it.
             (None, Some(owner)) if self.relation == Relation::Controlled => {
-                marked == Some(true) && can_refer(existing.namespace(), owner.namespace())
+                marked == Some(true)
+                    && self.home.is_none()
+                    && can_refer(existing.namespace(), owner.namespace())
             }
             (None, _) if existing.appliers().digest(&self.field_manager).is_some() => true,
             (None, owner) => marked

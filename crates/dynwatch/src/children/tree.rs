@@ -100,6 +100,7 @@ impl Children {
             doubts.push(unknown.to_string());
             scope.wakeups.wait_for(unknown.wait);
         }
+        doubts.extend(children.state.lock().named.unseen.values().map(ToString::to_string));
         let members: Vec<_> = sources.iter().flat_map(ErasedSource::members).collect();
         for handle in members.iter().chain(named) {
             let view = handle.view();
@@ -110,7 +111,9 @@ impl Children {
             if let Some(state) =
                 states.into_iter().find(|state| !matches!(state, State::Ready | State::Absent))
             {
-                doubts.push(format!("{} is {state}", handle.kind()));
+                let cluster =
+                    children.passport_of(handle).map(|passport| format!(" in the cluster {}", passport.name));
+                doubts.push(format!("{} is {state}{}", handle.kind(), cluster.unwrap_or_default()));
                 scope.wakeups.wait_for(view.wait);
             }
             let readable = lanes.into_iter().flatten().filter(|lane| lane.state().is_readable());

@@ -27,7 +27,8 @@ pub(crate) use informer::{
     changed_fields,
 };
 pub(crate) use server::{
-    Credentials, Fault, Limits, Query, Selection, Traffic, Transport, Wire, without_credentials,
+    Credentials, Fault, Limits, Passport, Query, REPLACED, RequestMetrics, Selection, Traffic, Transport,
+    Wire, is_uid, without_credentials,
 };
 pub(crate) use watch::{
     Description, ErasedHandle, ErasedSource, ReadinessRule, Rule, Set, Work, namespaces_matching,
@@ -38,6 +39,7 @@ use self::discovery::Discovery;
 use crate::base::tasks::Tasks;
 
 /// How a cluster is followed. `ManagerBuilder` documents each.
+#[derive(Clone)]
 pub(crate) struct ClusterOptions {
     pub namespaces: Namespaces,
     pub limits: Limits,
@@ -50,11 +52,11 @@ pub(crate) struct ClusterOptions {
 
 /// The way to a cluster.
 pub(crate) struct Access {
-    pub wire: Wire,
+    pub wire: Arc<Wire>,
     /// What `wire` was built from, if it can be built again with new credentials.
     pub config: Option<kube::Config>,
-    /// For the metrics.
-    pub host: String,
+    pub metrics: Arc<RequestMetrics>,
+    pub passport: Option<Passport>,
 }
 
 pub(crate) struct Cluster {
@@ -72,13 +74,21 @@ impl Cluster {
         tasks: &Arc<Tasks>,
         observer: InformerObserver,
     ) -> Self {
-        let Access { wire, config, host } = access;
+        let Access { wire, config, metrics, passport } = access;
         let credentials = Arc::new(Credentials::new(config, wire.client.clone()));
-        let transport = Arc::new(Transport::new(wire, options.limits, tasks.skips.clone(), host));
-        credentials.start(transport.clone(), tasks);
+        let transport =
+            Arc::new(Transport::new(wire, options.limits, tasks.skips.clone(), metrics, passport));
+        // The fleet renews those of other clusters.
+        if transport.passport.is_none() {
+            credentials.start(transport.clone(), tasks);
+        }
         let discovery =
             Discovery::start(transport.clone(), tasks.clone(), options.poll_interval, options.watch_crds);
         let registry = Registry::new(transport.clone(), tasks.clone(), discovery, options, observer);
         Self { transport, credentials, claimed: ClaimedWatches::new(registry.clone()), registry }
+    }
+
+    pub fn passport(&self) -> Option<&Passport> {
+        self.transport.passport.as_ref()
     }
 }

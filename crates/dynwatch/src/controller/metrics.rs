@@ -5,9 +5,10 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use prometheus::Histogram;
 
-use super::running::SLOW;
+use super::{running::SLOW, scrape::Totals};
 use crate::{
     base::scrape::{Scrape, new_histogram},
     pass::{Ending, Ignored, PassReport},
@@ -30,6 +31,7 @@ pub(crate) struct ControllerMetrics {
     reconcile_time: Histogram,
     queue_duration: Histogram,
     work_duration: Histogram,
+    pub(super) retired: Mutex<Totals>,
 }
 
 impl ControllerMetrics {
@@ -42,6 +44,7 @@ impl ControllerMetrics {
             reconcile_time: new_histogram(&RECONCILE_BUCKETS),
             queue_duration: new_histogram(&QUEUE_BUCKETS),
             work_duration: new_histogram(&QUEUE_BUCKETS),
+            retired: Mutex::default(),
         }
     }
 

@@ -9,6 +9,7 @@ mod metrics;
 mod oversight;
 mod per_object;
 mod running;
+mod scrape;
 mod settings;
 mod state;
 mod world;
@@ -16,6 +17,7 @@ mod world;
 pub(crate) use per_object::FromFn;
 pub use per_object::{Controller, Reconciler};
 pub(crate) use running::Passes;
+pub(crate) use scrape::report;
 #[cfg(feature = "plan")]
 pub(crate) use settings::CLUSTERS_FINALIZERS;
 pub(crate) use settings::{Granularity, Role, Settings, shared_setters};

@@ -1,14 +1,13 @@
-//! Wakes the owners that guards have held when their turn comes, and counts what is held.
+//! Wakes the owners that guards have held when their turn comes.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::time::Duration;
 
 use futures::future::OptionFuture;
 
 use super::state::ControllerState;
 use crate::{
-    base::scrape::Scrape,
     cluster::Work,
-    guards::{Guard, GuardMemory, Waiting},
+    guards::{GuardMemory, Waiting},
     pass::PassSetup,
     values::cause::CauseType,
 };
@@ -27,7 +26,7 @@ impl ControllerState {
     }
 
     /// Nothing on a standby, whose holds are from an earlier term.
-    fn waiting(&self) -> Vec<(Work, Waiting)> {
+    pub(super) fn waiting(&self) -> Vec<(Work, Waiting)> {
         let is_paused =
             self.setup.guards.election.as_ref().is_some_and(|election| election.orders.read().is_paused);
         if !self.setup.layers.authority.is_open() && !is_paused {
@@ -56,34 +55,6 @@ impl ControllerState {
                 Some(()) = OptionFuture::from(orders.as_ref().map(|orders| orders.changed())) => {}
                 () = tokio::time::sleep(TICK), if is_timed => {}
             }
-        }
-    }
-
-    pub(super) fn report_guards(&self, scrape: &mut Scrape) {
-        let controller = ("controller", self.settings.name.as_str());
-        let waiting = self.waiting();
-        for guard in Guard::ALL {
-            let held: usize = waiting.iter().map(|(_, waiting)| waiting.count(guard)).sum();
-            let help = "Children whose deletion or new Pod template a guard holds back.";
-            scrape.gauge("dynwatch_held", help, &[controller, ("guard", guard.word())], held as f64);
-        }
-        for (asked, total) in ["false", "true"].into_iter().zip(&self.setup.guards.pruned) {
-            let help = "Children pruned, by whether an edit or a kind that came or went had asked for it.";
-            scrape.counter(
-                "dynwatch_pruned_total",
-                help,
-                &[("asked", asked), controller],
-                total.load(Relaxed),
-            );
-        }
-        if self.settings.guards.is_pausable {
-            let paused = self.memories.scan_guards(|_, memory| memory.is_paused.then_some(())).len();
-            scrape.gauge(
-                "dynwatch_paused_objects",
-                "Objects whose passes are paused.",
-                &[controller],
-                paused as f64,
-            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What every controller declares, whether it reconciles objects or the world.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use crate::{
     Error,
@@ -109,7 +109,8 @@ impl Settings {
         self.name.chars().map(legal).collect::<String>().trim_matches(['-', '_', '.']).into()
     }
 
-    pub fn check(&self, registry: &Arc<Registry>) -> Result<()> {
+    /// One that runs in another cluster may also read the watches of `home`.
+    pub fn check(&self, registry: &Registry, home: &Registry) -> Result<()> {
         let bad_name = |reason| Err(Error::invalid("controller name", &self.name, reason));
         if self.name.len() > 63
             || !self.name.chars().all(|c| c.is_ascii_graphic() || c == ' ')
@@ -156,7 +157,13 @@ impl Settings {
         }
         self.guards.rollout.map_or(Ok(()), Rollout::check)?;
         self.permits.check()?;
-        self.uses.iter().try_for_each(|(_, source)| source.check_belongs_to(registry))
+        self.uses.iter().try_for_each(|(role, source)| {
+            let is_input =
+                matches!(role, Role::Read | Role::Required) && self.granularity == Granularity::Object;
+            source
+                .check_belongs_to(registry)
+                .or_else(|error| if is_input { source.check_belongs_to(home) } else { Err(error) })
+        })
     }
 }
 

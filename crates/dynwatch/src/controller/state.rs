@@ -1,7 +1,7 @@
 //! What all passes of one controller share.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,6 +10,7 @@ use std::{
 };
 
 use kube::Client;
+use parking_lot::Mutex;
 use tokio_util::sync::DropGuard;
 
 use super::{
@@ -18,21 +19,19 @@ use super::{
     settings::{Granularity, Role, Settings},
 };
 use crate::{
-    Causes,
-    base::{clock, panics::Panics, scrape::Scrape, skips::Skipped, tasks::Tasks},
+    Causes, Key,
+    base::{panics::Panics, shared::shared, skips::Skipped, tasks::Tasks},
     children::Declared,
-    cluster::{Cluster, ErasedSource, Subscription, Transport, Work},
+    cluster::{Cluster, ErasedSource, Informer, Subscription, Transport, Work},
+    fleet::Fleet,
     guards::Guards,
     loops::Pacing,
     pass::{DELETION_BACKLOG, Memories, PassReport, PassSetup, PassStart},
-    reads::Reader,
-    request::{Author, Layers, WriteLog},
-    schedule::{ControllerId, Dispatcher, Election, Priority, QueueStats},
+    reads::{Reader, Travel},
+    request::{Author, Layers, WriteLog, users_client},
+    schedule::{ControllerId, Dispatcher, Election, Priority},
     values::{cause::Cause, state::Wait},
 };
-
-/// Each is a series of its own, so their number is limited.
-const REPORTED_FIGHTS: usize = 100;
 
 /// Keeps the history.
 pub(crate) trait Recorder: Send + Sync {
@@ -43,10 +42,12 @@ pub(crate) trait Recorder: Send + Sync {
 }
 
 /// What the manager lends to its controllers.
+#[derive(Clone)]
 pub(crate) struct Runtime {
     pub name: String,
     pub tasks: Arc<Tasks>,
     pub cluster: Arc<Cluster>,
+    pub fleet: Arc<Fleet>,
     pub dispatcher: Arc<Dispatcher>,
     pub layers: Arc<Layers>,
     pub election: Option<Arc<Election>>,
@@ -55,6 +56,37 @@ pub(crate) struct Runtime {
     /// Reports are to list their writes.
     pub logs_writes: bool,
     pub recorder: Option<Arc<dyn Recorder>>,
+    /// By the name of a controller that runs in each cluster.
+    pub fleet_metrics: Arc<Mutex<BTreeMap<String, Weak<ControllerMetrics>>>>,
+}
+
+impl Runtime {
+    /// For controllers whose primaries are in another cluster.
+    pub fn in_cluster(&self, cluster: &Arc<Cluster>) -> Self {
+        Self {
+            tasks: cluster.registry.tasks.clone(),
+            cluster: cluster.clone(),
+            layers: self.layers.for_cluster(&cluster.transport).into(),
+            client: users_client(cluster, &self.layers),
+            ..self.clone()
+        }
+    }
+
+    /// Of all clusters.
+    pub fn informers(&self) -> Vec<Arc<Informer>> {
+        [self.cluster.clone()]
+            .into_iter()
+            .chain(self.fleet.clusters())
+            .flat_map(|cluster| cluster.registry.informers())
+            .collect()
+    }
+
+    fn metrics_for(&self, controller: &str) -> Arc<ControllerMetrics> {
+        if self.cluster.passport().is_none() {
+            return ControllerMetrics::new().into();
+        }
+        shared(&self.fleet_metrics, controller.into(), ControllerMetrics::new)
+    }
 }
 
 /// A controller that has been added. Dropping it stops its triggers.
@@ -71,7 +103,7 @@ pub(crate) struct ControllerState {
     pub setup: Arc<PassSetup>,
     pub memories: Arc<Memories>,
     pub panics: Arc<Panics>,
-    pub(super) metrics: ControllerMetrics,
+    pub(super) metrics: Arc<ControllerMetrics>,
     pub(super) recorder: Option<Arc<dyn Recorder>>,
     logs_writes: bool,
     start_timeout: Duration,
@@ -80,7 +112,12 @@ pub(crate) struct ControllerState {
     has_stood_by: AtomicBool,
 }
 
-fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
+fn pass_setup(runtime: &Runtime, settings: &Settings, id: ControllerId) -> PassSetup {
+    let travel = runtime
+        .cluster
+        .passport()
+        .is_none()
+        .then(|| Travel::new(runtime.fleet.clone(), &runtime.dispatcher, id, settings.concurrency));
     let with = |roles: &[Role]| ErasedSource::distinct(settings.with(roles));
     let mut author =
         Author::new(&runtime.name, &settings.name, &settings.slug(), settings.field_manager.clone());
@@ -94,8 +131,9 @@ fn pass_setup(runtime: &Runtime, settings: &Settings) -> PassSetup {
     PassSetup {
         reader: Reader::new(
             runtime.cluster.clone(),
+            travel,
             &settings.name,
-            settings.permits.clone().confined(&runtime.cluster.registry.namespaces),
+            settings.permits.clone(),
             settings.sources(),
             author.qualified_name.clone(),
         ),
@@ -135,11 +173,11 @@ impl ControllerState {
     ) -> Arc<Self> {
         Arc::new(Self {
             id,
-            setup: pass_setup(runtime, &settings).into(),
+            setup: pass_setup(runtime, &settings, id).into(),
+            metrics: runtime.metrics_for(&settings.name),
             settings,
             memories: Memories::new(remembered).into(),
             panics: runtime.tasks.panics.clone(),
-            metrics: ControllerMetrics::new(),
             recorder: runtime.recorder.clone(),
             logs_writes: runtime.logs_writes,
             start_timeout: runtime.start_timeout,
@@ -245,30 +283,8 @@ impl ControllerState {
         });
     }
 
-    pub fn report(&self, scrape: &mut Scrape, queue: &QueueStats) {
-        let name = &self.settings.name;
-        self.metrics.report(scrape, name, self.settings.concurrency, queue);
-        self.report_guards(scrape);
-        // Anyone can read the metrics, so no label names an object.
-        let mut fights = BTreeMap::<_, BTreeSet<_>>::new();
-        for fight in self.memories.fights(clock::now()) {
-            let manager = fight.manager_without_names();
-            fights.entry([fight.field, fight.kind, manager]).or_default().insert(fight.key);
-        }
-        for ([field, kind, manager], objects) in fights.iter().take(REPORTED_FIGHTS) {
-            let labels =
-                [("controller", name.as_str()), ("field", field), ("kind", kind), ("manager", manager)];
-            let help = "Objects whose writes are slowed because this field keeps changing.";
-            scrape.gauge("dynwatch_write_loop", help, &labels, objects.len() as f64);
-        }
-        let help = "Reads and kinds of children that a controller's objects are woken for.";
-        scrape.gauge("dynwatch_claims", help, &[("controller", name)], self.setup.reader.claims() as f64);
-        let help = "Objects that a controller remembers something of between passes.";
-        scrape.gauge(
-            "dynwatch_remembered_objects",
-            help,
-            &[("controller", name)],
-            self.memories.len() as f64,
-        );
+    /// `None` for the manager's own.
+    pub fn cluster(&self) -> Option<&Key> {
+        Some(&self.setup.reader.passport()?.name)
     }
 }

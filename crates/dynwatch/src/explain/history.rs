@@ -26,6 +26,9 @@ use crate::{
 pub struct History {
     /// The controller's name.
     pub controller: String,
+    /// The object's cluster; `None` for the manager's own.
+    #[serde(serialize_with = "Key::as_optional_text", skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Key>,
     /// The name of the object's kind; `None` for a world.
     pub kind: Option<String>,
     /// The object, or for a world the controller's name.
@@ -140,6 +143,7 @@ impl fmt::Display for History {
                 self.controller
             )?,
         }
+        self.cluster.iter().try_for_each(|cluster| write!(f, " in the cluster {cluster}"))?;
         self.passes.iter().try_for_each(|pass| write!(f, "\n{pass}"))?;
         self.waits_for.iter().try_for_each(|what| write!(f, "\nWaits for {what}"))?;
         self.children.iter().try_for_each(|line| write!(f, "\n{line}"))

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, fmt, process::ExitCode};
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use crate::{Key, PlanFinalizer, PlannedChange, base::text::one_line, values::error::Result};
+use crate::{Key, PlanFinalizer, PlannedChange, base::text::one_line};
 
 /// What a manager would do to the cluster. It comes from [`Manager::plan`](crate::Manager::plan), prints as a diff with
 /// a summary, and serializes as JSON.
@@ -15,7 +15,7 @@ use crate::{Key, PlanFinalizer, PlannedChange, base::text::one_line, values::err
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Plan {
-    /// Sorted by namespace, name and kind. Events are left out.
+    /// Sorted by cluster, namespace, name and kind. Events are left out.
     pub changes: Vec<PlannedChange>,
     /// With any of these, the changes may not be all.
     pub failures: Vec<PlanFailure>,
@@ -32,10 +32,10 @@ pub struct Plan {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PlanFailure {
-    /// The controller's name; `None` for a CRD.
+    /// The controller's name; `None` for a CRD or a cluster.
     pub controller: Option<String>,
     /// The object; `None` for a watch or a world.
-    #[serde(serialize_with = "as_optional_text")]
+    #[serde(serialize_with = "Key::as_optional_text")]
     pub key: Option<Key>,
     /// The text of the error.
     pub reason: String,
@@ -68,10 +68,6 @@ impl fmt::Display for PlanHold {
             one_line(&self.key.to_string())
         )
     }
-}
-
-fn as_optional_text<S: Serializer>(key: &Option<Key>, serializer: S) -> Result<S::Ok, S::Error> {
-    key.as_ref().map(Key::to_string).serialize(serializer)
 }
 
 impl Plan {

@@ -31,10 +31,11 @@ pub(crate) async fn plan_controller(
     passes: &dyn Passes,
     plan: &mut Plan,
 ) {
+    let place = controller.cluster().map(|name| format!("in the cluster {name}, ")).unwrap_or_default();
     let failure = |key, reason: String| PlanFailure {
         controller: Some(controller.settings.name.clone()),
         key,
-        reason: one_line(&reason),
+        reason: one_line(&format!("{place}{reason}")),
     };
     controller.first_verdicts().await;
     let sources = controller.settings.sources();
@@ -69,7 +70,7 @@ pub(crate) async fn plan_controller(
         controller: controller.settings.name.clone(),
         key: notice.owner,
         guard: notice.guard.word().into(),
-        reason: notice.reason,
+        reason: format!("{place}{}", notice.reason),
         command: notice.command,
     }));
 }
@@ -90,7 +91,7 @@ async fn plan_work(runtime: &Runtime, passes: &dyn Passes, work: &Work) -> Optio
         let causes = Causes::of(if number > 1 { CauseType::Retry } else { CauseType::Start });
         let report = passes.pass(work, Duration::ZERO, &causes).await;
         let waits = &report.next.waits;
-        let mut awaited = if waits.is_empty() { Vec::new() } else { runtime.cluster.registry.informers() };
+        let mut awaited = if waits.is_empty() { Vec::new() } else { runtime.informers() };
         awaited.retain(|informer| waits.iter().any(|wait| wait.watch == informer.id()));
         for informer in &awaited {
             let verdict = informer.views().wait_for(|view| view.state().is_verdict() || view.stopped);
@@ -102,6 +103,7 @@ async fn plan_work(runtime: &Runtime, passes: &dyn Passes, work: &Work) -> Optio
             let undecoded = report.undecoded.as_ref().map(ToString::to_string);
             return undecoded
                 .or_else(|| Some(report.worst_setback()?.failure.to_string()))
+                .or_else(|| report.lacking_cluster.clone())
                 .or_else(|| awaited.iter().find_map(|informer| doubt(informer)))
                 .or_else(|| is_restless.then(|| "it does not come to rest".into()));
         }

@@ -58,6 +58,7 @@ impl Chronicle {
             let is_cached = controller.memories.is_cached(&work);
             (is_cached || !passes.is_empty()).then(|| History {
                 controller: controller.settings.name.clone(),
+                cluster: controller.cluster().cloned(),
                 kind: work.handle.as_ref().map(|handle| handle.kind().name().into()),
                 key: subject.key,
                 passes,
@@ -81,7 +82,7 @@ fn waits_for(runtime: &Runtime, controller: &ControllerState, work: &Work, is_ca
         Position::Queued(causes) => vec![format!("its turn, to run for: {causes}")],
         Position::Running(time) => vec![format!("the end of a pass that has run for {time:.0?}")],
         Position::Waiting { left, causes, watches } => {
-            let informers = runtime.cluster.registry.informers().into_iter();
+            let informers = runtime.informers().into_iter();
             let awaited = informers.filter(|informer| watches.contains(&informer.id())).map(|informer| {
                 format!("a change of {}, which is {}", informer.identity.kind, informer.view().state())
             });
@@ -101,6 +102,7 @@ fn waits_for(runtime: &Runtime, controller: &ControllerState, work: &Work, is_ca
         let for_all = controller.setup.guards.command_for_all(notice.guard);
         waits.extend(for_all.map(|command| format!("or a release for all owners: {command}")));
     }
+    waits.extend(controller.memories.stranded(work).map(|text| format!("a cluster: {text}")));
     if controller.memories.with_guards(work, |memory| memory.is_paused) == Some(true) {
         waits.push("the end of its pause".into());
     }

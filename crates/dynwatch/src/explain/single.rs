@@ -33,7 +33,7 @@ pub(crate) async fn run_single(runtime: &Runtime, passes: &dyn Passes, work: &Wo
         passes.catch_up(work, number > 1).await;
         let report = passes.pass(work, Duration::ZERO, &Causes::of(CauseType::Start)).await;
         let waits = &report.next.waits;
-        let mut awaited = runtime.cluster.registry.informers();
+        let mut awaited = runtime.informers();
         awaited.retain(|informer| waits.iter().any(|wait| wait.watch == informer.id()));
         for informer in &awaited {
             let listed = informer.views().wait_for(|view| view.state() != State::Syncing || view.stopped);

@@ -93,7 +93,12 @@ impl Census {
     }
 
     fn watches(&self, reader: &Reader) -> Vec<Arc<ErasedHandle>> {
-        self.owned.iter().flat_map(ErasedSource::members).chain(reader.child_watches()).collect()
+        self.owned
+            .iter()
+            .flat_map(ErasedSource::members)
+            .chain(reader.child_watches())
+            .chain(reader.child_watches_abroad())
+            .collect()
     }
 
     /// `wanted` is how many children the owners' passes have applied or kept.
@@ -138,9 +143,9 @@ impl Census {
             let controllers =
                 objects.iter().filter(is_under_way).filter_map(|(_, workload)| workload.controller());
             let under_way = BTreeSet::from_iter(controllers.map(|owner| hash(owner.uid)));
-            // Not for a kind that one tenant has named, or for an unwell one that has no workloads.
+            // Not for a kind that one tenant has named, an unwell one that has no workloads, or another cluster.
             let is_outdated = |(handle, object): &(&ErasedHandle, Record)| {
-                handle.view().state() == State::Stale && Stamp::on(object).is_some()
+                reader.is_for(handle) && handle.view().state() == State::Stale && Stamp::on(object).is_some()
             };
             let may_hide_some =
                 self.owned.iter().flat_map(ErasedSource::members).any(|watch| is_starting(&watch))

@@ -95,11 +95,10 @@ impl Guarding<'_> {
 /// What the pass asks.
 impl Guarding<'_> {
     pub(super) fn inputs(&self, owner: &Record) -> Inputs {
-        let named = self
-            .reads
-            .watches()
-            .into_iter()
-            .filter_map(|watch| Some((hash(&watch.identity.kind), how_served(&watch.view())?)));
+        let named = self.reads.watches().into_iter().filter_map(|watch| {
+            let cluster = watch.transport.passport.as_ref().map(|passport| &passport.uid);
+            Some((hash(&(&watch.identity.kind, cluster)), how_served(&watch.view())?))
+        });
         Inputs {
             spec: Some(spec_mark(Some(owner))),
             declared_kinds: self.kind_changes,

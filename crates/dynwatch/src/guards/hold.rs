@@ -92,7 +92,9 @@ pub(crate) struct Notice {
 impl Notice {
     /// `holds` are all of `guard`. `digest` confirms them.
     pub(super) fn new(guard: Guard, owner: &Record, holds: &[&Hold], digest: &str, is_new: bool) -> Self {
-        let mut names = Vec::from_iter(holds.iter().map(|hold| hold.child.to_string()));
+        let mut names = Vec::from_iter(holds.iter().map(|Hold { child, .. }| {
+            format!("{child}{}", if child.is_abroad() { " in another cluster" } else { "" })
+        }));
         names.sort();
         let names = cut(one_line(&some_of(&names, NAMED_CHILDREN, ", ")), NAMES_BYTES);
         let (object, change) = match holds.first().filter(|_| guard == Guard::Keep) {
@@ -115,7 +117,7 @@ impl Notice {
 }
 
 /// An administrator will paste it into a shell, and a tenant may have chosen the name.
-pub(super) fn annotate(kind: &str, key: &Key, change: &str) -> String {
+pub(crate) fn annotate(kind: &str, key: &Key, change: &str) -> String {
     let object = one_line(&format!("{kind}/{}", key.name()));
     let is_plain = object.chars().all(|c| c.is_ascii_alphanumeric() || "-./:_".contains(c));
     let object = if is_plain { object } else { format!("'{}'", object.replace('\'', r"'\''")) };

@@ -29,7 +29,7 @@ use std::sync::{
 };
 
 pub(crate) use guarding::{Completion, GuardState, Guarding, HELD};
-pub(crate) use hold::{Guard, Hold, Notice};
+pub(crate) use hold::{Guard, Hold, Notice, annotate};
 pub(crate) use memory::{GuardMemory, Waiting};
 use parking_lot::Mutex;
 pub use rollout::Rollout;

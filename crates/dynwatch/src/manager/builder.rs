@@ -7,12 +7,13 @@ use super::core::{Core, Shutdown};
 use crate::{
     Error, LeaderElection, Manager, Watch,
     base::{names::check_label, tasks::Tasks},
-    cluster::{Access, Cluster, ClusterOptions, Event, Informer, Limits, Namespaces, Wire},
+    cluster::{Access, Cluster, ClusterOptions, Limits, Namespaces, RequestMetrics, Wire},
     controller::Runtime,
     explain::Chronicle,
+    fleet::{Fleet, Outfit},
     request::{Layers, users_client},
     schedule::{Authority, Campaign, Dispatcher},
-    values::{cause::Cause, error::Result},
+    values::error::Result,
 };
 
 const DAY: Duration = Duration::from_secs(86400);
@@ -285,9 +286,18 @@ impl ManagerBuilder {
             .filter(|_| !self.is_planning)
             .map(Arc::new);
         let dispatcher = Dispatcher::start(tasks.clone(), self.concurrency);
-        let waker = dispatcher.clone();
-        let observer = Box::new(move |informer: &Informer| wake_parked(&waker, informer));
-        let cluster = Cluster::new(Access { wire, config, host }, self.cluster, &tasks, observer);
+        let access =
+            Access { wire: wire.into(), config, metrics: RequestMetrics::new(host).into(), passport: None };
+        let cluster = Cluster::new(access, self.cluster.clone(), &tasks, dispatcher.waking_parked());
+        let fleet = Fleet::new(Outfit {
+            home: cluster.transport.clone(),
+            tasks: tasks.clone(),
+            dispatcher: dispatcher.clone(),
+            options: self.cluster,
+            metrics: RequestMetrics::new("other-clusters".into()).into(),
+            #[cfg(feature = "plan")]
+            rehearsal: rehearsal.clone(),
+        });
         let transport = cluster.transport.clone();
         let authority =
             if election.is_some() { Authority::Until(None.into()) } else { Authority::NoElection };
@@ -296,13 +306,15 @@ impl ManagerBuilder {
         let chronicle = self.history.map(|(per_object, in_all)| Chronicle::new(per_object, in_all));
         let runtime = Runtime {
             name: self.name,
-            client: users_client(cluster.credentials.clone(), layers.clone(), tasks.clone()),
+            client: users_client(&cluster, &layers),
             cluster: cluster.into(),
+            fleet,
             tasks,
             dispatcher,
             layers,
             election: election.clone(),
             start_timeout: self.start_timeout,
+            fleet_metrics: Arc::default(),
             logs_writes: chronicle.is_some() || self.is_planning,
             recorder: chronicle.clone().map(|chronicle| Arc::new(chronicle) as _),
         };
@@ -322,25 +334,6 @@ impl ManagerBuilder {
         }
         Ok(manager)
     }
-}
-
-/// Wakes the keys that wait for a watch, until what it returns is dropped.
-fn wake_parked(dispatcher: &Arc<Dispatcher>, informer: &Informer) -> Box<dyn Send + Sync> {
-    struct Forgets(Arc<Dispatcher>, u64);
-
-    impl Drop for Forgets {
-        fn drop(&mut self) {
-            self.0.forget_watch(self.1);
-        }
-    }
-
-    let waker = dispatcher.clone();
-    let listening = informer.listeners.add(Arc::new(move |event| {
-        if let Event::Availability { view, .. } = event {
-            waker.wake(view.wait, &Cause::of_kind(view.availability.kind(), view.state()));
-        }
-    }));
-    Box::new((listening, Forgets(dispatcher.clone(), informer.id())))
 }
 
 impl fmt::Debug for ManagerBuilder {

@@ -58,8 +58,8 @@ pub(super) struct Core {
     pub is_leaving: AtomicBool,
     pub stopping: CancellationToken,
     pub is_offline: bool,
-    /// By slug, since two names with one slug would share a finalizer.
-    controllers: Mutex<BTreeMap<String, Attached>>,
+    /// By slug, since two names with one slug would share a finalizer, and by the number of another cluster.
+    controllers: Mutex<BTreeMap<(String, Option<u64>), Attached>>,
     resign: CancellationToken,
     resigned: CancellationToken,
 }
@@ -126,26 +126,36 @@ impl Core {
         if self.stopping.is_cancelled() { Err(Error::Stopped) } else { Ok(()) }
     }
 
+    /// `runtime` is that of the cluster in which it is to run.
     pub fn add(
         &self,
+        runtime: &Runtime,
         settings: &Settings,
         attach: impl FnOnce(&Runtime) -> Attached,
     ) -> Result<ControllerId> {
-        settings.check(&self.runtime.cluster.registry)?;
-        let (slug, mut controllers) = (settings.slug(), self.controllers.lock());
+        settings.check(&runtime.cluster.registry, &self.runtime.cluster.registry)?;
+        let slug = settings.slug();
+        let cluster = runtime.cluster.passport().map(|passport| passport.number);
+        let mut controllers = self.controllers.lock();
         self.check_not_stopping()?;
-        if let Some(other) = controllers.get(&slug) {
+        // Those of the fleet are counted in sum, and apart from the manager's own.
+        let mut namesakes = controllers.range((slug.clone(), None)..=(slug.clone(), Some(u64::MAX)));
+        if let Some((_, other)) =
+            namesakes.find(|((_, other), _)| *other == cluster || other.is_none() || cluster.is_none())
+        {
             let reason =
                 format!("the manager already has a controller named {:?}", other.controller.settings.name);
             return Err(Error::invalid("controller name", &settings.name, reason));
         }
-        Ok(controllers.entry(slug).or_insert(attach(&self.runtime)).controller.id)
+        Ok(controllers.entry((slug, cluster)).or_insert(attach(runtime)).controller.id)
     }
 
     pub fn remove(&self, id: ControllerId) {
         let attached =
             self.controllers.lock().extract_if(.., |_, attached| attached.controller.id == id).next();
-        drop(attached);
+        if let Some((_, attached)) = attached {
+            attached.controller.retire(&self.runtime.dispatcher);
+        }
         self.runtime.dispatcher.remove_controller(id);
     }
 
@@ -153,7 +163,13 @@ impl Core {
         self.sets.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
+    /// Those of the manager's own cluster.
     pub fn controllers(&self) -> Vec<Arc<ControllerState>> {
+        self.all_controllers().into_iter().filter(|controller| controller.cluster().is_none()).collect()
+    }
+
+    /// Namesakes are next to each other.
+    pub fn all_controllers(&self) -> Vec<Arc<ControllerState>> {
         self.controllers.lock().values().map(|attached| attached.controller.clone()).collect()
     }
 
@@ -240,6 +256,7 @@ impl Core {
             dispatcher.remove_controller(attached.controller.id);
         }
         self.additions.clear();
+        self.runtime.fleet.clear();
         cluster.transport.close();
     }
 }

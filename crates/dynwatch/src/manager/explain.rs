@@ -70,15 +70,28 @@ impl Manager {
                     });
                 }
             }
+            let fleet = &core.runtime.fleet;
+            fleet.first_verdicts().await;
+            let unplanned =
+                fleet.statuses().into_iter().filter(|status| status.uid.is_none() && fleet.has_greeters());
+            plan.failures.extend(unplanned.map(|status| crate::PlanFailure {
+                controller: None,
+                key: None,
+                reason: status.to_string(),
+            }));
             for (controller, passes) in core.passes() {
                 crate::explain::plan_controller(&core.runtime, &controller, &*passes, &mut plan).await;
             }
-            plan.unanswered_finalizers = crate::explain::unanswered_finalizers(&core.controllers());
+            plan.unanswered_finalizers = crate::explain::unanswered_finalizers(&core.all_controllers());
             plan.changes = rehearsal.changes().await;
         };
         core.run(planning).await?;
         plan.changes.sort_by_cached_key(|change| {
-            ([change.key.namespace(), change.key.name(), &change.kind].map(String::from), change.effect as u8)
+            (
+                change.cluster.clone(),
+                [change.key.namespace(), change.key.name(), &change.kind].map(String::from),
+                change.effect as u8,
+            )
         });
         Ok(plan)
     }
@@ -93,7 +106,7 @@ impl Core {
     pub fn histories(&self, key: &Key) -> Result<Vec<History>> {
         let chronicle = self.chronicle()?;
         Ok(self
-            .controllers()
+            .all_controllers()
             .iter()
             .flat_map(|controller| chronicle.histories(&self.runtime, controller, key))
             .collect())

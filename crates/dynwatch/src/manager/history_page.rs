@@ -63,7 +63,7 @@ struct Listed {
 }
 
 fn latest(core: &Core) -> Vec<Listed> {
-    let controllers = core.controllers();
+    let controllers = core.all_controllers();
     let Some(chronicle) = &core.chronicle else { return Vec::new() };
     let archive = chronicle.0.lock();
     let listed = archive.latest().filter_map(|subject| {

@@ -1,10 +1,11 @@
 //! The entry point: it owns the watches, the queue and the controllers.
 //!
 //! `builder` wires the parts together, and `core` starts and stops them. `additions` holds what users add besides
-//! controllers, `crds` installs their CRDs, and `extension` serves the webhook and command-line crates. The other files report on them.
+//! controllers, `clusters` adds other clusters, `crds` installs CRDs, and `extension` serves the webhook and command-line crates. The other files report on them.
 
 mod additions;
 mod builder;
+mod clusters;
 mod core;
 #[cfg(feature = "crds")]
 mod crds;
@@ -27,6 +28,7 @@ use std::{
 };
 
 pub use builder::ManagerBuilder;
+pub use clusters::RemoteCluster;
 pub use health::NotReady;
 #[cfg(feature = "server")]
 pub use history_page::Callers;
@@ -42,7 +44,7 @@ use crate::{
     base::sealed::Token,
     children::{Adopter, Direction},
     cluster::{ErasedHandle, ErasedSource, namespaces_matching},
-    controller::FromFn,
+    controller::{FromFn, Runtime},
     request::{Sender, WriteLog},
     schedule::ControllerId,
     values::{cause::CauseType, error::Result},
@@ -189,13 +191,7 @@ impl Manager {
         controller: Controller<K>,
         reconciler: impl Reconciler<K>,
     ) -> Result<ControllerHandle> {
-        controller.check_filters()?;
-        // In a plan, their keys may be meant for the replica that runs.
-        let controller =
-            if self.core().runtime.layers.is_dry_run { controller.without_streams() } else { controller };
-        let added =
-            self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
-        added.map(|id| self.handle(id))
+        self.core().add_controller(&self.core().runtime, controller, reconciler)
     }
 
     /// Like [`Self::add`], with a function or closure for [`Reconciler::reconcile`]. Each call gets a clone of
@@ -241,17 +237,7 @@ impl Manager {
         controller: WorldController,
         reconciler: impl WorldReconciler,
     ) -> Result<ControllerHandle> {
-        let added =
-            self.core().add(&controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
-        added.map(|id| self.handle(id))
-    }
-
-    fn handle(&self, id: ControllerId) -> ControllerHandle {
-        ControllerHandle {
-            core: Arc::downgrade(self.core()),
-            id,
-            running: self.core().runtime.dispatcher.running(id),
-        }
+        self.core().add_world(&self.core().runtime, controller, reconciler)
     }
 
     /// [`Context::adopt`](crate::Context::adopt), from outside a reconcile.
@@ -309,6 +295,37 @@ impl Manager {
             return Err(Error::invalid("call", "run", "the manager is built for planning, so call `plan`"));
         }
         self.core().run(shutdown).await
+    }
+}
+
+impl Core {
+    fn add_controller<K: Decodable>(
+        self: &Arc<Self>,
+        runtime: &Runtime,
+        controller: Controller<K>,
+        reconciler: impl Reconciler<K>,
+    ) -> Result<ControllerHandle> {
+        controller.check_filters()?;
+        // In a plan, their keys may be meant for the replica that runs.
+        let controller = if runtime.layers.is_dry_run { controller.without_streams() } else { controller };
+        let added =
+            self.add(runtime, &controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
+        added.map(|id| self.handle(id))
+    }
+
+    fn add_world(
+        self: &Arc<Self>,
+        runtime: &Runtime,
+        controller: WorldController,
+        reconciler: impl WorldReconciler,
+    ) -> Result<ControllerHandle> {
+        let added =
+            self.add(runtime, &controller.settings.clone(), |runtime| controller.attach(runtime, reconciler));
+        added.map(|id| self.handle(id))
+    }
+
+    fn handle(self: &Arc<Self>, id: ControllerId) -> ControllerHandle {
+        ControllerHandle { core: Arc::downgrade(self), id, running: self.runtime.dispatcher.running(id) }
     }
 }
 

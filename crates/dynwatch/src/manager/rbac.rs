@@ -377,6 +377,12 @@ impl Manager {
             rules.allow(&leases, &["create"]);
             rules.allow(&RuleTarget { name: Some(election.name.clone()), ..leases }, &["get", "update"]);
         }
+        if core.runtime.fleet.is_used()
+            && core.controllers().iter().any(|controller| controller.settings.permits.let_own_some())
+        {
+            let namespaces = RuleTarget::new(&Namespaces::All, "", "namespaces");
+            rules.allow(&RuleTarget { name: Some("kube-system".into()), ..namespaces }, &["get"]);
+        }
         if options.crds {
             rules.allow(
                 &RuleTarget::new(&Namespaces::All, "apiextensions.k8s.io", "customresourcedefinitions"),

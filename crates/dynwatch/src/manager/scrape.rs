@@ -19,9 +19,10 @@ impl Core {
     pub fn metrics(&self) -> String {
         let (own, mut scrape) = (self.additions.metrics(&self.runtime.tasks), Scrape::default());
         self.additions.report(&mut scrape);
-        for controller in self.controllers() {
-            controller.report(&mut scrape, &self.runtime.dispatcher.stats(controller.id));
+        for namesakes in self.all_controllers().chunk_by(|a, b| a.settings.name == b.settings.name) {
+            crate::controller::report(&mut scrape, namesakes, &self.runtime.dispatcher);
         }
+        self.runtime.fleet.report(&mut scrape);
         if let Some(election) = &self.runtime.election {
             let labels = [("name", election.name.as_str())];
             let is_paused = election.orders.read().is_paused;

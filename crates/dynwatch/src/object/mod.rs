@@ -30,7 +30,7 @@ pub(crate) use managed::ManagedFields;
 pub(crate) use packed::Packer;
 pub(crate) use raw::unlike_parts;
 pub(crate) use record::{
-    CHILD_KEY, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,
+    CHILD_KEY, IN_CLUSTER, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,
     version_number,
 };
 pub(crate) use scan::{Lookup, Page, Scanner, WatchEvent};

@@ -10,6 +10,9 @@ pub(crate) const PAUSED: &str = "dynwatch/paused";
 /// The name of a guard follows.
 pub(crate) const CONFIRM: &str = "dynwatch/confirm-";
 
+/// The UIDs of clusters in which an owner's children are to be left.
+pub(crate) const ABANDON: &str = "dynwatch/confirm-abandon";
+
 /// Whoever writes `yes`, or leaves the value empty, means the same as with `true`.
 pub(crate) fn is_on(value: &str) -> bool {
     !["false", "no", "off", "0"].iter().any(|word| value.trim().eq_ignore_ascii_case(word))

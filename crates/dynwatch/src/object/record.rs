@@ -26,6 +26,9 @@ use crate::Key;
 /// operator-sdk's annotations, for an owner that an owner reference cannot name.
 pub(crate) const OWNER_KEY: &str = "operator-sdk/primary-resource";
 pub(crate) const OWNER_KIND: &str = "operator-sdk/primary-resource-type";
+/// In the first, it comes between the name of an owner in another cluster and that cluster's UID. So no runtime that
+/// reads them takes a namesake in the child's own cluster for the owner.
+pub(crate) const IN_CLUSTER: char = '@';
 /// Those hold no UID, so they cannot tell an owner from an earlier namesake.
 pub(crate) const OWNER_UID: &str = "dynwatch/owner-uid";
 /// The `namespace/name` of the child that has been given those, which tells it from its copies.
@@ -306,6 +309,12 @@ impl Record {
     /// The one owner that manages the object, by reference or by annotation.
     pub fn controller(&self) -> Option<NamedOwner<'_>> {
         self.owners().find(|owner| owner.link != Link::Reference)
+    }
+
+    /// Whether its owner is in another cluster.
+    pub fn is_abroad(&self) -> bool {
+        self.controller()
+            .is_some_and(|owner| owner.link == Link::Annotation && owner.name.contains(IN_CLUSTER))
     }
 
     /// The resourceVersion does not count either.

@@ -14,6 +14,7 @@ use crate::{
 };
 
 const PAUSED_TYPE: &str = "Paused";
+const STRANDED: &str = "Stranded";
 /// A pass that prunes so many children is announced. So is one that prunes several and leaves none.
 const MANY_PRUNED: usize = 10;
 const CONDITION_RETRY: Duration = Duration::from_secs(15);
@@ -86,7 +87,14 @@ impl Pass {
         for (reason, note) in self.news(&settled) {
             Box::pin(self.scope.warn(reason, note)).await;
         }
-        let corrections = self.corrections(&*primary.latest.lock().await, &settled, is_paused);
+        let latest = primary.latest.lock().await.clone();
+        let mut corrections = self.corrections(&latest, &settled, is_paused);
+        if self.setup.reader.permits.let_own_some()
+            && !is_paused
+            && primary.place().is_ok_and(|place| place.cached().is_some())
+        {
+            Box::pin(self.announce_stranded(&latest, &mut corrections)).await;
+        }
         if !(corrections.0.is_empty() && corrections.1.is_empty()) {
             Box::pin(self.correct(corrections)).await;
         }
@@ -94,6 +102,17 @@ impl Pass {
             GuardReport { is_holding: !settled.notices.is_empty(), is_confirmed: settled.is_confirmed },
             primary.take_held_event(),
         )
+    }
+
+    async fn announce_stranded(&self, owner: &Record, corrections: &mut Corrections) {
+        let Some(text) = self.children().stranded(owner) else { return };
+        let before =
+            std::mem::replace(&mut self.memory.children.lock().stranded, text.as_deref().map(Into::into));
+        if let Some(text) = text.as_ref().filter(|text| before.as_deref() != Some(text)) {
+            self.scope.warn(STRANDED, text.clone()).await;
+        }
+        let signature = format!("{} ", self.scope.author.mark);
+        corrections.add(owner, STRANDED, &signature, text.map(|text| ("ClusterUnusable".into(), text)));
     }
 
     fn news(&self, settled: &Settled) -> Vec<(&'static str, String)> {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     Pass,
-    dependencies::{dependencies_condition, lacking, still_missing},
+    dependencies::{clusters_condition, dependencies_condition, lacking, still_missing},
 };
 #[cfg(doc)]
 use crate::Error;
@@ -17,7 +17,8 @@ use crate::{
     children::{Direction, KindMask, json_object},
     cluster::{ErasedHandle, ErasedSource},
     object::Record,
-    request::tethered,
+    reads::Reader,
+    request::{tethered, users_client},
     values::error::Result,
 };
 
@@ -44,12 +45,14 @@ pub struct Context<K> {
     handle: Arc<ErasedHandle>,
     /// What was given to [`Self::needs`].
     needed: Arc<Mutex<Vec<Arc<ErasedHandle>>>>,
+    /// Set in a context from [`Self::in_cluster`].
+    pub(super) abroad: Option<Arc<Reader>>,
     reconciles: PhantomData<fn() -> K>,
 }
 
 impl<K> Context<K> {
     pub(crate) fn new(pass: Arc<Pass>, handle: Arc<ErasedHandle>) -> Self {
-        Self { pass, handle, needed: Arc::default(), reconciles: PhantomData }
+        Self { pass, handle, needed: Arc::default(), abroad: None, reconciles: PhantomData }
     }
 
     /// The object's namespace and name.
@@ -82,7 +85,9 @@ impl<K> Context<K> {
     /// The [manager's client](crate::Manager::client), for anything else. Its writes need the Lease and the object's
     /// shard, but have none of this context's other guards, and reach the caches only with their events. In a plan they are dry runs too.
     pub fn client(&self) -> Client {
-        tethered(&self.pass.setup.client, &self.pass.scope)
+        let setup = &self.pass.setup;
+        let abroad = self.abroad.as_ref().map(|reader| users_client(&reader.cluster, &setup.layers));
+        tethered(abroad.as_ref().unwrap_or(&setup.client), &self.pass.scope)
     }
 
     /// Reads one object, and has this one reconciled again when that changes, appears or goes, or when its kind does.
@@ -119,7 +124,7 @@ impl<K> Context<K> {
         namespace: &str,
         name: &str,
     ) -> Result<Presence<C>> {
-        self.pass.reads().get(watch, namespace, name).await
+        self.pass.reads().through(self.abroad.as_deref()).get(watch, namespace, name).await
     }
 
     /// Like [`Self::get`], for all that `watch` selects, sorted by namespace and name. It gives `None` if the kind is
@@ -137,7 +142,7 @@ impl<K> Context<K> {
     /// # Errors
     /// As [`Self::get`], but selectors and a fixed list of namespaces are allowed. Each namespace counts as a read.
     pub async fn list<C>(&self, watch: Watch<C>) -> Result<Option<Vec<Entry<C>>>> {
-        self.pass.reads().list(watch).await
+        self.pass.reads().through(self.abroad.as_deref()).list(watch).await
     }
 
     /// Lets this pass apply children of a kind that the controller [may own](crate::Controller::may_own), which can be
@@ -164,7 +169,12 @@ impl<K> Context<K> {
     /// # Errors
     /// As [`Self::get`], and [`Error::Invalid`] for a kind that the controller may not own.
     pub async fn owns<C>(&self, watch: Watch<C>) -> Result<Option<Handle<C>>> {
-        Ok(self.pass.children().name_kind(watch.into_description()).await?.map(Handle::new))
+        Ok(self
+            .pass
+            .children()
+            .name_kind(watch.into_description(), self.abroad.as_deref())
+            .await?
+            .map(Handle::new))
     }
 
     /// Spares a child from [pruning](crate::Action::prune) in this pass, without applying it.
@@ -297,7 +307,7 @@ impl<K> Context<K> {
     ///
     /// It is False (`KindsMissing`) if one is absent, Unknown (`KindsUnknown`) if one is not known, and
     /// else True (`KindsInstalled`). The message names them. It stays False while a missing kind is probed
-    /// again after a restart.
+    /// again after a restart. The reason is `ClustersMissing` or `ClustersUnknown` if [`Self::in_cluster`] has given no context.
     pub fn dependencies_condition(&self) -> Condition {
         let needed = Vec::from_iter(self.needed.lock().iter().cloned().map(ErasedSource::One));
         let mut declared = lacking(&ErasedSource::distinct(self.pass.setup.required.iter().chain(&needed)));
@@ -307,7 +317,10 @@ impl<K> Context<K> {
         named.sort_by_cached_key(|lack| lack.kind().to_string());
         declared.extend(named);
         let stored = self.pass.scope.object().ok().and_then(|object| still_missing(&declared, object));
-        self.pass.looks.derive(stored.unwrap_or_else(|| dependencies_condition(&declared)))
+        let of_kinds = stored.unwrap_or_else(|| dependencies_condition(&declared));
+        self.pass
+            .looks
+            .derive(clusters_condition(&self.pass.reads().lacking_clusters(), &declared).unwrap_or(of_kinds))
     }
 
     /// Sets a condition in the object's status.
@@ -381,6 +394,7 @@ impl<K> Clone for Context<K> {
             pass: self.pass.clone(),
             handle: self.handle.clone(),
             needed: self.needed.clone(),
+            abroad: self.abroad.clone(),
             reconciles: PhantomData,
         }
     }

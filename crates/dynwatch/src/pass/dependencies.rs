@@ -1,8 +1,15 @@
 //! The condition `DependenciesReady`.
 
 use crate::{
-    Availability, Condition, State, cluster::ErasedSource, object::Record, status::stored_condition,
+    Availability, Condition, State,
+    base::text::some_of,
+    cluster::ErasedSource,
+    fleet::{Lack, LackReason},
+    object::Record,
+    status::stored_condition,
 };
+
+const NAMED_IN_MESSAGE: usize = 10;
 
 /// The availability of each watch that is not known to be installed.
 pub(crate) fn lacking<'a>(sources: impl IntoIterator<Item = &'a ErasedSource>) -> Vec<Availability> {
@@ -37,4 +44,16 @@ pub(crate) fn dependencies_condition(lacking: &[Availability]) -> Condition {
     };
     let causes: Vec<String> = lacking.iter().map(ToString::to_string).collect();
     Condition::new("DependenciesReady", status, reason, causes.join("; "))
+}
+
+/// `None` unless a cluster is lacking.
+pub(super) fn clusters_condition(clusters: &[Lack], kinds: &[Availability]) -> Option<Condition> {
+    let (status, reason) = match clusters.iter().any(|lack| lack.reason == LackReason::Absent) {
+        _ if clusters.is_empty() => return None,
+        true => (Some(false), "ClustersMissing"),
+        false => (kinds.iter().any(|kind| kind.state() == State::Absent).then_some(false), "ClustersUnknown"),
+    };
+    let causes =
+        Vec::from_iter(clusters.iter().map(ToString::to_string).chain(kinds.iter().map(ToString::to_string)));
+    Some(Condition::new("DependenciesReady", status, reason, some_of(&causes, NAMED_IN_MESSAGE, "; ")))
 }

@@ -171,6 +171,10 @@ impl Memories {
         self.table.lock().edit_existing(work, |memory| edit(&mut memory.guards.lock()))
     }
 
+    pub fn stranded(&self, work: &Work) -> Option<Box<str>> {
+        self.existing(work)?.children.lock().stranded.clone()
+    }
+
     pub fn fight(&self, work: &Work, now: Instant) -> Option<Fight> {
         self.table.lock().edit_existing(work, |memory| memory.loops.lock().fight(now))?
     }

@@ -12,6 +12,7 @@ mod delete;
 mod dependencies;
 mod edit_group;
 mod failure;
+mod in_cluster;
 mod memories;
 mod prune;
 mod report;
@@ -28,6 +29,7 @@ pub use delete::Delete;
 pub(crate) use dependencies::{dependencies_condition, lacking};
 pub use edit_group::EditGroup;
 pub use failure::{Action, Failure, Terminal};
+pub(crate) use in_cluster::cluster_name;
 use kube::Client;
 pub(crate) use memories::{DELETION_BACKLOG, Loan, Memories, Memory};
 use parking_lot::Mutex;
@@ -189,6 +191,7 @@ impl Pass {
     pub fn end(&self) {
         if self.scope.sender.end() {
             self.status().keep();
+            self.reads().leave_seat();
         }
     }
 
@@ -198,6 +201,7 @@ impl Pass {
             loops: std::mem::take(&mut self.loops.lock()),
             waits: self.scope.wakeups.take_waits(),
             requeue_after: self.scope.wakeups.time_left(),
+            lacking_cluster: self.children().unseen_cluster(),
             ..PassReport::default()
         };
         let fight = self.memory.loops.lock().count_turn(&report.loops, self.scope.object().ok());

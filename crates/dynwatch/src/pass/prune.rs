@@ -11,6 +11,7 @@ impl Pass {
     pub async fn prune(&self) -> Result<()> {
         self.attend();
         let children = self.children();
+        children.abandon().await?;
         let due = children.due_for_pruning(&children.owned_kinds()?).await?;
         let is_owner_current =
             self.may_write_status_before(&due) && Box::pin(self.status().write_as_proof()).await;

@@ -70,6 +70,8 @@ pub(crate) struct PassReport {
     pub requeue_after: Option<Duration>,
     /// The watches for which some work was put off.
     pub waits: Vec<Wait>,
+    /// A cluster whose children it could not see.
+    pub lacking_cluster: Option<String>,
     /// Another pass is due at once for this, whose event was held back.
     pub held_back: Option<Box<Cause>>,
     /// What it has gone by, if that is known and it has come to rest.

@@ -6,6 +6,7 @@ use std::{
     time::Instant,
 };
 
+use super::abroad::{HeldClusters, Itinerary};
 use crate::{
     Availability, Error, Kind,
     base::clock,
@@ -38,6 +39,7 @@ pub(crate) struct Tally {
     /// The kinds that were not known to be installed.
     pub lacking: Vec<Availability>,
     patient_until: Option<Instant>,
+    pub(super) itinerary: Option<Box<Itinerary>>,
 }
 
 impl Tally {
@@ -50,14 +52,15 @@ impl Tally {
             read: BTreeMap::new(),
             lacking: Vec::new(),
             patient_until: None,
+            itinerary: None,
         }
     }
 
     /// Refuses a question past the limits. Asking again is free.
-    pub fn count(&mut self, kind: &Kind, question: &Question) -> Result<()> {
+    pub fn count(&mut self, kind: &Kind, question: &Question, cluster: Option<u64>) -> Result<()> {
         for (counted, new, limit, what) in [
             (&mut self.kinds, hash(kind), self.limits.kinds, "kinds"),
-            (&mut self.questions, hash(&(kind, question)), self.limits.claims, "different reads"),
+            (&mut self.questions, hash(&(kind, question, cluster)), self.limits.claims, "different reads"),
         ] {
             if counted.len() >= limit && !counted.contains(&new) {
                 let reason = format!("this pass has {limit} {what} already, which is the limit");
@@ -100,15 +103,21 @@ pub(crate) struct Held {
     reads: BTreeMap<ClaimId, Claim>,
     /// They last until the next pass begins: passes that meet an obstacle mostly fail, and it may be another by then.
     pub obstacles: Vec<Claim>,
+    pub(super) clusters: Option<Box<HeldClusters>>,
 }
 
 impl Held {
     pub fn is_empty(&self) -> bool {
-        self.reads.is_empty() && self.obstacles.is_empty()
+        !self.has_reads() && self.obstacles.is_empty()
     }
 
     pub fn has_reads(&self) -> bool {
-        !self.reads.is_empty()
+        !self.reads.is_empty() || self.clusters.is_some()
+    }
+
+    /// Lets go of the caches of clusters that have been removed.
+    pub(super) fn drop_stopped(&mut self) {
+        self.reads.retain(|_, claim| !claim.is_stopped());
     }
 
     pub fn add(&mut self, claim: Claim, pass: &mut Tally) {
@@ -127,6 +136,7 @@ impl Held {
 
     pub fn keep_renewed(&mut self, pass: &Tally) {
         self.reads.retain(|id, _| pass.renewed.contains(id));
+        self.clusters.take_if(|clusters| !clusters.keep_renewed(pass.itinerary.as_deref()));
     }
 
     pub fn are_all_renewed(&self, pass: &Tally) -> bool {

@@ -2,8 +2,9 @@
 //!
 //! The controller's `Reader` checks a question against its `permit`s, and finds a watch that can answer it. The pass then
 //! claims the answer. Claims go straight into the object's memory, where they are `held`, so they also outlast a pass
-//! that fails or is cancelled.
+//! that fails or is cancelled. Each cluster `abroad` has a reader of its own.
 
+mod abroad;
 mod held;
 mod objects;
 mod permit;
@@ -12,6 +13,7 @@ mod reader;
 
 use std::sync::Arc;
 
+pub(crate) use abroad::{MAX_CLUSTERS, Travel};
 pub(crate) use held::{ClaimLimits, Held, Tally};
 use parking_lot::Mutex;
 pub(crate) use permit::{Permit, Permits};
@@ -42,7 +44,7 @@ impl<'a> Reads<'a> {
     /// Refuses a question that is past the limits, or that comes after the pass has ended.
     pub fn count(&self, kind: &Kind, question: &Question) -> Result<()> {
         self.scope.sender.check_running()?;
-        self.tally.lock().count(kind, question)
+        self.tally.lock().count(kind, question, self.reader.passport().map(|passport| passport.number))
     }
 
     /// The namespace whose limits the pass's questions count against.
@@ -50,10 +52,13 @@ impl<'a> Reads<'a> {
         self.scope.work.key.namespace()
     }
 
-    /// The namespaces in which the object's own kind is watched, or the manager's for an object that is in none.
+    /// The namespaces in which the object's own kind is watched, or the cluster's for an object that is in none of them.
     pub fn home(&self) -> &'a Namespaces {
         let work = &self.scope.work;
-        let handle = work.handle.as_ref().filter(|_| !work.key.namespace().is_empty());
+        let handle = work
+            .handle
+            .as_ref()
+            .filter(|handle| !work.key.namespace().is_empty() && self.reader.is_for(handle));
         handle.map_or(&self.reader.registry().namespaces, |handle| &handle.informer().identity.namespaces)
     }
 
@@ -90,13 +95,16 @@ impl<'a> Reads<'a> {
     /// Has the pass run again when an object of a declared watch changes.
     pub fn follow(&self, handle: &ErasedHandle, object: &Record) -> Result<()> {
         let question = Question::named(object.namespace(), object.name(), true)?;
-        self.hold(&self.reader.tap_on(handle, self.asker())?, &question);
+        let abroad = self.reader_of(handle);
+        let reads = self.through(abroad.as_deref());
+        reads.hold(&reads.reader.tap_on(handle, self.asker())?, &question);
         Ok(())
     }
 
     /// Has the pass run again when an object of this kind goes or changes hands, also outside the watch's selectors.
     pub async fn await_removal(&self, handle: &ErasedHandle, obstacle: &Record) {
-        if let Err(error) = Box::pin(self.claim_removal(handle, obstacle)).await {
+        let abroad = self.reader_of(handle);
+        if let Err(error) = Box::pin(self.through(abroad.as_deref()).claim_removal(handle, obstacle)).await {
             let line =
                 || format!("cannot look out for {obstacle}, so an owner waits out its backoff: {error}");
             self.scope.skips().note(Skipped::Lookout, 1, line);

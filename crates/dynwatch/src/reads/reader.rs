@@ -5,19 +5,21 @@ use std::sync::{Arc, Weak, atomic::Ordering::Relaxed};
 use kube::core::Expression;
 use parking_lot::Mutex;
 
-use super::permit::Permits;
+use super::{Travel, permit::Permits};
 use crate::{
     Error, Kind,
     cluster::{
-        Alarm, Cluster, ErasedHandle, ErasedSource, Identity, Informer, Namespaces, Question, ReadinessRule,
-        Registry, Selection, Subscription, Tap, WakeListener, WakeReason, Work,
+        Alarm, Cluster, ErasedHandle, ErasedSource, Identity, Informer, Namespaces, Passport, Question,
+        ReadinessRule, Registry, Selection, Subscription, Tap, WakeListener, WakeReason, Work,
     },
     object::Record,
     values::{cause::Cause, error::Result, selector::Fields},
 };
 
 pub(crate) struct Reader {
-    cluster: Arc<Cluster>,
+    pub cluster: Arc<Cluster>,
+    /// Only the reader of the manager's own cluster has it.
+    pub travel: Option<Travel>,
     pub permits: Permits,
     declared: Vec<ErasedSource>,
     pub(super) alarm: Arc<Alarm>,
@@ -30,13 +32,45 @@ pub(crate) struct Reader {
 impl Reader {
     pub fn new(
         cluster: Arc<Cluster>,
+        travel: Option<Travel>,
         controller: &str,
         permits: Permits,
         declared: Vec<ErasedSource>,
         child_label: String,
     ) -> Self {
         let alarm = Alarm { controller: controller.into(), listeners: Default::default(), claims: 0.into() };
-        Self { cluster, permits, declared, alarm: alarm.into(), child_label, child_taps: Mutex::default() }
+        let permits = permits.confined(&cluster.registry.namespaces);
+        Self {
+            cluster,
+            travel,
+            permits,
+            declared,
+            alarm: alarm.into(),
+            child_label,
+            child_taps: Mutex::default(),
+        }
+    }
+
+    /// The same controller's, for another cluster.
+    pub(super) fn in_cluster(&self, cluster: Arc<Cluster>) -> Self {
+        Self {
+            permits: self.permits.clone().confined(&cluster.registry.namespaces),
+            cluster,
+            travel: None,
+            declared: Vec::new(),
+            alarm: self.alarm.clone(),
+            child_label: self.child_label.clone(),
+            child_taps: Mutex::default(),
+        }
+    }
+
+    pub fn passport(&self) -> Option<&Passport> {
+        self.cluster.passport()
+    }
+
+    /// Whether the watch is of this reader's cluster.
+    pub fn is_for(&self, handle: &ErasedHandle) -> bool {
+        Arc::ptr_eq(handle.transport(), &self.cluster.transport)
     }
 
     pub fn registry(&self) -> &Arc<Registry> {
@@ -86,7 +120,7 @@ impl Reader {
         let mut declared = None;
         for source in &self.declared {
             source.each_of_group(kind.group(), |handle| {
-                if declared.is_none() && covers(handle, kind, question) {
+                if declared.is_none() && self.is_for(handle) && covers(handle, kind, question) {
                     declared = Some(handle.informer().identity.clone());
                 }
             });
@@ -172,6 +206,11 @@ impl Reader {
             Some(ErasedHandle::sharing(tap.upgrade()?.guard.clone(), self.registry(), false, rule))
         };
         known.into_iter().filter_map(watch).collect()
+    }
+
+    /// Like [`Self::child_watches`], in the other clusters.
+    pub fn child_watches_abroad(&self) -> Vec<Arc<ErasedHandle>> {
+        self.travel.iter().flat_map(Travel::readers).flat_map(|reader| reader.child_watches()).collect()
     }
 
     fn all_child_taps(&self) -> Vec<Arc<Tap>> {

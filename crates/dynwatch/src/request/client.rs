@@ -11,7 +11,7 @@ use super::{Scope, sender::Layers};
 use crate::{
     Error,
     base::{skips::Skipped, tasks::Tasks},
-    cluster::{Credentials, without_credentials},
+    cluster::{Cluster, Credentials, without_credentials},
     values::hiding::{Private, without_quoted_values},
 };
 
@@ -20,13 +20,16 @@ const REVIEWS: [&str; 2] = ["/apis/authentication.k8s.io/", "/apis/authorization
 
 struct UsersSender {
     credentials: Arc<Credentials>,
-    layers: Arc<Layers>,
+    layers: Layers,
     tasks: Arc<Tasks>,
 }
 
-pub(crate) fn users_client(credentials: Arc<Credentials>, layers: Arc<Layers>, tasks: Arc<Tasks>) -> Client {
+pub(crate) fn users_client(cluster: &Cluster, layers: &Layers) -> Client {
+    let credentials = cluster.credentials.clone();
+    let layers = layers.for_cluster(&cluster.transport);
+    let tasks = cluster.registry.tasks.clone();
     let inner = credentials.client();
-    let expiry = inner.valid_until().filter(|_| !credentials.are_renewed());
+    let expiry = inner.valid_until().filter(|_| !credentials.are_renewed() && cluster.passport().is_none());
     let sender = Arc::new(UsersSender { credentials, layers, tasks });
     let service = tower::service_fn(move |request| sender.clone().exchange(request));
     Client::new(service, inner.default_namespace()).with_valid_until(expiry)
@@ -59,6 +62,12 @@ fn is_write<B>(request: &Request<B>) -> bool {
 impl UsersSender {
     async fn exchange(self: Arc<Self>, request: Request<Body>) -> kube::Result<Response<Body>> {
         self.layers.client_use.mark();
+        let transport = &self.layers.transport;
+        if let Some(passport) = &transport.passport {
+            passport.check().map_err(|why| kube::Error::Service(why.into()))?;
+            let confirmed = transport.confirm_identity_for(request.method()).await;
+            confirmed.map_err(|fault| kube::Error::Service(fault.into()))?;
+        }
         if !is_write(&request) {
             return self.send(request).await;
         }

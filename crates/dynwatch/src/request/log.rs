@@ -29,6 +29,9 @@ pub struct PastWrite {
     /// The object.
     #[serde(serialize_with = "Key::as_text")]
     pub key: Key,
+    /// Its cluster; `None` for the manager's own.
+    #[serde(serialize_with = "Key::as_optional_text", skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Key>,
     /// The paths of the fields that it changed, or that the server refused. After 16, the last is `...`.
     pub fields: Vec<String>,
     /// Why it was skipped or has failed; else empty.
@@ -37,11 +40,11 @@ pub struct PastWrite {
 
 impl PastWrite {
     pub(super) fn new(effect: Effect, kind: &str, key: Key) -> Self {
-        Self { effect, kind: kind.into(), key, fields: Vec::new(), reason: String::new() }
+        Self { effect, kind: kind.into(), key, cluster: None, fields: Vec::new(), reason: String::new() }
     }
 
     fn at(place: &Place, effect: Effect) -> Self {
-        Self::new(effect, &place.served.kind, place.key.clone())
+        Self { cluster: place.cluster().cloned(), ..Self::new(effect, &place.served.kind, place.key.clone()) }
     }
 
     /// The server's message is left out, since it quotes the values that it refuses.
@@ -55,7 +58,9 @@ impl PastWrite {
                 add_paths(&mut write.fields, fields);
                 write.because(&format!("the server answered {} {}", status.code, status.reason))
             }
-            Error::NotLeader { .. } | Error::PassEnded => write.because(&error.to_string()),
+            Error::NotLeader { .. } | Error::PassEnded | Error::Unavailable(_) => {
+                write.because(&error.to_string())
+            }
             _ => write.because("the server gave no answer"),
         }
     }
@@ -68,6 +73,7 @@ impl PastWrite {
 impl fmt::Display for PastWrite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:7} {}", self.effect, one_line(&format!("{} {}", self.kind, self.key)))?;
+        self.cluster.iter().try_for_each(|cluster| write!(f, " in the cluster {cluster}"))?;
         if !self.fields.is_empty() {
             write!(f, " ({})", self.fields.join(", "))?;
         }

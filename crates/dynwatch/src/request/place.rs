@@ -61,6 +61,15 @@ impl Place {
         &self.informer.identity.selection
     }
 
+    pub fn informer(&self) -> &Informer {
+        &self.informer
+    }
+
+    /// `None` in the manager's own.
+    pub fn cluster(&self) -> Option<&Key> {
+        Some(&self.informer.transport.passport.as_ref()?.name)
+    }
+
     pub fn cached(&self) -> Option<Record> {
         self.store.get(self.key.namespace(), self.key.name())
     }
@@ -84,7 +93,8 @@ impl Place {
 
     /// Names a request for an error.
     pub fn doing(&self, verb: &str) -> String {
-        format!("{verb} {} {}", self.served.kind, self.key)
+        let cluster = self.cluster().map(|name| format!(" in the cluster {name}")).unwrap_or_default();
+        format!("{verb} {} {}{cluster}", self.served.kind, self.key)
     }
 
     /// Takes in the answer to a write.

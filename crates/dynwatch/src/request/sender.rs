@@ -5,7 +5,8 @@
 //! 3. the limit on requests that are under way at once
 //! 4. retries after `Retry-After`
 //! 5. the write rate
-//! 6. the authority: the pass has not ended, its object is still in this shard, and this replica holds the Lease
+//! 6. the authority: the pass has not ended, its object is still in this shard, and this replica holds the Lease;
+//!    another cluster is usable, and still the same
 //! 7. the cluster's transport, which in a plan makes a dry run of each write
 
 use std::{
@@ -28,7 +29,7 @@ use super::{log::WriteLog, place::Place, tether::Tether};
 use crate::{
     Error,
     base::{backoff::Throttle, clock, last_use::LastUse},
-    cluster::Transport,
+    cluster::{Passport, Transport},
     schedule::Authority,
     values::{error::Result, hiding::Private},
 };
@@ -63,6 +64,10 @@ impl Layers {
     pub fn limited_to(&self, at_once: usize) -> Self {
         let at_once = Semaphore::new(at_once.min(Semaphore::MAX_PERMITS));
         Self { at_once: Some(at_once.into()), ..self.clone() }
+    }
+
+    pub fn for_cluster(&self, transport: &Arc<Transport>) -> Self {
+        Self { transport: transport.clone(), ..self.clone() }
     }
 
     /// For what a standby may write too.
@@ -130,7 +135,8 @@ impl Sender {
     ) -> Result<Response<Vec<u8>>> {
         escape_for_yaml(request.body_mut());
         let line = place.and_then(|place| self.log.begin(place, &request));
-        let mut answer = self.send_with_retries(&request, doing).await;
+        let transport = place.map_or(&self.layers.transport, |place| &place.informer().transport);
+        let mut answer = self.send_with_retries(transport, &request, doing).await;
         if let Err(Error::Api(refusal)) = &mut answer
             && request.method() != Method::GET
         {
@@ -149,6 +155,7 @@ impl Sender {
 
     async fn send_with_retries(
         &self,
+        transport: &Transport,
         request: &Request<Vec<u8>>,
         doing: impl Fn() -> String,
     ) -> Result<Response<Vec<u8>>> {
@@ -156,16 +163,21 @@ impl Sender {
         let _permit = OptionFuture::from(layers.at_once.as_deref().map(Semaphore::acquire)).await;
         let check = || {
             self.check()?;
+            transport.passport.as_ref().map_or(Ok(()), Passport::check)?;
             self.tether.as_ref().map_or(Ok(()), |tether| tether.check(&layers.transport.skips, &doing))
         };
         let mut retries = 0..THROTTLED_RETRIES;
         loop {
             check()?;
-            let fetch = || layers.transport.fetch(request.clone());
+            let fetch = || transport.fetch(request.clone());
             let answer = if request.method() == Method::GET {
                 fetch().await
             } else {
                 layers.wait_for_rate().await;
+                transport
+                    .confirm_identity_for(request.method())
+                    .await
+                    .map_err(|fault| fault.during(doing()))?;
                 check()?;
                 layers.authority.while_open(fetch()).await.ok_or_else(Error::not_leader)?
             };

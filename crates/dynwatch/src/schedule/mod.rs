@@ -5,6 +5,7 @@
 
 mod authority;
 mod lease;
+mod parking;
 mod queue;
 mod wakeups;
 

@@ -34,7 +34,7 @@ pub(crate) enum CauseType {
     Updated,
     /// An object was deleted, or has left its watch.
     Deleted,
-    /// A kind has come, gone or changed, or is not known for now.
+    /// A kind or a cluster has come, gone or changed, or is not known for now.
     Availability,
     /// What a guard has held may go ahead: its turn has come, or it is confirmed.
     Guard,
@@ -73,11 +73,13 @@ pub(crate) struct Cause {
     key: Option<Key>,
     state: Option<State>,
     fields: Option<Arc<[String]>>,
+    /// `None` for the manager's own.
+    cluster: Option<Arc<Key>>,
 }
 
 impl From<CauseType> for Cause {
     fn from(type_: CauseType) -> Self {
-        Self { type_, kind: None, key: None, state: None, fields: None }
+        Self { type_, kind: None, key: None, state: None, fields: None, cluster: None }
     }
 }
 
@@ -88,6 +90,14 @@ impl Cause {
 
     pub(crate) fn of_kind(kind: &Kind, state: State) -> Self {
         Self { kind: Some(kind.clone()), state: Some(state), ..CauseType::Availability.into() }
+    }
+
+    pub(crate) fn of_cluster(name: &Key) -> Self {
+        Self::from(CauseType::Availability).in_cluster(Some(&name.clone().into()))
+    }
+
+    pub(crate) fn in_cluster(self, name: Option<&Arc<Key>>) -> Self {
+        Self { cluster: name.cloned(), ..self }
     }
 
     pub(crate) fn with_fields(self, fields: Vec<String>) -> Self {
@@ -106,7 +116,13 @@ impl Cause {
     /// The same for causes that differ only in their fields.
     fn likeness(&self) -> u64 {
         let kind = self.kind.as_ref().map(|kind| (kind.group(), kind.name()));
-        foldhash::quality::FixedState::default().hash_one((self.type_ as u8, self.state, kind, &self.key))
+        foldhash::quality::FixedState::default().hash_one((
+            self.type_ as u8,
+            self.state,
+            kind,
+            &self.key,
+            &self.cluster,
+        ))
     }
 }
 
@@ -118,6 +134,9 @@ impl fmt::Display for Cause {
                 write!(f, "{} {} {}", kind.name(), one_line(&key.to_string()), self.type_.word())?
             }
             _ => f.write_str(self.type_.word())?,
+        }
+        if let Some(cluster) = &self.cluster {
+            write!(f, " {} the cluster {cluster}", if self.kind.is_some() { "in" } else { "of" })?;
         }
         if self.fields().is_empty() { Ok(()) } else { write!(f, " ({})", self.fields().join(", ")) }
     }
@@ -131,12 +150,15 @@ impl fmt::Debug for Cause {
 
 impl Serialize for Cause {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut cause = serializer.serialize_struct("Cause", 5)?;
+        let mut cause = serializer.serialize_struct("Cause", 5 + usize::from(self.cluster.is_some()))?;
         cause.serialize_field("type", &self.type_)?;
         cause.serialize_field("kind", &self.kind.as_ref().map(Kind::name))?;
         cause.serialize_field("key", &self.key.as_ref().map(Key::to_string))?;
         cause.serialize_field("state", &self.state)?;
         cause.serialize_field("fields", self.fields())?;
+        if let Some(cluster) = &self.cluster {
+            cause.serialize_field("cluster", &cluster.to_string())?;
+        }
         cause.end()
     }
 }
@@ -189,7 +211,8 @@ impl Causes {
         static ALONE: LazyLock<[Arc<CauseList>; CauseType::ALL.len()]> =
             LazyLock::new(|| CauseType::ALL.map(|type_| CauseList::new(type_.into())));
         let Some(list) = &mut self.0 else {
-            let shared = cause.kind.is_none().then(|| ALONE[cause.type_ as usize].clone());
+            let shared = (cause.kind.is_none() && cause.cluster.is_none())
+                .then(|| ALONE[cause.type_ as usize].clone());
             self.0 = Some(shared.unwrap_or_else(|| CauseList::new(cause.clone())));
             return;
         };

@@ -42,6 +42,13 @@ impl Key {
         &self.text[self.slash + 1..]
     }
 
+    pub(crate) fn as_optional_text<S: Serializer>(
+        key: &Option<Self>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        serde::Serialize::serialize(&key.as_ref().map(Self::to_string), serializer)
+    }
+
     /// For reports. A public `Serialize` would fix this form for good.
     pub(crate) fn as_text<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

@@ -139,8 +139,13 @@ impl ChildWriter<'_> {
             Relation::Unowned => self.scope.object().ok(),
             _ => Some(self.scope.object()?),
         };
+        let home = self.home_if_abroad(handle)?;
+        if home.is_some() {
+            check_crosses_clusters(&body, options.relation, reconciled)?;
+        }
         let mut tie =
-            Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace());
+            Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace())
+                .across_clusters(home);
         tie.is_kept = says_keep(|name| body["metadata"]["annotations"][name].as_str())
             || place.cached().is_some_and(|child| child.is_kept());
         tie.given_controller = body::controller_in(&body);
@@ -168,7 +173,7 @@ impl ChildWriter<'_> {
         };
         // Also before a needless apply, since someone may have taken these off the owner.
         if application.needs_record {
-            Box::pin(self.record_kind(&place.served)).await?;
+            Box::pin(self.record_kind(handle, &place.served)).await?;
             if !self.scope.object()?.is_deleting() {
                 Box::pin(application.hold_owner()).await?;
             }
@@ -360,6 +365,20 @@ impl Application<'_> {
 
     fn sender(&self) -> &Sender {
         &self.children.scope.sender
+    }
+}
+
+/// The other cluster's garbage collector would find no owner for a reference, and delete the child.
+fn check_crosses_clusters(body: &Value, relation: Relation, reconciled: Option<&Record>) -> Result<()> {
+    let mut references = body["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    let refers = references.any(|reference| reconciled.is_some_and(|owner| reference["uid"] == owner.uid()));
+    match refers || relation == Relation::Shared {
+        true => Err(Error::invalid(
+            "child",
+            body["metadata"]["name"].as_str().unwrap_or_default(),
+            "one in another cluster cannot be `shared`, or have a reference to its owner",
+        )),
+        false => Ok(()),
     }
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Application, TRIES};
 use crate::{
-    ApplyOutcome, Error, Owner, Partial,
+    ApplyOutcome, Error, Partial,
     children::{
         Relation,
         body::{add_owner, is_secret},
@@ -143,7 +143,7 @@ impl Application<'_> {
         let is_former = |owner: &&Record| self.tie.relation == Relation::Unowned && !names(body, owner);
         if let Some(former) = self.tie.reconciled.filter(is_former) {
             let mut child = Partial::new(owned);
-            Owner::of(former).release(&mut child)?;
+            self.tie.naming(former).release(&mut child)?;
             owned = child.0;
         }
         // The mark stays as it is, so an object that we did not make is never pruned.

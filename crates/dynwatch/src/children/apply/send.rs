@@ -56,7 +56,7 @@ impl Application<'_> {
             }
         }
         if self.needs_record && place.cached().is_none() {
-            self.children.confirm_record(&place.served).await?;
+            self.children.confirm_record(self.handle, &place.served).await?;
         }
         self.hold_owner().await?;
 

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 
 use super::question::Question;
 use crate::{
+    base::shared::shared,
     cluster::{
         informer::View,
         server::{Query, Transport},
@@ -47,22 +48,11 @@ impl Fetcher {
         self.count.load(Relaxed)
     }
 
-    fn turns_of(&self, asker: &str) -> Arc<Semaphore> {
-        let mut all = self.turns.lock();
-        if let Some(turns) = all.get(asker).and_then(Weak::upgrade) {
-            return turns;
-        }
-        all.retain(|_, turns| turns.strong_count() > 0);
-        let turns = Arc::new(Semaphore::new(AT_ONCE));
-        all.insert(asker.into(), Arc::downgrade(&turns));
-        turns
-    }
-
     pub async fn fetch(&self, question: &Question, view: &View, asker: &str) -> Result<Vec<Record>> {
         let served = view.served().cloned().ok_or_else(|| view.unavailable(&view.availability))?;
         let Question { namespace, selection, .. } = question.fitted_to(view);
         let query = Query { served, namespace, selection };
-        let _turn = self.turns_of(asker).acquire_owned().await;
+        let _turn = shared(&self.turns, asker.into(), || Semaphore::new(AT_ONCE)).acquire_owned().await;
         let _turn_of_all = self.all_turns.acquire().await;
         self.count.fetch_add(1, Relaxed);
         match question.one_object_in(view) {

@@ -103,6 +103,10 @@ impl Claim {
         &self.tap.informer().identity.kind
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.tap.guard.informer.transport.passport.as_ref().is_some_and(|passport| passport.is_removed())
+    }
+
     pub fn id(&self) -> ClaimId {
         (self.tap.informer().id(), self.topic)
     }

@@ -103,6 +103,9 @@ fn set_complete(discovery: &Discovery, complete: bool) {
     let mut known = discovery.known.lock();
     if known.crds_since.is_some() != complete {
         known.crds_since = complete.then(clock::now);
+        if !complete {
+            discovery.crd_watch_lost.notify_one();
+        }
         for group in &known.groups() {
             known.tell_crds(group);
             if complete {

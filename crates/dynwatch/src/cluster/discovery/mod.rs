@@ -21,6 +21,7 @@ pub(crate) use group::{FollowedGroup, GroupView};
 pub(crate) use listing::NOT_INSTALLED;
 use parking_lot::Mutex;
 use poll::Catalog;
+use tokio::sync::Notify;
 
 use self::inquiry::Inquirer;
 use crate::{
@@ -64,6 +65,7 @@ pub(crate) struct Discovery {
     interval: Duration,
     known: Mutex<Known>,
     catalog: Latest<Polls>,
+    crd_watch_lost: Notify,
 }
 
 impl Discovery {
@@ -81,6 +83,7 @@ impl Discovery {
             interval,
             known: Mutex::default(),
             catalog: Latest::default(),
+            crd_watch_lost: Notify::new(),
         });
         let polling = discovery.clone();
         discovery.tasks.supervise("the discovery poll", move || poll::run(polling.clone()));

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use http::{HeaderValue, StatusCode, header};
@@ -19,6 +20,9 @@ use crate::{
     base::{clock, names::check_subdomain, text::without_values},
     cluster::server::{Fault, Transport},
 };
+
+/// Between polls of another cluster while its CRDs are watched. They are then only for aggregated APIs.
+const RESTING: Duration = Duration::from_secs(60);
 
 #[derive(Debug, PartialEq)]
 struct Summary {
@@ -137,6 +141,10 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
         match polled {
             Ok(polled) => last = Some(polled),
             Err(fault) => tokio::time::sleep(fault.retry_after()).await,
+        }
+        let may_rest = discovery.transport.passport.is_some() && discovery.known.lock().crds_since.is_some();
+        if may_rest && last.is_some() {
+            let _ = tokio::time::timeout(RESTING, discovery.crd_watch_lost.notified()).await;
         }
     }
 }

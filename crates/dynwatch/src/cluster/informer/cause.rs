@@ -12,6 +12,10 @@ use crate::{
 impl Informer {
     /// An object that is only listed or replayed is no news itself, so the cause is then the state of its kind.
     pub fn cause_of(&self, event: &Event<'_>) -> Cause {
+        self.cause_here(event).in_cluster(self.transport.passport.as_ref().map(|passport| &passport.name))
+    }
+
+    fn cause_here(&self, event: &Event<'_>) -> Cause {
         let kind = &self.identity.kind;
         let of = |type_, object: &Record| Cause::of_object(type_, kind, object.key());
         match *event {

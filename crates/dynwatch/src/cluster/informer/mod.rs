@@ -42,7 +42,7 @@ use crate::{
     },
     cluster::{
         cache::{Difference, Index, Store},
-        server::Delivery,
+        server::{Delivery, Transport},
     },
 };
 
@@ -60,6 +60,7 @@ pub(crate) struct Informer {
     pub identity: Identity,
     pub counters: Counters,
     pub panics: Arc<Panics>,
+    pub transport: Arc<Transport>,
     /// For RBAC rules only.
     pub stated_plural: OnceLock<String>,
     pub listeners: Listeners<Listener>,
@@ -75,13 +76,14 @@ pub(crate) struct Informer {
 }
 
 impl Informer {
-    fn new(identity: Identity, panics: Arc<Panics>, names_fields: bool) -> Self {
+    fn new(identity: Identity, transport: Arc<Transport>, panics: Arc<Panics>, names_fields: bool) -> Self {
         let view = View::new(identity.kind.clone());
         Self {
             id: view.wait.watch,
             view: Latest::new(view.into()),
             compression: identity.selection.compress.then(Compression::new).flatten(),
             identity,
+            transport,
             panics,
             names_fields,
             counters: Counters::default(),

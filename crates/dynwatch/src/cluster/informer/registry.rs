@@ -98,7 +98,13 @@ impl Registry {
         let shared = self.informers.entry(identity.clone()).or_insert_with(|| {
             is_new = true;
             Registered {
-                informer: Informer::new(identity, self.tasks.panics.clone(), self.names_fields).into(),
+                informer: Informer::new(
+                    identity,
+                    self.transport.clone(),
+                    self.tasks.panics.clone(),
+                    self.names_fields,
+                )
+                .into(),
                 holders: Latest::new(0),
             }
         });

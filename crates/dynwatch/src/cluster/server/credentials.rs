@@ -116,8 +116,12 @@ impl Credentials {
         let built =
             tokio::time::timeout(limit, building).await.map_err(|_| format!("timed out after {limit:?}"))?;
         let wire = built.map_err(|_| "kube has panicked")?.map_err(|error| with_causes(&error))?;
+        self.replace(transport, wire.into());
+        Ok(())
+    }
+
+    pub fn replace(&self, transport: &Transport, wire: Arc<Wire>) {
         *self.client.write() = wire.client.clone();
         transport.replace(wire);
-        Ok(())
     }
 }

@@ -75,8 +75,7 @@ impl Feed {
                 let (stream, now) = (self.stream.take(), clock::now());
                 let report = self.cursor.watch_ended(ended, now);
                 // The server may have gone long before its connection did.
-                let was_lost =
-                    stream.is_some_and(|stream| self.transport.reach.was_lost_since(stream.heard, now));
+                let was_lost = stream.is_some_and(|stream| self.transport.was_lost_since(stream.heard, now));
                 if was_lost && !matches!(report, Report::Nothing) {
                     self.cursor.relist();
                 }

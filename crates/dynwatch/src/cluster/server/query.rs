@@ -82,7 +82,11 @@ impl Query {
         let list = || async {
             transport.fetch_as(Traffic::List, limit, self.request(&parameters, METADATA_LIST)?).await
         };
-        let response = when_warm(list).await?;
+        let response = when_warm(list).await;
+        if response.as_ref().err().is_none_or(Fault::is_not_found) {
+            transport.confirm_identity().await?;
+        }
+        let response = response?;
         let page = self.scanner().page(response.body()).map_err(Fault::Malformed)?;
         if page.skipped > 0 && page.records.is_empty() && token.is_empty() && page.next.is_empty() {
             return Err(Fault::Malformed("no item of the list has a name".into()));

@@ -1,6 +1,9 @@
 //! One request: a deadline, a size limit, and no retries.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http::{Request, Response, header};
 use kube::core::Status;
@@ -8,7 +11,7 @@ use parking_lot::RwLock;
 use tokio::sync::Notify;
 
 use super::{
-    Fault, RequestMetrics, Traffic, Wire,
+    Fault, Passport, RequestMetrics, Traffic, Wire,
     reach::Reach,
     wire::{Body, Line, broken, quietly},
 };
@@ -29,27 +32,36 @@ pub(crate) struct Transport {
     pub limits: Limits,
     pub skips: Arc<Skips>,
     pub reach: Reach,
-    pub metrics: RequestMetrics,
+    pub metrics: Arc<RequestMetrics>,
+    /// `None` for the manager's own cluster.
+    pub passport: Option<Passport>,
     /// Told of each request that has failed for its credentials.
     pub unauthenticated: Notify,
 }
 
 impl Transport {
-    pub fn new(wire: Wire, limits: Limits, skips: Arc<Skips>, host: String) -> Self {
+    pub fn new(
+        wire: Arc<Wire>,
+        limits: Limits,
+        skips: Arc<Skips>,
+        metrics: Arc<RequestMetrics>,
+        passport: Option<Passport>,
+    ) -> Self {
         Self {
-            wire: RwLock::new(Some(wire.into())),
+            wire: RwLock::new(Some(wire)),
             limits,
             skips,
             reach: Reach::default(),
-            metrics: RequestMetrics::new(host),
+            metrics,
+            passport,
             unauthenticated: Notify::new(),
         }
     }
 
     /// Requests that are under way keep their connections.
-    pub(super) fn replace(&self, wire: Wire) {
+    pub(super) fn replace(&self, wire: Arc<Wire>) {
         if let Some(open) = &mut *self.wire.write() {
-            *open = wire.into();
+            *open = wire;
         }
     }
 
@@ -59,7 +71,17 @@ impl Transport {
 
     /// Has this traffic take a new connection, and so behind a balancer perhaps reach another server.
     pub(super) fn move_on(&self, traffic: Traffic) {
-        self.wire.read().iter().for_each(|wire| wire.move_on(traffic));
+        self.wire.read().iter().for_each(|wire| wire.move_on(self.merged(traffic)));
+    }
+
+    /// Other clusters may be hundreds, so one connection to each carries all.
+    fn merged(&self, traffic: Traffic) -> Traffic {
+        if self.passport.is_some() { Traffic::Other } else { traffic }
+    }
+
+    /// Whether a server may have been out of reach. The poll of another cluster is too slow to tell.
+    pub(super) fn was_lost_since(&self, since: Instant, now: Instant) -> bool {
+        self.passport.is_some() || self.reach.was_lost_since(since, now)
     }
 
     /// Sends a request and reads the whole answer.
@@ -74,12 +96,17 @@ impl Transport {
         request: Request<Vec<u8>>,
     ) -> Result<Response<Vec<u8>>, Fault> {
         let answer = self.send(traffic, limit, request, |response| self.whole(response)).await;
-        answer.and_then(|(response, _)| accepted(response)).inspect_err(|fault| self.note_credentials(fault))
+        answer.and_then(|(response, _)| accepted(response)).inspect_err(|fault| self.note_fault(fault))
     }
 
-    fn note_credentials(&self, fault: &Fault) {
+    fn note_fault(&self, fault: &Fault) {
         if fault.is_unauthenticated() {
             self.unauthenticated.notify_one();
+        }
+        let is_doubtful =
+            fault.is_unauthenticated() || matches!(fault, Fault::Broken(..)) || fault.code() >= Some(500);
+        if let Some(passport) = self.passport.as_ref().filter(|_| is_doubtful) {
+            passport.doubt.notify_one();
         }
     }
 
@@ -100,7 +127,7 @@ impl Transport {
             }
         };
         let answer = self.send(Traffic::Watch, self.limits.request_timeout, request, take).await;
-        answer.inspect_err(|fault| self.note_credentials(fault))
+        answer.inspect_err(|fault| self.note_fault(fault))
     }
 
     pub fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
@@ -123,12 +150,16 @@ impl Transport {
         request: Request<Vec<u8>>,
         take: impl FnOnce(Response<Body>) -> F,
     ) -> Result<(T, Line), Fault> {
-        let wire = self.wire.read().clone().ok_or_else(|| Fault::broken("the manager has stopped".into()))?;
         let mut line = Line::Exclusive(None);
         // Boxed, or each idle watch would have room for it.
         let asking = Box::pin(async {
+            if let Some(passport) = &self.passport {
+                passport.until_usable().await?;
+            }
+            let wire =
+                self.wire.read().clone().ok_or_else(|| Fault::broken("the manager has stopped".into()))?;
             let mut counted = self.metrics.begin(&request);
-            let response = wire.send(request.map(Into::into), traffic, &mut line).await?;
+            let response = wire.send(request.map(Into::into), self.merged(traffic), &mut line).await?;
             counted.code = Some(response.status());
             drop(counted);
             take(response).await

@@ -12,6 +12,7 @@ use crate::{
     cluster::{
         cache::Reading,
         informer::{Informer, InformerGuard, LaneView, Registry, View},
+        server::Transport,
     },
     values::error::Result,
 };
@@ -39,6 +40,10 @@ impl ErasedHandle {
 
     pub fn informer(&self) -> &Arc<Informer> {
         &self.guard.informer
+    }
+
+    pub fn transport(&self) -> &Arc<Transport> {
+        &self.informer().transport
     }
 
     pub fn id(&self) -> u64 {

@@ -139,7 +139,7 @@ impl ErasedSource {
         let belongs = std::ptr::eq(self.registry().as_ptr(), registry);
         belongs
             .then_some(())
-            .ok_or_else(|| Error::invalid("watch", &self.name(), "it belongs to another manager"))
+            .ok_or_else(|| Error::invalid("watch", &self.name(), "it belongs to another manager or cluster"))
     }
 
     pub fn name(&self) -> String {

@@ -90,7 +90,8 @@ impl<K: Decodable, R: Reconciler<K>> ObjectRunner<K, R> {
     ) -> impl Future<Output = PassReport> + Send {
         let controller = &self.controller.settings.name;
         let kind = work.handle.as_ref().map(|handle| handle.kind().name());
-        let span = tracing::info_span!("reconcile", controller, kind, object = %work.key, %causes);
+        let cluster = self.controller.cluster().map(tracing::field::display);
+        let span = tracing::info_span!("reconcile", controller, cluster, kind, object = %work.key, %causes);
         self.run_if_due(work, waited, causes).instrument(span)
     }
 

@@ -77,7 +77,7 @@ impl<R: WorldReconciler> Passes for WorldRunner<R> {
             controller.run(&loan, waited, &start, pin!(self.run_pass(&start))).await
         };
         Box::pin(
-            run.instrument(tracing::info_span!("reconcile", controller = controller.settings.name, %causes)),
+            run.instrument(tracing::info_span!("reconcile", controller = controller.settings.name, cluster = controller.cluster().map(tracing::field::display), %causes)),
         )
     }
 
@@ -291,6 +291,7 @@ impl<R: WorldReconciler> WorldRunner<R> {
     /// it does.
     async fn prune(&self, world: &World, pass: &Pass, kind: Option<ErasedSource>) -> Result<()> {
         let children = pass.children();
+        children.abandon().await?;
         let kinds = kind.map_or_else(|| children.owned_kinds(), |kind| Ok(vec![kind]))?;
         let left_out = world.0.agenda.lock().left_out.clone();
         let own = world.0.agenda.lock().passes.get(&Work::world()).map(|(own, _)| own.clone());
@@ -314,7 +315,9 @@ impl<R: WorldReconciler> WorldRunner<R> {
     /// A reconciler may pass over the objects that have not changed, so those keep their claims.
     fn drop_old_claims(&self, world: &World) {
         let controller = &self.inbox.controller;
-        if controller.setup.reader.claims() == 0 {
+        if controller.setup.reader.claims() == 0
+            && !controller.setup.reader.travel.as_ref().is_some_and(|travel| travel.fleet.is_used())
+        {
             return;
         }
         let left_out = world.0.agenda.lock().left_out.clone();
@@ -442,7 +445,13 @@ impl<R: WorldReconciler> WorldRunner<R> {
         let keep = async |handle, owner: &Record| {
             let pass = world.pass(Some((handle, owner)));
             match owner.is_deleting() {
-                true => pass.children().release_owner().await.map(drop),
+                true => {
+                    let released = pass.children().release_owner().await;
+                    if setup.reader.permits.let_own_some() && pass.announce().await.1 {
+                        self.inbox.revisit(&pass.scope.work);
+                    }
+                    released.map(drop)
+                }
                 false => pass.children().tie_up().await,
             }
         };

@@ -94,6 +94,11 @@ impl World {
         !self.0.start.is_standby
     }
 
+    /// As [`Context::cluster`].
+    pub fn cluster(&self) -> Option<&crate::Key> {
+        self.0.controller.cluster()
+    }
+
     pub(super) fn view(&self, handle: &ErasedHandle) -> Result<&View> {
         Ok(&self.0.views.get(&handle.id()).ok_or_else(|| undeclared(&handle.kind().to_string()))?.1)
     }

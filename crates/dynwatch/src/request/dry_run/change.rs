@@ -19,6 +19,9 @@ pub struct PlannedChange {
     /// The object.
     #[serde(serialize_with = "Key::as_text")]
     pub key: Key,
+    /// Its cluster; `None` for the manager's own.
+    #[serde(serialize_with = "Key::as_optional_text", skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Key>,
     /// Empty if the object would go.
     pub fields: Vec<FieldChange>,
     /// It is a workload whose Pods would start anew: it would get another Pod template, or be replaced.
@@ -44,6 +47,7 @@ pub struct FieldChange {
 impl fmt::Display for PlannedChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.effect, one_line(&format!("{} {}", self.kind, self.key)))?;
+        self.cluster.iter().try_for_each(|cluster| write!(f, " in the cluster {cluster}"))?;
         if self.restarts {
             write!(f, "\n  ! its Pods restart")?;
         }

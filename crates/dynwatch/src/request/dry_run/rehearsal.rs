@@ -14,7 +14,7 @@ use super::{
     write::{Write, cannot_plan},
 };
 use crate::{
-    PlannedChange,
+    Key, PlannedChange,
     values::{error::Result, hiding::Private},
 };
 
@@ -33,7 +33,9 @@ pub(crate) struct Rehearsal {
     /// By the path of the object.
     shadows: Mutex<BTreeMap<String, ShadowSlot>>,
     /// The values of each Secret that has been read or written, which a pass may have copied into another kind.
-    secrets: Mutex<Private>,
+    secrets: Arc<Mutex<Private>>,
+    /// By the name of the cluster.
+    others: Mutex<BTreeMap<Key, Arc<Self>>>,
 }
 
 pub(super) fn refusal(code: u16, reason: &str, target: &Target) -> Error {
@@ -52,7 +54,19 @@ pub(super) fn success() -> (StatusCode, Value) {
 
 impl Rehearsal {
     pub fn new(server: Client) -> Arc<Self> {
-        Arc::new(Self { server, shadows: Mutex::default(), secrets: Mutex::default() })
+        Arc::new(Self {
+            server,
+            shadows: Mutex::default(),
+            secrets: Arc::default(),
+            others: Mutex::default(),
+        })
+    }
+
+    /// For another cluster. A Secret's values stay hidden wherever they are copied to.
+    pub fn for_cluster(&self, name: &Key, server: Client) -> Arc<Self> {
+        let secrets = self.secrets.clone();
+        let new = || Arc::new(Self { server, shadows: Mutex::default(), secrets, others: Mutex::default() });
+        self.others.lock().entry(name.clone()).or_insert_with(new).clone()
     }
 
     /// A client that changes nothing.
@@ -63,6 +77,16 @@ impl Rehearsal {
     }
 
     pub async fn changes(&self) -> Vec<PlannedChange> {
+        let mut changes = self.own_changes().await;
+        let others = self.others.lock().clone();
+        for (name, other) in others {
+            let in_cluster = |change| PlannedChange { cluster: Some(name.clone()), ..change };
+            changes.extend(other.own_changes().await.into_iter().map(in_cluster));
+        }
+        changes
+    }
+
+    async fn own_changes(&self) -> Vec<PlannedChange> {
         let slots = self.shadows.lock().clone();
         let mut changes = Vec::new();
         for slot in slots.into_values() {

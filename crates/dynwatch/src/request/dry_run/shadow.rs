@@ -127,6 +127,7 @@ impl Shadow {
         let kind = self.planned.iter().chain(&self.stored).find_map(|object| object["kind"].as_str());
         let states = self.stored.as_ref().zip(self.planned.as_ref());
         let change = |effect, fields| PlannedChange {
+            cluster: None,
             effect,
             kind: kind.unwrap_or(&self.target.plural).into(),
             key: self.target.key(),

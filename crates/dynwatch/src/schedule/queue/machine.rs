@@ -360,6 +360,15 @@ impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
         }
     }
 
+    /// A running key gives up its worker. It still counts against the limit for all controllers.
+    pub fn step_aside(&mut self, id: ControllerId, key: &K, now: Instant) {
+        let Some(controller) = self.controllers.get_mut(&id) else { return };
+        if let Some(Item { phase: KeyPhase::Running { ticket, .. }, .. }) = controller.items.get(key) {
+            controller.workers.set_aside(*ticket);
+            controller.take_turn(id, &mut self.turns, now);
+        }
+    }
+
     /// Whether any of these watches has changed since it was looked at.
     pub fn has_changed(&self, waits: &[Wait]) -> bool {
         self.missed(waits).is_some()

@@ -265,6 +265,10 @@ impl Dispatcher {
         });
     }
 
+    pub fn step_aside(self: &Arc<Self>, controller: ControllerId, work: &Work) {
+        self.change(|state, now| state.queue.step_aside(controller, work, now));
+    }
+
     pub fn concurrency(&self) -> usize {
         self.state.lock().queue.concurrency()
     }

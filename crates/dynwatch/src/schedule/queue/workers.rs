@@ -16,6 +16,8 @@ pub(super) struct Workers {
     limit: usize,
     /// By ticket, and so oldest first: the tenant, and when the pass began.
     running: BTreeMap<u64, (u64, Instant)>,
+    /// Likewise for those that take no worker.
+    aside: BTreeMap<u64, (u64, Instant)>,
 }
 
 /// Whose pass may start.
@@ -33,7 +35,7 @@ impl Vacancy {
 
 impl Workers {
     pub fn new(limit: usize) -> Self {
-        Self { limit, running: BTreeMap::new() }
+        Self { limit, running: BTreeMap::new(), aside: BTreeMap::new() }
     }
 
     pub fn begin(&mut self, ticket: u64, tenant: u64, now: Instant) {
@@ -42,6 +44,11 @@ impl Workers {
 
     pub fn end(&mut self, ticket: u64) {
         self.running.remove(&ticket);
+        self.aside.remove(&ticket);
+    }
+
+    pub fn set_aside(&mut self, ticket: u64) {
+        self.aside.extend(self.running.remove_entry(&ticket));
     }
 
     pub fn vacancy(&self, now: Instant) -> Option<Vacancy> {
@@ -56,7 +63,11 @@ impl Workers {
     }
 
     pub fn running_for(&self, now: Instant) -> Vec<Duration> {
-        self.running.values().map(|(_, since)| now.saturating_duration_since(*since)).collect()
+        self.running
+            .values()
+            .chain(self.aside.values())
+            .map(|(_, since)| now.saturating_duration_since(*since))
+            .collect()
     }
 }
 

@@ -1,0 +1,260 @@
+//! A pass's way into other clusters.
+//!
+//! A pass that goes there gives up its worker, and takes one of that cluster's seats. So a slow cluster holds up only the
+//! keys that use it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Weak},
+    time::Instant,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+
+use super::{Reader, Reads};
+use crate::{
+    Error, Key,
+    base::{clock, shared::shared},
+    cluster::{Cluster, ErasedHandle, PATIENCE, WakeReason},
+    fleet::{ClusterClaim, Fleet, Lack, LackReason, Subject},
+    schedule::{ControllerId, Dispatcher},
+    values::error::Result,
+};
+
+/// For one pass, and for one owner's children.
+pub(crate) const MAX_CLUSTERS: usize = 256;
+/// For the seats of one cluster. Each holds a pass in memory, so further ones are put off.
+const MAX_WAITING: usize = 256;
+
+/// What a controller of the manager's own cluster needs to reach the others.
+pub(crate) struct Travel {
+    pub fleet: Arc<Fleet>,
+    dispatcher: Weak<Dispatcher>,
+    controller: ControllerId,
+    concurrency: usize,
+    /// By the number of the passport. Owners' memories keep them alive.
+    readers: Mutex<BTreeMap<u64, Weak<Reader>>>,
+    seats: Mutex<BTreeMap<Key, Weak<Semaphore>>>,
+}
+
+impl Travel {
+    pub fn new(
+        fleet: Arc<Fleet>,
+        dispatcher: &Arc<Dispatcher>,
+        controller: ControllerId,
+        concurrency: usize,
+    ) -> Self {
+        let dispatcher = Arc::downgrade(dispatcher);
+        Self {
+            fleet,
+            dispatcher,
+            controller,
+            concurrency,
+            readers: Mutex::default(),
+            seats: Mutex::default(),
+        }
+    }
+
+    pub(super) fn readers(&self) -> Vec<Arc<Reader>> {
+        self.readers.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// What ends with a pass.
+#[derive(Default)]
+pub(super) struct Itinerary {
+    claimed: BTreeSet<Subject>,
+    /// What the reconciler has asked for, and why it could not have it.
+    asked: BTreeMap<Key, Option<Lack>>,
+    readers: BTreeMap<u64, Arc<Reader>>,
+    is_seated: bool,
+    seat: Option<OwnedSemaphorePermit>,
+}
+
+/// What outlasts it: each claim, with the reader that it has last led to.
+#[derive(Default)]
+pub(super) struct HeldClusters(BTreeMap<Subject, (ClusterClaim, Option<Arc<Reader>>)>);
+
+impl HeldClusters {
+    /// False if none is left.
+    pub fn keep_renewed(&mut self, pass: Option<&Itinerary>) -> bool {
+        self.0.retain(|subject, _| pass.is_some_and(|pass| pass.claimed.contains(subject)));
+        !self.0.is_empty()
+    }
+}
+
+impl<'a> Reads<'a> {
+    fn travel(&self) -> Result<&'a Travel> {
+        let refusal =
+            || Error::invalid("call", "in_cluster", "this controller runs in another cluster already");
+        self.reader.travel.as_ref().ok_or_else(refusal)
+    }
+
+    /// The claim comes before the look, so that no change falls between the two.
+    fn claim_cluster(&self, travel: &Travel, subject: &Subject) {
+        let mut tally = self.tally.lock();
+        let claimed = &mut tally.itinerary.get_or_insert_default().claimed;
+        let mut held = self.held.lock();
+        let held = &mut held.clusters.get_or_insert_default().0;
+        // Passes that fail only add, so a long run of them must not add without end.
+        if claimed.is_empty() && held.len() > 4 * MAX_CLUSTERS {
+            held.clear();
+        }
+        claimed.insert(subject.clone());
+        held.entry(subject.clone()).or_insert_with(|| {
+            let (alarm, work) = (self.reader.alarm.clone(), self.scope.work.clone());
+            let waker = Arc::new(move |cause: &_| alarm.wake(&work, WakeReason::Input, cause, None));
+            (travel.fleet.claim(subject.clone(), waker), None)
+        });
+    }
+
+    fn reader_in(
+        &self,
+        travel: &Travel,
+        subject: &Subject,
+        found: Result<Arc<Cluster>, Lack>,
+    ) -> Result<Arc<Reader>, Lack> {
+        let reader = found.map(|cluster| {
+            let number = cluster.passport().map_or(0, |passport| passport.number);
+            let reader = shared(&travel.readers, number, || self.reader.in_cluster(cluster));
+            self.tally.lock().itinerary.get_or_insert_default().readers.insert(number, reader.clone());
+            reader
+        });
+        let mut held = self.held.lock();
+        held.drop_stopped();
+        if let Some((_, kept)) = held.clusters.as_mut().and_then(|clusters| clusters.0.get_mut(subject)) {
+            let earlier = kept
+                .take()
+                .filter(|earlier| earlier.passport().is_some_and(|passport| !passport.is_removed()));
+            *kept = reader.as_ref().ok().cloned().or(earlier);
+        }
+        reader
+    }
+
+    /// For the reconciler. It waits a little for a cluster that is new.
+    pub async fn visit(&self, name: &Key) -> Result<Result<Arc<Reader>, Lack>> {
+        self.scope.sender.check_running()?;
+        let travel = self.travel()?;
+        let refusal = |reason: String| Err(Error::invalid("cluster", &name.to_string(), reason));
+        if !travel.fleet.may_use(name, self.asker()) {
+            return refusal("an owner can use only the Secrets of its own namespace".into());
+        }
+        if self.itinerary(|itinerary| {
+            itinerary.asked.len() >= MAX_CLUSTERS && !itinerary.asked.contains_key(name)
+        }) {
+            return refusal(format!("this pass has {MAX_CLUSTERS} clusters already, which is the limit"));
+        }
+        // Until the end, in case this is cancelled.
+        self.note_lack(Lack { name: name.clone(), reason: LackReason::Unusable, trouble: "is busy".into() });
+        let subject = Subject::Name(name.clone());
+        self.claim_cluster(travel, &subject);
+        let mut found = travel.fleet.find(name, self.asker());
+        if found.as_ref().err().is_none_or(|lack| patience(lack).is_some()) {
+            self.take_seat(name).await?;
+            found = self.await_verdict(travel, name).await;
+        }
+        let reader = self.reader_in(travel, &subject, found);
+        self.tally
+            .lock()
+            .itinerary
+            .get_or_insert_default()
+            .asked
+            .insert(name.clone(), reader.as_ref().err().cloned());
+        Ok(reader)
+    }
+
+    async fn await_verdict(&self, travel: &Travel, name: &Key) -> Result<Arc<Cluster>, Lack> {
+        let changed = Arc::new(Notify::new());
+        let waker = changed.clone();
+        let _claim = travel.fleet.claim(Subject::Name(name.clone()), Arc::new(move |_| waker.notify_one()));
+        loop {
+            let found = travel.fleet.find(name, self.asker());
+            let Some(deadline) = found.as_ref().err().and_then(patience) else { return found };
+            let _ = tokio::time::timeout_at(deadline.into(), changed.notified()).await;
+        }
+    }
+
+    /// For a cluster in which the owner has children.
+    pub fn revisit(&self, name: &Key, uid: &str) -> Result<Result<Arc<Reader>, Lack>> {
+        let travel = self.travel()?;
+        let subject = Subject::Uid(uid.into());
+        self.claim_cluster(travel, &Subject::Name(name.clone()));
+        self.claim_cluster(travel, &subject);
+        Ok(self.reader_in(travel, &subject, travel.fleet.find_again(name, uid, self.asker())))
+    }
+
+    /// Only a pass's first cluster counts, or two passes could wait for each other.
+    pub async fn take_seat(&self, name: &Key) -> Result<()> {
+        let Some(travel) = self.reader.travel.as_ref().filter(|travel| travel.concurrency > 1) else {
+            return Ok(());
+        };
+        if self.itinerary(|itinerary| itinerary.is_seated) {
+            return Ok(());
+        }
+        let limit = travel.concurrency.min(Semaphore::MAX_PERMITS);
+        let seats = shared(&travel.seats, name.clone(), || Semaphore::new(limit));
+        if Arc::strong_count(&seats) > limit + MAX_WAITING {
+            return Err(Error::put_off(format!("use the cluster {name}"), "too many passes wait for it"));
+        }
+        self.tally.lock().itinerary.get_or_insert_default().is_seated = true;
+        travel
+            .dispatcher
+            .upgrade()
+            .inspect(|dispatcher| dispatcher.step_aside(travel.controller, &self.scope.work));
+        let seat = seats.acquire_owned().await.ok();
+        let mut tally = self.tally.lock();
+        self.scope.sender.check_running()?;
+        tally.itinerary.get_or_insert_default().seat = seat;
+        Ok(())
+    }
+
+    /// A context may outlive its pass, and must keep no seat.
+    pub fn leave_seat(&self) {
+        self.tally.lock().itinerary.iter_mut().for_each(|itinerary| itinerary.seat = None);
+    }
+
+    fn itinerary<T: Default>(&self, look: impl FnOnce(&Itinerary) -> T) -> T {
+        self.tally.lock().itinerary.as_deref().map(look).unwrap_or_default()
+    }
+
+    /// The reconciler has asked for this cluster in vain.
+    pub fn note_lack(&self, lack: Lack) {
+        self.tally.lock().itinerary.get_or_insert_default().asked.insert(lack.name.clone(), Some(lack));
+    }
+
+    pub fn lacking_clusters(&self) -> Vec<Lack> {
+        self.itinerary(|itinerary| itinerary.asked.values().flatten().cloned().collect())
+    }
+
+    pub fn has_asked_for(&self, name: &Key) -> bool {
+        self.itinerary(|itinerary| itinerary.asked.contains_key(name))
+    }
+
+    /// Why the reconciler could not get to this cluster, under any name.
+    pub fn missed(&self, name: &Key, uid: &str) -> Option<Lack> {
+        let fleet = &self.reader.travel.as_ref()?.fleet;
+        let mut lacks = self.lacking_clusters().into_iter();
+        lacks.find(|lack| lack.name == *name || fleet.uid_of(&lack.name).is_some_and(|known| known == uid))
+    }
+
+    /// `None` for a watch of the controller's own cluster.
+    pub(super) fn reader_of(&self, handle: &ErasedHandle) -> Option<Arc<Reader>> {
+        let number = handle.transport().passport.as_ref()?.number;
+        self.itinerary(|itinerary| itinerary.readers.get(&number).cloned())
+    }
+
+    /// With `None`, as it is.
+    pub fn through<'b>(self, reader: Option<&'b Reader>) -> Reads<'b>
+    where
+        'a: 'b,
+    {
+        Reads { reader: reader.unwrap_or(self.reader), ..self }
+    }
+}
+
+/// Until when a pass waits for a cluster of which nothing is known yet.
+fn patience(lack: &Lack) -> Option<Instant> {
+    let LackReason::Pending(since) = lack.reason else { return None };
+    Some(since + PATIENCE).filter(|deadline| *deadline > clock::now())
+}

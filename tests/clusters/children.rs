@@ -1,0 +1,154 @@
+//! Children in another cluster have the promises of those at home.
+
+use super::*;
+
+#[tokio::test]
+async fn children_are_made_repaired_pruned_moved_and_finalized() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (home, edge, ns) = (&rig.home, &rig.edge, &rig.home.ns);
+    let (_, _, running) = rig.start()?;
+    let app = rig.settle(&["a", "b"]).await?;
+    assert_eq!(*record(&app), format!("{ns}/edge@{}=ConfigMap", uid_of(edge).await?));
+    let made = edge.get("ConfigMap", "a").await?;
+    // The garbage collector there would take it for an orphan.
+    assert_eq!(made["metadata"]["ownerReferences"], Value::Null);
+    let owner = &made["metadata"]["annotations"]["operator-sdk/primary-resource"];
+    assert_eq!(*owner, format!("{ns}/app@{}", uid_of(home).await?));
+    assert_eq!(home.get("ConfigMap", "a").await?, Value::Null);
+
+    edge.delete("ConfigMap", "a").await?;
+    edge.until("ConfigMap", "a", exists).await?;
+    rig.settle(&["a"]).await?;
+    edge.until("ConfigMap", "b", Value::is_null).await?;
+
+    running.stop().await?;
+    let writes = rig.proxy.count(Request::is_write);
+    let (_, journal, running) = rig.start()?;
+    until("a whole pass", || journal.calls().iter().any(|call| call.error.is_none())).await?;
+    rig.settle(&["a", "c"]).await?;
+    assert_eq!(rig.proxy.count(Request::is_write), writes + 1);
+
+    // No pass of the next process names the cluster.
+    running.stop().await?;
+    rig.want("app", json!({HOME: rig.maps(&["a"])})).await?;
+    let _running = rig.start()?;
+    home.until("App", "app", |app| record(app).is_null()).await?;
+    assert_eq!(
+        [edge.get("ConfigMap", "a").await?, edge.get("ConfigMap", "c").await?],
+        [Value::Null, Value::Null]
+    );
+    assert!(exists(&home.get("ConfigMap", "a").await?));
+
+    rig.settle(&["d"]).await?;
+    home.delete("App", "app").await?;
+    home.until("App", "app", Value::is_null).await?;
+    assert_eq!(edge.get("ConfigMap", "d").await?, Value::Null);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_kind_comes_and_goes_in_one_cluster_alone() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (home, edge) = (&rig.home, &rig.edge);
+    home.install("Part").await?;
+    let _running = rig.start()?;
+    let parts = json!([home.object("Part", "p")]);
+    let app = rig.want("app", json!({HOME: parts, EDGE: parts})).await?;
+    rig.says(&app, "DependenciesReady", "False").await?;
+    home.until("Part", "p", exists).await?;
+
+    let crd = edge.install("Part").await?;
+    edge.until("Part", "p", exists).await?;
+    rig.says(&app, "DependenciesReady", "True").await?;
+    edge.cluster.uninstall(&crd).await?;
+    rig.says(&app, "DependenciesReady", "edge").await?;
+    assert!(exists(&home.get("Part", "p").await?));
+    Ok(())
+}
+
+#[tokio::test]
+async fn guards_hold_there_too() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (edge, ns) = (&rig.edge, &rig.home.ns);
+    let spec =
+        json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}});
+    let volume = merged(child("v1", "PersistentVolumeClaim", ns, "data"), spec);
+    let kept =
+        merged(config_map(ns, "kept"), json!({"metadata": {"annotations": {"dynwatch/keep": "true"}}}));
+    let _running = rig.start()?;
+    let app = rig.want("app", json!({EDGE: [volume, kept, config_map(ns, "plain")]})).await?;
+    rig.says(&app, "DependenciesReady", "True").await?;
+
+    let app = rig.want("app", json!({EDGE: []})).await?;
+    edge.until("ConfigMap", "plain", Value::is_null).await?;
+    rig.says(&app, "Held", "PersistentVolumeClaim").await?;
+    assert_eq!(rig.deletes(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn plans_and_histories_name_the_cluster() -> Result<()> {
+    let rig = Rig::new().await?;
+    let ns = &rig.home.ns;
+    let (manager, _) = rig.build(rig.home.builder().history(10, 100))?;
+    let running = run(&manager);
+    rig.settle(&["old"]).await?;
+    let write = format!("{ns}/old in the cluster {ns}/edge");
+    let history = || {
+        Vec::from_iter(manager.history(&Key::new(ns, "app")).unwrap().iter().map(ToString::to_string))
+            .concat()
+    };
+    until("the history", || history().contains(&write)).await.map_err(|error| error.context(history()))?;
+    running.stop().await?;
+
+    rig.want("app", json!({EDGE: rig.maps(&["new"]), HOME: rig.maps(&["new"])})).await?;
+    let is_real = |request: &Request| request.is_write() && request.parameter("dryRun").is_none();
+    let before = rig.proxy.count(is_real);
+    let plan = rig.build(rig.home.builder().planning())?.0.plan().await?;
+    let changes = plan.changes.iter().filter(|change| change.kind == "ConfigMap");
+    let mut changes = Vec::from_iter(changes.map(|change| {
+        format!("{:?} {} {:?}", change.effect, change.key.name(), change.cluster.as_ref().map(Key::name))
+    }));
+    changes.sort();
+    assert_eq!(
+        changes,
+        ["Create new None", "Create new Some(\"edge\")", "Delete old Some(\"edge\")"],
+        "{plan}"
+    );
+    assert!(plan.failures.is_empty(), "{plan}");
+    assert_eq!(rig.proxy.count(|request| is_real(request) && request.method() != "DELETE"), before);
+    assert!(exists(&rig.edge.get("ConfigMap", "old").await?));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_derived_role_is_enough_at_home() -> Result<()> {
+    let rig = Rig::new().await?;
+    let declare = |manager: &Manager| {
+        manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+        let controller = Controller::new("apps", &manager.watch(rig.home.describe("App").plural("apps"))?);
+        Ok(add(manager, controller.may_own(Watch::<ConfigMap>::typed()), reconcile))
+    };
+    let manager = builder(rig.home.under_derived_role(declare).await?).namespaces([&rig.home.ns]).build()?;
+    declare(&manager)?;
+    let _running = run(&manager);
+    rig.settle(&["a"]).await?;
+    rig.home.delete("App", "app").await?;
+    rig.home.until("App", "app", Value::is_null).await.map(drop)
+}
+
+#[tokio::test]
+async fn an_operator_with_one_cluster_asks_and_reports_nothing_of_others() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("App").await?;
+    let (manager, proxy) = scene.proxied().await?;
+    add(&manager, controller(&scene, &manager), reconcile);
+    let _running = run(&manager);
+    scene
+        .create_with("App", "app", json!({"spec": {"children": {HOME: [config_map(&scene.ns, "a")]}}}))
+        .await?;
+    scene.until("ConfigMap", "a", exists).await?;
+    assert_eq!(proxy.count(about("kube-system")) + proxy.count(about("secrets")), 0);
+    assert!(!manager.metrics().contains("cluster_watches"));
+    Ok(())
+}

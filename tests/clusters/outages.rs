@@ -1,0 +1,164 @@
+//! A cluster that is cut off, slow, restored or removed.
+
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+use super::*;
+
+#[tokio::test]
+async fn a_partition_costs_no_child_and_holds_only_the_owners_that_use_it() -> Result<()> {
+    for is_silent in [false, true] {
+        let rig = Rig::new().await?;
+        let (home, edge) = (&rig.home, &rig.edge);
+        let (manager, _) = rig.build(home.builder().request_timeout(Duration::from_secs(5)))?;
+        let _running = run(&manager);
+        rig.settle(&["a", "b"]).await?;
+        let leaving = rig.want("leaving", json!({EDGE: rig.maps(&["c"])})).await?;
+        rig.says(&leaving, "DependenciesReady", "True").await?;
+
+        let partition =
+            rig.proxy.inject(if is_silent { Fault::stall() } else { Fault::status(503, "down") }, |_| true);
+        if !is_silent {
+            rig.proxy.cut();
+        }
+        home.delete("App", "leaving").await?;
+        reaches(&manager, EDGE, ClusterState::Unreachable, "").await?;
+        let app = rig.want("app", json!({EDGE: rig.maps(&["a"])})).await?;
+        let app = rig.says(&app, "DependenciesReady", "Unknown ClustersUnknown").await?;
+        assert!(record(&app).is_string() && condition(&app, "Stranded").is_null(), "{app}");
+        rig.says(&leaving, "Stranded", "edge, which is unreachable").await?;
+        rig.want("local", json!({HOME: rig.maps(&["local"])})).await?;
+        home.until("ConfigMap", "local", exists).await?;
+        manager.check_ready()?;
+        assert_eq!(metric(&manager.metrics(), "dynwatch_clusters", &["Unreachable"]), Some(1.0));
+        assert_eq!(logged(&[&format!("cluster {}/edge is unreachable", home.ns), "WARN", "fleet"]).len(), 1);
+
+        drop(partition);
+        edge.until("ConfigMap", "b", Value::is_null).await?;
+        home.until("App", "leaving", Value::is_null).await?;
+        assert_eq!(edge.get("ConfigMap", "c").await?, Value::Null);
+        assert!(exists(&edge.get("ConfigMap", "a").await?));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_deletion_waits_for_a_cluster_that_has_gone_until_it_is_told_to_give_up() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (manager, _, running) = rig.start()?;
+    let app = rig.settle(&["a"]).await?;
+    rig.unregister(EDGE).await?;
+    rig.says(&app, "DependenciesReady", "False ClustersMissing").await?;
+    assert!(manager.clusters().is_empty());
+    until("the connection's end", || rig.proxy.connections() == 0).await?;
+
+    running.stop().await?;
+    rig.home.delete("App", "app").await?;
+    let (manager, _, _running) = rig.start()?;
+    let app = rig.home.get("App", "app").await?;
+    rig.give_up(&rig.says(&app, "Stranded", "edge, which is not there").await?).await?;
+    rig.home.until("App", "app", Value::is_null).await?;
+    assert!(exists(&rig.edge.get("ConfigMap", "a").await?));
+    assert_eq!(metric(&manager.metrics(), "dynwatch_skipped_total", &["\"cluster\""]), Some(1.0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_slow_cluster_takes_no_worker_from_other_keys() -> Result<()> {
+    let rig = Rig::new().await?;
+    let manager = rig.home.builder().namespaces([&rig.home.ns]).build()?;
+    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    add(&manager, controller(&rig.home, &manager).concurrency(2), reconcile);
+    let _running = run(&manager);
+    rig.settle(&["first"]).await?;
+
+    let (stall, before) =
+        (rig.proxy.inject(Fault::stall(), Request::is_write), rig.proxy.count(Request::is_write));
+    let names = ["a", "b", "c", "d", "e"];
+    for name in names {
+        rig.want(name, json!({EDGE: rig.maps(&[name])})).await?;
+    }
+    until("two writes", || rig.proxy.count(Request::is_write) >= before + 2).await?;
+    rig.want("local", json!({HOME: rig.maps(&["local"])})).await?;
+    rig.home.until("ConfigMap", "local", exists).await?;
+    // No write has timed out, and the cluster gets no more at once than the controller's concurrency.
+    assert_eq!(rig.proxy.count(Request::is_write), before + 2);
+    drop(stall);
+    for name in names {
+        rig.edge.until("ConfigMap", name, exists).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_cluster_that_is_removed_during_a_pass_gets_no_further_write() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (manager, ns) = (rig.home.manager(), &rig.home.ns);
+    let connect = || manager.add_cluster(EDGE, ClusterConfig::from(rig.proxy.config()).namespaces([ns]));
+    connect()?;
+    let (arrived, gate) = (Arc::new(Semaphore::new(0)), Arc::new(Semaphore::new(0)));
+    let signals = (arrived.clone(), gate.clone());
+    let journal = add(&manager, controller(&rig.home, &manager), move |app, cx| {
+        let (arrived, gate) = signals.clone();
+        async move {
+            let Some(edge) = cx.in_cluster("", EDGE).await? else { return Ok(Action::done().prune()) };
+            let maps = edge.owns(Watch::<ConfigMap>::typed()).await?.unwrap();
+            let name = app.data["spec"]["name"].as_str().unwrap();
+            if name == "second" {
+                arrived.add_permits(1);
+                let _ = gate.acquire().await;
+            }
+            edge.apply(&maps, named(name)).await?;
+            Ok(Action::done().prune())
+        }
+    });
+    let _running = run(&manager);
+    rig.home.create_with("App", "app", json!({"spec": {"name": "first"}})).await?;
+    rig.edge.until("ConfigMap", "first", exists).await?;
+
+    let app = rig.home.patch("App", "app", json!({"spec": {"name": "second"}})).await?;
+    arrived.acquire().await?.forget();
+    let writes = rig.proxy.count(Request::is_write);
+    assert!(manager.remove_cluster(EDGE) && !manager.remove_cluster(EDGE));
+    gate.close();
+    journal.failed("app", "removed").await?;
+    rig.says(&app, "Stranded", "edge, which is not there").await?;
+    assert_eq!(rig.proxy.count(Request::is_write), writes);
+    assert_eq!(metric(&manager.metrics(), "controller_runtime_reconcile_errors_total", &[]), Some(0.0));
+
+    connect()?;
+    rig.edge.until("ConfigMap", "second", exists).await?;
+    rig.edge.until("ConfigMap", "first", Value::is_null).await?;
+    rig.home.until("App", "app", |app| condition(app, "Stranded")["status"] != "True").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_restore_of_either_side_is_caught_up_with() -> Result<()> {
+    let (cluster, operator) = cluster_with_operator().await?;
+    let restored: &Cluster = Box::leak(cluster.into());
+    let (first, second) = (Scene::new().await?, Scene::new().await?);
+    let to_restored = Rig::between(first.clone(), first.moved_to(restored, &operator).await?).await?;
+    let from_restored = Rig::between(second.moved_to(restored, &operator).await?, second).await?;
+    let rigs = [&to_restored, &from_restored];
+    let _running = [to_restored.start()?, from_restored.start()?];
+    for rig in rigs {
+        rig.settle(&["kept", "old"]).await?;
+    }
+    let copy = restored.save_etcd()?;
+    let mut kept = Vec::new();
+    for rig in rigs {
+        rig.settle(&["kept", "new"]).await?;
+        rig.edge.until("ConfigMap", "old", Value::is_null).await?;
+        kept.push(rig.edge.get("ConfigMap", "kept").await?);
+    }
+
+    restored.restore_etcd(&copy).await?;
+    for ((rig, [wanted, unwanted]), kept) in rigs.into_iter().zip([["new", "old"], ["old", "new"]]).zip(kept)
+    {
+        rig.edge.until("ConfigMap", wanted, exists).await?;
+        rig.edge.until("ConfigMap", unwanted, Value::is_null).await?;
+        assert_eq!(rig.edge.get("ConfigMap", "kept").await?, kept);
+    }
+    Ok(restored.stop_api_server(Stop::Kill).await?)
+}
