@@ -154,3 +154,39 @@ async fn a_namesake_that_comes_and_goes_unseen_does_not_hide_a_deletion() -> Res
     rig.scene.delete("App", "a").await?;
     journal.saw(Hook::Deleted, "a").await
 }
+
+#[tokio::test]
+async fn a_child_that_an_apply_finds_made_is_among_the_children() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("App").await?;
+    let start = |manager: &Manager| {
+        let maps = scene.config_maps(manager);
+        let (controller, watch) =
+            (Controller::new("apps", &scene.watch(manager, "App")).owns(&maps), maps.clone());
+        add(manager, controller, move |app, cx| {
+            let maps = watch.clone();
+            async move {
+                cx.apply(&maps, named("child")).await?;
+                cx.set_status(
+                    json!({"children": cx.children()?.iter().count(), "round": app.data["spec"]["round"]}),
+                );
+                Ok(Action::done())
+            }
+        });
+        (maps, run(manager))
+    };
+    let (late, proxy) = scene.proxied().await?;
+    let (maps, _running) = start(&late);
+    reach(&maps, State::Ready).await?;
+    let _lag = proxy.inject(Fault::stall(), watches_of("configmaps"));
+    let held = proxy.inject(Fault::stall(), Request::is_write);
+
+    let (_, first) = start(&scene.manager());
+    scene.create_with("App", "app", json!({"spec": {"round": 1}})).await?;
+    scene.until("App", "app", |app| app["status"]["round"] == 1).await?;
+    first.stop().await?;
+    drop(held);
+    scene.patch("App", "app", json!({"spec": {"round": 2}})).await?;
+    assert_eq!(scene.until("App", "app", |app| app["status"]["round"] == 2).await?["status"]["children"], 1);
+    Ok(())
+}

@@ -8,7 +8,7 @@ async fn children_are_made_repaired_pruned_moved_and_finalized() -> Result<()> {
     let (home, edge, ns) = (&rig.home, &rig.edge, &rig.home.ns);
     let (_, _, running) = rig.start()?;
     let app = rig.settle(&["a", "b"]).await?;
-    assert_eq!(*record(&app), format!("{ns}/edge@{}=ConfigMap", uid_of(edge).await?));
+    assert_eq!(record(&app), format!("{ns}/edge@{}=ConfigMap", uid_of(edge).await?));
     let made = edge.get("ConfigMap", "a").await?;
     // The garbage collector there would take it for an orphan.
     assert_eq!(made["metadata"]["ownerReferences"], Value::Null);
@@ -112,7 +112,7 @@ async fn plans_and_histories_name_the_cluster() -> Result<()> {
     changes.sort();
     assert_eq!(
         changes,
-        ["Create new None", "Create new Some(\"edge\")", "Delete old Some(\"edge\")"],
+        ["Create new None", "Create new Some(\"edge\")", "Prune old Some(\"edge\")"],
         "{plan}"
     );
     assert!(plan.failures.is_empty(), "{plan}");
@@ -150,5 +150,28 @@ async fn an_operator_with_one_cluster_asks_and_reports_nothing_of_others() -> Re
     scene.until("ConfigMap", "a", exists).await?;
     assert_eq!(proxy.count(about("kube-system")) + proxy.count(about("secrets")), 0);
     assert!(!manager.metrics().contains("cluster_watches"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn keeping_children_in_one_cluster_spares_no_namesake_in_another() -> Result<()> {
+    let rig = Rig::new().await?;
+    let manager = rig.home.builder().namespaces([&rig.home.ns]).build()?;
+    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    add(&manager, controller(&rig.home, &manager), |app, cx| async move {
+        if let Some(edge) = cx.in_cluster(cx.key().namespace(), EDGE).await?
+            && let Some(maps) = edge.owns(Watch::<ConfigMap>::typed()).await?
+        {
+            edge.keep_all(&maps);
+            maps.installed()?.iter().flat_map(|cache| cache.entries()).for_each(|map| edge.keep(&map));
+        }
+        reconcile(app, cx).await
+    });
+    let _running = run(&manager);
+    let app = rig.want("app", json!({HOME: rig.maps(&["a"]), EDGE: rig.maps(&["a"])})).await?;
+    rig.says(&app, "DependenciesReady", "True").await?;
+    rig.says(&rig.want("app", json!({HOME: []})).await?, "DependenciesReady", "True").await?;
+    rig.home.until("ConfigMap", "a", Value::is_null).await?;
+    assert_eq!(rig.deletes(), 0);
     Ok(())
 }

@@ -39,7 +39,11 @@ async fn reconcile(app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
             let [version, kind] = ["apiVersion", "kind"].map(|field| manifest[field].as_str().unwrap());
             if let Some(handle) = there.owns(Watch::dynamic(format!("{version}/{kind}").parse()?)).await? {
                 let applied = there.apply(&handle, Partial::new(manifest.clone())).await?;
-                assert!(cx.children()?.iter().any(|child| child.entry().uid() == applied.uid()));
+                let children = cx.children()?;
+                assert!(
+                    children.iter().any(|child| child.entry().uid() == applied.uid()),
+                    "{applied:?} is not in {children}"
+                );
             }
         }
     }
@@ -142,7 +146,10 @@ impl Rig {
         let says = |now: &Value| {
             let found = condition(now, type_);
             let text = ["status", "reason", "message"].map(|field| found[field].as_str().unwrap_or_default());
-            found["observedGeneration"].as_u64() >= app["metadata"]["generation"].as_u64()
+            // `Held` and `Stranded` have none.
+            found["observedGeneration"]
+                .as_u64()
+                .is_none_or(|seen| Some(seen) >= app["metadata"]["generation"].as_u64())
                 && text.join(" ").contains(part)
         };
         Ok(self.home.cluster.wait_for(app, says).await?)
@@ -161,7 +168,12 @@ impl Rig {
     }
 }
 
-/// The clusters and kinds that an App has on record.
-fn record(app: &Value) -> &Value {
-    &app["metadata"]["annotations"]["clusters.test.dynwatch/apps"]
+/// The clusters and kinds that an App has on record, less the hashes of their namespaces.
+fn record(app: &Value) -> Value {
+    let plain = |part: &str| match part.split_once('~') {
+        Some((tag, rest)) => format!("{tag}={}", rest.split_once('=').unwrap().1),
+        None => part.into(),
+    };
+    let text = app["metadata"]["annotations"]["clusters.test.dynwatch/apps"].as_str();
+    json!(text.map(|text| Vec::from_iter(text.split(';').map(plain)).join(";")))
 }

@@ -60,14 +60,43 @@ async fn a_deletion_waits_for_a_cluster_that_has_gone_until_it_is_told_to_give_u
     rig.give_up(&rig.says(&app, "Stranded", "edge, which is not there").await?).await?;
     rig.home.until("App", "app", Value::is_null).await?;
     assert!(exists(&rig.edge.get("ConfigMap", "a").await?));
-    assert_eq!(metric(&manager.metrics(), "dynwatch_skipped_total", &["\"cluster\""]), Some(1.0));
-    Ok(())
+    until("the count", || metric(&manager.metrics(), "dynwatch_skipped_total", &["\"cluster\""]) == Some(1.0))
+        .await
+}
+
+struct CleansUpThere;
+
+impl Reconciler<DynamicObject> for CleansUpThere {
+    async fn reconcile(&self, app: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
+        reconcile(app, cx).await
+    }
+
+    async fn cleanup(&self, _: Arc<DynamicObject>, cx: Cx) -> Result<Action, Failure> {
+        cx.in_cluster(cx.key().namespace(), EDGE).await?;
+        Ok(Action::done())
+    }
+}
+
+#[tokio::test]
+async fn a_cleanup_that_needs_an_unreachable_cluster_can_be_told_to_give_up() -> Result<()> {
+    let rig = Rig::new().await?;
+    let manager = rig.home.builder().namespaces([&rig.home.ns]).build()?;
+    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    manager.add(controller(&rig.home, &manager).finalizer("example.com/there"), CleansUpThere)?;
+    let _running = run(&manager);
+    let app = rig.settle(&["a"]).await?;
+    let _outage = rig.proxy.inject(Fault::status(503, "down"), |_| true);
+    rig.proxy.cut();
+    reaches(&manager, EDGE, ClusterState::Unreachable, "").await?;
+    rig.home.delete("App", "app").await?;
+    rig.give_up(&rig.says(&app, "Stranded", "edge, which is unreachable").await?).await?;
+    rig.home.until("App", "app", Value::is_null).await.map(drop)
 }
 
 #[tokio::test]
 async fn a_slow_cluster_takes_no_worker_from_other_keys() -> Result<()> {
     let rig = Rig::new().await?;
-    let manager = rig.home.builder().namespaces([&rig.home.ns]).build()?;
+    let manager = rig.home.builder().namespaces([&rig.home.ns]).concurrency(2).build()?;
     manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
     add(&manager, controller(&rig.home, &manager).concurrency(2), reconcile);
     let _running = run(&manager);

@@ -14,15 +14,16 @@ async fn credentials_are_rotated_without_a_list_and_revoked_without_a_loss() -> 
     let revoke = async |name: &str| edge.cluster.delete(&child("v1", "ServiceAccount", ns, name)).await;
     let (manager, _, _running) = rig.start()?;
     rig.settle(&["a"]).await?;
-    let is_on_first = |request: &Request| request.connection() == 0 && request.is_open();
-    until("a watch", || rig.proxy.count(is_on_first) > 0).await?;
-
     let lists = rig.proxy.count(lists_of("configmaps"));
     log_in("second").await?;
-    until("the end of the first user's watches", || rig.proxy.count(is_on_first) == 0).await?;
+
+    let is_by_second = |request: &Request| request.connection() == 1;
+    until("the trial", || rig.proxy.count(is_by_second) > 0).await?;
     revoke("hub").await?;
-    edge.delete("ConfigMap", "a").await?;
-    edge.until("ConfigMap", "a", exists).await?;
+    while rig.proxy.count(|request| is_by_second(request) && request.is_write()) == 0 {
+        edge.delete("ConfigMap", "a").await?;
+        edge.until("ConfigMap", "a", exists).await?;
+    }
     assert_eq!(rig.proxy.count(lists_of("configmaps")), lists);
 
     revoke("second").await?;
@@ -61,6 +62,11 @@ async fn a_kubeconfig_that_reaches_for_the_operators_means_is_refused_by_name() 
             "/clusters/0/cluster",
             json!({"proxy-url": rig.proxy.config().cluster_url.to_string()}),
             "`proxy-url`",
+        ),
+        (
+            "/clusters/0/cluster",
+            json!({"server": format!("https://127.0.0.1:1/{}", "x".repeat(65_500))}),
+            "longer than 2 KiB",
         ),
         ("", json!({"padding": "x".repeat(300_000)}), "larger than 256 KiB"),
     ];
@@ -113,4 +119,14 @@ async fn an_owner_uses_the_secrets_of_its_own_namespace_and_the_shared_ones() ->
     rig.says(&home.patch("App", "app", patch).await?, "Stranded", "is another namespace's").await?;
     assert_eq!(rig.deletes(), 0);
     Ok(())
+}
+
+#[tokio::test]
+async fn a_servers_token_that_fits_in_no_url_is_refused() -> Result<()> {
+    let rig = Rig::new().await?;
+    let page = json!({"metadata": {"resourceVersion": "1", "continue": "x".repeat(65_000)}, "items": []});
+    let _endless = rig.proxy.inject(Fault::body(200, page.to_string()), lists_of("configmaps"));
+    let _running = rig.start()?;
+    rig.want("app", json!({EDGE: rig.maps(&["a"])})).await?;
+    until("the refusal", || !logged(&[&rig.home.ns, "path would be longer"]).is_empty()).await
 }

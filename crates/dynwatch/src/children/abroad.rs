@@ -5,12 +5,12 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{ChildWriter, kind_record, kind_record::ClusterTag};
+use super::{ChildWriter, kind_record};
 use crate::{
     Error, Key, Unavailable,
     base::skips::Skipped,
     cluster::{ErasedHandle, Passport, REPLACED},
-    fleet::{Lack, LackReason},
+    fleet::{ClusterTag, Lack, LackReason},
     guards::annotate,
     object::{Record, group_kind, orders::ABANDON},
     reads::Reader,
@@ -39,8 +39,11 @@ impl<'a> ChildWriter<'a> {
         self.reads.take_seat(&passport.name).await
     }
 
-    /// For the reconciler. `None` if there is no such cluster.
+    /// For the reconciler. `None` if there is no such cluster, or a deletion has been told to go on without it.
     pub async fn enter(&self, name: &Key) -> Result<Option<Arc<Reader>>> {
+        if self.scope.object().is_ok_and(|owner| self.is_given_up(owner, name)) {
+            return Ok(None);
+        }
         let reader = match self.reads.visit(name).await? {
             Ok(reader) => reader,
             Err(lack) if lack.reason == LackReason::Absent => return Ok(None),
@@ -61,34 +64,70 @@ impl<'a> ChildWriter<'a> {
         self.entries(owner).into_iter().filter_map(|entry| Some(*entry.cluster?)).collect()
     }
 
-    /// Takes the clusters that someone has given up off the owner.
+    fn is_given_up(&self, owner: &Record, name: &Key) -> bool {
+        let may_give_up = owner.is_deleting() && owner.annotation(ABANDON).is_some();
+        may_give_up && {
+            let is_abandoned = |uid: String| kind_record::abandoned(owner).contains(&uid);
+            self.given_up(owner).contains(name) || self.reads.uid_of(name).is_some_and(is_abandoned)
+        }
+    }
+
+    /// The names of the clusters on the owner's record that someone has said to leave.
+    fn given_up(&self, owner: &Record) -> BTreeSet<Key> {
+        let abandoned = kind_record::abandoned(owner);
+        if abandoned.is_empty() || !self.reads.reader.permits.let_own_some() {
+            return BTreeSet::new();
+        }
+        let entries = kind_record::read(owner, &self.scope.author.qualified_name).0;
+        let tags = entries.into_iter().filter_map(|entry| entry.cluster);
+        tags.filter(|tag| abandoned.contains(&tag.uid)).map(|tag| tag.name).collect()
+    }
+
+    pub(super) fn note_given_up(&self, owner: &Record) {
+        for name in self.given_up(owner) {
+            let line = || format!("leaving the children of {owner} in the cluster {name}, as {ABANDON} says");
+            self.scope.skips().note(Skipped::Cluster, 1, line);
+        }
+    }
+
+    /// Takes the clusters that someone has given up off the owner. One that is being deleted keeps the word until it goes,
+    /// since its `cleanup` may run again.
     pub async fn abandon(&self) -> Result<()> {
-        let Ok(owner) = self.scope.object() else { return Ok(()) };
-        let abandoned = if self.reads.reader.permits.let_own_some() {
-            kind_record::abandoned(owner)
-        } else {
-            BTreeSet::new()
-        };
-        if abandoned.is_empty() {
+        let is_asked = |owner: &Record| owner.annotation(ABANDON).is_some() && !owner.is_deleting();
+        if !(self.scope.object().is_ok_and(is_asked) && self.reads.reader.permits.let_own_some()) {
             return Ok(());
         }
-        let is_left =
-            |entry: &kind_record::KindEntry| entry.cluster_uid().is_some_and(|uid| abandoned.contains(uid));
-        self.memory.lock().kinds.retain(|entry, _| !is_left(entry));
         let author = &self.scope.author.qualified_name;
-        let mut left = BTreeSet::new();
+        let mut before = None;
+        // By the latest state, in which an earlier call of this pass has left no word.
         let remove = |owner: &Record| {
+            let abandoned = kind_record::abandoned(owner);
+            let stays = |entry: &kind_record::KindEntry| {
+                entry.cluster_uid().is_none_or(|uid| !abandoned.contains(uid))
+            };
+            self.memory.lock().kinds.retain(|entry, _| stays(entry));
             let mut entries = kind_record::read(owner, author).0;
-            left.extend(entries.extract_if(.., is_left).filter_map(|entry| Some(entry.cluster?.name)));
+            entries.retain(stays);
+            before = Some(owner.clone());
             let change = kind_record::written(owner, author, &entries);
             Ok((change["annotations"] != serde_json::json!({})).then_some(change))
         };
         Box::pin(self.scope.patch_metadata(false, remove)).await?;
-        for name in left {
-            let line = || format!("leaving the children of {owner} in the cluster {name}, as {ABANDON} says");
-            self.scope.skips().note(Skipped::Cluster, 1, line);
-        }
+        before.inspect(|owner| self.note_given_up(owner));
         Ok(())
+    }
+
+    /// Why the reconciler could not get to the cluster with this UID, under any name. A name of which nothing is known
+    /// may be that of any cluster which the pass has not entered.
+    pub(super) fn missed(&self, uid: &str) -> Option<Lack> {
+        let lacks = Some(self.reads.lacking_clusters()).filter(|lacks| !lacks.is_empty())?;
+        let recorded = self.clusters_of(self.scope.object().ok()?);
+        let is_entered = self.reads.entered_clusters().iter().any(|tag| tag.uid == uid);
+        lacks.into_iter().find(|lack| {
+            let on_record = recorded.iter().filter(|tag| tag.name == lack.name).map(|tag| tag.uid.clone());
+            let uids = Vec::from_iter(on_record.chain(self.reads.uid_of(&lack.name)));
+            if uids.is_empty() { !is_entered } else { uids.iter().any(|known| known == uid) }
+        })
     }
 
     pub fn unseen_cluster(&self) -> Option<String> {
@@ -113,15 +152,12 @@ impl<'a> ChildWriter<'a> {
         let mut stranded = Vec::new();
         for tag in self.clusters_of(owner) {
             let is_in_use = !owner.is_deleting() && self.reads.has_asked_for(&tag.name);
-            let trouble = match self.reads.revisit(&tag.name, &tag.uid).ok()? {
+            let trouble = match self.reads.revisit(&tag).ok()? {
                 Err(lack) if matches!(lack.reason, LackReason::Pending(_)) => return None,
                 Err(lack) if is_in_use && lack.reason == LackReason::Unusable => None,
                 Err(lack) => Some(lack.trouble),
                 Ok(_) => {
-                    let replaced = self
-                        .reads
-                        .missed(&tag.name, &tag.uid)
-                        .filter(|lack| lack.reason == LackReason::Replaced);
+                    let replaced = self.missed(&tag.uid).filter(|lack| lack.reason == LackReason::Replaced);
                     replaced
                         .map(|lack| lack.trouble)
                         .or_else(|| self.state.lock().named.troubles.get(&tag.uid).cloned())
@@ -129,6 +165,11 @@ impl<'a> ChildWriter<'a> {
             };
             stranded.extend(trouble.map(|trouble| (tag, trouble)));
         }
+        if stranded.is_empty() {
+            return Some(None);
+        }
+        stranded.sort_by(|(a, _), (b, _)| a.uid.cmp(&b.uid));
+        stranded.dedup_by(|(a, _), (b, _)| a.uid == b.uid);
         stranded.truncate(NAMED_CLUSTERS);
         let places = Vec::from_iter(
             stranded.iter().map(|(tag, trouble)| format!("the cluster {}, which {trouble}", tag.name)),
@@ -136,12 +177,10 @@ impl<'a> ChildWriter<'a> {
         let uids = Vec::from_iter(stranded.iter().map(|(tag, _)| tag.uid.as_str())).join(",");
         let command =
             annotate(&group_kind(owner.group(), owner.kind()), &owner.key(), &format!("{ABANDON}={uids}"));
-        Some((!stranded.is_empty()).then(|| {
-            format!(
-                "{} waits for its children in {}. To leave them there and go on, run: {command}",
-                author.mark,
-                places.join(", and in ")
-            )
-        }))
+        Some(Some(format!(
+            "{} waits for its children in {}. To leave them there and go on, run: {command}",
+            author.mark,
+            places.join(", and in ")
+        )))
     }
 }

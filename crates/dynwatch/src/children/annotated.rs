@@ -122,7 +122,9 @@ impl ChildWriter<'_> {
         if !(self.detach_all_kept().await? && self.settle_children(owner).await?) {
             return Ok(owner.is_deleting_with(&finalizer[0]));
         }
-        self.scope.swap_finalizers(finalizer, None).await.map(|()| true)
+        self.scope.swap_finalizers(finalizer, None).await?;
+        self.note_given_up(owner);
+        Ok(true)
     }
 
     /// False if the owner must wait. Trouble in one other cluster holds up no other.

@@ -191,7 +191,7 @@ mod tests {
             }
             let is_another_object = changes.contains(&"new UID") && changes.contains(&"new name");
             let is_ours = !CHANGES[1..6].iter().any(|change| changes.contains(change));
-            let is_pruned = when_pruning(&child(&changes), wanted.has(&child(&changes), &ChildId::of(&child(&changes))), &author()) == Delete;
+            let is_pruned = when_pruning(&child(&changes), wanted.has(&child(&changes), &ChildId::of(&child(&changes)), ""), &author()) == Delete;
             prop_assert_eq!(is_pruned, is_ours && (!is_kept || is_another_object));
         }
     }

@@ -53,14 +53,17 @@ pub(super) struct WantedChildren {
     pub ids: HashSet<ChildId>,
     /// Hashes.
     uids: HashSet<u64>,
-    /// All children of their kinds are kept.
-    pub watches: Vec<ErasedSource>,
+    /// All children of their kinds are kept, in the cluster with that UID or at home.
+    pub watches: Vec<(String, ErasedSource)>,
 }
 
 impl WantedChildren {
     /// False if the child was wanted already.
     pub fn keep(&mut self, child: &Record) -> bool {
-        self.ids.insert(ChildId::of(child));
+        // This id would be its namesake's at home.
+        if !child.is_abroad() {
+            self.ids.insert(ChildId::of(child));
+        }
         self.keep_uid(child)
     }
 
@@ -68,10 +71,11 @@ impl WantedChildren {
         self.uids.insert(hash(child.uid()))
     }
 
-    pub fn has(&self, child: &Record, id: &ChildId) -> bool {
-        self.uids.contains(&hash(child.uid()))
-            || self.ids.contains(id)
-            || has_kind(&self.watches, child.group(), child.kind())
+    pub fn has(&self, child: &Record, id: &ChildId, cluster: &str) -> bool {
+        let keeps_it = |(place, watch): &(String, ErasedSource)| {
+            place == cluster && has_kind(std::slice::from_ref(watch), child.group(), child.kind())
+        };
+        self.uids.contains(&hash(child.uid())) || self.ids.contains(id) || self.watches.iter().any(keeps_it)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The kinds that an owner has children of, as its annotations hold them. No I/O.
 //!
-//! Those of its own cluster are `Kind.group,Kind`. Those of others are `NAMESPACE/NAME@UID=Kind.group,Kind`, with a
+//! Those of its own cluster are `Kind.group,Kind`. Those of others are `TAG=Kind.group,Kind`, with a
 //! semicolon between clusters. Whoever can write the owner can write these too.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Key, Kind,
-    base::names::check_subdomain,
-    cluster::{Passport, is_uid},
-    object::{IN_CLUSTER, Record, orders::ABANDON},
+    Kind,
+    cluster::ErasedHandle,
+    fleet::ClusterTag,
+    object::{Record, orders::ABANDON},
     reads::{ClaimLimits, MAX_CLUSTERS},
 };
 
@@ -21,34 +21,12 @@ pub(super) const CLUSTERS_PREFIX: &str = "clusters.";
 const MAX_AT_HOME: usize = 2 * ClaimLimits::OF_OBJECT.kinds;
 const MAX_ABROAD: usize = 4 * MAX_CLUSTERS;
 
-/// The UID says which cluster it is, and the name where to look for that first.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct ClusterTag {
-    pub name: Key,
-    pub uid: String,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct KindEntry {
     /// `None` for the owner's own.
     pub cluster: Option<Box<ClusterTag>>,
     /// `Kind.group`, or `Kind` in the core group.
     pub kind: String,
-}
-
-impl ClusterTag {
-    pub fn of(passport: &Passport) -> Self {
-        Self { name: Key::clone(&passport.name), uid: passport.uid.clone() }
-    }
-
-    fn parse(text: &str) -> Option<Self> {
-        let (name, uid) = text.trim().split_once(IN_CLUSTER)?;
-        let (namespace, name) = name.split_once('/').unwrap_or(("", name));
-        let is_fit = (namespace.is_empty() || check_subdomain(namespace).is_ok())
-            && check_subdomain(name).is_ok()
-            && is_uid(uid);
-        is_fit.then(|| Self { name: Key::new(namespace, name), uid: uid.into() })
-    }
 }
 
 impl KindEntry {
@@ -59,6 +37,12 @@ impl KindEntry {
 
     pub fn cluster_uid(&self) -> Option<&str> {
         Some(&self.cluster.as_ref()?.uid)
+    }
+
+    /// Whether a watch of the same cluster has the namespaces that these children may be in.
+    pub fn is_within(&self, handle: &ErasedHandle) -> bool {
+        let present = || handle.transport().passport.as_ref().map(ClusterTag::of);
+        self.cluster.as_ref().is_none_or(|tag| present().is_some_and(|present| present.covers(tag)))
     }
 
     /// The limit that `all` have passed in the place of this one, if they have.
@@ -107,10 +91,8 @@ pub(super) fn written(owner: &Record, author: &str, entries: &BTreeSet<KindEntry
         .iter()
         .for_each(|entry| by_cluster.entry(entry.cluster.as_deref()).or_default().push(&entry.kind));
     let at_home = by_cluster.remove(&None).unwrap_or_default().join(",");
-    let abroad = by_cluster.iter().filter_map(|(cluster, kinds)| {
-        let ClusterTag { name, uid } = (*cluster)?;
-        Some(format!("{name}{IN_CLUSTER}{uid}={}", kinds.join(",")))
-    });
+    let abroad =
+        by_cluster.iter().filter_map(|(cluster, kinds)| Some(format!("{}={}", (*cluster)?, kinds.join(","))));
     let [kinds_name, clusters_name] = [KINDS_PREFIX, CLUSTERS_PREFIX].map(|prefix| [prefix, author].concat());
 
     let before = owner.annotations();
@@ -136,7 +118,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{record, seeded};
+    use crate::{
+        Key,
+        testing::{record, seeded},
+    };
 
     const AUTHOR: &str = "op.dynwatch/apps";
 
@@ -150,22 +135,24 @@ mod tests {
     }
 
     fn any_entry() -> impl Strategy<Value = KindEntry> {
-        let tag = ("(ns)?", "[ab](\\.c)?", "[1f]").prop_map(|(namespace, name, uid)| {
-            Box::new(ClusterTag { name: Key::new(&namespace, &name), uid })
-        });
+        let tag = ("(ns)?", "[ab](\\.c)?", "[1f]", any::<Option<u64>>()).prop_map(
+            |(namespace, name, uid, confinement)| {
+                Box::new(ClusterTag { name: Key::new(&namespace, &name), uid, confinement })
+            },
+        );
         (prop::option::of(tag), "[AB](\\.apps)?").prop_map(|(cluster, kind)| KindEntry { cluster, kind })
     }
 
     #[test]
     fn the_stored_form_is_fixed_and_what_is_malformed_is_counted() {
         let text =
-            "shop/edge@u-1=ConfigMap, Deployment.apps;lab@u-2=Secret;x@$(id)=Secret;Secret;lab@u-2=a b";
+            "shop/edge@u-1~1f=ConfigMap, Deployment.apps;lab@u-2=Secret;x@$(id)=Secret;Secret;lab@u-2=a b";
         let (entries, ignored) =
             read(&owner(json!({"annotations": {"clusters.op.dynwatch/apps": text}})), AUTHOR);
         assert_eq!(ignored, 3);
         assert_eq!(
             written(&owner(json!({})), AUTHOR, &entries),
-            json!({"annotations": {"clusters.op.dynwatch/apps": "lab@u-2=Secret;shop/edge@u-1=ConfigMap,Deployment.apps"}})
+            json!({"annotations": {"clusters.op.dynwatch/apps": "lab@u-2=Secret;shop/edge@u-1~1f=ConfigMap,Deployment.apps"}})
         );
     }
 

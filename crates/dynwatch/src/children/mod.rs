@@ -228,6 +228,8 @@ impl ChildWriter<'_> {
             self.scope.wakeups.wait_for(view.wait);
         }
         children.retain(|child| child.controller().is_some_and(|owner| owner.uid == uid));
+        // The other cluster may be the owner's own, under a name.
+        children.retain(|child| child.is_abroad() == self.passport_of(handle).is_some());
         Ok((children, is_complete))
     }
 
@@ -240,7 +242,11 @@ impl ChildWriter<'_> {
     }
 
     pub fn keep_all(&self, watch: ErasedSource) {
-        self.state.lock().wanted.watches.push(watch);
+        let cluster = match &watch {
+            ErasedSource::One(handle) => self.cluster_of(handle).into(),
+            _ => String::new(),
+        };
+        self.state.lock().wanted.watches.push((cluster, watch));
     }
 
     pub fn has_unfinished_applies(&self) -> bool {

@@ -13,13 +13,13 @@ use kube::core::Expression;
 
 use super::{
     ChildWriter,
-    kind_record::{self, ClusterTag, KindEntry},
+    kind_record::{self, KindEntry},
 };
 use crate::{
     Error, Kind, State,
     base::skips::Skipped,
     cluster::{Description, ErasedHandle, Query, Question, Selection, Tap},
-    fleet::Lack,
+    fleet::{ClusterTag, Lack},
     object::{Record, group_kind},
     reads::{Reader, Reads},
     values::{error::Result, served::Served},
@@ -77,9 +77,9 @@ impl NamedKinds {
         let cluster = entry.cluster_uid().unwrap_or_default();
         let there =
             self.by_name.range(name_of(cluster, "", "")..).take_while(move |(name, _)| name[0] == cluster);
-        there
-            .flat_map(|(_, named)| &named.handles)
-            .filter(|handle| handle.view().state() != State::Absent && is_of(handle, kind))
+        there.flat_map(|(_, named)| &named.handles).filter(|handle| {
+            handle.view().state() != State::Absent && is_of(handle, kind) && entry.is_within(handle)
+        })
     }
 }
 
@@ -89,7 +89,7 @@ fn is_of(handle: &ErasedHandle, kind: &Kind) -> bool {
 }
 
 impl ChildWriter<'_> {
-    fn cluster_of<'h>(&self, handle: &'h ErasedHandle) -> &'h str {
+    pub(super) fn cluster_of<'h>(&self, handle: &'h ErasedHandle) -> &'h str {
         self.passport_of(handle).map_or("", |passport| &passport.uid)
     }
 
@@ -98,9 +98,7 @@ impl ChildWriter<'_> {
         let is_unanswered = |served: &Arc<Served>| {
             self.state.lock().named.of(self.cluster_of(handle), served).any(|named| named.unanswered > 0)
         };
-        let is_missed = self
-            .passport_of(handle)
-            .is_some_and(|passport| self.reads.missed(&passport.name, &passport.uid).is_some());
+        let is_missed = self.passport_of(handle).is_some_and(|passport| self.missed(&passport.uid).is_some());
         is_missed || handle.view().served().is_some_and(is_unanswered)
     }
 
@@ -164,7 +162,7 @@ impl ChildWriter<'_> {
             }
             let abroad = match entry.cluster.as_deref() {
                 None => None,
-                Some(tag) => match self.reads.revisit(&tag.name, &tag.uid)? {
+                Some(tag) => match self.reads.revisit(tag)? {
                     Ok(reader) => Some(reader),
                     Err(lack) => {
                         self.state.lock().named.unseen.insert(tag.clone(), lack);
@@ -309,7 +307,7 @@ impl ChildWriter<'_> {
         let recalled = self.state.lock().named.recalled.clone();
         let mut unused = self.superseded()?;
         for (entry, handle) in recalled {
-            if !self.is_in_use(&handle).await? {
+            if !self.is_in_use(&entry, &handle).await? {
                 unused.insert(entry);
             }
         }
@@ -327,21 +325,26 @@ impl ChildWriter<'_> {
         self.scope.patch_metadata(false, remove).await
     }
 
-    /// The entries under a name that the pass has no use for, whose cluster and kind are on record under one that it has.
+    /// The entries under a tag that the pass has no use for, whose kind is on record under one that covers it.
     fn superseded(&self) -> Result<BTreeSet<KindEntry>> {
-        let is_current =
-            |entry: &KindEntry| entry.cluster.as_ref().is_none_or(|tag| self.reads.has_asked_for(&tag.name));
-        let (current, mut former): (BTreeSet<_>, _) =
-            self.entries(self.scope.object()?).into_iter().partition(is_current);
-        former.retain(|entry| {
-            current
-                .iter()
-                .any(|other| (other.cluster_uid(), &other.kind) == (entry.cluster_uid(), &entry.kind))
-        });
-        Ok(former)
+        let entered = self.reads.entered_clusters();
+        if entered.is_empty() {
+            return Ok(BTreeSet::new());
+        }
+        let entries = self.entries(self.scope.object()?);
+        let lacks = self.reads.lacking_clusters();
+        let is_superseded = |entry: &&KindEntry| {
+            let is_unused =
+                |tag: &&ClusterTag| !entered.contains(tag) && lacks.iter().all(|lack| lack.name != tag.name);
+            let Some(former) = entry.cluster.as_deref().filter(is_unused) else { return false };
+            entered.iter().filter(|tag| tag.covers(former)).any(|tag| {
+                entries.contains(&KindEntry { cluster: Some(tag.clone().into()), kind: entry.kind.clone() })
+            })
+        };
+        Ok(entries.iter().filter(is_superseded).cloned().collect())
     }
 
-    async fn is_in_use(&self, handle: &ErasedHandle) -> Result<bool> {
+    async fn is_in_use(&self, entry: &KindEntry, handle: &ErasedHandle) -> Result<bool> {
         let owner = self.scope.object()?;
         let view = handle.view();
         let cluster = self.cluster_of(handle);
@@ -363,7 +366,10 @@ impl ChildWriter<'_> {
             let Some(served) = view.served().filter(|_| is_complete) else { return Ok(true) };
             let has_children =
                 view.readable_stores().any(|store| !store.owned_by_uid(owner.uid()).is_empty());
-            if has_children || self.state.lock().named.of(cluster, served).next().is_some() {
+            let is_for_entry = |named: &Named| {
+                named.unanswered > 0 || named.handles.iter().any(|handle| entry.is_within(handle))
+            };
+            if has_children || self.state.lock().named.of(cluster, served).any(is_for_entry) {
                 return Ok(true);
             }
         }

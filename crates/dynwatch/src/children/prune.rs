@@ -56,6 +56,13 @@ impl ChildWriter<'_> {
         for handle in kinds.iter().flat_map(ErasedSource::members) {
             self.check_owned(&handle)?;
             if self.spares(&handle) {
+                if let Some(lack) = self.passport_of(&handle).and_then(|passport| self.missed(&passport.uid))
+                {
+                    log.skip_object(
+                        owner,
+                        &format!("some children are not pruned while the cluster {} is lacking", lack.name),
+                    );
+                }
                 self.guarding.note_not_pruning_in(&handle);
                 continue;
             }
@@ -64,8 +71,8 @@ impl ChildWriter<'_> {
                 self.guarding.note_not_pruning_in(&handle);
             }
             for child in children {
-                let is_wanted =
-                    self.state.lock().wanted.has(&child, &ChildId::of(&child).within(handle.informer()));
+                let id = ChildId::of(&child).within(handle.informer());
+                let is_wanted = self.state.lock().wanted.has(&child, &id, self.cluster_of(&handle));
                 let fate = fate::when_pruning(&child, is_wanted, &self.scope.author);
                 let fate = fate.within(self.declared, &child);
                 self.note_if_spared(&child, fate);

@@ -8,6 +8,7 @@ use kube::{
 };
 
 pub(super) const MAX_BYTES: usize = 256 << 10;
+const MAX_SERVER_BYTES: usize = 2 << 10;
 
 pub(super) fn read(bytes: &[u8]) -> Result<Config, String> {
     if bytes.len() > MAX_BYTES {
@@ -67,6 +68,9 @@ fn explain(error: &KubeconfigError) -> &'static str {
 }
 
 fn check_address(url: &http::Uri) -> Result<(), String> {
+    if url.to_string().len() > MAX_SERVER_BYTES {
+        return Err(format!("its `server` is longer than {} KiB", MAX_SERVER_BYTES >> 10));
+    }
     let has_user = url.authority().is_some_and(|authority| authority.as_str().contains('@'));
     match url.scheme_str() == Some("https") && url.query().is_none() && !has_user {
         true => Ok(()),

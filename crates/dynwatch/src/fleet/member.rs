@@ -18,6 +18,7 @@ use crate::{
     Key,
     base::{backoff::Backoff, clock, latest::Latest, skips::Skipped, tasks::Tasks},
     cluster::{Access, Cluster, ClusterOptions, Fault, Limits, Namespaces, Passport, Transport, Wire},
+    object::stable_hash,
     schedule::Dispatcher,
     values::cause::Cause,
 };
@@ -89,6 +90,11 @@ fn explain(fault: &Fault) -> String {
         Fault::Malformed(_) | Fault::TooLarge(_) => "it does not answer as an API server does".into(),
         Fault::Broken(..) | Fault::Silent(_) => fault.to_string(),
     }
+}
+
+fn confinement(namespaces: &Namespaces) -> Option<u64> {
+    let Namespaces::Fixed(names) = namespaces else { return None };
+    Some(stable_hash(&Vec::from_iter(names.iter().map(String::as_str)).join(",")))
 }
 
 /// What one question has come to.
@@ -227,18 +233,18 @@ impl Member {
                 link.wire = wire;
             }
             None => {
-                let before = self.contact.read().status.uid.clone();
-                if let Some(before) = before.filter(|before| *before != uid) {
-                    let line = || format!("the cluster {} was {before}, and now leads to {uid}", self.name);
-                    self.tasks.skips.note(Skipped::Cluster, 1, line);
-                }
-                *link = None;
+                link.take().inspect(|former| self.note_change(former, &uid, namespaces));
                 let tasks = self.tasks.part(tracing::Span::none());
                 let access = Access {
                     wire: outfit.rehearsed(&self.name, &wire),
                     config: None,
                     metrics: outfit.metrics.clone(),
-                    passport: Some(Passport::new(self.name.clone(), uid, tasks.token())),
+                    passport: Some(Passport::new(
+                        self.name.clone(),
+                        uid,
+                        confinement(namespaces),
+                        tasks.token(),
+                    )),
                 };
                 let options = ClusterOptions { namespaces: namespaces.clone(), ..outfit.options.clone() };
                 let cluster =
@@ -254,6 +260,24 @@ impl Member {
             }
         }
         self.publish(fleet, link.as_ref(), ClusterState::Connected, String::new());
+    }
+
+    fn note_change(&self, former: &Link, uid: &str, namespaces: &Namespaces) {
+        let Some(Passport { name, uid: before, .. }) = former.cluster.passport() else { return };
+        let is_narrower = match (&former.cluster.registry.namespaces, namespaces) {
+            (Namespaces::Fixed(before), Namespaces::Fixed(now)) => !before.is_subset(now),
+            (_, now) => *now != Namespaces::All,
+        };
+        let line = match before == uid {
+            false => format!("the cluster {name} was {before}, and now leads to {uid}"),
+            true if is_narrower => {
+                format!(
+                    "the cluster {name} is watched in fewer namespaces, so children in the others are left there"
+                )
+            }
+            true => return,
+        };
+        self.tasks.skips.note(Skipped::Cluster, 1, || line);
     }
 
     fn publish(&self, fleet: &Fleet, link: Option<&Link>, state: ClusterState, message: String) {

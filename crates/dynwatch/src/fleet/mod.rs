@@ -1,13 +1,15 @@
 //! The other clusters of a manager.
 //!
 //! Each has a `config`, from code or from the `kubeconfig` in one of the `secrets`. Its `member` keeps in touch with it, and
-//! gives it a `status`. A pass that uses one has a claim on it, and is woken when that status changes.
+//! gives it a `status`. A pass that uses one has a claim on it, and is woken when that status changes. Owners remember it
+//! by a `tag`.
 
 mod config;
 mod kubeconfig;
 mod member;
 mod secrets;
 mod status;
+mod tag;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,6 +25,7 @@ use parking_lot::{Mutex, ReentrantMutex, RwLock};
 pub use secrets::ClusterSecrets;
 pub use status::{ClusterState, ClusterStatus};
 pub(crate) use status::{Lack, LackReason};
+pub(crate) use tag::ClusterTag;
 use tokio::sync::OnceCell;
 
 use self::{config::Route, member::Member};
@@ -272,15 +275,18 @@ impl Fleet {
         }
     }
 
-    /// The cluster with this UID, under the `name` that it once had or under any other.
-    pub fn find_again(&self, name: &Key, uid: &str, asker: &str) -> Result<Arc<Cluster>, Lack> {
-        let is_it = |cluster: &Arc<Cluster>| cluster.passport().is_some_and(|passport| passport.uid == uid);
+    /// The cluster of a record, under the name that it had then or under another that covers it.
+    pub fn find_again(&self, tag: &ClusterTag, asker: &str) -> Result<Arc<Cluster>, Lack> {
+        let ClusterTag { name, uid, .. } = tag;
+        let is_it = |cluster: &Arc<Cluster>| {
+            cluster.passport().is_some_and(|passport| ClusterTag::of(passport).covers(tag))
+        };
         let lack = match self.find(name, asker) {
             Ok(cluster) if is_it(&cluster) => return Ok(cluster),
             Ok(_) => Lack { name: name.clone(), reason: LackReason::Replaced, trouble: REPLACED.into() },
             Err(lack) => lack,
         };
-        let has_uid = |member: &&Member| member.contact.read().status.uid.as_deref() == Some(uid);
+        let has_uid = |member: &&Member| member.contact.read().status.uid.as_ref() == Some(uid);
         let aliases =
             Vec::from_iter(self.members.read().values().filter(has_uid).map(|member| member.name.clone()));
         aliases.iter().find_map(|alias| self.find(alias, asker).ok().filter(is_it)).ok_or(lack)

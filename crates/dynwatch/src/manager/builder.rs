@@ -150,7 +150,7 @@ impl ManagerBuilder {
     }
 
     /// How many reconciles may run at once in all controllers together. By default only each controller's
-    /// own limit applies.
+    /// own limit applies. Unless the limit is 1, a pass stops counting when it goes to [another cluster](crate::Context::in_cluster).
     pub fn concurrency(mut self, limit: usize) -> Self {
         self.concurrency = limit;
         self

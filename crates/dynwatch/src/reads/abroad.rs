@@ -14,10 +14,10 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::{Reader, Reads};
 use crate::{
-    Error, Key,
+    Availability, Error, Key,
     base::{clock, shared::shared},
-    cluster::{Cluster, ErasedHandle, PATIENCE, WakeReason},
-    fleet::{ClusterClaim, Fleet, Lack, LackReason, Subject},
+    cluster::{Cluster, ErasedHandle, PATIENCE, Passport, WakeReason},
+    fleet::{ClusterClaim, ClusterTag, Fleet, Lack, LackReason, Subject},
     schedule::{ControllerId, Dispatcher},
     values::error::Result,
 };
@@ -65,8 +65,8 @@ impl Travel {
 #[derive(Default)]
 pub(super) struct Itinerary {
     claimed: BTreeSet<Subject>,
-    /// What the reconciler has asked for, and why it could not have it.
-    asked: BTreeMap<Key, Option<Lack>>,
+    /// What the reconciler has asked for, and what it has got.
+    asked: BTreeMap<Key, Result<ClusterTag, Lack>>,
     readers: BTreeMap<u64, Arc<Reader>>,
     is_seated: bool,
     seat: Option<OwnedSemaphorePermit>,
@@ -140,13 +140,11 @@ impl<'a> Reads<'a> {
         if !travel.fleet.may_use(name, self.asker()) {
             return refusal("an owner can use only the Secrets of its own namespace".into());
         }
-        if self.itinerary(|itinerary| {
-            itinerary.asked.len() >= MAX_CLUSTERS && !itinerary.asked.contains_key(name)
-        }) {
+        // Until the end, in case this is refused or cancelled.
+        self.note_lack(Lack { name: name.clone(), reason: LackReason::Unusable, trouble: "is busy".into() });
+        if self.itinerary(|itinerary| itinerary.asked.len() > MAX_CLUSTERS) {
             return refusal(format!("this pass has {MAX_CLUSTERS} clusters already, which is the limit"));
         }
-        // Until the end, in case this is cancelled.
-        self.note_lack(Lack { name: name.clone(), reason: LackReason::Unusable, trouble: "is busy".into() });
         let subject = Subject::Name(name.clone());
         self.claim_cluster(travel, &subject);
         let mut found = travel.fleet.find(name, self.asker());
@@ -155,12 +153,13 @@ impl<'a> Reads<'a> {
             found = self.await_verdict(travel, name).await;
         }
         let reader = self.reader_in(travel, &subject, found);
-        self.tally
-            .lock()
-            .itinerary
-            .get_or_insert_default()
-            .asked
-            .insert(name.clone(), reader.as_ref().err().cloned());
+        match reader.as_ref().map(|reader| reader.passport()) {
+            Ok(passport) => {
+                let entered = passport.map(|passport| (name.clone(), Ok(ClusterTag::of(passport))));
+                self.tally.lock().itinerary.get_or_insert_default().asked.extend(entered);
+            }
+            Err(lack) => self.note_lack(lack.clone()),
+        }
         Ok(reader)
     }
 
@@ -176,12 +175,12 @@ impl<'a> Reads<'a> {
     }
 
     /// For a cluster in which the owner has children.
-    pub fn revisit(&self, name: &Key, uid: &str) -> Result<Result<Arc<Reader>, Lack>> {
+    pub fn revisit(&self, tag: &ClusterTag) -> Result<Result<Arc<Reader>, Lack>> {
         let travel = self.travel()?;
-        let subject = Subject::Uid(uid.into());
-        self.claim_cluster(travel, &Subject::Name(name.clone()));
+        let subject = Subject::Uid(tag.uid.clone());
+        self.claim_cluster(travel, &Subject::Name(tag.name.clone()));
         self.claim_cluster(travel, &subject);
-        Ok(self.reader_in(travel, &subject, travel.fleet.find_again(name, uid, self.asker())))
+        Ok(self.reader_in(travel, &subject, travel.fleet.find_again(tag, self.asker())))
     }
 
     /// Only a pass's first cluster counts, or two passes could wait for each other.
@@ -218,12 +217,29 @@ impl<'a> Reads<'a> {
         self.tally.lock().itinerary.as_deref().map(look).unwrap_or_default()
     }
 
+    /// For `DependenciesReady`, which says where a kind is lacking if that is another cluster.
+    pub(super) fn note_need(&self, availability: &Availability) {
+        let mut tally = self.tally.lock();
+        let is_visited = |passport: &&Passport| {
+            tally.itinerary.as_ref().is_some_and(|itinerary| itinerary.readers.contains_key(&passport.number))
+        };
+        let Some(passport) = self.reader.passport().filter(is_visited) else {
+            return tally.note_need(availability);
+        };
+        let message = format!("{} (in the cluster {})", availability.message(), passport.name);
+        tally.note_need(&availability.then(availability.state(), None, message.trim_start().into()));
+    }
+
     /// The reconciler has asked for this cluster in vain.
     pub fn note_lack(&self, lack: Lack) {
-        self.tally.lock().itinerary.get_or_insert_default().asked.insert(lack.name.clone(), Some(lack));
+        self.tally.lock().itinerary.get_or_insert_default().asked.insert(lack.name.clone(), Err(lack));
     }
 
     pub fn lacking_clusters(&self) -> Vec<Lack> {
+        self.itinerary(|itinerary| itinerary.asked.values().filter_map(|got| got.clone().err()).collect())
+    }
+
+    pub fn entered_clusters(&self) -> Vec<ClusterTag> {
         self.itinerary(|itinerary| itinerary.asked.values().flatten().cloned().collect())
     }
 
@@ -231,11 +247,9 @@ impl<'a> Reads<'a> {
         self.itinerary(|itinerary| itinerary.asked.contains_key(name))
     }
 
-    /// Why the reconciler could not get to this cluster, under any name.
-    pub fn missed(&self, name: &Key, uid: &str) -> Option<Lack> {
-        let fleet = &self.reader.travel.as_ref()?.fleet;
-        let mut lacks = self.lacking_clusters().into_iter();
-        lacks.find(|lack| lack.name == *name || fleet.uid_of(&lack.name).is_some_and(|known| known == uid))
+    /// Of the cluster that this name has last led to.
+    pub fn uid_of(&self, name: &Key) -> Option<String> {
+        self.reader.travel.as_ref()?.fleet.uid_of(name)
     }
 
     /// `None` for a watch of the controller's own cluster.

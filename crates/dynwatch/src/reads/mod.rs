@@ -85,7 +85,7 @@ impl<'a> Reads<'a> {
         self.scope.sender.check_running()?;
         let (id, view) = self.hold(tap, question);
         let availability = availability_in(&view, namespace);
-        self.tally.lock().note_need(availability);
+        self.note_need(availability);
         // The claim alone would not tell of a change from one unknown state to another.
         let is_installed =
             view.installed(availability).inspect_err(|_| self.scope.wakeups.wait_for(view.wait))?;

@@ -65,8 +65,9 @@ impl UsersSender {
         let transport = &self.layers.transport;
         if let Some(passport) = &transport.passport {
             passport.check().map_err(|why| kube::Error::Service(why.into()))?;
-            let confirmed = transport.confirm_identity_for(request.method()).await;
-            confirmed.map_err(|fault| kube::Error::Service(fault.into()))?;
+            if is_write(&request) {
+                passport.confirm_through(&self.credentials.client()).await.map_err(without_credentials)?;
+            }
         }
         if !is_write(&request) {
             return self.send(request).await;

@@ -65,7 +65,15 @@ impl Sender {
 
     /// With its body, whatever the watch keeps.
     pub async fn get_whole(&self, place: &Place) -> Result<Option<Record>> {
-        self.get(place).await?.map(|body| place.whole_record(&body)).transpose()
+        let Some(body) = self.get(place).await? else { return Ok(None) };
+        // An earlier write may have made it, whose answer was lost. The pass must see it all the same.
+        if place.cached().is_none() {
+            let record = place.record(&body)?;
+            if place.selects(&record, &body) {
+                place.store.wrote(&record);
+            }
+        }
+        place.whole_record(&body).map(Some)
     }
 
     /// As the cache would hold it. Another state of a cached object goes into the cache, or the next pass could be given

@@ -24,11 +24,14 @@ pub(crate) const REPLACED: &str = "now leads to another cluster";
 
 /// A write that cannot destroy anything rests on a confirmation of this age.
 const FRESH: Duration = Duration::from_secs(1);
+const KUBE_SYSTEM: &str = "/api/v1/namespaces/kube-system";
 
 pub(crate) struct Passport {
     pub name: Arc<Key>,
     /// Of the namespace `kube-system`.
     pub uid: String,
+    /// A hash of the namespaces that its watches are confined to, if they are. Owners store it.
+    pub confinement: Option<u64>,
     /// Unique in the process. A cluster that is added again has another.
     pub number: u64,
     /// Told when a request suggests that the cluster should be looked at.
@@ -40,10 +43,11 @@ pub(crate) struct Passport {
 }
 
 impl Passport {
-    pub fn new(name: Key, uid: String, removed: CancellationToken) -> Self {
+    pub fn new(name: Key, uid: String, confinement: Option<u64>, removed: CancellationToken) -> Self {
         Self {
             name: name.into(),
             uid,
+            confinement,
             number: Wait::new().watch,
             doubt: Notify::new(),
             trouble: Latest::default(),
@@ -79,6 +83,24 @@ impl Passport {
         Err(Unavailable::new(format!("the cluster {} {trouble}", self.name), State::Failing, wait))
     }
 
+    fn check_identity(&self, uid: &str) -> Result<(), Fault> {
+        if uid == self.uid {
+            return Ok(());
+        }
+        self.set_trouble(Some(REPLACED.into()));
+        self.doubt.notify_one();
+        Err(Fault::broken(format!("the address {REPLACED}")))
+    }
+
+    /// For users' requests. Their client has connections of its own, which may lead elsewhere than the transport's.
+    pub async fn confirm_through(&self, client: &kube::Client) -> kube::Result<()> {
+        let request = http::Request::get(KUBE_SYSTEM).body(Vec::new()).map_err(kube::Error::HttpError)?;
+        let answer = client.request_text(request).await?;
+        let namespace: Value = serde_json::from_str(&answer).unwrap_or_default();
+        let uid = namespace["metadata"]["uid"].as_str().unwrap_or_default();
+        self.check_identity(uid).map_err(|fault| kube::Error::Service(fault.into()))
+    }
+
     /// Watches wait here, so that they neither knock at a dead cluster nor sleep through its return.
     pub(super) async fn until_usable(&self) -> Result<(), Fault> {
         let usable = self.trouble.follow().wait_for(|(trouble, _)| trouble.is_none());
@@ -90,7 +112,7 @@ impl Passport {
 impl Transport {
     /// The UID of `kube-system`.
     pub async fn identity(&self) -> Result<String, Fault> {
-        let answer = self.fetch(Self::get("/api/v1/namespaces/kube-system", "application/json")?).await?;
+        let answer = self.fetch(Self::get(KUBE_SYSTEM, "application/json")?).await?;
         let namespace: Value = Self::json(answer.body())?;
         // It goes into annotations and commands, and the server may be a tenant's.
         let uid = namespace["metadata"]["uid"].as_str().filter(|uid| is_uid(uid));
@@ -102,13 +124,9 @@ impl Transport {
         let Some(passport) = &self.passport else { return Ok(()) };
         let asked = clock::now();
         let identity = Box::pin(self.identity()).await.inspect_err(|_| passport.doubt.notify_one())?;
-        if identity == passport.uid {
-            *passport.confirmed.lock() = asked;
-            return Ok(());
-        }
-        passport.set_trouble(Some(REPLACED.into()));
-        passport.doubt.notify_one();
-        Err(Fault::broken(format!("the address {REPLACED}")))
+        passport.check_identity(&identity)?;
+        *passport.confirmed.lock() = asked;
+        Ok(())
     }
 
     pub async fn confirm_identity_for(&self, method: &http::Method) -> Result<(), Fault> {

@@ -18,6 +18,8 @@ use super::{
 use crate::base::skips::Skips;
 
 const MAX_ERROR_BYTES: usize = 1 << 20;
+/// kube panics if the server's address and a path make more than 64 KiB. A server's names and tokens go into paths.
+const MAX_PATH_BYTES: usize = 60_000;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -150,6 +152,11 @@ impl Transport {
         request: Request<Vec<u8>>,
         take: impl FnOnce(Response<Body>) -> F,
     ) -> Result<(T, Line), Fault> {
+        if request.uri().path_and_query().is_some_and(|path| path.as_str().len() > MAX_PATH_BYTES) {
+            return Err(Fault::Malformed(format!(
+                "a request's path would be longer than {MAX_PATH_BYTES} bytes"
+            )));
+        }
         let mut line = Line::Exclusive(None);
         // Boxed, or each idle watch would have room for it.
         let asking = Box::pin(async {

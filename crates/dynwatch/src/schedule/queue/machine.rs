@@ -123,6 +123,8 @@ pub(crate) struct Queue<K> {
     /// How many changes each watch has gone through, and the last.
     epochs: HashMap<u64, (u64, Cause)>,
     running: usize,
+    /// Running keys that do not count for `concurrency`.
+    aside: BTreeSet<(ControllerId, K)>,
     concurrency: usize,
     tickets: u64,
 }
@@ -170,6 +172,7 @@ impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
             parked: HashMap::default(),
             epochs: HashMap::default(),
             running: 0,
+            aside: BTreeSet::new(),
             concurrency,
             tickets: 0,
         }
@@ -315,7 +318,9 @@ impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
     }
 
     pub fn finish(&mut self, id: ControllerId, key: K, outcome: Outcome, now: Instant) {
-        self.running -= 1;
+        if self.aside.is_empty() || !self.aside.remove(&(id, key.clone())) {
+            self.running -= 1;
+        }
         // The watch has changed during the pass, so the key runs again: at once, or after its backoff if it has one.
         let (mut causes, missed) = (outcome.carried, self.missed(&outcome.waits).cloned());
         if causes.is_empty() && outcome.requeue_after == Some(Duration::ZERO) {
@@ -360,11 +365,14 @@ impl<K: Clone + Ord + Hash + Tenanted> Queue<K> {
         }
     }
 
-    /// A running key gives up its worker. It still counts against the limit for all controllers.
+    /// A running key gives up its worker. A limit of one for all controllers is never passed.
     pub fn step_aside(&mut self, id: ControllerId, key: &K, now: Instant) {
         let Some(controller) = self.controllers.get_mut(&id) else { return };
         if let Some(Item { phase: KeyPhase::Running { ticket, .. }, .. }) = controller.items.get(key) {
             controller.workers.set_aside(*ticket);
+            if self.concurrency > 1 && self.aside.insert((id, key.clone())) {
+                self.running -= 1;
+            }
             controller.take_turn(id, &mut self.turns, now);
         }
     }

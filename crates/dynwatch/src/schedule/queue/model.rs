@@ -34,6 +34,8 @@ enum ModelStep {
     Finish { which: prop::sample::Index, backoff: Option<u64>, after: Option<u64>, park: bool },
     Wake,
     Wait(u64),
+    StepAside(usize, u8),
+    SetOpen(usize, bool),
 }
 
 fn step() -> impl Strategy<Value = ModelStep> {
@@ -50,6 +52,8 @@ fn step() -> impl Strategy<Value = ModelStep> {
         4 => finish.prop_map(|(which, backoff, after, park)| ModelStep::Finish { which, backoff, after, park }),
         1 => Just(ModelStep::Wake),
         2 => (0..700u64).prop_map(ModelStep::Wait),
+        2 => (0..2usize, 0..4u8).prop_map(|(controller, key)| ModelStep::StepAside(controller, key)),
+        1 => (0..2usize, prop::bool::weighted(0.7)).prop_map(|(controller, is_open)| ModelStep::SetOpen(controller, is_open)),
     ]
 }
 
@@ -63,6 +67,9 @@ struct Model {
     /// With whether the run has asked for that time.
     due: BTreeMap<ModelKey, (Instant, bool)>,
     parked: BTreeSet<ModelKey>,
+    /// Running, with no worker.
+    aside: BTreeSet<ModelKey>,
+    closed: BTreeSet<ControllerId>,
     epoch: u64,
 }
 
@@ -78,11 +85,13 @@ impl Model {
     }
 
     fn may_start(&self, key: &ModelKey) -> bool {
-        let in_controller = self.running.keys().filter(|running| running.0 == key.0).count();
+        let in_controller =
+            self.running.keys().filter(|running| running.0 == key.0 && !self.aside.contains(running)).count();
         self.dirty.contains(key)
+            && !self.closed.contains(&key.0)
             && !self.running.contains_key(key)
             && in_controller < EACH
-            && self.running.len() < OVERALL
+            && self.running.len() - self.aside.len() < OVERALL
     }
 }
 
@@ -130,6 +139,7 @@ proptest! {
                 ModelStep::Finish { which, backoff, after, park } if !model.running.is_empty() => {
                     let key = *model.running.keys().nth(which.index(model.running.len())).unwrap();
                     let epoch = model.running.remove(&key).unwrap();
+                    model.aside.remove(&key);
                     let (requeue_after, waits) = (after.map(Duration::from_millis), Vec::from_iter(park.then_some(Wait { watch: 7, epoch })));
                     let backoff = backoff.map(Duration::from_millis);
                     let carried = backoff.map(|_| Causes::of(CauseType::Retry)).unwrap_or_default();
@@ -155,6 +165,19 @@ proptest! {
                     }
                 }
                 ModelStep::Finish { .. } => {}
+                ModelStep::StepAside(controller, key) => {
+                    let key = (controllers[controller], key);
+                    queue.step_aside(key.0, &key.1, now);
+                    model.aside.extend(model.running.contains_key(&key).then_some(key));
+                }
+                ModelStep::SetOpen(controller, true) => {
+                    queue.open(controllers[controller], now);
+                    model.closed.remove(&controllers[controller]);
+                }
+                ModelStep::SetOpen(controller, false) => {
+                    queue.close(controllers[controller]);
+                    model.closed.insert(controllers[controller]);
+                }
                 ModelStep::Wake => {
                     model.epoch += 1;
                     queue.wake(Wait { watch: 7, epoch: model.epoch }, &CauseType::Availability.into(), now);
