@@ -9,6 +9,9 @@ use serde::Serialize;
 use tokio::{sync::mpsc, task::JoinSet};
 
 /// Prints a JSON line for each change of a kind's state and for each reconcile, as kinds come and go.
+///
+/// A state has `watch`, `state` and `version`, which is null while the kind is not served. A reconcile has `watch`,
+/// `reconciled` and `exists`. A `*.group` adds `kind`. Logs go to standard error.
 #[derive(Parser)]
 #[command(name = "follow")]
 struct Args {

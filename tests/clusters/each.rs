@@ -34,6 +34,15 @@ async fn one_key_in_two_clusters_is_two_objects() -> Result<()> {
     let manager = home.builder().namespaces([&home.ns]).build()?;
     manager.add_cluster("own", ClusterConfig::from(home.config()).namespaces([&home.ns]))?;
     in_each(&manager, home)?;
+    let (ends, mut ended) = tokio::sync::mpsc::unbounded_channel();
+    manager.in_each_cluster(move |cluster| {
+        let (ends, cluster) = (ends.clone(), cluster.clone());
+        tokio::spawn(async move {
+            cluster.ended().await;
+            ends.send(cluster.name().name().to_owned())
+        });
+        Ok(())
+    })?;
     manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
     let _running = run(&manager);
     reaches(&manager, EDGE, ClusterState::Connected, "").await?;
@@ -47,7 +56,9 @@ async fn one_key_in_two_clusters_is_two_objects() -> Result<()> {
     }
 
     let before = passes(&manager);
+    assert!(ended.is_empty());
     rig.unregister(EDGE).await?;
+    assert_eq!(ended.recv().await.as_deref(), Some(EDGE));
     until("the connection's end", || rig.proxy.connections() == 0).await?;
     assert!(passes(&manager) >= before && before >= Some(2.0));
     home.delete("ConfigMap", "w").await?;
@@ -93,7 +104,12 @@ async fn removed_clusters_leave_no_task_connection_or_metric() -> Result<()> {
     in_each(&manager, home)?;
     let series = || {
         BTreeSet::from_iter(
-            manager.metrics().lines().filter_map(|line| Some(line.rsplit_once(' ')?.0.to_owned())),
+            // Which codes have been answered depends on timing.
+            manager
+                .metrics()
+                .lines()
+                .filter(|line| !line.contains("code="))
+                .filter_map(|line| Some(line.rsplit_once(' ')?.0.to_owned())),
         )
     };
     let round = async |round: u8| {

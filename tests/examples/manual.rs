@@ -32,3 +32,36 @@ fn every_block_of_rust_is_compiled() -> Result<()> {
     assert_eq!(left_out, [""; 0]);
     Ok(())
 }
+
+/// As GitHub names them.
+fn anchors(page: &str) -> Vec<String> {
+    let anchor = |title: &str| {
+        let kept = title.chars().filter(|letter| letter.is_alphanumeric() || " -_".contains(*letter));
+        String::from_iter(kept).trim().to_lowercase().replace(' ', "-")
+    };
+    page.lines().filter(|line| line.starts_with('#')).map(anchor).collect()
+}
+
+#[test]
+fn every_link_leads_somewhere() -> Result<()> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut broken = Vec::new();
+    for entry in fs::read_dir(root)?.chain(fs::read_dir(root.join("docs"))?) {
+        let page = entry?.path();
+        if page.extension().is_none_or(|extension| extension != "md") {
+            continue;
+        }
+        for rest in fs::read_to_string(&page)?.split("](").skip(1) {
+            let link = rest.split(')').next().unwrap();
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name("").join(file) };
+            let has_anchor =
+                |text: String| anchor.is_empty() || anchors(&text).iter().any(|known| known == anchor);
+            if !(link.starts_with("https://") || fs::read_to_string(target).is_ok_and(has_anchor)) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
+    Ok(())
+}

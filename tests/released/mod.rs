@@ -4,3 +4,4 @@
 mod api_0_2;
 mod stored_0_1;
 mod stored_0_2;
+mod stored_0_3;

@@ -82,7 +82,7 @@ fn operate(cluster: &Cluster, service: &WebhookService, release: &str, is_later:
 }
 
 /// Stores the objects with their field managers. Each gets a new UID, which those after it then name.
-async fn restore(cluster: &Cluster, fixture: Vec<Value>) -> Result<Vec<Value>> {
+pub(super) async fn restore(cluster: &Cluster, fixture: Vec<Value>) -> Result<Vec<Value>> {
     // An App's `managedFields` name the version that the fixture's CRD drops.
     cluster.install(&Crd::new("released.test", "App", "apps").versions(&["v1", "v1alpha1"])).await?;
     let (mut uids, mut restored) = (Vec::<[Value; 2]>::new(), Vec::new());

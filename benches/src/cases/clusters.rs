@@ -69,22 +69,13 @@ impl Bench {
         Ok(())
     }
 
-    async fn measure_hub(&mut self, name: &'static str, count: usize, is_last: bool) -> Result<()> {
+    async fn measure_hub(&mut self, name: &'static str, count: usize) -> Result<()> {
         let resident =
             async |hub: &mut Hub| hub.contender.ask("heap").await.and(hub.contender.memory("VmRSS"));
         let one = resident(&mut self.start_hub(name, "clusters", 1, false).await?).await?;
         let mut hub = self.start_hub(name, "clusters", count, false).await?;
         let each = (resident(&mut hub).await? - one) / (count - 1) as f64;
         self.report.add("Resident memory per cluster, KB", name, each / 1000.0);
-        if !is_last {
-            return Ok(());
-        }
-        let requests = |hub: &Hub| hub.proxies.iter().map(|proxy| proxy.count(|_| true)).sum::<usize>();
-        // In the full run, long enough for every watch to be renewed.
-        let (before, minutes) = (requests(&hub), self.size(10, 1));
-        sleep(Duration::from_secs(60 * minutes as u64)).await;
-        let rate = (requests(&hub) - before) as f64 / (count * minutes) as f64;
-        self.report.add("Requests per idle cluster and minute", name, rate);
 
         self.time_edits(&mut hub, count, "none silent").await?;
         let _silence = hub.proxies[1].inject(Fault::stall(), |_| true);
@@ -96,10 +87,27 @@ impl Bench {
         self.time_edits(&mut hub, count, "a quarter silent").await
     }
 
+    /// Side by side. In the full run, for long enough that every watch is renewed.
+    async fn measure_idle_hubs(&mut self, count: usize) -> Result<()> {
+        let mut hubs = Vec::new();
+        for name in self.programs.available(&[OURS, GO]) {
+            hubs.push(self.start_hub(name, "clusters", count, false).await?);
+        }
+        let requests = |hub: &Hub| hub.proxies.iter().map(|proxy| proxy.count(|_| true)).sum::<usize>();
+        let before = Vec::from_iter(hubs.iter().map(requests));
+        let minutes = self.size(10, 1);
+        sleep(Duration::from_secs(60 * minutes as u64)).await;
+        for (hub, before) in hubs.iter().zip(before) {
+            let rate = (requests(hub) - before) as f64 / (count * minutes) as f64;
+            self.report.add("Requests per idle cluster and minute", hub.name, rate);
+        }
+        Ok(())
+    }
+
     pub(super) async fn clusters(&mut self) -> Result<()> {
-        for left in (0..self.size(3, 1)).rev() {
+        for _ in 0..self.size(3, 1) {
             for name in self.programs.available(&[OURS, GO]) {
-                self.measure_hub(name, self.size(200, 40), left == 0).await?;
+                self.measure_hub(name, self.size(200, 40)).await?;
             }
         }
         for count in [50, self.size(1000, 200)] {
@@ -114,6 +122,6 @@ impl Bench {
             self.report.add("Clusters: lines of metrics", &at, stats.reads.as_f64().unwrap_or(f64::NAN));
             self.report.add("Clusters: live heap, KB", &at, stats.heap / 1000.0);
         }
-        Ok(())
+        self.measure_idle_hubs(self.size(200, 40)).await
     }
 }

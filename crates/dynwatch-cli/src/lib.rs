@@ -23,7 +23,13 @@
 
 #![warn(missing_docs, missing_debug_implementations)]
 
-// In the order of `docs/architecture.md`, a module uses only those before it.
+// A module uses only those before it in this list.
+// - `flags`: the command line. The author's flags: `own.rs`.
+// - `setup`, `assembly`: making a manager from the author's code, for any command.
+// - `reviewed`: the pages behind TokenReview. What is remembered: `verdicts.rs`.
+// - `ship`: what is generated. The Pod: `workload.rs`; other objects: `install.rs`; a value of the chart:
+//   `chart/`; the ClusterServiceVersion: `bundle.rs`.
+// - `commands`, `operator`: what each command does, and the entry point.
 mod assembly;
 mod commands;
 mod flags;

@@ -38,6 +38,8 @@ type Configure<Flags> = dyn Fn(ManagerBuilder, &Flags) -> ManagerBuilder;
 ///         .main(|setup, flags| Ok(add_controllers(setup.manager(), &flags.shard)?))
 /// }
 /// ```
+///
+#[doc = include_str!("../reference/install.md")]
 #[must_use]
 pub struct Operator<Flags = ()> {
     name: String,

@@ -67,6 +67,17 @@ pub enum Stop {
 /// It is cheap to clone. The servers end, and their folder goes, when the last clone, [`User`](crate::User),
 /// [`ApiServer`](crate::ApiServer) or [`AggregatedApi`](crate::AggregatedApi) is dropped, or the process ends in any
 /// way. A cluster is tied to no tokio runtime, so tests can share one in a `static`.
+///
+/// ```no_run
+/// # use dynwatch_testkit::{Cluster, Crd, Result};
+/// # async fn test() -> Result<()> {
+/// let cluster = Cluster::start().await?;
+/// let routes = Crd::new("route.openshift.io", "Route", "routes");
+/// cluster.install(&routes).await?;
+/// // Run your operator with `cluster.config()`.
+/// cluster.wait_for(&routes.object("default", "shop"), |route| route.is_object()).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Cluster {
     pub(crate) backend: Backend,

@@ -12,6 +12,11 @@ use crate::{
 /// A small CustomResourceDefinition: namespaced, version `v1`, any fields, with a status subresource.
 ///
 /// It serializes as the manifest, so `serde_json::to_value` gives one to edit further.
+///
+/// ```
+/// let routes = dynwatch_testkit::Crd::new("route.openshift.io", "Route", "routes").versions(&["v1", "v1beta1"]);
+/// assert_eq!(routes.object("default", "shop")["kind"], "Route");
+/// ```
 #[derive(Clone, Debug, Serialize)]
 #[serde(transparent)]
 pub struct Crd(pub(crate) Value);

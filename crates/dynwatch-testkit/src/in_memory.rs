@@ -39,6 +39,8 @@ impl Cluster {
     /// # Panics
     /// When it is dropped, if any request has needed what it does not model. The message names each, and the request
     /// itself gets a 501. Calls that need an address or a process, such as [`Self::config`], panic at once.
+    ///
+    #[doc = include_str!("../reference/in_memory.md")]
     pub fn in_memory() -> Self {
         Self::of(Backend::InMemory(InMemory(Arc::default())))
     }

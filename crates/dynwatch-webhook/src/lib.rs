@@ -31,7 +31,18 @@
 
 #![warn(missing_docs, missing_debug_implementations)]
 
-// In the order of `docs/architecture.md`, a module uses only those before it.
+// A module uses only those before it in this list.
+// - `address`, `metrics`, `refusal`: where API servers call; what is counted; why a request is refused.
+// - `admission`: validating and defaulting. An option of a hook: `hook.rs`; how it is registered: `rule.rs`;
+//   what no hook gets: `exemptions.rs`; what survives defaulting: `patch.rs`; writes to `/scale`: `scale.rs`.
+// - `conversion`: converting through a hub. Fields that are missing or unknown: `schema.rs`; what is left out
+//   of a result: `additions.rs`.
+// - `certificates`: what a handshake shows. The options: `choice.rs`; when a CA is replaced: `rotation.rs`;
+//   what is in a certificate: `authority.rs`.
+// - `server`: HTTPS. An answer: `router.rs`; limits: `mod.rs`, `body.rs`, `memory.rs`.
+// - `upkeep`: the Secret, the configurations and each `caBundle`. What is written to those, and when a
+//   replica is ready: `target.rs`; their owner: `anchor.rs`.
+// - `webhooks`: the options, and handing all to the manager.
 mod address;
 mod admission;
 mod certificates;

@@ -33,6 +33,21 @@ use crate::{
 /// A manager's webhooks. Choose the options, add the hooks, and call [`Self::serve`].
 ///
 /// Every replica answers, also a standby. [`Manager::rbac`] includes the rights that they need.
+///
+/// ```
+/// # use dynwatch_webhook::{Address, Hook, Webhooks};
+/// # use k8s_openapi::api::apps::v1::Deployment;
+/// # fn set_up(manager: &dynwatch::Manager) -> Result<(), Box<dyn std::error::Error>> {
+/// let mut webhooks = Webhooks::new(manager, Address::service("my-operator", 443)?);
+/// webhooks.mutate(Hook::<Deployment>::typed(), (), |mut deployment, _, ()| async move {
+///     deployment.spec.get_or_insert_default().min_ready_seconds.get_or_insert(5);
+///     Ok(deployment)
+/// })?;
+/// webhooks.serve("0.0.0.0:9443".parse()?)?;
+/// # Ok(()) }
+/// ```
+///
+#[doc = include_str!("../reference/serving.md")]
 #[must_use]
 pub struct Webhooks {
     manager: Manager,

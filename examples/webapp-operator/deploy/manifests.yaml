@@ -496,7 +496,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: webapp-operator
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
     spec:
       affinity:
         podAntiAffinity:
@@ -519,7 +519,7 @@ spec:
         env:
         - name: WATCH_NAMESPACE
           value: ""
-        image: example.com/webapp-operator:0.2.0
+        image: example.com/webapp-operator:0.3.0
         livenessProbe:
           httpGet:
             path: /healthz

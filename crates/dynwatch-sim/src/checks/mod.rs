@@ -28,12 +28,12 @@ pub use webhooks::check_webhooks;
 
 /// The documented limits of the promises. A case that one covers is counted under its text, and is no failure.
 mod limits {
-    pub const READYZ_IS_LATE: &str = "limit (availability.md): without the word of its CRD, a server that seems well but is behind makes a kind without objects absent";
+    pub const READYZ_IS_LATE: &str = "limit (states.md): without the word of its CRD, a server that seems well but is behind makes a kind without objects absent";
     pub const SERVES_NO_VERSION: &str =
-        "limit (availability.md): without rights on CRDs, a CRD that serves no version looks removed";
+        "limit (states.md): without rights on CRDs, a CRD that serves no version looks removed";
     pub const SCHEMA_SLIPS_BY: &str =
-        "limit (availability.md): a change of schema can slip between a list and the next watch";
+        "limit (states.md): a change of schema can slip between a list and the next watch";
     pub const VERSION_REPEATS: &str =
-        "limit (availability.md): after a restore of etcd, a status can reach a namesake";
+        "limit (states.md): after a restore of etcd, a status can reach a namesake";
     pub const LEASE_IS_RESTORED: &str = "limit (operations.md): a restore of etcd takes the Lease back too";
 }

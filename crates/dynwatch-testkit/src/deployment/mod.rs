@@ -79,6 +79,8 @@ impl Cluster {
     ///
     /// # Panics
     /// Outside a tokio runtime.
+    ///
+    #[doc = include_str!("../../reference/deployment.md")]
     pub fn run_deployment<'a>(
         &self,
         namespace: &str,

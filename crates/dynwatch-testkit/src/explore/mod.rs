@@ -63,6 +63,8 @@ type Callback<'a, E> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Result<(), E>> 
 ///     .await?;
 /// # Ok(()) }
 /// ```
+///
+#[doc = include_str!("../../reference/exploring.md")]
 #[must_use = "nothing is explored until `run` is awaited"]
 pub struct Exploration<'a> {
     cluster: Cluster,

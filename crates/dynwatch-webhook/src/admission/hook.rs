@@ -31,6 +31,13 @@ const FOR_JOINING: [(&str, &str); 3] =
 /// Nor can a hook block the cluster's own repair. It gets no delete of the garbage collector or of a namespace's contents,
 /// and no update of only finalizers, owner references or `managedFields`. One on Nodes, CSINodes or
 /// CertificateSigningRequests always [fails open](Self::fail_open).
+///
+/// ```
+/// # use k8s_openapi::api::core::v1::Pod;
+/// let hook = dynwatch_webhook::Hook::<Pod>::typed().namespace_labels("tier=production");
+/// ```
+///
+#[doc = include_str!("../../reference/hooks.md")]
 #[must_use]
 pub struct Hook<K> {
     rule: Result<Rule, Error>,

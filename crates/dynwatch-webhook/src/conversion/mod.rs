@@ -40,6 +40,34 @@ pub(crate) const PATH: &str = "/convert";
 ///   or empty values for required fields. What it makes of those is left out of the result.
 /// - To learn what that is, it is called again with other values, so it must have no side effect.
 /// - They are called before any cache has synced, and must not read their own kind.
+///
+/// ```
+/// # use dynwatch::Failure;
+/// # use dynwatch_webhook::{Conversion, Webhooks};
+/// # mod v1 {
+/// #     #[derive(Clone, Debug, kube::CustomResource, schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
+/// #     #[kube(group = "example.com", version = "v1", kind = "Pool", namespaced)]
+/// #     pub struct PoolSpec { pub size: i32 }
+/// # }
+/// # mod v2 {
+/// #     #[derive(Clone, Debug, kube::CustomResource, schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
+/// #     #[kube(group = "example.com", version = "v2", kind = "Pool", namespaced)]
+/// #     pub struct PoolSpec { pub replicas: i32 }
+/// # }
+/// async fn up(old: v1::Pool) -> Result<v2::Pool, Failure> {
+///     Ok(v2::Pool { metadata: old.metadata, spec: v2::PoolSpec { replicas: old.spec.size } })
+/// }
+///
+/// async fn down(new: v2::Pool) -> Result<v1::Pool, Failure> {
+///     Ok(v1::Pool { metadata: new.metadata, spec: v1::PoolSpec { size: new.spec.replicas } })
+/// }
+///
+/// # fn set_up(webhooks: &mut Webhooks) -> Result<(), dynwatch::Error> {
+/// let crd = webhooks.convert(Conversion::new().version(up, down))?;
+/// # Ok(()) }
+/// ```
+///
+#[doc = include_str!("../../reference/conversion.md")]
 #[must_use]
 pub struct Conversion<Hub> {
     crds: Vec<CustomResourceDefinition>,

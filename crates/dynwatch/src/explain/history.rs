@@ -20,6 +20,8 @@ use crate::{
 ///
 /// It holds names and the paths of fields, never their values. So it lacks the text of errors, which is in the log.
 /// What it says in words is for people, and may be reworded.
+///
+#[doc = include_str!("../../reference/history.md")]
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]

@@ -11,6 +11,8 @@ use crate::{Key, PlanFinalizer, PlannedChange, base::text::one_line};
 ///
 /// The data and annotations of a Secret show as `(hidden)`. So does a value of six bytes or more that a pass has
 /// copied from a Secret into another kind. All other values are shown.
+///
+#[doc = include_str!("../../reference/plan.md")]
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]

@@ -26,6 +26,10 @@ const NAMESPACES: &str = "dynwatch/namespaces";
 const MAX_PER_NAMESPACE: usize = 1000;
 
 /// Which Secrets stand for clusters; see [`Manager::add_clusters_from`](crate::Manager::add_clusters_from).
+///
+/// ```
+/// let secrets = dynwatch::ClusterSecrets::labelled("dynwatch/cluster").shared_from("fleet");
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct ClusterSecrets {

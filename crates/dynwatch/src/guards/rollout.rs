@@ -23,6 +23,15 @@ const LONGEST_REPLACEMENT: Duration = Duration::from_secs(1800);
 const ROLLED: &str = ",rolled";
 
 /// How many owners get a new Pod template at a time; see [`Controller::rollout`](crate::Controller::rollout).
+///
+/// ```
+/// # use dynwatch::{Controller, Handle, Rollout, kube::core::DynamicObject};
+/// # fn describe(apps: &Handle<DynamicObject>) -> Controller<DynamicObject> {
+/// Controller::new("apps", apps).rollout(Rollout::percent(10))
+/// # }
+/// ```
+///
+#[doc = include_str!("../../reference/rollout.md")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rollout {
     amount: usize,

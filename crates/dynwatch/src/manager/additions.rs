@@ -127,6 +127,17 @@ impl Manager {
     /// after the last reconcile and before the Lease is released. After a failure or a panic it is started again, with
     /// a backoff from 100 ms to a minute, unless the failure is [`Terminal`](crate::Terminal).
     ///
+    /// ```
+    /// # fn add(manager: &dynwatch::Manager) -> Result<(), dynwatch::Error> {
+    /// manager.add_leader_task("sweeper", || async {
+    ///     loop {
+    ///         tokio::time::sleep(std::time::Duration::from_secs(3600)).await;
+    ///         println!("sweeping");
+    ///     }
+    /// })
+    /// # }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Invalid`] unless `name` has 1 to 63 printable characters; [`Error::Stopped`].
     pub fn add_leader_task<F>(&self, name: &str, start: impl Fn() -> F + Send + Sync + 'static) -> Result<()>

@@ -49,6 +49,13 @@ impl ClientSource {
 }
 
 /// Options for a [`Manager`]. [`Self::build`] reports any that is out of range.
+///
+/// ```
+/// # use dynwatch::{LeaderElection, Manager};
+/// # fn build(config: kube::Config) -> Result<Manager, dynwatch::Error> {
+/// Manager::builder(config, "my-operator").namespaces(["shop"]).leader_election(LeaderElection::new()).build()
+/// # }
+/// ```
 #[must_use]
 pub struct ManagerBuilder {
     connection: ClientSource,

@@ -63,6 +63,8 @@ use crate::{
 /// manager.run(routes.wait_for(State::Ready)).await?;
 /// # Ok(()) }
 /// ```
+///
+#[doc = include_str!("../../reference/running.md")]
 #[derive(Clone)]
 pub struct Manager(Arc<HaltsOnDrop>);
 

@@ -22,6 +22,10 @@ use crate::{
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// Options for [`Manager::rbac`].
+///
+/// ```
+/// let options = dynwatch::Rbac::new("operators", "my-service-account").crds(true).events(true);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Rbac {
@@ -294,6 +298,8 @@ impl Manager {
     /// # Errors
     /// [`Error::Invalid`] for a dynamic watch without a [plural](crate::Watch::plural), a set of kinds that
     /// is not a group, or a malformed name or rule.
+    ///
+    #[doc = include_str!("../../reference/rights.md")]
     pub fn rbac(&self, options: Rbac) -> Result<Roles> {
         let (core, mut rules) = (self.core(), self.core().further_rules.lock().clone());
         let (namespace, account) = (Namespaces::check_one(&options.namespace)?, &options.service_account);

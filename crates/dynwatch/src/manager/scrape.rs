@@ -10,6 +10,8 @@ use crate::{Manager, State, WatchStatus, base::scrape::Scrape, cluster::Informer
 
 impl Manager {
     /// All metrics, in Prometheus's text format, with those from [`Self::add_metrics`].
+    ///
+    #[doc = include_str!("../../reference/metrics.md")]
     pub fn metrics(&self) -> String {
         self.core().metrics()
     }

@@ -50,6 +50,12 @@ impl Manager {
     /// Nobody is authenticated, so no page names a tenant's object, except to the callers of [`Self::serve_history`]. A
     /// connection gets one request of up to 16 KiB, and 10 s. With 64 open, a new one closes the oldest.
     ///
+    /// ```
+    /// # fn serve(manager: &dynwatch::Manager) -> Result<(), Box<dyn std::error::Error>> {
+    /// manager.serve("0.0.0.0:8080".parse()?)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// If the address cannot be bound.
     pub fn serve(&self, address: SocketAddr) -> io::Result<SocketAddr> {

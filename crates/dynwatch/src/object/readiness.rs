@@ -35,6 +35,8 @@ const GATEWAY_API: [&str; 2] = ["gateway.networking.k8s.io", "gateway.networking
 const UNSEEN_CHANGE: &str = "its controller has not seen the latest change";
 
 /// Whether one object is doing its job. The text says why not.
+///
+#[doc = include_str!("../../reference/readiness.md")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Readiness {

@@ -56,6 +56,8 @@ impl<K> Context<K> {
 ///
 /// Some options name a field, as in `spec.replicas`. Brackets hold the name of a list's item, or a key with dots:
 /// `spec.containers[web].resources`, `metadata.labels[example.com/tier]`.
+///
+#[doc = include_str!("../../reference/apply.md")]
 #[must_use = "nothing is applied until this is awaited"]
 pub struct Apply<K> {
     pass: Arc<Pass>,

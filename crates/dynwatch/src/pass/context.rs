@@ -118,6 +118,8 @@ impl<K> Context<K> {
     /// controller [may not read](crate::Controller::may_read), and past 1,000 reads or 32 kinds in one pass, or the
     /// limit of kinds in its namespace: 256 that are installed, and 1,024 that are not. [`Error::NotWatched`] without a namespace for a kind that has them, [`Error::Decode`], and
     /// the request's errors.
+    ///
+    #[doc = include_str!("../../reference/claims.md")]
     pub async fn get<C: Decodable>(
         &self,
         watch: Watch<C>,
@@ -168,6 +170,8 @@ impl<K> Context<K> {
     ///
     /// # Errors
     /// As [`Self::get`], and [`Error::Invalid`] for a kind that the controller may not own.
+    ///
+    #[doc = include_str!("../../reference/named_kinds.md")]
     pub async fn owns<C>(&self, watch: Watch<C>) -> Result<Option<Handle<C>>> {
         Ok(self
             .pass
@@ -295,6 +299,14 @@ impl<K> Context<K> {
     /// Like [`Handle::installed`], and notes for [`Self::dependencies_condition`] that this object needs
     /// the kind.
     ///
+    /// ```
+    /// # use dynwatch::{Context, Error, Handle, kube::core::DynamicObject};
+    /// # fn scheme(cx: &Context<DynamicObject>, certificates: &Handle<DynamicObject>) -> Result<&'static str, Error> {
+    /// let scheme = if cx.needs(certificates)?.is_some() { "https" } else { "http" };
+    /// cx.set_condition(cx.dependencies_condition());
+    /// # Ok(scheme) }
+    /// ```
+    ///
     /// # Errors
     /// As [`Handle::installed`].
     pub fn needs<C>(&self, watch: &Handle<C>) -> Result<Option<Cache<C>>> {
@@ -359,6 +371,14 @@ impl<K> Context<K> {
     /// Fields that an earlier call set and this one leaves out are removed. A pass that does not call it
     /// leaves them as they are. A `conditions` list in it is merged by type. A value that does not serialize to
     /// a JSON object fails the pass.
+    ///
+    /// ```
+    /// # fn report<K>(cx: &dynwatch::Context<K>) {
+    /// cx.set_status(serde_json::json!({"url": "https://shop.example.com"}));
+    /// # }
+    /// ```
+    ///
+    #[doc = include_str!("../../reference/status.md")]
     pub fn set_status(&self, status: impl Serialize) {
         self.pass.looks.0.lock().sets_own_status = true;
         self.pass.status().set_fields(json_object("status", &status));

@@ -11,6 +11,13 @@ use crate::values::{
 const SHORTEST_RETRY: Duration = Duration::from_millis(50);
 
 /// What is to follow a reconcile that succeeded.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use dynwatch::Action;
+/// # let is_backup_running = true;
+/// let action = if is_backup_running { Action::requeue_after(Duration::from_secs(30)) } else { Action::done().prune() };
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Action {
@@ -44,6 +51,8 @@ impl Action {
     ///   minutes, or a tenth of them if that is more. The rest wait their turn.
     ///
     /// Only [`reconcile`](crate::Reconciler::reconcile) can prune. From another hook, this is logged and counted.
+    ///
+    #[doc = include_str!("../../reference/prune.md")]
     pub fn prune(self) -> Self {
         Self { prune: true, ..self }
     }

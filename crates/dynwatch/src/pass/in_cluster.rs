@@ -29,6 +29,8 @@ impl<K> Context<K> {
     /// that name; a pass waits up to 2 s for a new one first. [`Error::Invalid`] for a malformed name, another namespace's
     /// Secret, past 256 clusters in one pass, and in a controller that runs [in each](crate::Manager::in_each_cluster).
     /// [`Error::PutOff`] while 256 passes wait for that cluster.
+    ///
+    #[doc = include_str!("../../reference/clusters.md")]
     pub async fn in_cluster(&self, namespace: &str, name: &str) -> Result<Option<Self>> {
         let namespace =
             if namespace.trim().is_empty() { String::new() } else { Namespaces::check_one(namespace)? };

@@ -9,6 +9,8 @@ use std::{
 };
 
 /// Where a watch stands. [`Handle::installed`](crate::Handle::installed) turns it into an answer.
+///
+#[doc = include_str!("../../reference/states.md")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[non_exhaustive]
 pub enum State {

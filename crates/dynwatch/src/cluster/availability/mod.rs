@@ -11,12 +11,12 @@ mod proof;
 mod schema;
 mod signals;
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{fmt, sync::Arc};
 
 pub(crate) use machine::{BETWEEN_MISSES, Machine};
 pub(crate) use signals::{CrdAnswer, CrdStamp, Crds, Evidence, Gap, Input, Lookup, Order, Trouble};
 
-use crate::{Kind, State, base::clock};
+use crate::{Kind, State};
 
 /// A watch's state at one moment, with the reason for it.
 #[derive(Clone, Debug)]
@@ -27,24 +27,22 @@ struct Details {
     kind: Kind,
     state: State,
     version: Option<String>,
-    since: SystemTime,
+
     message: String,
 }
 
 impl Availability {
     pub(crate) fn probing(kind: Kind) -> Self {
-        let (since, message) = (clock::wall(), machine::PROBING.into());
-        Self(Arc::new(Details { kind, state: State::Probing, version: None, since, message }))
+        let message = machine::PROBING.into();
+        Self(Arc::new(Details { kind, state: State::Probing, version: None, message }))
     }
 
-    /// The next value. `since` moves only with the state.
+    /// The next value.
     pub(crate) fn then(&self, state: State, version: Option<&str>, message: String) -> Self {
-        let since = if state == self.state() { self.since() } else { clock::wall() };
         Self(Arc::new(Details {
             kind: self.kind().clone(),
             state,
             version: version.map(Into::into),
-            since,
             message,
         }))
     }
@@ -62,11 +60,6 @@ impl Availability {
     /// The version being watched, while the kind is served.
     pub fn version(&self) -> Option<&str> {
         self.0.version.as_deref()
-    }
-
-    /// When the state began.
-    pub fn since(&self) -> SystemTime {
-        self.0.since
     }
 
     /// The cause, and what to do about it; empty when `Ready`. It is for people, and may be reworded.

@@ -63,6 +63,8 @@ pub(crate) type ReadinessRule = Arc<dyn Fn(&Record) -> Readiness + Send + Sync>;
 /// let routes = Watch::dynamic("route.openshift.io/v1/Route".parse()?);
 /// # Ok::<(), dynwatch::Error>(())
 /// ```
+///
+#[doc = include_str!("../../../reference/memory.md")]
 #[must_use]
 pub struct Watch<K> {
     identity: Identity,

@@ -47,6 +47,8 @@ use crate::{
 ///     .filter(&apps, |old, new| old.generation() != new.generation());
 /// # }
 /// ```
+///
+#[doc = include_str!("../../../reference/passes.md")]
 #[must_use]
 pub struct Controller<K> {
     pub(crate) settings: Settings,
@@ -188,6 +190,8 @@ impl<K: Decodable> Controller<K> {
     /// Puts this finalizer, such as `example.com/cleanup`, on each object before its first reconcile, and
     /// calls [`Reconciler::cleanup`] when the object is deleted. There is none by default. A name without a
     /// slash, as older operators have, is accepted by the server for custom resources only.
+    ///
+    #[doc = include_str!("../../../reference/finalizers.md")]
     pub fn finalizer(mut self, name: &str) -> Self {
         self.settings.finalizer = Some(name.trim().into());
         self

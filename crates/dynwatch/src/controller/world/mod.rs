@@ -63,6 +63,16 @@ impl<R: WorldReconciler> WorldReconciler for Arc<R> {
 
 /// Describes a controller for a [`WorldReconciler`]. [`Manager::add_world`](crate::Manager::add_world)
 /// starts it. Every watch that it names is in the snapshot, and a change of any causes a pass.
+///
+/// ```
+/// # use dynwatch::{Error, Handle, Manager, World, WorldController, kube::core::DynamicObject};
+/// # fn add(manager: &Manager, policies: &Handle<DynamicObject>) -> Result<(), Error> {
+/// manager.add_world(WorldController::new("policies").reports_on(policies), |world: World| async move {
+///     println!("this pass runs for: {}", world.causes());
+///     Ok(())
+/// })?;
+/// # Ok(()) }
+/// ```
 #[must_use]
 pub struct WorldController {
     pub(crate) settings: Settings,

@@ -175,11 +175,6 @@ impl Topology {
         )
     }
 
-    /// Every object.
-    pub fn nodes(&self) -> Vec<&Node> {
-        self.entries(&self.sorted(0..self.nodes.len()))
-    }
-
     /// The objects without a parent.
     pub fn roots(&self) -> Vec<&Node> {
         self.entries(

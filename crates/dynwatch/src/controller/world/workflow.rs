@@ -124,11 +124,6 @@ impl StepReport {
         &self.outcome
     }
 
-    /// The required kinds that it was skipped for.
-    pub fn lacking(&self) -> &[Availability] {
-        &self.lacking
-    }
-
     /// As [`Context::dependencies_condition`](crate::Context::dependencies_condition), over the kinds
     /// that these steps require.
     pub fn dependencies_condition(reports: &[Self]) -> Condition {
