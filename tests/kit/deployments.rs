@@ -94,6 +94,11 @@ async fn a_replica_is_restarted_when_it_is_not_live_and_is_stopped_by_hook_signa
     .await?;
     let replica = running.rolled_out().await?.remove(0);
     assert_eq!((replica.restarts(), replica.last_exit().and_then(|exit| exit.code())), (1, Some(0)));
+    let is_shown = |pod: &Value| {
+        let container = &pod["status"]["containerStatuses"][0];
+        container["ready"] == true && container["restartCount"] == 1
+    };
+    scene.cluster.wait_for(&child("v1", "Pod", &scene.ns, replica.name()), is_shown).await?;
 
     let deleted = std::time::Instant::now();
     scene.cluster.delete(&deployment(&scene)).await?;

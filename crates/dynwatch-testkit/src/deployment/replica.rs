@@ -259,6 +259,7 @@ impl Pod {
             state.restarts += usize::from(state.last_exit.is_some());
         }
 
+        self.set_ready(false).await;
         let exit = tokio::select! {
             exit = process.wait() => Some(exit),
             () = self.stop.cancelled() => None,
@@ -311,9 +312,16 @@ impl Pod {
     }
 
     async fn set_ready(&self, is_ready: bool) {
-        self.state.lock().is_ready = is_ready;
+        let restarts = {
+            let mut state = self.state.lock();
+            state.is_ready = is_ready;
+            state.trouble.take_if(|_| is_ready);
+            state.restarts
+        };
+        let (name, image) = (&self.container()["name"], &self.container()["image"]);
+        let container = json!({"name": name, "image": image, "imageID": "", "ready": is_ready, "restartCount": restarts, "state": {"running": {}}});
         let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
-        let status = json!({"status": {"phase": "Running", "podIP": self.ip, "conditions": [ready]}});
+        let status = json!({"status": {"phase": "Running", "podIP": self.ip, "conditions": [ready], "containerStatuses": [container]}});
         if let Err(error) =
             self.api().patch_status(&self.name, &PatchParams::default(), &Patch::Merge(status)).await
         {

@@ -90,6 +90,7 @@ impl PastPass {
 fn describe_ending(report: &PassReport) -> String {
     let is_waiting = report.setbacks.iter().any(|setback| setback.failure.wait().is_some());
     match report.ending() {
+        Ending::Success if report.undecoded.is_some() => "did not reach the reconciler",
         Ending::Success | Ending::RequeueAfter => match report.requeue_after {
             Some(delay) => return format!("succeeded, to run again in {delay:.0?}"),
             None => "succeeded",

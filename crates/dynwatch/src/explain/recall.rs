@@ -100,7 +100,7 @@ fn waits_for(runtime: &Runtime, controller: &ControllerState, work: &Work, is_ca
     for notice in notices {
         waits.push(format!("a release: {}", notice.text(&controller.setup.author.mark)));
         let for_all = controller.setup.guards.command_for_all(notice.guard);
-        waits.extend(for_all.map(|command| format!("or a release for all owners: {command}")));
+        waits.extend(for_all.map(|command| format!("a release of all owners, instead: {command}")));
     }
     waits.extend(controller.memories.stranded(work).map(|text| format!("a cluster: {text}")));
     if controller.memories.with_guards(work, |memory| memory.is_paused) == Some(true) {
