@@ -66,12 +66,11 @@ impl Sender {
     /// With its body, whatever the watch keeps.
     pub async fn get_whole(&self, place: &Place) -> Result<Option<Record>> {
         let Some(body) = self.get(place).await? else { return Ok(None) };
-        // An earlier write may have made it, whose answer was lost. The pass must see it all the same.
-        if place.cached().is_none() {
-            let record = place.record(&body)?;
-            if place.selects(&record, &body) {
-                place.store.wrote(&record);
-            }
+        // The watch is behind, as after a write whose answer was lost. This pass must see the object, and the next must not
+        // meet the same conflict.
+        let record = place.record(&body)?;
+        if place.cached().is_some() || place.selects(&record, &body) {
+            place.show(&record, &body);
         }
         place.whole_record(&body).map(Some)
     }
