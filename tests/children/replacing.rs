@@ -229,7 +229,10 @@ async fn a_rule_that_freezes_a_field_has_its_object_replaced_in_any_words_and_a_
         "size": ruled(json!({"rule": "self >= oldSelf", "message": "it cannot be changed downwards"})),
         "shards": {"type": "integer"},
     });
-    let rule = json!({"rule": "self.shards == oldSelf.shards", "message": "no resharding", "reason": "FieldValueForbidden"});
+    let mut rule = json!({"rule": "self.shards == oldSelf.shards", "message": "no resharding"});
+    if is_at_least(rig.scene.cluster, 28, "a rule with a reason").await? {
+        rule["reason"] = "FieldValueForbidden".into();
+    }
     let mut crd = json!(rig.scene.crd("Disk"));
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] =
         json!({"spec": {"type": "object", "properties": properties, "x-kubernetes-validations": [rule]}});

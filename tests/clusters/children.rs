@@ -51,6 +51,9 @@ async fn a_kind_comes_and_goes_in_one_cluster_alone() -> Result<()> {
     let rig = Rig::new().await?;
     let (home, edge) = (&rig.home, &rig.edge);
     home.install("Part").await?;
+    // Without its word, a Part that is made again while its CRD goes would delay the verdict by a minute.
+    let hub = edge.cluster.user(&edge.ns, "hub").await?;
+    hub.grant(None, "customresourcedefinitions.apiextensions.k8s.io", &["list", "watch"]).await?;
     let _running = rig.start()?;
     let parts = json!([home.object("Part", "p")]);
     let app = rig.want("app", json!({HOME: parts, EDGE: parts})).await?;

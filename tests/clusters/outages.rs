@@ -191,3 +191,29 @@ async fn a_restore_of_either_side_is_caught_up_with() -> Result<()> {
     }
     Ok(restored.stop_api_server(Stop::Kill).await?)
 }
+
+#[tokio::test]
+async fn owners_that_move_away_from_a_slow_cluster_keep_no_seat_in_the_next() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (home, ns) = (&rig.home, &rig.home.ns);
+    let manager = home.builder().namespaces([ns]).build()?;
+    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    manager.add_cluster("next", ClusterConfig::from(home.config()).namespaces([ns]))?;
+    add(&manager, controller(home, &manager).concurrency(2), reconcile);
+    let _running = run(&manager);
+    for name in ["a", "b"] {
+        rig.says(&rig.want(name, json!({EDGE: rig.maps(&[name])})).await?, "DependenciesReady", "True")
+            .await?;
+    }
+    let _stall = rig.proxy.inject(Fault::stall(), Request::is_write);
+    for name in ["a", "b"] {
+        rig.want(name, json!({"/next": rig.maps(&[name])})).await?;
+    }
+    until("both prunes", || rig.deletes() == 2).await?;
+    rig.want("c", json!({"/next": rig.maps(&["c"])})).await?;
+    home.until("ConfigMap", "c", exists).await?;
+    // Neither has timed out.
+    assert_eq!(rig.proxy.count(|request| request.method() == "DELETE" && request.is_open()), 2);
+    assert_eq!(rig.deletes(), 2);
+    Ok(())
+}

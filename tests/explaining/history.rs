@@ -204,16 +204,11 @@ async fn a_hot_loop_in_the_webapp_operator_is_diagnosed_from_its_history_alone()
 
 #[tokio::test]
 async fn a_pass_over_an_object_that_does_not_decode_is_no_success() -> Result<()> {
-    #[derive(serde::Deserialize)]
-    struct Sized {
-        #[serde(rename = "spec")]
-        _size: u32,
-    }
     let scene = Scene::in_memory().await?;
     scene.install("Widget").await?;
-    scene.create_with("Widget", "odd", json!({"spec": {"size": 1}})).await?;
+    scene.create_with("Widget", "odd", json!({"data": 1})).await?;
     let manager = scene.builder().history(1, 1).build()?;
-    let widgets = manager.watch(Watch::<Sized>::of(format!("{}/v1/Widget", scene.group).parse()?))?;
+    let widgets = manager.watch(Watch::<ConfigMap>::of(format!("{}/v1/Widget", scene.group).parse()?))?;
     manager.add_fn(Controller::new("widgets", &widgets), (), |_, _, ()| async { Ok(Action::done()) })?;
     let _running = run(&manager);
     shows(&manager, &Key::new(&scene.ns, "odd"), &["did not reach the reconciler", "does not decode"])

@@ -88,6 +88,27 @@ pub async fn events(scene: &Scene) -> Result<Vec<k8s_openapi::api::events::v1::E
     Ok(kube::Api::namespaced(scene.cluster.client()?, &scene.ns).list(&Default::default()).await?.items)
 }
 
+/// Whether the server is of Kubernetes 1.`minor` or later. If not, it says that `what` is left out.
+pub async fn is_at_least(cluster: &Cluster, minor: u32, what: &str) -> Result<bool> {
+    use std::io::Write;
+    let found: u32 = cluster.client()?.apiserver_version().await?.minor.trim_end_matches('+').parse()?;
+    if found < minor {
+        // Past the harness, which shows no output of a test that passes.
+        writeln!(std::io::stderr(), "NOT RUN on 1.{found}: {what}")?;
+    }
+    Ok(found >= minor)
+}
+
+/// A printed webhook configuration, as this server takes it.
+pub async fn fitted(cluster: &Cluster, mut configuration: Value) -> Result<Value> {
+    if !is_at_least(cluster, 27, "the conditions of printed hooks").await? {
+        for hook in configuration["webhooks"].as_array_mut().unwrap() {
+            hook.as_object_mut().unwrap().remove("matchConditions");
+        }
+    }
+    Ok(configuration)
+}
+
 pub fn exists(object: &Value) -> bool {
     !object.is_null()
 }

@@ -123,6 +123,11 @@ fn conversion(loses_hosts: bool) -> Conversion<Site> {
 #[tokio::test]
 async fn fields_that_an_applier_drops_go_and_made_up_objects_come_back_as_they_were() -> Result<()> {
     let (cluster, config) = cluster_with_operator().await?;
+    if !is_at_least(&cluster, 30, "dropping fields across versions, which an older server does only at times")
+        .await?
+    {
+        return Ok(());
+    }
     let service = cluster.webhook_service("default", "hooks").await?;
     let site = |version: &str, spec: Value| {
         merged(child(&format!("types.test/{version}"), "Site", "default", "a"), json!({"spec": spec}))

@@ -34,7 +34,8 @@ async fn a_configuration_of_another_name_is_missed_aloud_and_gets_its_bundle_onc
     let (ns, name) = (&stage.scene.ns, format!("{}-chart", stage.scene.ns));
     let unnamed = |manager: &Manager| stage.with_witness(stage.webhooks(manager).register(false));
     let named = |manager: &Manager| Ok(unnamed(manager)?.configuration_name(&name));
-    stage.scene.cluster.apply(&named(&Manager::offline(ns, "test").build()?)?.manifests()[0]).await?;
+    let printed = named(&Manager::offline(ns, "test").build()?)?.manifests().remove(0);
+    stage.scene.cluster.apply(&fitted(stage.scene.cluster, printed).await?).await?;
     let replica = stage.start(unnamed).await?;
     replica.until_unready(&[&format!("test.{ns}"), "configuration_name"]).await?;
     until("the warning", || !logged(&[ns, "configuration_name"]).is_empty()).await?;

@@ -17,7 +17,9 @@ async fn the_leader_registers_once_mends_what_is_missing_and_leaves_edits_alone(
     let writes = proxy.count(Request::is_write);
     let replica = start().await?;
     polls(&proxy, 3).await?;
-    assert_eq!(proxy.count(Request::is_write), writes, "a restart writes nothing");
+    // An older server drops the conditions, so each new leader offers them once.
+    let offers = usize::from(!is_at_least(cluster, 28, "a restart without a write").await?);
+    assert_eq!(proxy.count(Request::is_write), writes + offers, "a restart writes nothing");
 
     let mut hook = cluster.get(&configuration).await?.unwrap()["webhooks"][0].take();
     let bundle = std::mem::replace(&mut hook["clientConfig"]["caBundle"], Value::Null);
@@ -60,7 +62,8 @@ async fn printed_manifests_get_their_bundle_and_nothing_else_is_written() -> Res
     replica.until_unready(&["there is no ValidatingWebhookConfiguration"]).await?;
     assert_eq!(cluster.get(&stage.configuration()).await?, None);
 
-    let [mut manifest] = declare(&Manager::offline(ns, "test").build()?)?.manifests().try_into().unwrap();
+    let [manifest] = declare(&Manager::offline(ns, "test").build()?)?.manifests().try_into().unwrap();
+    let mut manifest = fitted(cluster, manifest).await?;
     let elsewhere =
         json!({"name": "other.hook.test", "clientConfig": {"service": {"name": "other"}}, "rules": []});
     let elsewhere = merged(manifest["webhooks"][0].clone(), elsewhere);

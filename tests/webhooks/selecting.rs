@@ -93,7 +93,9 @@ async fn labels_of_namespaces_and_conditions_select_also_while_no_replica_runs()
     stage.until_witnessed().await?;
     replica.running.stop().await?;
     assert!(refusal(cluster.dry_run(&stage.widget(json!({}))).await).contains("failed calling webhook"));
-    cluster.dry_run(&stage.widget(json!({"big": true}))).await?;
+    if is_at_least(cluster, 28, "the conditions of a hook").await? {
+        cluster.dry_run(&stage.widget(json!({"big": true}))).await?;
+    }
     cluster.dry_run(&merged(stage.widget(json!({})), json!({"metadata": {"namespace": other}}))).await?;
     Ok(())
 }

@@ -117,7 +117,11 @@ impl RunningDeployment {
         let outcome = Mutex::new(None);
         self.wait("the roll-out", || async {
             let stored = self.shared.cluster.get(&self.shared.manifest).await.ok().flatten();
-            *outcome.lock() = stored.and_then(|stored| self.outcome(&stored));
+            // Typed, as the Pods have their template. That drops the `creationTimestamp: null` of servers before 1.34.
+            let stored = stored.and_then(|stored| {
+                serde_json::from_value::<k8s_openapi::api::apps::v1::Deployment>(stored).ok()
+            });
+            *outcome.lock() = stored.and_then(|stored| self.outcome(&serde_json::json!(stored)));
             outcome.lock().is_some()
         })
         .await?;

@@ -179,7 +179,8 @@ impl Pod {
     }
 
     pub fn describe(&self) -> String {
-        let (state, log) = (self.state.lock().clone(), self.replica().log());
+        let replica = self.replica();
+        let (state, log) = (&replica.state, replica.log());
         let tail =
             Vec::from_iter(log.lines().rev().take(10)).into_iter().rev().collect::<Vec<_>>().join("\n");
         format!("{}: {state:?}; its log ends:\n{tail}", self.name)

@@ -228,6 +228,7 @@ impl ChildWriter<'_> {
     ) -> Result<()> {
         self.check_owned(handle)?;
         let Some(place) = Place::if_installed(handle, object)? else { return Ok(()) };
+        Box::pin(self.take_seat_for(handle)).await?;
         self.scope.sender.delete(&place, object, options, effect).await?;
         // Making it again would be no turn of a loop.
         self.memory.lock().applied.remove(&ChildId::of(object).within(handle.informer()));

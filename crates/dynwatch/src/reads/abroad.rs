@@ -68,8 +68,11 @@ pub(super) struct Itinerary {
     /// What the reconciler has asked for, and what it has got.
     asked: BTreeMap<Key, Result<ClusterTag, Lack>>,
     readers: BTreeMap<u64, Arc<Reader>>,
-    is_seated: bool,
+    /// The cluster whose seat it has asked for last.
+    seated_in: Option<Key>,
     seat: Option<OwnedSemaphorePermit>,
+    /// Each call that waits for a seat has a clone.
+    waiting: Arc<()>,
 }
 
 /// What outlasts it: each claim, with the reader that it has last led to.
@@ -183,12 +186,13 @@ impl<'a> Reads<'a> {
         Ok(self.reader_in(travel, &subject, travel.fleet.find_again(tag, self.asker())))
     }
 
-    /// Only a pass's first cluster counts, or two passes could wait for each other.
+    /// Leaves any other cluster's seat, so that a slow one does not hold that up. No pass has a seat while it waits for
+    /// one, or two could wait for each other.
     pub async fn take_seat(&self, name: &Key) -> Result<()> {
         let Some(travel) = self.reader.travel.as_ref().filter(|travel| travel.concurrency > 1) else {
             return Ok(());
         };
-        if self.itinerary(|itinerary| itinerary.is_seated) {
+        if self.itinerary(|itinerary| itinerary.seated_in.as_ref() == Some(name)) {
             return Ok(());
         }
         let limit = travel.concurrency.min(Semaphore::MAX_PERMITS);
@@ -196,7 +200,13 @@ impl<'a> Reads<'a> {
         if Arc::strong_count(&seats) > limit + MAX_WAITING {
             return Err(Error::put_off(format!("use the cluster {name}"), "too many passes wait for it"));
         }
-        self.tally.lock().itinerary.get_or_insert_default().is_seated = true;
+        let waiting = {
+            let mut tally = self.tally.lock();
+            let itinerary = tally.itinerary.get_or_insert_default();
+            itinerary.seated_in = Some(name.clone());
+            itinerary.seat = None;
+            itinerary.waiting.clone()
+        };
         travel
             .dispatcher
             .upgrade()
@@ -204,7 +214,9 @@ impl<'a> Reads<'a> {
         let seat = seats.acquire_owned().await.ok();
         let mut tally = self.tally.lock();
         self.scope.sender.check_running()?;
-        tally.itinerary.get_or_insert_default().seat = seat;
+        drop(waiting);
+        let itinerary = tally.itinerary.get_or_insert_default();
+        itinerary.seat = seat.filter(|_| Arc::strong_count(&itinerary.waiting) == 1);
         Ok(())
     }
 

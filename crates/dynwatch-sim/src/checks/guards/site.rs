@@ -201,8 +201,8 @@ impl Site {
         }
         // The brake counts a prune when it lets it go, which is before it arrives here.
         let recent = || self.prunes.iter().filter(|(time, _)| now < *time + WINDOW - super::LONGEST_WAY);
-        // There are at most twice the four children of each Shop.
-        let limit = 20.max(self.shops * 8 / 10);
+        // A tenth of twice the four children of each Shop, and of those that were pruned and have been made again.
+        let limit = 20.max(self.shops * 8 / 9);
         ensure(recent().filter(|(_, by)| *by == process).count() <= limit, || {
             "one process passes the brake".into()
         })?;
