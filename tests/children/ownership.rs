@@ -365,3 +365,31 @@ async fn an_object_in_the_way_that_cannot_be_watched_is_logged_once_and_counted(
     assert_eq!(logged(&["cannot look out for", &format!("{}/child", rig.scene.ns)]).len(), 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn an_owner_with_an_at_sign_in_its_name_takes_its_annotated_children_along() -> Result<()> {
+    let scene = Scene::new().await?;
+    let far = scene.other_namespace("far").await?;
+    let manager = scene.manager();
+    let roles = manager
+        .watch(Watch::dynamic("rbac.authorization.k8s.io/v1/Role".parse()?).namespaces([&scene.ns]))?;
+    let maps = manager.watch(Watch::<ConfigMap>::typed().namespaces([&far]))?;
+    let (controller, map) = (Controller::new("roles", &roles).owns(&maps), config_map(&far, "child"));
+    manager.add_fn(controller, (maps, map.clone()), |_, cx, (maps, map)| async move {
+        cx.apply(&maps, Partial::new(map)).await?;
+        Ok(Action::done())
+    })?;
+    let _running = run(&manager);
+    let role = crate::examples::webapp::child(
+        "rbac.authorization.k8s.io/v1",
+        "Role",
+        &scene.ns,
+        "alice@example.com",
+    );
+    scene.cluster.apply(&role).await?;
+    scene.cluster.wait_for(&map, exists).await?;
+    scene.cluster.delete(&role).await?;
+    scene.cluster.wait_for(&role, Value::is_null).await?;
+    assert_eq!(scene.cluster.get(&map).await?, None);
+    Ok(())
+}

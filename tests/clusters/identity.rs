@@ -153,3 +153,18 @@ async fn owners_of_one_name_in_two_clusters_do_not_share_children() -> Result<()
     assert_eq!(rig.edge.get("ConfigMap", "ours").await?, ours);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_change_of_namespaces_while_the_operator_is_down_is_logged() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (_, _, running) = rig.start()?;
+    rig.settle(&["a"]).await?;
+    running.stop().await?;
+    let far = rig.edge.other_namespace("far").await?;
+    let confined = json!({"metadata": {"annotations": {"dynwatch/namespaces": far}}});
+    rig.home.cluster.patch(&child("v1", "Secret", &rig.home.ns, EDGE), confined).await?;
+    rig.want("app", json!({})).await?;
+    let _running = rig.start()?;
+    let line = format!("namespaces of the cluster {}/edge have changed", rig.home.ns);
+    until("the warning", || logged(&[&line]).len() == 1).await
+}

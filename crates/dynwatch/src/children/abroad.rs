@@ -130,6 +130,18 @@ impl<'a> ChildWriter<'a> {
         })
     }
 
+    /// `present` stands in for `recorded`, and may show less. Only a hash of the old namespaces is known.
+    pub(super) fn note_if_confined_anew(&self, present: &ClusterTag, recorded: &ClusterTag) {
+        let may_hide_some = present.confinement.is_some() && present.confinement != recorded.confinement;
+        let line = || {
+            format!(
+                "the namespaces of the cluster {} have changed; children in any that were dropped are left there",
+                present.name
+            )
+        };
+        self.scope.skips().note(Skipped::Cluster, usize::from(may_hide_some), line);
+    }
+
     pub fn unseen_cluster(&self) -> Option<String> {
         self.state.lock().named.unseen.values().next().map(ToString::to_string)
     }

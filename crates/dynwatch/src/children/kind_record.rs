@@ -84,7 +84,7 @@ pub(super) fn read(owner: &Record, author: &str) -> (BTreeSet<KindEntry>, usize)
 }
 
 /// The metadata that makes `owner` hold `entries`. A word to give a cluster up goes once no controller has that on record,
-/// so that it releases nothing later.
+/// so that it releases nothing later. An owner that is being deleted keeps it.
 pub(super) fn written(owner: &Record, author: &str, entries: &BTreeSet<KindEntry>) -> Value {
     let mut by_cluster = BTreeMap::<_, Vec<&str>>::new();
     entries
@@ -101,8 +101,10 @@ pub(super) fn written(owner: &Record, author: &str, entries: &BTreeSet<KindEntry
             before.iter().filter(|(name, _)| name.starts_with(CLUSTERS_PREFIX) && **name != clusters_name);
         others.any(|(_, text)| text.contains(uid))
     };
-    let still_abandoned =
-        Vec::from_iter(abandoned(owner).into_iter().filter(is_on_anothers_record)).join(",");
+    let still_abandoned = Vec::from_iter(
+        abandoned(owner).into_iter().filter(|uid| owner.is_deleting() || is_on_anothers_record(uid)),
+    )
+    .join(",");
     let texts = [
         (kinds_name, at_home),
         (clusters_name, Vec::from_iter(abroad).join(";")),
@@ -162,6 +164,13 @@ mod tests {
             json!({"annotations": {ABANDON: "u-1, u-2", "clusters.op.dynwatch/other": "lab@u-2=Secret"}}),
         );
         assert_eq!(written(&owner, AUTHOR, &BTreeSet::new()), json!({"annotations": {ABANDON: "u-2"}}));
+    }
+
+    #[test]
+    fn the_word_to_give_up_stays_during_a_deletion() {
+        let owner =
+            owner(json!({"deletionTimestamp": "2026-01-01T00:00:00Z", "annotations": {ABANDON: "u-1"}}));
+        assert_eq!(written(&owner, AUTHOR, &BTreeSet::new()), json!({"annotations": {}}));
     }
 
     proptest! {

@@ -213,7 +213,8 @@ impl ChildWriter<'_> {
     /// again when the watch changes.
     fn controlled(&self, handle: &ErasedHandle, trusted: &[State]) -> Result<(Vec<Record>, bool)> {
         let view = handle.view();
-        let uid = self.scope.object()?.uid();
+        let owner = self.scope.object()?;
+        let uid = owner.uid();
         let lanes = self.lanes_with_children(&view);
         let mut is_complete = lanes.is_ok();
         let mut children = Vec::new();
@@ -228,8 +229,11 @@ impl ChildWriter<'_> {
             self.scope.wakeups.wait_for(view.wait);
         }
         children.retain(|child| child.controller().is_some_and(|owner| owner.uid == uid));
-        // The other cluster may be the owner's own, under a name.
-        children.retain(|child| child.is_abroad() == self.passport_of(handle).is_some());
+        // The other cluster may be the owner's own, under a name. And a Role's name may look like that of an owner abroad.
+        let is_abroad = |child: &Record| {
+            child.is_abroad() && child.controller().is_some_and(|named| named.name != owner.name())
+        };
+        children.retain(|child| is_abroad(child) == self.passport_of(handle).is_some());
         Ok((children, is_complete))
     }
 

@@ -163,7 +163,12 @@ impl ChildWriter<'_> {
             let abroad = match entry.cluster.as_deref() {
                 None => None,
                 Some(tag) => match self.reads.revisit(tag)? {
-                    Ok(reader) => Some(reader),
+                    Ok(reader) => {
+                        reader
+                            .passport()
+                            .inspect(|passport| self.note_if_confined_anew(&ClusterTag::of(passport), tag));
+                        Some(reader)
+                    }
                     Err(lack) => {
                         self.state.lock().named.unseen.insert(tag.clone(), lack);
                         continue;
@@ -337,9 +342,14 @@ impl ChildWriter<'_> {
             let is_unused =
                 |tag: &&ClusterTag| !entered.contains(tag) && lacks.iter().all(|lack| lack.name != tag.name);
             let Some(former) = entry.cluster.as_deref().filter(is_unused) else { return false };
-            entered.iter().filter(|tag| tag.covers(former)).any(|tag| {
-                entries.contains(&KindEntry { cluster: Some(tag.clone().into()), kind: entry.kind.clone() })
-            })
+            let has_kind = |tag: &&ClusterTag| {
+                entries.contains(&KindEntry {
+                    cluster: Some(ClusterTag::clone(tag).into()),
+                    kind: entry.kind.clone(),
+                })
+            };
+            let successor = entered.iter().filter(|tag| tag.covers(former)).find(has_kind);
+            successor.inspect(|tag| self.note_if_confined_anew(tag, former)).is_some()
         };
         Ok(entries.iter().filter(is_superseded).cloned().collect())
     }

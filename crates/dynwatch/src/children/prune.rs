@@ -58,10 +58,10 @@ impl ChildWriter<'_> {
             if self.spares(&handle) {
                 if let Some(lack) = self.passport_of(&handle).and_then(|passport| self.missed(&passport.uid))
                 {
-                    log.skip_object(
-                        owner,
-                        &format!("some children are not pruned while the cluster {} is lacking", lack.name),
-                    );
+                    let why =
+                        format!("some children are not pruned while the cluster {} is lacking", lack.name);
+                    log.skip_object(owner, &why);
+                    self.scope.skips().note(Skipped::Prune, 1, || format!("{owner}: {why}"));
                 }
                 self.guarding.note_not_pruning_in(&handle);
                 continue;

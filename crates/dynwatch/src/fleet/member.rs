@@ -233,7 +233,12 @@ impl Member {
                 link.wire = wire;
             }
             None => {
-                link.take().inspect(|former| self.note_change(former, &uid, namespaces));
+                let before = self.contact.read().status.uid.clone();
+                if let Some(before) = before.filter(|before| *before != uid) {
+                    let line = || format!("the cluster {} was {before}, and now leads to {uid}", self.name);
+                    self.tasks.skips.note(Skipped::Cluster, 1, line);
+                }
+                *link = None;
                 let tasks = self.tasks.part(tracing::Span::none());
                 let access = Access {
                     wire: outfit.rehearsed(&self.name, &wire),
@@ -260,24 +265,6 @@ impl Member {
             }
         }
         self.publish(fleet, link.as_ref(), ClusterState::Connected, String::new());
-    }
-
-    fn note_change(&self, former: &Link, uid: &str, namespaces: &Namespaces) {
-        let Some(Passport { name, uid: before, .. }) = former.cluster.passport() else { return };
-        let is_narrower = match (&former.cluster.registry.namespaces, namespaces) {
-            (Namespaces::Fixed(before), Namespaces::Fixed(now)) => !before.is_subset(now),
-            (_, now) => *now != Namespaces::All,
-        };
-        let line = match before == uid {
-            false => format!("the cluster {name} was {before}, and now leads to {uid}"),
-            true if is_narrower => {
-                format!(
-                    "the cluster {name} is watched in fewer namespaces, so children in the others are left there"
-                )
-            }
-            true => return,
-        };
-        self.tasks.skips.note(Skipped::Cluster, 1, || line);
     }
 
     fn publish(&self, fleet: &Fleet, link: Option<&Link>, state: ClusterState, message: String) {

@@ -68,11 +68,34 @@ pub(super) struct Itinerary {
     /// What the reconciler has asked for, and what it has got.
     asked: BTreeMap<Key, Result<ClusterTag, Lack>>,
     readers: BTreeMap<u64, Arc<Reader>>,
-    /// The cluster whose seat it has asked for last.
-    seated_in: Option<Key>,
-    seat: Option<OwnedSemaphorePermit>,
+    /// By name, the calls that have given no context. The pass could not apply those children, whatever later calls give.
+    unanswered: BTreeMap<Key, usize>,
+    seat: Option<(Key, OwnedSemaphorePermit)>,
     /// Each call that waits for a seat has a clone.
     waiting: Arc<()>,
+}
+
+impl Itinerary {
+    /// The name counts as lacking until [`Self::enter`], in case the call is refused or cancelled. False past the limit.
+    fn begin_asking(&mut self, name: &Key) -> bool {
+        *self.unanswered.entry(name.clone()).or_default() += 1;
+        let busy =
+            || Err(Lack { name: name.clone(), reason: LackReason::Unusable, trouble: "is busy".into() });
+        let known = self.asked.entry(name.clone()).or_insert_with(busy);
+        let was_entered = known.is_ok();
+        if was_entered {
+            *known = busy();
+        }
+        was_entered || self.asked.len() <= MAX_CLUSTERS
+    }
+
+    fn enter(&mut self, cluster: ClusterTag) {
+        let unanswered = self.unanswered.entry(cluster.name.clone()).or_default();
+        *unanswered = unanswered.saturating_sub(1);
+        if *unanswered == 0 {
+            self.asked.insert(cluster.name.clone(), Ok(cluster));
+        }
+    }
 }
 
 /// What outlasts it: each claim, with the reader that it has last led to.
@@ -143,9 +166,7 @@ impl<'a> Reads<'a> {
         if !travel.fleet.may_use(name, self.asker()) {
             return refusal("an owner can use only the Secrets of its own namespace".into());
         }
-        // Until the end, in case this is refused or cancelled.
-        self.note_lack(Lack { name: name.clone(), reason: LackReason::Unusable, trouble: "is busy".into() });
-        if self.itinerary(|itinerary| itinerary.asked.len() > MAX_CLUSTERS) {
+        if !self.tally.lock().itinerary.get_or_insert_default().begin_asking(name) {
             return refusal(format!("this pass has {MAX_CLUSTERS} clusters already, which is the limit"));
         }
         let subject = Subject::Name(name.clone());
@@ -157,9 +178,9 @@ impl<'a> Reads<'a> {
         }
         let reader = self.reader_in(travel, &subject, found);
         match reader.as_ref().map(|reader| reader.passport()) {
-            Ok(passport) => {
-                let entered = passport.map(|passport| (name.clone(), Ok(ClusterTag::of(passport))));
-                self.tally.lock().itinerary.get_or_insert_default().asked.extend(entered);
+            Ok(None) => {}
+            Ok(Some(passport)) => {
+                self.tally.lock().itinerary.get_or_insert_default().enter(ClusterTag::of(passport))
             }
             Err(lack) => self.note_lack(lack.clone()),
         }
@@ -192,7 +213,7 @@ impl<'a> Reads<'a> {
         let Some(travel) = self.reader.travel.as_ref().filter(|travel| travel.concurrency > 1) else {
             return Ok(());
         };
-        if self.itinerary(|itinerary| itinerary.seated_in.as_ref() == Some(name)) {
+        if self.itinerary(|itinerary| itinerary.seat.as_ref().is_some_and(|(cluster, _)| cluster == name)) {
             return Ok(());
         }
         let limit = travel.concurrency.min(Semaphore::MAX_PERMITS);
@@ -203,7 +224,7 @@ impl<'a> Reads<'a> {
         let waiting = {
             let mut tally = self.tally.lock();
             let itinerary = tally.itinerary.get_or_insert_default();
-            itinerary.seated_in = Some(name.clone());
+
             itinerary.seat = None;
             itinerary.waiting.clone()
         };
@@ -216,7 +237,8 @@ impl<'a> Reads<'a> {
         self.scope.sender.check_running()?;
         drop(waiting);
         let itinerary = tally.itinerary.get_or_insert_default();
-        itinerary.seat = seat.filter(|_| Arc::strong_count(&itinerary.waiting) == 1);
+        itinerary.seat =
+            seat.filter(|_| Arc::strong_count(&itinerary.waiting) == 1).map(|seat| (name.clone(), seat));
         Ok(())
     }
 
@@ -283,4 +305,30 @@ impl<'a> Reads<'a> {
 fn patience(lack: &Lack) -> Option<Instant> {
     let LackReason::Pending(since) = lack.reason else { return None };
     Some(since + PATIENCE).filter(|deadline| *deadline > clock::now())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cluster_is_entered_only_if_each_call_has_given_it() {
+        let tag = |number: usize| ClusterTag::parse(&format!("c{number}@u")).unwrap();
+        let mut itinerary = Itinerary::default();
+        for number in 0..MAX_CLUSTERS {
+            assert!(itinerary.begin_asking(&tag(number).name));
+            itinerary.enter(tag(number));
+        }
+        assert!(!itinerary.begin_asking(&tag(MAX_CLUSTERS).name));
+        assert!(itinerary.begin_asking(&tag(0).name));
+        itinerary.enter(tag(0));
+
+        itinerary.begin_asking(&tag(1).name);
+        itinerary.begin_asking(&tag(1).name);
+        itinerary.enter(tag(1));
+        assert_eq!(
+            [0, 1, MAX_CLUSTERS].map(|number| itinerary.asked[&tag(number).name].is_ok()),
+            [true, false, false]
+        );
+    }
 }

@@ -69,7 +69,10 @@ impl Sender {
         // The watch is behind, as after a write whose answer was lost. This pass must see the object, and the next must not
         // meet the same conflict.
         let record = place.record(&body)?;
-        if place.cached().is_some() || place.selects(&record, &body) {
+        let fields = &place.selection().fields;
+        let has_fields =
+            || fields.is_empty() || place.json(&body).is_ok_and(|json| fields.matches_stored(&json));
+        if place.cached().is_some() || (place.selects(&record, &body) && has_fields()) {
             place.show(&record, &body);
         }
         place.whole_record(&body).map(Some)
