@@ -1,7 +1,11 @@
 //! Requests over HTTP/2, with kube's TLS settings and authentication.
 //!
 //! The `pool` spreads requests over a few connections. Each `connection` has a task that dials, moves its data and
-//! pings. `docs/architecture.md` says why this is not hyper's client.
+//! pings.
+//!
+//! It uses `h2`, which hyper is built on. hyper's client cannot send a ping, and does not tell when the server's settings have
+//! come. So requests would go out before the limit on streams is known, and a watch past that limit would wait unseen. A write
+//! on a connection that the server has closed unread could not be told from one that it may have carried out.
 
 mod connection;
 mod pool;
