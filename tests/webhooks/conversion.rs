@@ -116,7 +116,12 @@ async fn objects_survive_conversion_and_a_migration_with_a_crash_in_it() -> Resu
         cluster.apply(&database("v1alpha1", name, old_spec())).await?;
     }
     let all = async || {
-        let list = kube::Api::<Database>::all(cluster.client()?).list(&Default::default()).await?.items;
+        let api = kube::Api::<Database>::namespaced(cluster.client()?, "default");
+        let mut list = Vec::new();
+        // A list may come from the server's cache, which holds the objects converted.
+        for listed in api.list(&Default::default()).await? {
+            list.push(api.get(&listed.name_any()).await?);
+        }
         let essence = |one: Database| {
             json!([one.metadata.uid, one.metadata.generation, one.metadata.annotations, one.spec, one.status])
         };

@@ -184,6 +184,8 @@ impl Trial {
             ensure(silent.is_none(), || format!("{silent:?} does not say that its claim is held"))?;
         }
 
+        // The way back has other children to prune, and so a limit of its own, though not for the process that goes on.
+        self.site.lock().prunes.retain(|(_, process)| *process == self.processes);
         if self.rng.bool() {
             self.release(None).await?
         } else {
