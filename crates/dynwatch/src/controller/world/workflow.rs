@@ -97,7 +97,7 @@ pub enum StepOutcome {
     Succeeded,
     /// Nothing that it cares about has changed since it last succeeded.
     Unchanged,
-    /// A kind that it requires is not known to be installed; see [`StepReport::lacking`].
+    /// A kind that it requires is not known to be installed; see [`StepReport::dependencies_condition`].
     Skipped,
     /// It ran and failed, with this error.
     Failed(String),
