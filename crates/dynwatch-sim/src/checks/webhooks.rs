@@ -4,7 +4,7 @@
 //! It has a cluster and a runtime of its own, since replicas listen on a port. Nothing calls that: the server goes by
 //! their readiness, as a Service does.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use dynwatch::{LeaderElection, Manager};
 use dynwatch_model::{Answer, CRDS, Key, Request, Server, client_from, items, plain_response, text, uid};
@@ -55,6 +55,8 @@ struct Site {
     replicas: Vec<Replica>,
     refuses_writes: bool,
     configuration_uid: Option<String>,
+    /// Each CA that the Secret has had in use, and when it expires. A replica may use one for a moment after it has gone.
+    authorities: BTreeSet<(u64, String)>,
 }
 
 type SharedSite = Arc<Mutex<Site>>;
@@ -112,23 +114,30 @@ impl Site {
         });
     }
 
+    fn note_authority(&mut self) {
+        let secret = self.get(&Key::new("secrets", HOME, &format!("{NAME}-webhook-ca")));
+        let stored: Value =
+            serde_json::from_str(&decoded(&secret["data"]["authorities.json"])).unwrap_or_default();
+        let current = &stored["current"];
+        self.authorities
+            .extend(current["expires"].as_u64().map(|time| (time, text(&current["certificate"]).into())));
+    }
+
     /// Whether the server trusts the CA that the replica says it uses. It is known by when it expires.
     fn can_call(&self, manager: &Manager) -> bool {
         let metrics = manager.metrics();
         let expires = metrics
             .lines()
             .find_map(|line| line.strip_prefix("dynwatch_webhook_ca_expiry_timestamp_seconds "));
-        let secret = self.get(&Key::new("secrets", HOME, &format!("{NAME}-webhook-ca")));
-        let stored: Value =
-            serde_json::from_str(&decoded(&secret["data"]["authorities.json"])).unwrap_or_default();
-        let is_current = expires.and_then(|time| time.parse().ok()) == stored["current"]["expires"].as_u64();
-        let certificate =
-            text(if is_current { &stored["current"]["certificate"] } else { &stored["previous"] });
+        let expires = expires.and_then(|time| time.parse().ok());
+        let is_in = |bundle: String| {
+            self.authorities
+                .iter()
+                .any(|(time, certificate)| Some(*time) == expires && bundle.contains(certificate))
+        };
         match items(&self.get(&configuration())["webhooks"]) {
             [] => !manager.is_leader(),
-            hooks => hooks.iter().all(|hook| {
-                !certificate.is_empty() && decoded(&hook["clientConfig"]["caBundle"]).contains(certificate)
-            }),
+            hooks => hooks.iter().all(|hook| is_in(decoded(&hook["clientConfig"]["caBundle"]))),
         }
     }
 
@@ -156,12 +165,13 @@ fn start(site: &SharedSite, release: u32) -> Result<(), Box<dyn std::error::Erro
         async move {
             let delay = site.lock().rng.u64(..50);
             sleep(Duration::from_millis(delay)).await;
-            let site = site.lock();
+            let mut site = site.lock();
             let answer: io::Result<_> = site
                 .refusal(&request)
                 .map_or_else(|| site.server.respond(&request), |refusal| plain_response(Some(refusal)));
             if request.is_write() {
                 site.tidy();
+                site.note_authority();
             }
             answer
         }
@@ -259,6 +269,7 @@ pub fn check_webhooks(seed: u64) -> Check {
         replicas: Vec::new(),
         refuses_writes: false,
         configuration_uid: None,
+        authorities: BTreeSet::new(),
     };
     [role(), Key::new("namespaces", "", HOME)].iter().for_each(|key| site.act(key, Method::POST));
     let site = Arc::new(Mutex::new(site));
