@@ -97,36 +97,18 @@ async fn values_reach_the_pod_as_text_and_a_slip_in_them_is_refused() -> Result<
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs helm"]
-async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_the_other() -> Result<()> {
+async fn two_installs_share_the_crd_and_each_outlasts_the_other() -> Result<()> {
     let (cluster, chart) = (Cluster::start().await?, generate(OPERATOR, "chart", &[]).await?);
-    let older = generate(OPERATOR, "chart", &[]).await?;
-    let [data_file, about_file] = ["operator.json", "Chart.yaml"].map(|name| older.path().join(name));
-    let mut data: Value = serde_json::from_slice(&std::fs::read(&data_file)?)?;
-    make_older(&mut data["crds"][0]);
-    std::fs::write(data_file, data.to_string())?;
-    std::fs::write(
-        &about_file,
-        std::fs::read_to_string(&about_file)?.replace(env!("CARGO_PKG_VERSION"), "0.1.0"),
-    )?;
     for name in ["one", "two", "a", "b"] {
         restricted_namespace(&cluster, name).await?;
     }
 
-    // No operator runs yet, so this is Helm's work.
     let (one, two) = (
         "-n one --set watchNamespaces={a},replicaCount=1",
         "-n two --set watchNamespaces={b,two},replicaCount=1",
     );
-    for (verb, chart, release, expected) in [
-        ("install", &older, one, 1),
-        ("upgrade", &chart, one, 3),
-        ("upgrade", &older, one, 3),
-        ("install", &older, two, 3),
-        ("upgrade", &chart, one, 3),
-        ("upgrade", &chart, two, 3),
-    ] {
-        helm(Some(&cluster), chart.path(), &format!("{verb} web CHART {release}")).await?;
-        assert_eq!(columns(&cluster.get(&webapp_crd()).await?.unwrap()), expected, "{verb} {release}");
+    for release in [one, two] {
+        helm(Some(&cluster), chart.path(), &format!("install web CHART {release}")).await?;
     }
 
     let [first, second] =
@@ -147,24 +129,42 @@ async fn two_installs_share_the_crd_which_only_goes_forwards_and_each_outlasts_t
     assert!(cluster.get(&app("a", "before")).await?.is_some());
     let log = second.replicas()[0].log();
     assert!(!log.contains("orbidden") && !log.contains("a/before"), "{log}");
-    // From here on it is Helm's work again. A replica that started would mend the CRD.
-    drop(first);
-    // It takes the CRD back, which it has left behind.
-    helm(Some(&cluster), chart.path(), &format!("install web CHART {one}")).await?;
-
-    let annotate = |annotations| json!({"metadata": {"annotations": annotations}});
-    cluster.patch(&webapp_crd(), annotate(Value::Null)).await?;
-    let refusal = helm(Some(&cluster), chart.path(), &format!("upgrade web CHART {one}")).await.unwrap_err();
-    assert!(refusal.to_string().contains("could delete a CRD"), "{refusal}");
-    cluster.patch(&webapp_crd(), annotate(json!({"helm.sh/resource-policy": "keep"}))).await?;
 
     let data_file = chart.path().join("operator.json");
     let mut data: Value = serde_json::from_slice(&std::fs::read(&data_file)?)?;
-    data["crds"][0]["spec"]["versions"][0]["name"] = "v2".into();
+    data["crds"][0]["versions"][0] = "v2".into();
     std::fs::write(data_file, data.to_string())?;
     let refusal = helm(Some(&cluster), chart.path(), &format!("upgrade web CHART {two}")).await.unwrap_err();
     assert!(refusal.to_string().contains("may still be stored as v1"), "{refusal}");
     Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs helm"]
+async fn a_rollback_keeps_the_newer_crd_and_its_fields() -> Result<()> {
+    let (cluster, chart) = (Cluster::start().await?, generate(OPERATOR, "chart", &[]).await?);
+    let helm = |line| helm(Some(&cluster), chart.path(), line);
+    restricted_namespace(&cluster, "ops").await?;
+    let operator = cluster.run_deployment("ops", NAME, [(IMAGE, Image::binary(OPERATOR))]);
+    helm("install web CHART -n ops --set replicaCount=1 --wait --timeout 3m").await?;
+
+    // As the operator of a later release would.
+    let mut newer = cluster.get(&webapp_crd()).await?.unwrap();
+    let schema = &mut newer["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    schema["properties"]["spec"]["properties"]["tier"] = json!({"type": "string"});
+    let metadata = json!({"annotations": {"dynwatch/release": "99.0.0"}});
+    cluster.patch(&newer, json!({"metadata": metadata, "spec": newer["spec"]})).await?;
+    helm("upgrade web CHART -n ops --set replicaCount=1,podLabels.release=next").await?;
+    operator.rolled_out().await?;
+    let app = merged(app("default", "a"), json!({"spec": {"tier": "gold"}}));
+    eventually("the new field", || async { cluster.apply(&app).await.is_ok() }).await?;
+
+    helm("rollback web 1 -n ops").await?;
+    operator.rolled_out().await?;
+    assert_eq!(cluster.get(&webapp_crd()).await?.unwrap()["spec"], newer["spec"]);
+    assert_eq!(cluster.get(&app).await?.unwrap()["spec"]["tier"], "gold");
+    until_validated(&cluster, "default").await?;
+    is_served(&cluster, "default", "b").await.map(drop)
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -55,12 +55,11 @@ fn crd_with_texts() -> Value {
 #[ignore = "needs helm"]
 async fn text_stays_text_for_helm_and_for_the_yaml_of_go() -> Result<()> {
     let crd = crd_with_texts();
-    let set_up = |setup: &mut Setup| {
-        setup.crd(serde_json::from_value(crd.clone())?);
-        Ok(())
-    };
-    let (program, folder) = (program(&set_up), tempfile::tempdir()?);
+    let (program, folder) = (program(&|_| Ok(())), tempfile::tempdir()?);
     let mut files = chart(&program, "a:1.10")?;
+    let mut data: Value = serde_json::from_str(&files[Path::new("operator.json")])?;
+    data["others"] = json!([{"kind": "Other", "metadata": crd["metadata"], "spec": crd["spec"]}]);
+    files.insert("operator.json".into(), data.to_string());
     // kubectl and OLM read YAML with the same library.
     files.insert("plain.yaml".into(), to_yaml(&[&crd])?);
     let reader = r#"{{ dict "kind" "Read" "about" .Chart.Description "crd" (.Files.Get "plain.yaml" | fromYaml | toJson | b64enc) | toJson }}"#;
@@ -73,7 +72,7 @@ async fn text_stays_text_for_helm_and_for_the_yaml_of_go() -> Result<()> {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let rendered: Vec<Value> = serde_saphyr::from_multiple(&String::from_utf8(output.stdout)?)?;
     let of_kind = |kind: &str| rendered.iter().find(|manifest| manifest["kind"] == kind).unwrap();
-    assert_eq!(of_kind("CustomResourceDefinition")["spec"], crd["spec"]);
+    assert_eq!(of_kind("Other")["spec"], crd["spec"]);
     let read: k8s_openapi::ByteString = serde_json::from_value(of_kind("Read")["crd"].clone())?;
     assert_eq!(serde_json::from_slice::<Value>(&read.0)?, crd);
     // Helm makes one line of a description.

@@ -5,6 +5,7 @@
 
 use anyhow::Result;
 use dynwatch::{Manager, Rbac};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::{Value, json};
 
 use super::{
@@ -62,7 +63,7 @@ fn data(program: &Program<'_>, image: &Image) -> Result<Value> {
     let others = [install.metrics_reader(), install.service(), install.disruption_budget()];
     Ok(json!({
         "$comment": MARK,
-        "crds": Vec::from_iter(install.crds().into_iter().map(|crd| of_release(crd, program.version))),
+        "crds": Vec::from_iter(install.assembly.crds.iter().map(outline)),
         "serviceAccount": install.assembly.service_account(),
         "roles": {
             "allNamespaces": install.roles()?,
@@ -77,10 +78,10 @@ fn data(program: &Program<'_>, image: &Image) -> Result<Value> {
     }))
 }
 
-/// With the annotation by which `Manager::install_crd` finds that it has nothing to do.
-fn of_release(mut crd: Value, version: &str) -> Value {
-    crd["metadata"]["annotations"]["dynwatch/release"] = version.into();
-    crd
+/// What the chart checks a stored CRD against.
+fn outline(crd: &CustomResourceDefinition) -> Value {
+    let versions = Vec::from_iter(crd.spec.versions.iter().map(|version| &version.name));
+    json!({"name": crd.metadata.name, "versions": versions})
 }
 
 fn renamed(mut roles: Vec<Value>, name: &str) -> Vec<Value> {

@@ -15,7 +15,7 @@ resources: "RESOURCES"
 watchNamespaces: []
 
 crds:
-  # Installs and upgrades the CRDs. An uninstall always keeps them.
+  # The operator installs and upgrades its CRDs as it starts. A rollback and an uninstall keep them.
   enabled: true
 
 nodeSelector: {}
