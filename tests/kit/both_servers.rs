@@ -164,25 +164,8 @@ async fn garbage_is_collected(scene: Scene) -> Result<()> {
     Ok(())
 }
 
-macro_rules! on_both_servers {
-    ($($test:ident)*) => {
-        mod on_a_real_server {$(
-            #[tokio::test]
-            async fn $test() -> anyhow::Result<()> {
-                super::$test(super::Scene::new().await?).await
-            }
-        )*}
-
-        mod in_memory {$(
-            #[tokio::test(start_paused = true)]
-            async fn $test() -> anyhow::Result<()> {
-                super::$test(super::Scene::in_memory().await?).await
-            }
-        )*}
-    };
-}
-
 on_both_servers! {
+    "current_thread", Scene::new, Scene::in_memory;
     the_helpers_make_workloads_ready_or_failed
     kubes_own_discovery_and_watchers_work
     an_object_needs_a_name_and_an_open_namespace

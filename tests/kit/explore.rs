@@ -408,25 +408,8 @@ async fn a_step_waits_for_the_crd_that_the_operator_installs<C: Reach>(
     Ok(())
 }
 
-macro_rules! on_both_servers {
-    ($($test:ident)*) => {
-        mod on_a_real_server {$(
-            #[tokio::test(flavor = "multi_thread")]
-            async fn $test() -> anyhow::Result<()> {
-                super::$test(super::cluster_with_operator().await?).await
-            }
-        )*}
-
-        mod in_memory {$(
-            #[tokio::test(start_paused = true)]
-            async fn $test() -> anyhow::Result<()> {
-                super::$test(super::cluster_in_memory().await?).await
-            }
-        )*}
-    };
-}
-
 on_both_servers! {
+    "multi_thread", cluster_with_operator, cluster_in_memory;
     a_password_that_is_made_again_after_a_crash_is_caught
     an_external_resource_that_is_made_twice_is_caught
     an_external_resource_that_is_made_before_it_is_recorded_is_caught

@@ -33,7 +33,7 @@ pub use kind::Kind;
 pub use reads::Cursor;
 pub use request::{Answer, Request};
 use serde_json::{Value, json};
-pub use server::{Body, Server, client_from, plain_response};
+pub use server::{Body, Server, client_from, client_in_process, plain_response};
 pub use stand_in::{QUOTED, TOO_LARGE, blank_fields, drop_blank_fields};
 
 pub fn text(value: &Value) -> &str {

@@ -15,7 +15,7 @@ use super::{Answer, CRDS, Catalog, Cursor, Model, Request};
 
 pub type Body = StreamBody<BoxStream<'static, io::Result<Frame<Bytes>>>>;
 
-/// A client whose requests go to `exchange`.
+/// Like [`client_in_process`], with each request parsed.
 pub fn client_from<F>(
     namespace: &str,
     exchange: impl Fn(Request) -> F + Clone + Send + 'static,
@@ -23,12 +23,24 @@ pub fn client_from<F>(
 where
     F: Future<Output = io::Result<Response<Body>>> + Send + 'static,
 {
+    client_in_process(namespace, move |request| exchange(Request::parse(&request)))
+}
+
+/// A client whose requests go to `exchange`.
+pub fn client_in_process<F, B>(
+    namespace: &str,
+    exchange: impl Fn(http::Request<Bytes>) -> F + Clone + Send + 'static,
+) -> kube::Client
+where
+    F: Future<Output = io::Result<Response<B>>> + Send + 'static,
+    B: hyper::body::Body<Data = Bytes, Error = io::Error> + Send + 'static,
+{
     let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
         let exchange = exchange.clone();
         async move {
             let (head, body) = request.into_parts();
             let body = body.collect_bytes().await.map_err(io::Error::other)?;
-            exchange(Request::parse(&http::Request::from_parts(head, body))).await
+            exchange(http::Request::from_parts(head, body)).await
         }
     });
     kube::Client::new(service, namespace)

@@ -44,23 +44,6 @@ pub(crate) fn upstream(mut config: Config) -> Result<Client> {
     Ok(Client::try_from(config)?)
 }
 
-/// A client with the default namespace of `like`, whose requests go to `exchange`.
-pub(crate) fn client_in_process<F: Future<Output = io::Result<Response<Body>>> + Send + 'static>(
-    like: &Client,
-    exchange: impl Fn(Request<Bytes>) -> F + Send + Sync + 'static,
-) -> Client {
-    let exchange = Arc::new(exchange);
-    let service = tower::service_fn(move |request: Request<kube::client::Body>| {
-        let exchange = exchange.clone();
-        async move {
-            let (head, body) = request.into_parts();
-            let body = body.collect_bytes().await.map_err(io::Error::other)?;
-            exchange(Request::from_parts(head, body)).await
-        }
-    });
-    Client::new(service, like.default_namespace())
-}
-
 pub(crate) fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
     StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
 }

@@ -68,7 +68,7 @@ fn on_own_thread(
 
 /// Tasks that outlive the operator wait for ever at their next request.
 fn mute_when(killed: CancellationToken, client: Client) -> Client {
-    relay::client_in_process(&client.clone(), move |request| {
+    dynwatch_model::client_in_process(client.clone().default_namespace(), move |request| {
         let answering = killed.clone().run_until_cancelled_owned(relay::pass_on(client.clone(), request));
         let killed = killed.clone();
         async move {

@@ -27,25 +27,28 @@ impl Proxy {
         let stop = CancellationToken::new();
         let connection = Connection { number: 0, forward, state: state.clone() };
         let stopped = stop.clone();
-        let client = relay::client_in_process(&upstream.clone(), move |request| {
-            let connection = connection.clone();
-            let endings = Endings::of(&connection, &stopped);
-            let answering = handle(request, upstream.clone(), connection);
-            async move {
-                let response = endings.interrupt(answering).await??;
-                Ok(response.map(|body| {
-                    let next = async |(mut chunks, endings): (
-                        http_body_util::BodyDataStream<relay::Body>,
-                        Endings,
-                    )| {
-                        let chunk =
-                            endings.interrupt(chunks.next()).await.unwrap_or_else(|cut| Some(Err(cut)))?;
-                        Some((chunk, (chunks, endings)))
-                    };
-                    relay::streamed(futures::stream::unfold((body.into_data_stream(), endings), next))
-                }))
-            }
-        });
+        let client =
+            dynwatch_model::client_in_process(upstream.clone().default_namespace(), move |request| {
+                let connection = connection.clone();
+                let endings = Endings::of(&connection, &stopped);
+                let answering = handle(request, upstream.clone(), connection);
+                async move {
+                    let response = endings.interrupt(answering).await??;
+                    Ok(response.map(|body| {
+                        let next = async |(mut chunks, endings): (
+                            http_body_util::BodyDataStream<relay::Body>,
+                            Endings,
+                        )| {
+                            let chunk = endings
+                                .interrupt(chunks.next())
+                                .await
+                                .unwrap_or_else(|cut| Some(Err(cut)))?;
+                            Some((chunk, (chunks, endings)))
+                        };
+                        relay::streamed(futures::stream::unfold((body.into_data_stream(), endings), next))
+                    }))
+                }
+            });
         Self { access: client.into(), state, _stop: stop.drop_guard() }
     }
 }
