@@ -79,8 +79,8 @@ async fn kept_children_of_each_sort_outlive_their_owner_and_a_namesake_has_them_
     let cluster = fleet.scene.cluster;
     let from_birth = fleet.child(MAP, "from-birth", json!({"metadata": {"annotations": {KEEP: "true"}}}));
     let marked = ["plain", "once", "shared"].map(|option| with(&fleet.object(MAP, option), option));
-    let unkept = fleet.object(MAP, "unkept");
-    let all = Vec::from_iter(marked.iter().chain([&from_birth, &unkept]));
+    let [unkept, late] = ["unkept", "late"].map(|name| fleet.object(MAP, name));
+    let all = Vec::from_iter(marked.iter().chain([&from_birth, &unkept, &late]));
     let (_, running) = fleet.start(as_listed)?;
     fleet.want(&all).await?;
     for child in &marked {
@@ -98,15 +98,19 @@ async fn kept_children_of_each_sort_outlive_their_owner_and_a_namesake_has_them_
                 .map(|map| map["metadata"]["uid"].clone()),
         ))
     };
-    let before = uids().await?;
     running.stop().await?;
+    // The manual's way while the operator is down.
+    cluster
+        .patch(&late, json!({"metadata": {"annotations": {KEEP: "true"}, "ownerReferences": null}}))
+        .await?;
+    let before = uids().await?;
 
     fleet.scene.delete("App", "a").await?;
     eventually("the garbage collector", || async { fleet.get(&unkept).await.unwrap().is_null() }).await?;
     let (manager, _running) = fleet.start(as_listed)?;
     fleet.want(&all).await?;
     assert_settled(&fleet).await?;
-    assert_eq!((before.len(), uids().await?, failures(&manager)), (4, before, 0.0));
+    assert_eq!((before.len(), uids().await?, failures(&manager)), (5, before, 0.0));
     Ok(())
 }
 
