@@ -40,6 +40,8 @@ async fn a_job_with_one_variable_twice_is_made_once_and_pruned_like_any_other() 
     assert_eq!(stored["spec"]["template"]["spec"]["containers"][0]["env"], env);
     running.stop().await?;
 
+    // As a server before 1.30 has it.
+    rig.scene.cluster.patch(&job, json!({"metadata": {"managedFields": [{}]}})).await?;
     let copy = copy_of(&stored, "copy");
     let copy = merged(copy, json!({"metadata": {"managedFields": null}, "spec": {"manualSelector": true}}));
     post(rig.scene.cluster, &format!("/apis/batch/v1/namespaces/{}/jobs", rig.scene.ns), &copy).await?;
@@ -47,10 +49,7 @@ async fn a_job_with_one_variable_twice_is_made_once_and_pruned_like_any_other() 
     let journal = rig.add_mirror(rig.built_in("batch/v1/Job"), |controller| controller)?;
     let _running = run(&rig.manager);
     rig.poke(&journal).await?;
-    // An older server keeps no `managedFields` for such an object, so it cannot be told from a copy.
-    let is_known =
-        is_at_least(rig.scene.cluster, 30, "pruning a child that has one name twice in a list").await?;
-    assert_eq!(rig.scene.cluster.get(&job).await?.is_none(), is_known);
+    assert_eq!(rig.scene.cluster.get(&job).await?, None);
     assert!(rig.scene.cluster.get(&copy).await?.is_some());
     Ok(())
 }

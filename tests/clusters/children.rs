@@ -1,5 +1,7 @@
 //! Children in another cluster have the promises of those at home.
 
+use std::collections::BTreeSet;
+
 use super::*;
 
 #[tokio::test]
@@ -159,8 +161,7 @@ async fn an_operator_with_one_cluster_asks_and_reports_nothing_of_others() -> Re
 #[tokio::test]
 async fn keeping_children_in_one_cluster_spares_no_namesake_in_another() -> Result<()> {
     let rig = Rig::new().await?;
-    let manager = rig.home.builder().namespaces([&rig.home.ns]).build()?;
-    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    let manager = rig.manager(rig.home.builder())?;
     add(&manager, controller(&rig.home, &manager), |app, cx| async move {
         if let Some(edge) = cx.in_cluster(cx.key().namespace(), EDGE).await?
             && let Some(maps) = edge.owns(Watch::<ConfigMap>::typed()).await?
@@ -176,5 +177,54 @@ async fn keeping_children_in_one_cluster_spares_no_namesake_in_another() -> Resu
     rig.says(&rig.want("app", json!({HOME: []})).await?, "DependenciesReady", "True").await?;
     rig.home.until("ConfigMap", "a", Value::is_null).await?;
     assert_eq!(rig.deletes(), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn adopted_objects_of_a_named_kind_are_children_at_once_and_go_with_their_owner() -> Result<()> {
+    for is_abroad in [true, false] {
+        let rig = Rig::new().await?;
+        let home = &rig.home;
+        // No reference is legal there either.
+        let away = home.other_namespace("away").await?;
+        let (cluster, ns) =
+            if is_abroad { (rig.edge.cluster, home.ns.clone()) } else { (home.cluster, away.clone()) };
+        let old = |name| merged(config_map(&ns, name), json!({"metadata": {"labels": {"made-by": "helm"}}}));
+        let objects = [old("labelled"), old("released"), config_map(&ns, "named"), config_map(&ns, "other")];
+        for object in &objects {
+            cluster.apply(object).await?;
+        }
+        let manager = home.builder().namespaces([&home.ns, &away]).build()?;
+        manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+        let apps = manager.watch(home.describe("App"))?;
+        add(&manager, Controller::new("apps", &apps).may_own_any(), move |app, cx| async move {
+            let edge = cx.in_cluster(cx.key().namespace(), EDGE).await?.ok_or("no cluster")?;
+            let there = if is_abroad { &edge } else { &cx };
+            let maps = there.owns(Watch::<ConfigMap>::typed()).await?.ok_or("no ConfigMaps")?;
+            let ns = app.data["spec"]["namespace"].as_str().unwrap();
+            if app.data["spec"]["releases"] == true {
+                there.release(&maps, Adoption::named(["released"]).namespace(ns)).await?;
+            } else {
+                there.adopt(&maps, Adoption::labelled("made-by=helm").namespace(ns)).await?;
+                there.adopt(&maps, Adoption::named(["named"]).namespace(ns)).await?;
+            }
+            let children = cx.children()?;
+            let names = BTreeSet::from_iter(children.iter().map(|child| child.entry().name()));
+            cx.set_status(json!({"children": names}));
+            Ok(Action::done().prune())
+        });
+        let _running = run(&manager);
+        home.create_with("App", "app", json!({"spec": {"namespace": ns}})).await?;
+        let app = home.until("App", "app", |app| exists(&app["status"]["children"])).await?;
+        assert_eq!(app["status"]["children"], json!(["labelled", "named", "released"]), "{is_abroad}");
+        home.patch("App", "app", json!({"spec": {"releases": true}})).await?;
+        home.until("App", "app", |app| app["status"]["children"] == json!(["labelled", "named"])).await?;
+
+        home.delete("App", "app").await?;
+        home.until("App", "app", Value::is_null).await?;
+        for (object, stays) in objects.iter().zip([false, true, false, true]) {
+            assert_eq!(cluster.get(object).await?.is_some(), stays, "{object}");
+        }
+    }
     Ok(())
 }

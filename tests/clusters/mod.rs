@@ -4,7 +4,9 @@ mod children;
 mod each;
 mod identity;
 mod outages;
+mod reads;
 mod secrets;
+mod worlds;
 
 use std::sync::Arc;
 
@@ -111,9 +113,14 @@ impl Rig {
         Ok(self.home.cluster.delete(&child("v1", "Secret", &self.home.ns, name)).await?)
     }
 
-    fn build(&self, builder: ManagerBuilder) -> Result<(Manager, Journal)> {
+    fn manager(&self, builder: ManagerBuilder) -> Result<Manager> {
         let manager = builder.namespaces([&self.home.ns]).build()?;
         manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+        Ok(manager)
+    }
+
+    fn build(&self, builder: ManagerBuilder) -> Result<(Manager, Journal)> {
+        let manager = self.manager(builder)?;
         let journal = add(&manager, controller(&self.home, &manager), reconcile);
         Ok((manager, journal))
     }

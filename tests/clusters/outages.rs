@@ -80,8 +80,7 @@ impl Reconciler<DynamicObject> for CleansUpThere {
 #[tokio::test]
 async fn a_cleanup_that_needs_an_unreachable_cluster_can_be_told_to_give_up() -> Result<()> {
     let rig = Rig::new().await?;
-    let manager = rig.home.builder().namespaces([&rig.home.ns]).build()?;
-    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    let manager = rig.manager(rig.home.builder())?;
     manager.add(controller(&rig.home, &manager).finalizer("example.com/there"), CleansUpThere)?;
     let _running = run(&manager);
     let app = rig.settle(&["a"]).await?;
@@ -96,8 +95,7 @@ async fn a_cleanup_that_needs_an_unreachable_cluster_can_be_told_to_give_up() ->
 #[tokio::test]
 async fn a_slow_cluster_takes_no_worker_from_other_keys() -> Result<()> {
     let rig = Rig::new().await?;
-    let manager = rig.home.builder().namespaces([&rig.home.ns]).concurrency(2).build()?;
-    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    let manager = rig.manager(rig.home.builder().concurrency(2))?;
     add(&manager, controller(&rig.home, &manager).concurrency(2), reconcile);
     let _running = run(&manager);
     rig.settle(&["first"]).await?;
@@ -196,8 +194,7 @@ async fn a_restore_of_either_side_is_caught_up_with() -> Result<()> {
 async fn owners_that_move_away_from_a_slow_cluster_keep_no_seat_in_the_next() -> Result<()> {
     let rig = Rig::new().await?;
     let (home, ns) = (&rig.home, &rig.home.ns);
-    let manager = home.builder().namespaces([ns]).build()?;
-    manager.add_clusters_from(ClusterSecrets::labelled(LABEL))?;
+    let manager = rig.manager(home.builder())?;
     manager.add_cluster("next", ClusterConfig::from(home.config()).namespaces([ns]))?;
     add(&manager, controller(home, &manager).concurrency(2), reconcile);
     let _running = run(&manager);
@@ -215,5 +212,50 @@ async fn owners_that_move_away_from_a_slow_cluster_keep_no_seat_in_the_next() ->
     // Neither has timed out.
     assert_eq!(rig.proxy.count(|request| request.method() == "DELETE" && request.is_open()), 2);
     assert_eq!(rig.deletes(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn passes_that_wait_for_a_slow_cluster_beside_another_keep_no_seat_in_that() -> Result<()> {
+    let rig = Rig::new().await?;
+    let (home, ns) = (&rig.home, &rig.home.ns);
+    let manager = rig.manager(home.builder())?;
+    manager.add_cluster("next", ClusterConfig::from(home.config()).namespaces([ns]))?;
+    add(&manager, controller(home, &manager).concurrency(2), async |app, cx| {
+        let write = async |there: &Cx| {
+            let maps = there.owns(Watch::<ConfigMap>::typed()).await?.ok_or("no ConfigMaps")?;
+            there.apply(&maps, named(cx.key().name())).await?;
+            Ok::<_, Failure>(())
+        };
+        let next = cx.in_cluster("", "next").await?.ok_or("no cluster")?;
+        if app.data["spec"]["both"] != true {
+            return write(&next).await.map(|()| Action::done());
+        }
+        let edge = cx.in_cluster(cx.key().namespace(), EDGE).await?.ok_or("no cluster")?;
+        let is_stalled = tokio::sync::Notify::new();
+        let after_the_stall = async {
+            is_stalled.notified().await;
+            write(&next).await
+        };
+        let stalling = async {
+            let maps = edge.owns(Watch::<ConfigMap>::typed()).await?.ok_or("no ConfigMaps")?;
+            is_stalled.notify_one();
+            Ok(edge.apply(&maps, named(cx.key().name())).await?)
+        };
+        tokio::try_join!(stalling, after_the_stall)?;
+        Ok(Action::done())
+    });
+    let _stall = rig.proxy.inject(Fault::stall(), Request::is_write);
+    let _running = run(&manager);
+    for name in ["a", "b"] {
+        home.create_with("App", name, json!({"spec": {"both": true}})).await?;
+        home.until("ConfigMap", name, exists).await?;
+    }
+    until("both writes", || rig.proxy.count(Request::is_write) == 2).await?;
+    home.create("App", "c").await?;
+    home.until("ConfigMap", "c", exists).await?;
+    // Neither has timed out.
+    assert_eq!(rig.proxy.count(|request| request.is_write() && request.is_open()), 2);
+    assert_eq!(rig.proxy.count(Request::is_write), 2);
     Ok(())
 }

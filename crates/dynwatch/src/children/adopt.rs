@@ -6,11 +6,11 @@ use kube::{
 };
 use serde_json::{Map, Value, json};
 
-use super::{ChildWriter, ownership::names_another_child};
+use super::{ChildWriter, named_kinds::stored_in, ownership::names_another_child};
 use crate::{
     Error, IntoSelector, Key, Owner, OwnershipError,
     base::sealed::Token,
-    cluster::{ErasedHandle, Namespaces},
+    cluster::{ErasedHandle, Namespaces, Selection},
     object::{Record, managed::APPLIED_BY},
     request::{Place, Sender, as_manager, metadata_patch},
     values::error::Result,
@@ -53,7 +53,8 @@ impl Adoption {
         Self::new(Ok(Choice::Named(names.into_iter().map(|name| name.as_ref().trim().into()).collect())))
     }
 
-    /// The cached objects whose labels match. An empty selector is refused, as it would take them all.
+    /// The cached objects whose labels match. For a kind that a [pass has named](crate::Context::owns), each call lists them
+    /// on the server. An empty selector is refused, as it would take them all.
     pub fn labelled(selector: impl IntoSelector) -> Self {
         Self::new(selector.into_selector(Token).and_then(|selector| match selector.selects_all() {
             true => Err(Error::invalid("label selector", "", "it is empty, and would choose every object")),
@@ -128,6 +129,8 @@ pub(crate) struct Adopter<'a> {
     pub field_manager: &'a str,
     /// Tells the marks of its controllers.
     pub is_our_mark: &'a (dyn Fn(&str) -> bool + Sync),
+    /// For a kind that a pass has named, the label without which its watch shows no object.
+    pub label: Option<&'a str>,
 }
 
 impl Adopter<'_> {
@@ -141,7 +144,7 @@ impl Adopter<'_> {
         self.sender.check()?;
         let namespace = adoption.namespace.as_deref().map(Namespaces::check_one).transpose()?;
         let choice = adoption.choice?;
-        let keys = choose(handle, &choice, namespace.as_deref().unwrap_or(owner.namespace()))?;
+        let keys = self.choose(handle, &choice, namespace.as_deref().unwrap_or(owner.namespace())).await?;
         let params = PatchParams { dry_run: adoption.dry_run, ..as_manager(self.field_manager) };
         let transfer = Transfer { adopter: self, params, owner, direction, shared: adoption.shared, choice };
         let mut reports = Vec::new();
@@ -154,6 +157,41 @@ impl Adopter<'_> {
         }
         Ok(reports)
     }
+
+    async fn choose(&self, handle: &ErasedHandle, choice: &Choice, namespace: &str) -> Result<Vec<Key>> {
+        let view = handle.view();
+        let namespace = if view.stores.namespaced { namespace } else { "" };
+        let cache = if namespace.is_empty() {
+            handle.installed::<()>(&view)?
+        } else {
+            handle.installed_in(&view, namespace)?
+        };
+        let cache = cache.ok_or_else(|| view.unavailable(&view.availability))?;
+        let mut keys: Vec<Key> = match choice {
+            Choice::Named(_) if namespace.is_empty() && view.stores.namespaced => {
+                return Err(Error::invalid("adoption", "", "names need a namespace, and the owner has none"));
+            }
+            Choice::Named(names) => names.iter().map(|name| Key::new(namespace, name)).collect(),
+            Choice::Labelled(selector) if self.label.is_some() => {
+                let selection =
+                    Selection { labels: selector.clone(), metadata_only: true, ..Selection::default() };
+                let namespaces = match namespace {
+                    "" => view.lanes.keys().cloned().collect(),
+                    one => vec![one.to_owned()],
+                };
+                stored_in(handle, namespaces, selection).await?.iter().map(Record::key).collect()
+            }
+            Choice::Labelled(selector) => cache
+                .entries()
+                .iter()
+                .filter(|entry| selector.matches(&entry.labels()))
+                .map(|entry| entry.key())
+                .collect(),
+        };
+        keys.sort();
+        keys.dedup();
+        Ok(keys)
+    }
 }
 
 impl ChildWriter<'_> {
@@ -165,44 +203,34 @@ impl ChildWriter<'_> {
     ) -> Result<Vec<AdoptionReport>> {
         self.check_owned(handle)?;
         let home = self.home_if_abroad(handle)?;
-        if home.is_some() && direction == Direction::Adopt {
-            return Err(Error::invalid("call", "adopt", "in another cluster, adopt by an apply"));
-        }
-        if let Some(served) = handle.view().served().filter(|_| self.has_named(handle) && !adoption.dry_run) {
-            self.record_kind(handle, served).await?;
+        let adopts = direction == Direction::Adopt;
+        if home.is_some() && adopts && adoption.shared {
+            return Err(Error::invalid(
+                "adoption",
+                "shared",
+                "no object in another cluster can have a reference",
+            ));
         }
         let author = &self.scope.author;
+        let owner = Owner::seen_from(self.scope.object()?, home);
+        let label = self.has_named(handle).then_some(author.qualified_name.as_str());
+        let view = handle.view();
+        if let Some(served) = view.served().filter(|_| label.is_some() && adopts && !adoption.dry_run) {
+            self.record_kind(handle, served).await?;
+            self.confirm_record(handle, served).await?;
+            let namespace = adoption.namespace.as_deref().map(Namespaces::check_one).transpose()?;
+            let namespace = namespace.as_deref().unwrap_or(owner.namespace());
+            if !adoption.shared
+                && !owner.can_be_referred_from(if view.stores.namespaced { namespace } else { "" })
+            {
+                self.hold_owner().await?;
+            }
+        }
         let is_our_mark = &|mark: &str| mark == author.mark;
         let adopter =
-            Adopter { sender: &self.scope.sender, field_manager: &author.field_manager, is_our_mark };
-        adopter.run(&Owner::seen_from(self.scope.object()?, home), handle, adoption, direction).await
+            Adopter { sender: &self.scope.sender, field_manager: &author.field_manager, is_our_mark, label };
+        adopter.run(&owner, handle, adoption, direction).await
     }
-}
-
-fn choose(handle: &ErasedHandle, choice: &Choice, namespace: &str) -> Result<Vec<Key>> {
-    let view = handle.view();
-    let namespace = if view.stores.namespaced { namespace } else { "" };
-    let cache = if namespace.is_empty() {
-        handle.installed::<()>(&view)?
-    } else {
-        handle.installed_in(&view, namespace)?
-    };
-    let cache = cache.ok_or_else(|| view.unavailable(&view.availability))?;
-    let mut keys: Vec<Key> = match choice {
-        Choice::Named(_) if namespace.is_empty() && view.stores.namespaced => {
-            return Err(Error::invalid("adoption", "", "names need a namespace, and the owner has none"));
-        }
-        Choice::Named(names) => names.iter().map(|name| Key::new(namespace, name)).collect(),
-        Choice::Labelled(selector) => cache
-            .entries()
-            .iter()
-            .filter(|entry| selector.matches(&entry.labels()))
-            .map(|entry| entry.key())
-            .collect(),
-    };
-    keys.sort();
-    keys.dedup();
-    Ok(keys)
 }
 
 struct Transfer<'a> {
@@ -232,7 +260,9 @@ impl Transfer<'_> {
                 Err(error) if (error.is_conflict() || error.has_code(404)) && retries.next().is_some() => {
                     continue;
                 }
-                Ok(body) if !self.params.dry_run && place.cached().is_some() => _ = place.wrote(&body)?,
+                Ok(body) if !self.params.dry_run && (place.cached().is_some() || self.label().is_some()) => {
+                    _ = place.wrote(&body)?
+                }
                 answer => _ = answer?,
             }
             if !self.params.dry_run {
@@ -243,6 +273,11 @@ impl Transfer<'_> {
             }
             return Ok(AdoptionOutcome::Changed);
         }
+    }
+
+    /// The one that each object is to get.
+    fn label(&self) -> Option<&str> {
+        self.adopter.label.filter(|_| self.direction == Direction::Adopt)
     }
 
     fn patch_for(&self, object: &Record) -> Result<Option<Value>> {
@@ -280,6 +315,12 @@ impl Transfer<'_> {
         }
         let before = before.metadata;
         let mut after = after.metadata;
+        if let Some(label) = self.label() {
+            let value = after.labels.get_or_insert_default().entry(label.into()).or_default();
+            if !self.shared {
+                *value = self.owner.uid().into();
+            }
+        }
         if before == after {
             return Ok(None);
         }
@@ -294,10 +335,14 @@ impl Transfer<'_> {
     }
 }
 
-/// A merge patch that changes the references and annotations of this state of `object`.
+/// A merge patch that changes the references, annotations and labels of this state of `object`.
 pub(super) fn ownership_patch(object: &Record, before: ObjectMeta, after: ObjectMeta) -> Value {
     let mut annotations: Map<String, Value> =
         before.annotations.into_iter().flatten().map(|(name, _)| (name, Value::Null)).collect();
     annotations.extend(after.annotations.into_iter().flatten().map(|(name, value)| (name, value.into())));
-    metadata_patch(object, json!({"ownerReferences": after.owner_references, "annotations": annotations}))
+    let mut metadata = json!({"ownerReferences": after.owner_references, "annotations": annotations});
+    if after.labels != before.labels {
+        metadata["labels"] = json!(after.labels);
+    }
+    metadata_patch(object, metadata)
 }

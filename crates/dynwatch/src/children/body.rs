@@ -21,7 +21,7 @@ use crate::{
     base::sealed::Token,
     guards::data::ORIGIN,
     object::{
-        OWNER_KEY, OWNER_KIND, Record, group_of,
+        CREATED_AS, OWNER_KEY, OWNER_KIND, Record, group_of,
         managed::{BODY_HASH, TEMPLATE_HASH},
     },
     values::{error::Result, path::FieldPath, served::Served},
@@ -218,7 +218,7 @@ fn drop_copied_ownership(body: &mut Value, source: Option<&Record>) {
 /// Likewise for what we have noted on an object, which is only about the object that has it.
 pub(super) fn drop_copied_records(body: &mut Value) {
     if let Some(annotations) = annotations_of(body) {
-        annotations.retain(|name, _| name != ORIGIN && name != TEMPLATE_HASH);
+        annotations.retain(|name, _| ![ORIGIN, TEMPLATE_HASH, CREATED_AS].contains(&name.as_str()));
         let has_prefix = |name: &str| {
             [KINDS_PREFIX, CLUSTERS_PREFIX, NOTE_PREFIX].iter().any(|prefix| name.starts_with(prefix))
         };

@@ -187,7 +187,7 @@ mod tests {
         ) {
             let mut wanted = WantedChildren::default();
             if is_kept {
-                wanted.keep(&child(&[]));
+                wanted.keep(&child(&[]), "owner");
             }
             let is_another_object = changes.contains(&"new UID") && changes.contains(&"new name");
             let is_ours = !CHANGES[1..6].iter().any(|change| changes.contains(change));

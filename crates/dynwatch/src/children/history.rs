@@ -59,9 +59,9 @@ pub(super) struct WantedChildren {
 
 impl WantedChildren {
     /// False if the child was wanted already.
-    pub fn keep(&mut self, child: &Record) -> bool {
+    pub fn keep(&mut self, child: &Record, owners_name: &str) -> bool {
         // This id would be its namesake's at home.
-        if !child.is_abroad() {
+        if !child.is_abroad(owners_name) {
             self.ids.insert(ChildId::of(child));
         }
         self.keep_uid(child)

@@ -229,17 +229,14 @@ impl ChildWriter<'_> {
             self.scope.wakeups.wait_for(view.wait);
         }
         children.retain(|child| child.controller().is_some_and(|owner| owner.uid == uid));
-        // The other cluster may be the owner's own, under a name. And a Role's name may look like that of an owner abroad.
-        let is_abroad = |child: &Record| {
-            child.is_abroad() && child.controller().is_some_and(|named| named.name != owner.name())
-        };
-        children.retain(|child| is_abroad(child) == self.passport_of(handle).is_some());
+        // The other cluster may be the owner's own, under a name.
+        children.retain(|child| child.is_abroad(owner.name()) == self.passport_of(handle).is_some());
         Ok((children, is_complete))
     }
 
     /// Spares a child from pruning in this pass.
     pub fn keep(&self, child: &Record) {
-        let is_new = self.state.lock().wanted.keep(child);
+        let is_new = self.state.lock().wanted.keep(child, self.scope.work.key.name());
         if is_new && child.controller().is_some() && self.scope.author.has_applied(child) {
             self.guarding.note_wanted();
         }

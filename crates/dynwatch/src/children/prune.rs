@@ -55,9 +55,9 @@ impl ChildWriter<'_> {
         let mut seen = BTreeSet::new();
         for handle in kinds.iter().flat_map(ErasedSource::members) {
             self.check_owned(&handle)?;
-            if self.spares(&handle) {
-                if let Some(lack) = self.passport_of(&handle).and_then(|passport| self.missed(&passport.uid))
-                {
+            let lack = self.passport_of(&handle).and_then(|passport| self.missed(&passport.uid));
+            if lack.is_some() || self.is_unanswered(&handle) {
+                if let Some(lack) = lack {
                     let why =
                         format!("some children are not pruned while the cluster {} is lacking", lack.name);
                     log.skip_object(owner, &why);

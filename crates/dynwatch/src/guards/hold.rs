@@ -93,7 +93,7 @@ impl Notice {
     /// `holds` are all of `guard`. `digest` confirms them.
     pub(super) fn new(guard: Guard, owner: &Record, holds: &[&Hold], digest: &str, is_new: bool) -> Self {
         let mut names = Vec::from_iter(holds.iter().map(|Hold { child, .. }| {
-            format!("{child}{}", if child.is_abroad() { " in another cluster" } else { "" })
+            format!("{child}{}", if child.is_abroad(owner.name()) { " in another cluster" } else { "" })
         }));
         names.sort();
         let names = cut(one_line(&some_of(&names, NAMED_CHILDREN, ", ")), NAMES_BYTES);

@@ -280,7 +280,7 @@ impl Manager {
         let sender = &Sender::new(runtime.layers.clone(), WriteLog::default());
         let is_our_mark =
             |mark: &str| mark.split_once('/').is_some_and(|(manager, _)| manager == runtime.name);
-        Adopter { sender, field_manager: &runtime.name, is_our_mark: &is_our_mark }
+        Adopter { sender, field_manager: &runtime.name, is_our_mark: &is_our_mark, label: None }
             .run(owner, handle, adoption, direction)
             .await
     }

@@ -88,7 +88,6 @@ pub(crate) fn stable_hash(text: &str) -> u64 {
 #[derive(Hash)]
 enum OtherEntry {
     EarlyAdoption,
-    Creation,
     Status,
     /// What the summaries after it were made from.
     Source,
@@ -113,8 +112,7 @@ struct RawEntry<'a> {
 enum Role {
     /// An apply that has set the mark.
     Marking,
-    /// A plain write that has set the mark, as for a child that no apply could create.
-    Creation,
+
     /// A patch that has named the owner in annotations, and not the child, as adoptions did up to 0.2.
     EarlyAdoption,
     Edit,
@@ -129,7 +127,7 @@ impl RawEntry<'_> {
         match self.operation {
             "Apply" if self.manager.starts_with(EDIT_MANAGER) => Some(Role::Edit),
             "Apply" if holds(MARK_STEP) => Some(Role::Marking),
-            "Update" if holds(MARK_STEP) => Some(Role::Creation),
+            "Update" if holds(MARK_STEP) => None,
             "Update" if holds("f:dynwatch/owner-uid") && !holds("f:dynwatch/child") => {
                 Some(Role::EarlyAdoption)
             }
@@ -231,7 +229,7 @@ fn digests(object: &Scanned<'_>, entries: &[&str]) -> String {
         let manager = &*entry.manager;
         match role {
             Role::Marking | Role::Edit => add_summary(&mut summaries, manager, entry.digest(json, object)),
-            Role::Creation => add_summary(&mut summaries, (OtherEntry::Creation, manager), Digest::UNKNOWN),
+
             Role::EarlyAdoption => {
                 add_summary(&mut summaries, (OtherEntry::EarlyAdoption, manager), Digest::UNKNOWN)
             }
@@ -298,11 +296,6 @@ impl<'a> Appliers<'a> {
     /// Whether `field_manager` has adopted the object by annotations, in a release that did not name the child in them.
     pub fn has_early_adoption_by(self, field_manager: &str) -> bool {
         self.find((OtherEntry::EarlyAdoption, field_manager)).is_some()
-    }
-
-    /// Whether `field_manager` has made the object with its mark, and not by an apply.
-    pub fn has_creation_by(self, field_manager: &str) -> bool {
-        self.find((OtherEntry::Creation, field_manager)).is_some()
     }
 
     /// The fields that `field_manager` has applied to the status.

@@ -30,8 +30,8 @@ pub(crate) use managed::ManagedFields;
 pub(crate) use packed::Packer;
 pub(crate) use raw::unlike_parts;
 pub(crate) use record::{
-    CHILD_KEY, IN_CLUSTER, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record, group_kind, group_of,
-    version_number,
+    CHILD_KEY, CREATED_AS, IN_CLUSTER, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record,
+    group_kind, group_of, version_number,
 };
 pub(crate) use scan::{Lookup, Page, Scanner, WatchEvent};
 pub(crate) use trim::Trim;

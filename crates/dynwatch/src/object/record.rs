@@ -33,6 +33,8 @@ pub(crate) const IN_CLUSTER: char = '@';
 pub(crate) const OWNER_UID: &str = "dynwatch/owner-uid";
 /// The `namespace/name` of the child that has been given those, which tells it from its copies.
 pub(crate) const CHILD_KEY: &str = "dynwatch/child";
+/// Likewise on a child that no apply could create. A server before 1.30 keeps no `managedFields` for such an object.
+pub(crate) const CREATED_AS: &str = "dynwatch/created-as";
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Span {
@@ -311,10 +313,11 @@ impl Record {
         self.owners().find(|owner| owner.link != Link::Reference)
     }
 
-    /// Whether its owner is in another cluster.
-    pub fn is_abroad(&self) -> bool {
-        self.controller()
-            .is_some_and(|owner| owner.link == Link::Annotation && owner.name.contains(IN_CLUSTER))
+    /// Whether it names its owner as one in another cluster. `owners_name` is the real one, since a Role's may look so.
+    pub fn is_abroad(&self, owners_name: &str) -> bool {
+        self.controller().is_some_and(|owner| {
+            owner.link == Link::Annotation && owner.name.contains(IN_CLUSTER) && owner.name != owners_name
+        })
     }
 
     /// The resourceVersion does not count either.
@@ -389,6 +392,18 @@ mod tests {
 
     use super::*;
     use crate::{object::Digest, testing::record};
+
+    #[test]
+    fn a_role_whose_name_has_the_sign_of_a_cluster_is_not_taken_for_an_owner_abroad() {
+        for (named, owner, expected) in
+            [("a", "a", false), ("a@u", "a", true), ("a@u", "a@u", false), ("a@u@v", "a@u", true)]
+        {
+            let annotations =
+                json!({OWNER_KEY: format!("ns/{named}"), OWNER_KIND: "Role.rbac.authorization.k8s.io"});
+            let child = record(&json!({"metadata": {"name": "c", "annotations": annotations}}));
+            assert_eq!(child.is_abroad(owner), expected, "{named} of {owner}");
+        }
+    }
 
     #[test]
     fn our_entry_costs_48_bytes_and_other_objects_nothing() {

@@ -28,7 +28,7 @@ impl<K> Context<K> {
     /// [`Error::Unavailable`] if it is unreachable, refused, or not the cluster in which this object has its children under
     /// that name; a pass waits up to 2 s for a new one first. [`Error::Invalid`] for a malformed name, another namespace's
     /// Secret, past 256 clusters in one pass, and in a controller that runs [in each](crate::Manager::in_each_cluster).
-    /// [`Error::PutOff`] while 256 passes wait for that cluster.
+    /// [`Error::PutOff`] while 256 passes wait for the same clusters.
     ///
     #[doc = include_str!("../../reference/clusters.md")]
     pub async fn in_cluster(&self, namespace: &str, name: &str) -> Result<Option<Self>> {

@@ -1,7 +1,7 @@
 //! A pass's way into other clusters.
 //!
-//! A pass that goes there gives up its worker, and takes one of that cluster's seats. So a slow cluster holds up only the
-//! keys that use it.
+//! A pass that goes there gives up its worker, and takes a seat among the passes that use just the same clusters. So a
+//! slow cluster holds up only the keys that use it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,13 +18,14 @@ use crate::{
     base::{clock, shared::shared},
     cluster::{Cluster, ErasedHandle, PATIENCE, Passport, WakeReason},
     fleet::{ClusterClaim, ClusterTag, Fleet, Lack, LackReason, Subject},
+    object::hash,
     schedule::{ControllerId, Dispatcher},
     values::error::Result,
 };
 
 /// For one pass, and for one owner's children.
 pub(crate) const MAX_CLUSTERS: usize = 256;
-/// For the seats of one cluster. Each holds a pass in memory, so further ones are put off.
+/// For the seats of one route. Each holds a pass in memory, so further ones are put off.
 const MAX_WAITING: usize = 256;
 
 /// What a controller of the manager's own cluster needs to reach the others.
@@ -35,7 +36,8 @@ pub(crate) struct Travel {
     concurrency: usize,
     /// By the number of the passport. Owners' memories keep them alive.
     readers: Mutex<BTreeMap<u64, Weak<Reader>>>,
-    seats: Mutex<BTreeMap<Key, Weak<Semaphore>>>,
+    /// By a hash of the route.
+    seats: Mutex<BTreeMap<u64, Weak<Semaphore>>>,
 }
 
 impl Travel {
@@ -70,9 +72,12 @@ pub(super) struct Itinerary {
     readers: BTreeMap<u64, Arc<Reader>>,
     /// By name, the calls that have given no context. The pass could not apply those children, whatever later calls give.
     unanswered: BTreeMap<Key, usize>,
-    seat: Option<(Key, OwnedSemaphorePermit)>,
-    /// Each call that waits for a seat has a clone.
-    waiting: Arc<()>,
+    /// The clusters that the pass may be waiting for. It only grows, since nothing tells when a pass is done with one.
+    route: BTreeSet<Key>,
+    /// With the hash of the route that it is for.
+    seat: Option<(u64, OwnedSemaphorePermit)>,
+    /// Held by the one call that waits for a seat.
+    changing_seats: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Itinerary {
@@ -144,7 +149,7 @@ impl<'a> Reads<'a> {
         let reader = found.map(|cluster| {
             let number = cluster.passport().map_or(0, |passport| passport.number);
             let reader = shared(&travel.readers, number, || self.reader.in_cluster(cluster));
-            self.tally.lock().itinerary.get_or_insert_default().readers.insert(number, reader.clone());
+            self.edit_itinerary(|itinerary| itinerary.readers.insert(number, reader.clone()));
             reader
         });
         let mut held = self.held.lock();
@@ -166,7 +171,7 @@ impl<'a> Reads<'a> {
         if !travel.fleet.may_use(name, self.asker()) {
             return refusal("an owner can use only the Secrets of its own namespace".into());
         }
-        if !self.tally.lock().itinerary.get_or_insert_default().begin_asking(name) {
+        if !self.edit_itinerary(|itinerary| itinerary.begin_asking(name)) {
             return refusal(format!("this pass has {MAX_CLUSTERS} clusters already, which is the limit"));
         }
         let subject = Subject::Name(name.clone());
@@ -179,9 +184,7 @@ impl<'a> Reads<'a> {
         let reader = self.reader_in(travel, &subject, found);
         match reader.as_ref().map(|reader| reader.passport()) {
             Ok(None) => {}
-            Ok(Some(passport)) => {
-                self.tally.lock().itinerary.get_or_insert_default().enter(ClusterTag::of(passport))
-            }
+            Ok(Some(passport)) => self.edit_itinerary(|itinerary| itinerary.enter(ClusterTag::of(passport))),
             Err(lack) => self.note_lack(lack.clone()),
         }
         Ok(reader)
@@ -207,44 +210,47 @@ impl<'a> Reads<'a> {
         Ok(self.reader_in(travel, &subject, travel.fleet.find_again(tag, self.asker())))
     }
 
-    /// Leaves any other cluster's seat, so that a slow one does not hold that up. No pass has a seat while it waits for
-    /// one, or two could wait for each other.
+    /// Adds a cluster to the route. No pass has a seat while it waits for one, or two could wait for each other.
     pub async fn take_seat(&self, name: &Key) -> Result<()> {
         let Some(travel) = self.reader.travel.as_ref().filter(|travel| travel.concurrency > 1) else {
             return Ok(());
         };
-        if self.itinerary(|itinerary| itinerary.seat.as_ref().is_some_and(|(cluster, _)| cluster == name)) {
+        let changing_seats = self.edit_itinerary(|itinerary| {
+            itinerary.route.insert(name.clone());
+            itinerary.changing_seats.clone()
+        });
+        let _changing = changing_seats.lock().await;
+        let (route, has_seat) = self.edit_itinerary(|itinerary| {
+            let route = hash(&itinerary.route);
+            itinerary.seat.take_if(|(seats_route, _)| *seats_route != route);
+            (route, itinerary.seat.is_some())
+        });
+        if has_seat {
             return Ok(());
         }
         let limit = travel.concurrency.min(Semaphore::MAX_PERMITS);
-        let seats = shared(&travel.seats, name.clone(), || Semaphore::new(limit));
+        let seats = shared(&travel.seats, route, || Semaphore::new(limit));
         if Arc::strong_count(&seats) > limit + MAX_WAITING {
             return Err(Error::put_off(format!("use the cluster {name}"), "too many passes wait for it"));
         }
-        let waiting = {
-            let mut tally = self.tally.lock();
-            let itinerary = tally.itinerary.get_or_insert_default();
-
-            itinerary.seat = None;
-            itinerary.waiting.clone()
-        };
-        travel
-            .dispatcher
-            .upgrade()
-            .inspect(|dispatcher| dispatcher.step_aside(travel.controller, &self.scope.work));
+        if let Some(dispatcher) = travel.dispatcher.upgrade() {
+            dispatcher.step_aside(travel.controller, &self.scope.work);
+        }
         let seat = seats.acquire_owned().await.ok();
-        let mut tally = self.tally.lock();
-        self.scope.sender.check_running()?;
-        drop(waiting);
-        let itinerary = tally.itinerary.get_or_insert_default();
-        itinerary.seat =
-            seat.filter(|_| Arc::strong_count(&itinerary.waiting) == 1).map(|seat| (name.clone(), seat));
-        Ok(())
+        self.edit_itinerary(|itinerary| {
+            self.scope.sender.check_running()?;
+            itinerary.seat = seat.map(|seat| (route, seat));
+            Ok(())
+        })
     }
 
     /// A context may outlive its pass, and must keep no seat.
     pub fn leave_seat(&self) {
         self.tally.lock().itinerary.iter_mut().for_each(|itinerary| itinerary.seat = None);
+    }
+
+    fn edit_itinerary<T>(&self, edit: impl FnOnce(&mut Itinerary) -> T) -> T {
+        edit(self.tally.lock().itinerary.get_or_insert_default())
     }
 
     fn itinerary<T: Default>(&self, look: impl FnOnce(&Itinerary) -> T) -> T {
@@ -266,7 +272,7 @@ impl<'a> Reads<'a> {
 
     /// The reconciler has asked for this cluster in vain.
     pub fn note_lack(&self, lack: Lack) {
-        self.tally.lock().itinerary.get_or_insert_default().asked.insert(lack.name.clone(), Err(lack));
+        self.edit_itinerary(|itinerary| itinerary.asked.insert(lack.name.clone(), Err(lack)));
     }
 
     pub fn lacking_clusters(&self) -> Vec<Lack> {

@@ -75,7 +75,11 @@ impl Sender {
         if place.cached().is_some() || (place.selects(&record, &body) && has_fields()) {
             place.show(&record, &body);
         }
-        place.whole_record(&body).map(Some)
+        if place.selection().has_whole_objects() {
+            Ok(Some(record))
+        } else {
+            place.whole_record(&body).map(Some)
+        }
     }
 
     /// As the cache would hold it. Another state of a cached object goes into the cache, or the next pass could be given

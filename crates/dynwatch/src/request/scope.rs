@@ -18,7 +18,7 @@ use crate::{
     Error,
     base::skips::{Skipped, Skips},
     cluster::{ErasedHandle, Work},
-    object::Record,
+    object::{CREATED_AS, Record},
     schedule::Wakeups,
     values::error::Result,
 };
@@ -59,9 +59,10 @@ impl Author {
     /// the controller may have had before.
     pub fn has_applied(&self, object: &Record) -> bool {
         let appliers = object.appliers();
-        let has_written =
-            |manager: &&String| appliers.digest(manager).is_some() || appliers.has_creation_by(manager);
-        [&self.field_manager, &self.mark].iter().any(has_written)
+        let is_own_key = |key: String| key.split_once('/') == Some((object.namespace(), object.name()));
+        [&self.field_manager, &self.mark].iter().any(|manager| appliers.digest(manager).is_some())
+            || (object.annotation(CREATED_AS).is_some_and(is_own_key)
+                && self.has_marked(object) == Some(true))
     }
 }
 

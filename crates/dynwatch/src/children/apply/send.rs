@@ -9,9 +9,10 @@ use crate::{
         Relation,
         blanks::{has_empty_map, has_lost_a_map},
         decide::Wanted,
+        ownership::annotated_key,
     },
     loops::LoopStep,
-    object::Record,
+    object::{CREATED_AS, Record},
     values::error::Result,
 };
 
@@ -70,6 +71,7 @@ impl Application<'_> {
             // An apply cannot have two items with one key, as in `env`. That is no matter if none is to follow.
             Err(refusal) if self.options.once && has_duplicates(&refusal) => {
                 body["metadata"]["resourceVersion"].take();
+                body["metadata"]["annotations"][CREATED_AS] = annotated_key(&place.key).into();
                 self.sender().create(place, wanted.manager, &body).await?
             }
             answer => answer?,

@@ -198,33 +198,33 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(seeded(300))]
+        #![proptest_config(seeded(300))]
 
-            #[test]
-            fn a_reader_at_any_pace_ends_with_the_cache_and_costs_no_more(steps in prop::collection::vec((0..4u8, 0..12u8), 0..200)) {
-                let mut unread = Unread::default();
-                let mut cache = BTreeMap::new();
-                let mut mirror = BTreeMap::new();
-                let steps: Vec<(u8, u8)> = steps;
-    for (version, (step, name)) in (1..).zip(steps) {
-                    let record = widget(&name.to_string(), "uid", version);
-                    match step {
-                        0 => _ = read(&mut unread, &mut mirror),
-                        1 => {
-                            cache.remove(&record.key());
-                            unread.note_object(record.key(), None);
-                        }
-                        _ => {
-                            cache.insert(record.key(), version);
-                            unread.note_object(record.key(), Some(&record));
-                        }
+        #[test]
+        fn a_reader_at_any_pace_ends_with_the_cache_and_costs_no_more(steps in prop::collection::vec((0..4u8, 0..12u8), 0..200)) {
+            let mut unread = Unread::default();
+            let mut cache = BTreeMap::new();
+            let mut mirror = BTreeMap::new();
+            let steps: Vec<(u8, u8)> = steps;
+            for (version, (step, name)) in (1..).zip(steps) {
+                let record = widget(&name.to_string(), "uid", version);
+                match step {
+                    0 => _ = read(&mut unread, &mut mirror),
+                    1 => {
+                        cache.remove(&record.key());
+                        unread.note_object(record.key(), None);
                     }
-                    let mut waiting = unread.numbers.keys().flatten();
-                    prop_assert!(waiting.all(|key| cache.contains_key(key) || mirror.contains_key(key)));
-                    prop_assert_eq!(unread.news.len(), unread.numbers.len());
+                    _ => {
+                        cache.insert(record.key(), version);
+                        unread.note_object(record.key(), Some(&record));
+                    }
                 }
-                while read(&mut unread, &mut mirror) {}
-                prop_assert_eq!(mirror, cache);
+                let mut waiting = unread.numbers.keys().flatten();
+                prop_assert!(waiting.all(|key| cache.contains_key(key) || mirror.contains_key(key)));
+                prop_assert_eq!(unread.news.len(), unread.numbers.len());
             }
+            while read(&mut unread, &mut mirror) {}
+            prop_assert_eq!(mirror, cache);
         }
+    }
 }

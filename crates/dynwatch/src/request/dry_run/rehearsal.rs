@@ -29,7 +29,7 @@ type ShadowSlot = Arc<tokio::sync::Mutex<Option<Shadow>>>;
 type Answer = Result<(StatusCode, Value), Error>;
 
 pub(crate) struct Rehearsal {
-    server: Client,
+    server: Mutex<Client>,
     /// By the path of the object.
     shadows: Mutex<BTreeMap<String, ShadowSlot>>,
     /// The values of each Secret that has been read or written, which a pass may have copied into another kind.
@@ -55,7 +55,7 @@ pub(super) fn success() -> (StatusCode, Value) {
 impl Rehearsal {
     pub fn new(server: Client) -> Arc<Self> {
         Arc::new(Self {
-            server,
+            server: server.into(),
             shadows: Mutex::default(),
             secrets: Arc::default(),
             others: Mutex::default(),
@@ -65,15 +65,29 @@ impl Rehearsal {
     /// For another cluster. A Secret's values stay hidden wherever they are copied to.
     pub fn for_cluster(&self, name: &Key, server: Client) -> Arc<Self> {
         let secrets = self.secrets.clone();
-        let new = || Arc::new(Self { server, shadows: Mutex::default(), secrets, others: Mutex::default() });
-        self.others.lock().entry(name.clone()).or_insert_with(new).clone()
+        let new = || {
+            Arc::new(Self {
+                server: server.clone().into(),
+                shadows: Mutex::default(),
+                secrets,
+                others: Mutex::default(),
+            })
+        };
+        let other = self.others.lock().entry(name.clone()).or_insert_with(new).clone();
+        // It may bring new credentials.
+        *other.server.lock() = server;
+        other
+    }
+
+    fn server(&self) -> Client {
+        self.server.lock().clone()
     }
 
     /// A client that changes nothing.
     pub fn client(self: &Arc<Self>) -> Client {
         let rehearsal = self.clone();
         let service = tower::service_fn(move |request| rehearsal.clone().exchange(request));
-        Client::new(service, self.server.default_namespace())
+        Client::new(service, self.server().default_namespace())
     }
 
     pub async fn changes(&self) -> Vec<PlannedChange> {
@@ -109,9 +123,9 @@ impl Rehearsal {
     async fn read(&self, request: Request<Body>, is_secret: bool) -> Result<Response<Body>, Error> {
         let mut parameters = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
         if !is_secret || parameters.any(|(name, _)| name == "watch") {
-            return self.server.send(request).await;
+            return self.server().send(request).await;
         }
-        let (head, body) = self.server.send(request).await?.into_parts();
+        let (head, body) = self.server().send(request).await?.into_parts();
         let body = body.collect_bytes().await?;
         self.note_secrets(&serde_json::from_slice(&body).unwrap_or_default());
         Ok(Response::from_parts(head, body.into()))
@@ -171,7 +185,7 @@ impl Rehearsal {
 
     pub(super) async fn ask(&self, request: http::Result<Request<Vec<u8>>>) -> Answer {
         let (head, body) =
-            self.server.send(request.map_err(Error::HttpError)?.map(Body::from)).await?.into_parts();
+            self.server().send(request.map_err(Error::HttpError)?.map(Body::from)).await?.into_parts();
         let body = body.collect_bytes().await?;
         if head.status.is_success() {
             return Ok((head.status, serde_json::from_slice(&body).map_err(Error::SerdeError)?));
@@ -309,5 +323,25 @@ fn hide(value: &mut Value, secrets: &Private) {
         Value::Array(items) => items.iter_mut().for_each(|item| hide(item, secrets)),
         Value::Object(fields) => fields.values_mut().for_each(|field| hide(field, secrets)),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn another_clusters_new_client_is_used_by_those_that_were_handed_out_before() {
+        let answering = |text: &'static str| {
+            dynwatch_model::client_in_process("", move |_| async move {
+                dynwatch_model::plain_response(Some(dynwatch_model::Answer { code: 200, body: text.into() }))
+            })
+        };
+        let rehearsal = Rehearsal::new(answering("home"));
+        let name = Key::new("", "edge");
+        let client = rehearsal.for_cluster(&name, answering("old")).client();
+        rehearsal.for_cluster(&name, answering("new"));
+        let request = Request::get("/version").body(Vec::new()).unwrap();
+        assert_eq!(client.request_text(request).await.unwrap(), "new");
     }
 }
