@@ -6,7 +6,9 @@ use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, Visitor},
 };
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Value, value::RawValue};
+
+use crate::values::difference::{add_changed_paths, is_ignored, step};
 
 /// serde_json parses no deeper.
 pub(super) const MAX_DEPTH: usize = 128;
@@ -101,27 +103,42 @@ fn unlike_by_name<'a>(old_fields: Vec<(Cow<'a, str>, &'a str)>, new: &'a str) ->
     Some(pairs.into_iter().filter(|(_, [old, new])| old != new).collect())
 }
 
-/// Both texts, parsed, less the fields that are alike in them.
-pub(crate) fn unlike_parts(old: &str, new: &str) -> Option<[Value; 2]> {
-    fn within(old: &str, new: &str, levels: usize) -> Option<[Value; 2]> {
-        let parse = |json| serde_json::from_str::<Value>(json).ok();
-        let Some(unlike) = (levels > 0).then(|| unlike_fields(old, new)).flatten() else {
-            return Some([parse(old)?, parse(new)?]);
-        };
-        let mut maps = [Map::new(), Map::new()];
-        for (name, texts) in unlike {
-            let parts = match texts {
-                [Some(old), Some(new)] => within(old, new, levels - 1)?.map(Some),
-                [Some(old), None] => [Some(parse(old)?), None],
-                [None, new] => [None, Some(parse(new?)?)],
-            };
-            for (map, part) in maps.iter_mut().zip(parts) {
-                map.extend(part.map(|part| (name.to_string(), part)));
-            }
+/// `None` if one does not parse.
+fn parse_both(texts: [Option<&str>; 2]) -> Option<[Option<Value>; 2]> {
+    let [old, new] = texts.map(|json| json.map(serde_json::from_str).transpose().ok());
+    Some([old?, new?])
+}
+
+/// Whether two maps are equal in each field that is not `excused`.
+pub(super) fn is_alike_but(old: &str, new: &str, excused: impl Fn(&str, [Option<&str>; 2]) -> bool) -> bool {
+    let is_alike = |(name, texts): Pair<'_>| {
+        excused(&name, texts) || parse_both(texts).is_some_and(|[old, new]| old == new)
+    };
+    unlike_fields(old, new).is_some_and(|unlike| unlike.into_iter().all(is_alike))
+}
+
+/// The paths of the first few fields that differ. Only those fields are parsed.
+pub(crate) fn unlike_paths(old: &str, new: &str) -> Vec<String> {
+    fn add(paths: &mut Vec<String>, path: &str, texts: [Option<&str>; 2], levels: usize) {
+        if is_ignored(path) {
+            return;
         }
-        Some(maps.map(Value::from))
+        if let [Some(old), Some(new)] = texts
+            && levels > 0
+            && let Some(unlike) = unlike_fields(old, new)
+        {
+            let mut unlike = Vec::from_iter(
+                unlike.into_iter().map(|(name, texts)| ([path, &step(&name)].concat(), texts)),
+            );
+            unlike.sort_unstable();
+            unlike.into_iter().for_each(|(path, texts)| add(paths, &path, texts, levels - 1));
+        } else if let Some([old, new]) = parse_both(texts) {
+            add_changed_paths(paths, path, old.as_ref(), new.as_ref());
+        }
     }
-    within(old, new, COMPARED_LEVELS)
+    let mut paths = Vec::new();
+    add(&mut paths, "", [Some(old), Some(new)], COMPARED_LEVELS);
+    paths
 }
 
 #[cfg(test)]
@@ -136,8 +153,7 @@ mod tests {
 
     #[test]
     fn a_number_that_begins_like_the_old_one_differs() {
-        let parts = unlike_parts(r#"{"a":1,"b":2}"#, r#"{"a":10,"b":2}"#).unwrap();
-        assert_eq!(parts, [serde_json::json!({"a": 1}), serde_json::json!({"a": 10})]);
+        assert_eq!(unlike_paths(r#"{"a":1,"b":2}"#, r#"{"a":10,"b":2}"#), ["a"]);
     }
 
     proptest! {
@@ -149,8 +165,9 @@ mod tests {
             let mut new = old.clone();
             json_patch::merge(&mut new, &patch);
             for text in [format!("{new}"), format!("{new:#}")] {
-                let [old_part, new_part] = unlike_parts(&old.to_string(), &text).unwrap();
-                prop_assert_eq!(changed_paths(&old_part, &new_part), changed_paths(&old, &new));
+                prop_assert_eq!(unlike_paths(&old.to_string(), &text), changed_paths(&old, &new));
+                let are_maps = old.is_object() && new.is_object();
+                prop_assert_eq!(is_alike_but(&old.to_string(), &text, |_, _| false), are_maps && old == new);
             }
         }
     }

@@ -12,14 +12,13 @@ use std::{
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use super::{
     Decoded,
     applied::{Appliers, SUMMARY_BYTES},
     managed::APPLIED_BY,
     packed::Packed,
-    unlike_parts,
+    raw,
 };
 use crate::Key;
 
@@ -322,15 +321,12 @@ impl Record {
 
     /// The resourceVersion does not count either.
     pub fn is_alike_but_for_status(&self, other: &Self) -> bool {
-        let Some(mut parts) = unlike_parts(&self.json(), &other.json()) else { return false };
-        for fields in parts.iter_mut().filter_map(Value::as_object_mut) {
-            fields.remove("status");
-            fields
-                .get_mut("metadata")
-                .and_then(Value::as_object_mut)
-                .map(|metadata| metadata.remove("resourceVersion"));
-        }
-        parts[0] == parts[1]
+        raw::is_alike_but(&self.json(), &other.json(), |name, texts| match (name, texts) {
+            ("metadata", [Some(old), Some(new)]) => {
+                raw::is_alike_but(old, new, |name, _| name == "resourceVersion")
+            }
+            _ => name == "status",
+        })
     }
 
     /// Unique among the records that are alive.

@@ -218,7 +218,8 @@ impl Causes {
         };
         let likeness = cause.likeness();
         match list.likenesses[..list.kept.len()].iter().position(|known| *known == likeness) {
-            Some(_) if cause.fields().is_empty() => {}
+            Some(position)
+                if cause.fields().iter().all(|field| list.kept[position].fields().contains(field)) => {}
             Some(position) => {
                 let known = &mut Arc::make_mut(list).kept[position];
                 let mut fields = known.fields().to_vec();

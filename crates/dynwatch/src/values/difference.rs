@@ -48,10 +48,19 @@ pub(crate) fn named_items(items: &[Value]) -> Option<Vec<(String, &Value)>> {
         .or_else(|| by(&["manager", "operation", "subresource", "apiVersion"]))
 }
 
+/// From a map to one of its fields.
+pub(crate) fn step(name: &str) -> String {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    if is_plain { [".", name].concat() } else { ["[", name, "]"].concat() }
+}
+
+/// `path` is made of steps.
+pub(crate) fn is_ignored(path: &str) -> bool {
+    IGNORED.contains(&path.trim_start_matches('.'))
+}
+
 /// The parts of a map or a list, each with its step in a path. `None` for what is shown whole.
 fn parts(value: &Value) -> Option<Vec<(String, &Value)>> {
-    let is_plain = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-    let step = |name: &String| if is_plain(name) { format!(".{name}") } else { format!("[{name}]") };
     match value {
         Value::Object(fields) => Some(fields.iter().map(|(name, field)| (step(name), field)).collect()),
         Value::Array(items) if items.iter().all(Value::is_object) => {
@@ -69,8 +78,7 @@ fn compare<'a>(
     after: Option<&'a Value>,
     found: &mut Vec<FieldDifference<'a>>,
 ) {
-    let shown = path.trim_start_matches('.');
-    if before == after || IGNORED.contains(&shown) {
+    if before == after || is_ignored(path) {
         return;
     }
     let parts_of = |side: Option<&'a Value>| side.map_or(Some(Vec::new()), parts);
@@ -92,7 +100,7 @@ fn compare<'a>(
             return;
         }
     }
-    found.push(FieldDifference { path: one_line(shown), before, after });
+    found.push(FieldDifference { path: one_line(path.trim_start_matches('.')), before, after });
 }
 
 /// Each innermost field that differs, sorted. A list of plain values counts as one, and so does one in another order.
@@ -129,10 +137,22 @@ pub(crate) fn add_paths(paths: &mut Vec<String>, more: impl IntoIterator<Item = 
     }
 }
 
-/// The paths of the first few [`differences`].
+/// Adds the paths of the [`differences`] of the field at `path`, which is made of steps.
+pub(crate) fn add_changed_paths(
+    paths: &mut Vec<String>,
+    path: &str,
+    before: Option<&Value>,
+    after: Option<&Value>,
+) {
+    let mut found = Vec::new();
+    compare(path, before, after, &mut found);
+    add_paths(paths, found.into_iter().map(|field| field.path));
+}
+
+#[cfg(test)]
 pub(crate) fn changed_paths(before: &Value, after: &Value) -> Vec<String> {
     let mut paths = Vec::new();
-    add_paths(&mut paths, differences(Some(before), Some(after)).into_iter().map(|field| field.path));
+    add_changed_paths(&mut paths, "", Some(before), Some(after));
     paths
 }
 

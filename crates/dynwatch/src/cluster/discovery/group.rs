@@ -217,7 +217,8 @@ async fn run(shared: &GroupState, transport: &Transport, interval: Duration) {
             chases_left = CHASE_TRIES;
         }
         let wanted = shared.wanted_versions.lock().clone();
-        let listing = Arc::new(Listing::fetch(transport, &transport.skips, &shared.name, wanted).await);
+        let listing =
+            Arc::new(Box::pin(Listing::fetch(transport, &transport.skips, &shared.name, wanted)).await);
         shared.view.edit(|view| view.listing = Some(listing.clone()));
 
         let delay = if let Some(fault) = listing.fault() {

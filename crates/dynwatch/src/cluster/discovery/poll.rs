@@ -110,7 +110,7 @@ pub(super) async fn run(discovery: Arc<Discovery>) {
     loop {
         ticks.tick().await;
         discovery.transport.reach.asking(clock::now());
-        let polled = poll(&discovery.transport, last.take()).await;
+        let polled = Box::pin(poll(&discovery.transport, last.take())).await;
         let is_outage = polled.as_ref().is_err_and(|fault| {
             matches!(fault, Fault::Broken(..)) || fault.code() >= Some(500) || fault.is_not_found()
         });

@@ -2,11 +2,8 @@
 
 use super::{Event, Informer, Origin};
 use crate::{
-    object::{Record, unlike_parts},
-    values::{
-        cause::{Cause, CauseType},
-        difference::changed_paths,
-    },
+    object::{Record, unlike_paths},
+    values::cause::{Cause, CauseType},
 };
 
 impl Informer {
@@ -36,6 +33,5 @@ impl Informer {
 }
 
 pub(crate) fn changed_fields(old: &Record, new: &Record) -> Vec<String> {
-    let parts = unlike_parts(&old.json(), &new.json());
-    parts.map(|[old, new]| changed_paths(&old, &new)).unwrap_or_default()
+    unlike_paths(&old.json(), &new.json())
 }

@@ -62,14 +62,13 @@ impl Feed {
     /// Makes one request, or reads the watch to its end. Safe to cancel: the next call goes on from the same place.
     pub async fn step(&mut self, cached: Lookup<'_>, deliver: &mut impl FnMut(Delivery<'_>)) -> Report {
         sleep_until(Some(self.cursor.due(clock::now()))).await;
+        // The requests are boxed, or each idle watch would have room for them.
         let result = match self.cursor.begin(clock::now()) {
-            Ask::List { token } => self.list(&token, deliver).await,
-            Ask::Check => self
-                .query
-                .sample(&self.transport)
+            Ask::List { token } => Box::pin(self.list(&token, deliver)).await,
+            Ask::Check => Box::pin(self.query.sample(&self.transport))
                 .await
                 .map(|page| self.cursor.checked(&page.resource_version, clock::now())),
-            Ask::Open => self.open().await,
+            Ask::Open => Box::pin(self.open()).await,
             Ask::Read { .. } => {
                 let ended = self.read(cached, deliver).await;
                 let (stream, now) = (self.stream.take(), clock::now());

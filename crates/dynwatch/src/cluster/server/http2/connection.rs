@@ -14,7 +14,10 @@ use bytes::Bytes;
 use h2::{Ping, PingPong, client::SendRequest};
 use hyper_util::client::legacy::connect::HttpConnector;
 use kube::{Config, client::ConfigExt};
-use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
+use tokio_rustls::{
+    TlsConnector,
+    rustls::{client::Resumption, pki_types::ServerName},
+};
 use tokio_util::sync::DropGuard;
 use tower::{BoxError, ServiceExt};
 
@@ -96,6 +99,8 @@ impl Dialer {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(config.connect_timeout);
+        // Connections last for hours, and the cache of sessions would take 15 KB for each cluster.
+        tls.resumption = Resumption::disabled();
         tls.alpn_protocols = vec![ALPN.into(), "http/1.1".into()];
         let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
         let name = ServerName::try_from(config.tls_server_name.as_deref().unwrap_or(host).to_owned())
