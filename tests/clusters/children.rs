@@ -228,3 +228,24 @@ async fn adopted_objects_of_a_named_kind_are_children_at_once_and_go_with_their_
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn adopting_by_label_leaves_another_controllers_child_of_the_same_owner_as_it_is() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.install("App").await?;
+    let app = scene.create("App", "app").await?;
+    let metadata = json!({"labels": {"team": "a"}, "annotations": {"dynwatch/applied-by": "test/other"}});
+    let theirs = merged(owned_by(&app), json!({"metadata": metadata}));
+    let theirs = scene.create_with("ConfigMap", "theirs", theirs).await?;
+    let manager = scene.manager();
+    let journal = add(&manager, controller(&scene, &manager), async |_, cx| {
+        let maps = cx.owns(Watch::<ConfigMap>::typed()).await?.ok_or("no ConfigMaps")?;
+        let reports = cx.adopt(&maps, Adoption::labelled("team=a")).await?;
+        cx.set_status(json!({"outcome": format!("{:?}", reports[0].outcome())}));
+        Ok(Action::done().prune())
+    });
+    let _running = run(&manager);
+    journal.reconciled("app").await?;
+    assert_eq!(scene.get("ConfigMap", "theirs").await?, theirs);
+    scene.until("App", "app", |app| app["status"]["outcome"] == "Unchanged").await.map(drop)
+}

@@ -259,3 +259,37 @@ async fn passes_that_wait_for_a_slow_cluster_beside_another_keep_no_seat_in_that
     assert_eq!(rig.proxy.count(Request::is_write), 2);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_call_that_is_not_polled_keeps_no_other_of_its_pass_from_a_seat() -> Result<()> {
+    let rig = Rig::new().await?;
+    let home = &rig.home;
+    let manager = rig.manager(home.builder())?;
+    let (gate, arrived) = (Arc::new(Semaphore::new(0)), Arc::new(Semaphore::new(0)));
+    let signals = (gate.clone(), arrived.clone());
+    let journal = add(&manager, controller(home, &manager).concurrency(2), move |_, cx| {
+        let (gate, arrived) = signals.clone();
+        async move {
+            let enter = || cx.in_cluster(cx.key().namespace(), EDGE);
+            // As one of a stream's futures is, while the body of the loop over it runs.
+            let mut aside = Box::pin(enter());
+            let _ = futures::poll!(&mut aside);
+            arrived.add_permits(1);
+            enter().await?;
+            let _ = gate.acquire().await;
+            Ok(Action::done())
+        }
+    });
+    let _running = run(&manager);
+    reaches(&manager, EDGE, ClusterState::Connected, "").await?;
+    let names = ["a", "b", "c", "d"];
+    for name in names {
+        home.create("App", name).await?;
+        arrived.acquire().await?.forget();
+    }
+    gate.close();
+    for name in names {
+        journal.reconciled(name).await?;
+    }
+    Ok(())
+}

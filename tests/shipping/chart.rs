@@ -130,6 +130,16 @@ async fn two_installs_share_the_crd_and_each_outlasts_the_other() -> Result<()> 
     let log = second.replicas()[0].log();
     assert!(!log.contains("orbidden") && !log.contains("a/before"), "{log}");
 
+    // As a chart that was written by hand leaves it.
+    let annotate = |annotations| json!({"metadata": {"annotations": annotations}});
+    let release = json!({"meta.helm.sh/release-name": "web", "meta.helm.sh/release-namespace": "two", "helm.sh/resource-policy": null});
+    drop(second);
+    cluster.patch(&webapp_crd(), annotate(release)).await?;
+    let refusal =
+        helm(Some(&cluster), chart.path(), &format!("upgrade web CHART {two},crds.enabled=false")).await;
+    assert!(refusal.unwrap_err().to_string().contains("would delete a CRD"));
+    cluster.patch(&webapp_crd(), annotate(json!({"helm.sh/resource-policy": "keep"}))).await?;
+
     let data_file = chart.path().join("operator.json");
     let mut data: Value = serde_json::from_slice(&std::fs::read(&data_file)?)?;
     data["crds"][0]["versions"][0] = "v2".into();

@@ -315,7 +315,10 @@ impl Transfer<'_> {
         }
         let before = before.metadata;
         let mut after = after.metadata;
-        if let Some(label) = self.label() {
+        let changes_owner = before != after;
+        let is_anothers =
+            object.annotation(APPLIED_BY).is_some_and(|mark| !(self.adopter.is_our_mark)(&mark));
+        if let Some(label) = self.label().filter(|_| changes_owner || !is_anothers) {
             let value = after.labels.get_or_insert_default().entry(label.into()).or_default();
             if !self.shared {
                 *value = self.owner.uid().into();
@@ -328,7 +331,7 @@ impl Transfer<'_> {
             return Err(OwnershipError::Deleting { child: object.key() }.into());
         }
         // A mark left from an earlier owner would get it pruned before it was ever applied.
-        if self.direction == Direction::Adopt && !self.shared {
+        if self.direction == Direction::Adopt && !self.shared && changes_owner {
             after.annotations.iter_mut().for_each(|annotations| _ = annotations.remove(APPLIED_BY));
         }
         Ok(Some(ownership_patch(object, before, after)))

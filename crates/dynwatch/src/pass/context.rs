@@ -256,8 +256,8 @@ impl<K> Context<K> {
         EditGroup::new(self.pass.clone(), Some((kind.into(), self.key().clone())), group)
     }
 
-    /// Makes this object the owner of existing ones, changing nothing else. It never takes one from
-    /// another controller, and can be repeated. Adopted objects are not pruned until they have been
+    /// Makes this object the owner of existing ones, changing nothing else but the label of a [named kind](Self::owns). It
+    /// never takes one from another controller, and can be repeated. Adopted objects are not pruned until they have been
     /// applied.
     ///
     /// # Errors

@@ -9,6 +9,10 @@ use std::{
     time::Instant,
 };
 
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
@@ -63,6 +67,9 @@ impl Travel {
     }
 }
 
+/// All calls of a pass await the same one, so none can wait behind another that is not being polled.
+type Seat = Shared<BoxFuture<'static, Option<Arc<OwnedSemaphorePermit>>>>;
+
 /// What ends with a pass.
 #[derive(Default)]
 pub(super) struct Itinerary {
@@ -74,10 +81,8 @@ pub(super) struct Itinerary {
     unanswered: BTreeMap<Key, usize>,
     /// The clusters that the pass may be waiting for. It only grows, since nothing tells when a pass is done with one.
     route: BTreeSet<Key>,
-    /// With the hash of the route that it is for.
-    seat: Option<(u64, OwnedSemaphorePermit)>,
-    /// Held by the one call that waits for a seat.
-    changing_seats: Arc<tokio::sync::Mutex<()>>,
+    /// For that route.
+    seat: Option<Seat>,
 }
 
 impl Itinerary {
@@ -92,6 +97,23 @@ impl Itinerary {
             *known = busy();
         }
         was_entered || self.asked.len() <= MAX_CLUSTERS
+    }
+
+    /// Leaves the seat of a shorter route. A pass waits only on a longer one, so no two can wait for each other.
+    fn line_up(&mut self, travel: &Travel, name: &Key) -> Result<Seat> {
+        if let Some(seat) = self.seat.as_ref().filter(|_| self.route.contains(name)) {
+            return Ok(seat.clone());
+        }
+        let mut route = self.route.clone();
+        route.insert(name.clone());
+        let limit = travel.concurrency.min(Semaphore::MAX_PERMITS);
+        let seats = shared(&travel.seats, hash(&route), || Semaphore::new(limit));
+        if Arc::strong_count(&seats) > limit + MAX_WAITING {
+            return Err(Error::put_off(format!("use the cluster {name}"), "too many passes wait for it"));
+        }
+        self.route = route;
+        let seat = seats.acquire_owned().map(|seat| seat.ok().map(Arc::new));
+        Ok(self.seat.insert(seat.boxed().shared()).clone())
     }
 
     fn enter(&mut self, cluster: ClusterTag) {
@@ -210,38 +232,25 @@ impl<'a> Reads<'a> {
         Ok(self.reader_in(travel, &subject, travel.fleet.find_again(tag, self.asker())))
     }
 
-    /// Adds a cluster to the route. No pass has a seat while it waits for one, or two could wait for each other.
+    /// Adds a cluster to the route, and waits for a seat on that.
     pub async fn take_seat(&self, name: &Key) -> Result<()> {
         let Some(travel) = self.reader.travel.as_ref().filter(|travel| travel.concurrency > 1) else {
             return Ok(());
         };
-        let changing_seats = self.edit_itinerary(|itinerary| {
-            itinerary.route.insert(name.clone());
-            itinerary.changing_seats.clone()
-        });
-        let _changing = changing_seats.lock().await;
-        let (route, has_seat) = self.edit_itinerary(|itinerary| {
-            let route = hash(&itinerary.route);
-            itinerary.seat.take_if(|(seats_route, _)| *seats_route != route);
-            (route, itinerary.seat.is_some())
-        });
-        if has_seat {
-            return Ok(());
+        // Another call may make the route longer meanwhile.
+        loop {
+            let seat = self.edit_itinerary(|itinerary| {
+                self.scope.sender.check_running()?;
+                itinerary.line_up(travel, name)
+            })?;
+            if seat.peek().is_some() {
+                return Ok(());
+            }
+            if let Some(dispatcher) = travel.dispatcher.upgrade() {
+                dispatcher.step_aside(travel.controller, &self.scope.work);
+            }
+            seat.await;
         }
-        let limit = travel.concurrency.min(Semaphore::MAX_PERMITS);
-        let seats = shared(&travel.seats, route, || Semaphore::new(limit));
-        if Arc::strong_count(&seats) > limit + MAX_WAITING {
-            return Err(Error::put_off(format!("use the cluster {name}"), "too many passes wait for it"));
-        }
-        if let Some(dispatcher) = travel.dispatcher.upgrade() {
-            dispatcher.step_aside(travel.controller, &self.scope.work);
-        }
-        let seat = seats.acquire_owned().await.ok();
-        self.edit_itinerary(|itinerary| {
-            self.scope.sender.check_running()?;
-            itinerary.seat = seat.map(|seat| (route, seat));
-            Ok(())
-        })
     }
 
     /// A context may outlive its pass, and must keep no seat.

@@ -55,8 +55,8 @@ impl Author {
         object.has_mark(&self.mark)
     }
 
-    /// A copy has the mark too, but no entry of ours in its `managedFields`. The mark is the default field manager, which
-    /// the controller may have had before.
+    /// A copy has the mark too, but no entry of ours in its `managedFields`, and another name than it was created as. The mark
+    /// is the default field manager, which the controller may have had before.
     pub fn has_applied(&self, object: &Record) -> bool {
         let appliers = object.appliers();
         let is_own_key = |key: String| key.split_once('/') == Some((object.namespace(), object.name()));

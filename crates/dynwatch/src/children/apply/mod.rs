@@ -142,6 +142,7 @@ impl ChildWriter<'_> {
         let home = self.home_if_abroad(handle)?;
         if home.is_some() {
             check_crosses_clusters(&body, options.relation, reconciled)?;
+            Box::pin(self.take_seat_for(handle)).await?;
         }
         let mut tie =
             Tie::new(&self.scope.author, reconciled, options.relation, options.adopt, place.key.namespace())

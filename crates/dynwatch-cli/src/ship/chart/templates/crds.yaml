@@ -1,9 +1,20 @@
 {{- /*
 The operator writes its CRDs as it starts, and never goes back. Were they in the release, a rollback would restore an older
-one, whose schema drops the newer fields from objects. So this only refuses an install that could not start.
+one, whose schema drops the newer fields from objects. So this only refuses an install that could not start, or would do harm.
 */}}
-{{- if .Values.crds.enabled }}
 {{- $data := include "dynwatch.data" . | fromJson }}
+{{- /* An earlier chart may have held one. Helm deletes what an upgrade leaves out, unless the stored object says otherwise. */}}
+{{- if .Release.IsUpgrade }}
+{{- range $crd := $data.crds }}
+  {{- $notes := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $crd.name | dig "metadata" "annotations" dict }}
+  {{- $isOurs := and (eq (get $notes "meta.helm.sh/release-name") $.Release.Name) (eq (get $notes "meta.helm.sh/release-namespace") $.Release.Namespace) }}
+  {{- if and $isOurs (ne (get $notes "helm.sh/resource-policy") "keep") }}
+    {{- fail (printf "this upgrade would delete a CRD and its objects; first run: kubectl annotate --overwrite crd %s helm.sh/resource-policy=keep" $crd.name) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- if .Values.crds.enabled }}
 {{- range $crd := $data.crds }}
   {{- with $stored := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $crd.name }}
     {{- $storedRelease := dig "metadata" "annotations" "dynwatch/release" "" $stored | default "0.0.0" | semver }}
