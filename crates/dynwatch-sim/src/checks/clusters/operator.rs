@@ -8,7 +8,7 @@ use dynwatch::{
 };
 use dynwatch_model::{items, text};
 use fastrand::Rng;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use kube::core::DynamicObject;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -36,7 +36,10 @@ pub struct Process {
     _tasks: JoinSet<()>,
 }
 
-struct Fleets(Specs);
+struct Fleets {
+    index: Specs,
+    rng: Mutex<Rng>,
+}
 
 fn watch(kind: &str) -> Result<Watch<DynamicObject>, Error> {
     Ok(Watch::dynamic(format!("{GROUP}/v1/{kind}").parse()?))
@@ -49,9 +52,15 @@ impl Reconciler<DynamicObject> for Fleets {
         cx: Context<DynamicObject>,
     ) -> Result<Action, Failure> {
         let spec = &fleet.data["spec"];
-        self.0.lock().insert(cx.key().name().into(), spec.clone());
+        self.index.lock().insert(cx.key().name().into(), spec.clone());
         let place = text(&spec["cluster"]);
-        let there = if place == NAMES[HUB] { Ok(Some(cx.clone())) } else { cx.in_cluster("", place).await };
+        let enter =
+            async { if place == NAMES[HUB] { Ok(Some(cx.clone())) } else { cx.in_cluster("", place).await } };
+        // Some passes will not wait for a seat, and so miss a cluster that is well.
+        let is_impatient = self.rng.lock().u8(..4) == 0;
+        let Some(there) = (if is_impatient { enter.now_or_never() } else { Some(enter.await) }) else {
+            return Ok(Action::requeue_after(Duration::from_millis(10)).prune());
+        };
         // It prunes even where it could not apply, so only dynwatch keeps those children safe.
         if let Ok(Some(there)) = there
             && let Ok(Some(parts)) = there.owns(watch("Part")?).await
@@ -64,7 +73,7 @@ impl Reconciler<DynamicObject> for Fleets {
     }
 
     async fn deleted(&self, cx: Context<DynamicObject>) -> Result<Action, Failure> {
-        self.0.lock().remove(cx.key().name());
+        self.index.lock().remove(cx.key().name());
         Ok(Action::done())
     }
 }
@@ -94,7 +103,7 @@ impl Process {
         let controller = Controller::new("fleets", &fleets).may_own(watch("Part")?).on_every_replica();
         let controller =
             controller.concurrency(2).backoff(Duration::from_millis(50), Duration::from_secs(30));
-        manager.add(controller, Fleets(index.clone()))?;
+        manager.add(controller, Fleets { index: index.clone(), rng: rng.fork().into() })?;
 
         let (mut tasks, running) = (JoinSet::new(), manager.clone());
         tasks.spawn(read_slowly(fleets, mirror.clone(), rng.fork()));
