@@ -112,7 +112,6 @@ struct RawEntry<'a> {
 enum Role {
     /// An apply that has set the mark.
     Marking,
-
     /// A patch that has named the owner in annotations, and not the child, as adoptions did up to 0.2.
     EarlyAdoption,
     Edit,
@@ -127,6 +126,7 @@ impl RawEntry<'_> {
         match self.operation {
             "Apply" if self.manager.starts_with(EDIT_MANAGER) => Some(Role::Edit),
             "Apply" if holds(MARK_STEP) => Some(Role::Marking),
+            // A copy of a child, which has all its annotations.
             "Update" if holds(MARK_STEP) => None,
             "Update" if holds("f:dynwatch/owner-uid") && !holds("f:dynwatch/child") => {
                 Some(Role::EarlyAdoption)
@@ -229,7 +229,6 @@ fn digests(object: &Scanned<'_>, entries: &[&str]) -> String {
         let manager = &*entry.manager;
         match role {
             Role::Marking | Role::Edit => add_summary(&mut summaries, manager, entry.digest(json, object)),
-
             Role::EarlyAdoption => {
                 add_summary(&mut summaries, (OtherEntry::EarlyAdoption, manager), Digest::UNKNOWN)
             }

@@ -27,7 +27,6 @@ struct Details {
     kind: Kind,
     state: State,
     version: Option<String>,
-
     message: String,
 }
 
