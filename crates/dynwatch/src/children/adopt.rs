@@ -10,7 +10,7 @@ use super::{ChildWriter, named_kinds::stored_in, ownership::names_another_child}
 use crate::{
     Error, IntoSelector, Key, Owner, OwnershipError,
     base::sealed::Token,
-    cluster::{ErasedHandle, Namespaces, Selection},
+    cluster::{ErasedHandle, Namespaces, Selection, View},
     object::{Record, managed::APPLIED_BY},
     request::{Place, Sender, as_manager, metadata_patch},
     values::error::Result,
@@ -67,6 +67,13 @@ impl Adoption {
     pub fn namespace(mut self, namespace: &str) -> Self {
         self.namespace = Some(namespace.into());
         self
+    }
+
+    /// Where to look. It is empty for all namespaces, and for a kind that has none.
+    fn namespace_in(&self, view: &View, owner: &Owner) -> Result<String> {
+        let given = self.namespace.as_deref().map(Namespaces::check_one).transpose()?;
+        let namespace = given.unwrap_or_else(|| owner.namespace().into());
+        Ok(if view.stores.namespaced { namespace } else { String::new() })
     }
 
     /// Adds a reference that does not control the object, which another owner may go on doing.
@@ -142,9 +149,10 @@ impl Adopter<'_> {
         direction: Direction,
     ) -> Result<Vec<AdoptionReport>> {
         self.sender.check()?;
-        let namespace = adoption.namespace.as_deref().map(Namespaces::check_one).transpose()?;
+        let view = handle.view();
+        let namespace = adoption.namespace_in(&view, owner)?;
         let choice = adoption.choice?;
-        let keys = self.choose(handle, &choice, namespace.as_deref().unwrap_or(owner.namespace())).await?;
+        let keys = self.choose(handle, &view, &choice, &namespace).await?;
         let params = PatchParams { dry_run: adoption.dry_run, ..as_manager(self.field_manager) };
         let transfer = Transfer { adopter: self, params, owner, direction, shared: adoption.shared, choice };
         let mut reports = Vec::new();
@@ -158,13 +166,17 @@ impl Adopter<'_> {
         Ok(reports)
     }
 
-    async fn choose(&self, handle: &ErasedHandle, choice: &Choice, namespace: &str) -> Result<Vec<Key>> {
-        let view = handle.view();
-        let namespace = if view.stores.namespaced { namespace } else { "" };
+    async fn choose(
+        &self,
+        handle: &ErasedHandle,
+        view: &View,
+        choice: &Choice,
+        namespace: &str,
+    ) -> Result<Vec<Key>> {
         let cache = if namespace.is_empty() {
-            handle.installed::<()>(&view)?
+            handle.installed::<()>(view)?
         } else {
-            handle.installed_in(&view, namespace)?
+            handle.installed_in(view, namespace)?
         };
         let cache = cache.ok_or_else(|| view.unavailable(&view.availability))?;
         let mut keys: Vec<Key> = match choice {
@@ -179,7 +191,7 @@ impl Adopter<'_> {
                     "" => view.lanes.keys().cloned().collect(),
                     one => vec![one.to_owned()],
                 };
-                stored_in(handle, namespaces, selection).await?.iter().map(Record::key).collect()
+                stored_in(handle, view, namespaces, selection).await?.iter().map(Record::key).collect()
             }
             Choice::Labelled(selector) => cache
                 .entries()
@@ -218,11 +230,8 @@ impl ChildWriter<'_> {
         if let Some(served) = view.served().filter(|_| label.is_some() && adopts && !adoption.dry_run) {
             self.record_kind(handle, served).await?;
             self.confirm_record(handle, served).await?;
-            let namespace = adoption.namespace.as_deref().map(Namespaces::check_one).transpose()?;
-            let namespace = namespace.as_deref().unwrap_or(owner.namespace());
-            if !adoption.shared
-                && !owner.can_be_referred_from(if view.stores.namespaced { namespace } else { "" })
-            {
+            let namespace = adoption.namespace_in(&view, &owner)?;
+            if !adoption.shared && !owner.can_be_referred_from(&namespace) {
                 self.hold_owner().await?;
             }
         }

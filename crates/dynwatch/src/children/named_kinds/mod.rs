@@ -11,7 +11,7 @@ use super::{ChildWriter, kind_record::KindEntry};
 use crate::{
     Kind, State,
     base::skips::Skipped,
-    cluster::{Description, ErasedHandle, Query, Question, Selection, Tap},
+    cluster::{Description, ErasedHandle, Query, Question, Selection, Tap, View},
     fleet::{ClusterTag, Lack},
     object::{Record, group_kind},
     reads::{Reader, Reads},
@@ -228,10 +228,10 @@ impl ChildWriter<'_> {
 /// From the server, whatever the watch selects.
 pub(super) async fn stored_in(
     handle: &ErasedHandle,
+    view: &View,
     namespaces: Vec<String>,
     selection: Selection,
 ) -> Result<Vec<Record>> {
-    let view = handle.view();
     let served = view.served().ok_or_else(|| view.unavailable(&view.availability))?;
     let mut stored = Vec::new();
     for namespace in namespaces {

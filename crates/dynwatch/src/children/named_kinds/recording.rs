@@ -201,7 +201,7 @@ impl ChildWriter<'_> {
             true => view.lanes.keys().cloned().collect(),
             false => Vec::from_iter(view.lane(owner.namespace())?.map(|_| owner.namespace().to_owned())),
         };
-        let mut stored = stored_in(handle, namespaces, selection).await?;
+        let mut stored = stored_in(handle, &view, namespaces, selection).await?;
         stored.retain(|child| child.owners().any(|named| named.is(owner)));
         Ok(stored)
     }
