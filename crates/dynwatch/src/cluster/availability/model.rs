@@ -118,6 +118,7 @@ impl ModelCluster {
         let stamp = CrdStamp {
             uid: self.installs.to_string().into(),
             generation: self.generation,
+            revision: 1,
             terminating: false,
         };
         let crds: Crds = (!self.versions.is_empty()).then(|| ("widgets".into(), stamp)).into_iter().collect();
@@ -283,7 +284,9 @@ proptest! {
 }
 
 fn lookup_at(now: Instant, is_served: bool, crd_generation: Option<i64>) -> Input {
-    let crd = |generation| ("widgets".into(), CrdStamp { uid: "uid".into(), generation, terminating: false });
+    let crd = |generation| {
+        ("widgets".into(), CrdStamp { uid: "uid".into(), generation, revision: 1, terminating: false })
+    };
     Input::Lookup(Box::new(Lookup {
         asked: now,
         answered: now,

@@ -81,7 +81,11 @@ impl Schema {
         }
         self.crd_changed = now;
         let Some(before) = self.crd.replace(crd.clone()) else { return false };
-        if before.generation != crd.generation && !crd.terminating {
+        // Most writes under one generation are of the status, which interrupt no watch.
+        let may_be_edited =
+            before.generation != crd.generation || (self.interrupted && before.revision != crd.revision);
+        if may_be_edited && !crd.terminating {
+            self.interrupted = false;
             (self.edited, self.relist_at) = (Some(now), Some(now + RELIST_AFTER_EDIT));
         }
         before.uid != crd.uid
@@ -108,6 +112,25 @@ mod tests {
     use super::*;
     use crate::base::clock;
 
+    #[test]
+    fn a_crd_that_is_written_under_the_same_generation_is_listed_again_only_after_an_interruption() {
+        let stamp = |revision| CrdStamp { uid: "a".into(), generation: 5, revision, terminating: false };
+        for (is_interrupted, revisions, expected) in
+            [(true, [8, 9], [true, false]), (true, [7, 8], [false, true]), (false, [8, 9], [false, false])]
+        {
+            let mut now = clock::now();
+            let mut schema = Schema::new(Some(stamp(7)), now);
+            now += CRD_SETTLES;
+            assert!(!(is_interrupted && schema.watch_ended_early(now)));
+            let lists = revisions.map(|revision| {
+                assert!(!schema.is_replaced_by(&stamp(revision), now));
+                now += RELIST_AFTER_EDIT;
+                schema.take_relist(false, now)
+            });
+            assert_eq!(lists, expected, "interrupted: {is_interrupted}, revisions: {revisions:?}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
 
@@ -116,7 +139,7 @@ mod tests {
         fn every_edit_is_followed_by_a_list_that_the_server_was_ready_for(
             steps in prop::collection::vec((0..3000u64, 0..4u8), 1..30),
         ) {
-            let stamp = |generation| CrdStamp { uid: "a".into(), generation, terminating: false };
+            let stamp = |generation| CrdStamp { uid: "a".into(), generation, revision: 1, terminating: false };
             let (mut now, mut generation, mut unlisted_edit) = (clock::now(), 1, None);
             let mut schema = Schema::new(Some(stamp(generation)), now);
             for (pause, what) in steps {

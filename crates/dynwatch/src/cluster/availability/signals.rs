@@ -8,6 +8,8 @@ use crate::values::{served::Served, standing::Standing};
 pub(crate) struct CrdStamp {
     pub uid: Box<str>,
     pub generation: i64,
+    /// The resourceVersion. A restore of etcd takes generations back, so two edits can share one.
+    pub revision: u64,
     pub terminating: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The metadata-only CRD watch. It keeps a name, a UID and a generation per CRD, and no schema.
+//! The metadata-only CRD watch. It keeps a name and a [`CrdStamp`] per CRD, and no schema.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -73,11 +73,13 @@ fn note<'a>(groups: &mut BTreeMap<String, Arc<Crds>>, crd: &'a Record, exists: b
     let (plural, group) = crd.name().split_once('.')?;
     let crds = Arc::make_mut(groups.entry(group.into()).or_default());
     if exists {
-        let generation = crd.generation().unwrap_or_default();
-        crds.insert(
-            plural.into(),
-            CrdStamp { uid: crd.uid().into(), generation, terminating: crd.is_deleting() },
-        );
+        let stamp = CrdStamp {
+            uid: crd.uid().into(),
+            generation: crd.generation().unwrap_or_default(),
+            revision: crd.version_number(),
+            terminating: crd.is_deleting(),
+        };
+        crds.insert(plural.into(), stamp);
     } else {
         crds.remove(plural);
     }
