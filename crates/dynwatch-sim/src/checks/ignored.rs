@@ -6,11 +6,16 @@
 use std::{sync::Arc, time::Duration};
 
 use dynwatch::{Causes, Controller, Effect, Handle, History, Key, Manager};
+use dynwatch_model::is_deleting;
 use futures::channel::mpsc;
 use kube::core::DynamicObject;
 use tokio::{sync::Notify, time::sleep};
 
-use crate::{apps::HOME, state::Shared};
+use super::running::Pass;
+use crate::{
+    apps::{APPS, HOME},
+    state::Shared,
+};
 
 /// Passes per object, and in all.
 pub const AUDITED_HISTORY: (usize, usize) = (2, 100);
@@ -78,13 +83,18 @@ impl Auditor {
         let last = self.history_at_rest(key).await?.passes.pop()?;
         let ignored = Some(last.ignored.to_string()).filter(|ignored| !ignored.is_empty())?;
         let began = *self.shared.lock().replicas[self.replica].seen.hooks.get(key.name())?.last()?;
+        let given = self.shared.lock().replicas[self.replica].seen.last_pass.get(key.name())?.content.clone();
         self.triggers.unbounded_send(key.clone()).ok()?;
         // If another cause has come meanwhile, its pass is the last.
         let [before, aside] = self.history_at_rest(key).await?.passes.try_into().ok()?;
         let state = &mut *self.shared.lock();
         // A watch that only turns stale causes no pass, though the next would report it.
         let is_comparable = state.replicas[self.replica].seen.last_availability < began;
+        // A read can put a change of the App into the cache before its event, which will cause the pass.
+        let app = state.model.etcd.get(&dynwatch_model::Key::new(APPS, HOME, key.name()))?;
+        let is_as_given = !is_deleting(app) && Pass::content_of(app) == given;
         if is_comparable
+            && is_as_given
             && before.began == last.began
             && is_aside(&aside.causes)
             && aside.ending == "succeeded"
