@@ -24,7 +24,6 @@ pub(crate) use claimed::{
 pub use informer::NamespaceSet;
 pub(crate) use informer::{
     Event, Identity, Informer, InformerObserver, LaneView, Namespaces, Origin, Registry, Subscription, View,
-    changed_fields,
 };
 pub(crate) use server::{
     Credentials, Fault, Limits, Passport, Query, REPLACED, RequestMetrics, Selection, Traffic, Transport,

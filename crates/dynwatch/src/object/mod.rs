@@ -28,7 +28,6 @@ pub(crate) use digest::Digest;
 pub use entry::{Decodable, Entry};
 pub(crate) use managed::ManagedFields;
 pub(crate) use packed::Packer;
-pub(crate) use raw::unlike_paths;
 pub(crate) use record::{
     CHILD_KEY, CREATED_AS, IN_CLUSTER, Link, NamedOwner, OWNER_KEY, OWNER_KIND, OWNER_UID, Record,
     group_kind, group_of, version_number,

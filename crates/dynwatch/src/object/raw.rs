@@ -118,7 +118,7 @@ pub(super) fn is_alike_but(old: &str, new: &str, excused: impl Fn(&str, [Option<
 }
 
 /// The paths of the first few fields that differ. Only those fields are parsed.
-pub(crate) fn unlike_paths(old: &str, new: &str) -> Vec<String> {
+pub(super) fn unlike_paths(old: &str, new: &str) -> Vec<String> {
     fn add(paths: &mut Vec<String>, path: &str, texts: [Option<&str>; 2], levels: usize) {
         if is_ignored(path) {
             return;

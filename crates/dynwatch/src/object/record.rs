@@ -236,6 +236,11 @@ impl Record {
         version_number(self.resource_version())
     }
 
+    /// The paths of the first few fields that differ.
+    pub fn fields_unlike(&self, other: &Self) -> Vec<String> {
+        raw::unlike_paths(&self.json(), &other.json())
+    }
+
     pub fn generation(&self) -> Option<i64> {
         self.0.generation.map(i64::from)
     }

@@ -10,7 +10,6 @@ use super::place::Place;
 use crate::{
     Effect, Error, Key,
     base::text::one_line,
-    cluster::changed_fields,
     object::Record,
     values::{difference::add_paths, error::Result},
 };
@@ -164,7 +163,7 @@ impl OpenLine<'_> {
             {
                 return PastWrite::at(place, Effect::Skip).because("it was sent, and has changed nothing");
             }
-            Some((before, after)) => changed_fields(&before, &after),
+            Some((before, after)) => before.fields_unlike(&after),
             None => Vec::new(),
         };
         PastWrite { fields, ..PastWrite::at(place, intent) }

@@ -2,7 +2,7 @@
 
 use super::{Event, Informer, Origin};
 use crate::{
-    object::{Record, unlike_paths},
+    object::Record,
     values::cause::{Cause, CauseType},
 };
 
@@ -22,7 +22,7 @@ impl Informer {
             }
             Event::Object { old, new: Some(new), origin: Origin::Changed } => match old {
                 Some(old) if self.names_fields => {
-                    of(CauseType::Updated, new).with_fields(changed_fields(old, new))
+                    of(CauseType::Updated, new).with_fields(old.fields_unlike(new))
                 }
                 None if !self.identity.selection.changes_only => of(CauseType::Added, new),
                 _ => of(CauseType::Updated, new),
@@ -30,8 +30,4 @@ impl Informer {
             Event::Object { .. } => Cause::of_kind(kind, self.view().state()),
         }
     }
-}
-
-pub(crate) fn changed_fields(old: &Record, new: &Record) -> Vec<String> {
-    unlike_paths(&old.json(), &new.json())
 }

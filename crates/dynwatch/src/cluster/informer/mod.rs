@@ -23,7 +23,6 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-pub(crate) use cause::changed_fields;
 use compression::Compression;
 pub(crate) use event::{Event, Listener, Origin};
 pub(crate) use listeners::{Listeners, Subscription};
