@@ -6,12 +6,13 @@ use dynwatch::{Action, ClusterConfig, Controller, Manager, Partial, Rollout, Wat
 use dynwatch_testkit::{Cluster, read_manifests};
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, Secret, ServiceAccount},
+    core::v1::{ConfigMap, PodTemplate, Secret, ServiceAccount},
 };
 use kube::api::PropagationPolicy::Background;
 use serde_json::{Value, json};
 
 use super::stored_0_2::restore;
+use crate::support::post;
 
 /// Stands in the fixture for the UID of `kube-system`.
 const CLUSTER_UID: &str = "the-clusters-uid";
@@ -49,6 +50,11 @@ fn operate(cluster: &Cluster) -> Result<Manager> {
         let spec = json!({"selector": {"matchLabels": labels}, "template": template});
         cx.apply(&deployments, Partial::new(json!({"metadata": {"name": "web"}, "spec": spec}))).await?;
 
+        let env = json!([{"name": "A", "value": "1"}, {"name": "A", "value": "2"}]);
+        let template = json!({"spec": {"containers": [{"name": "web", "image": "shop:1", "env": env}]}});
+        let templates = cx.owns(Watch::<PodTemplate>::typed()).await?.ok_or("no PodTemplates")?;
+        cx.apply(&templates, Partial::new(json!({"metadata": {"name": "twice"}, "template": template}))).once().await?;
+
         let edge = cx.in_cluster("", "edge").await?.ok_or("no cluster")?;
         let accounts = edge.owns(Watch::<ServiceAccount>::typed()).await?.ok_or("no ServiceAccounts")?;
         edge.apply(&accounts, Partial::new(json!({"metadata": {"name": "abroad"}}))).await?;
@@ -66,11 +72,16 @@ async fn guarded_generated_and_remote_children_are_taken_over() -> Result<()> {
     let fixture = read_manifests(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/stored_0_3.yaml"))?;
     let fixture =
         json!(fixture).to_string().replace(CLUSTER_UID, system["metadata"]["uid"].as_str().unwrap());
-    let restored = restore(&cluster, serde_json::from_str(&fixture)?).await?;
+    let mut fixture: Vec<Value> = serde_json::from_str(&fixture)?;
+    let (old_uid, unappliable) = (fixture[0]["metadata"]["uid"].to_string(), fixture.pop().unwrap());
+    let mut restored = restore(&cluster, fixture).await?;
+    let unappliable = unappliable.to_string().replace(&old_uid, &restored[0]["metadata"]["uid"].to_string());
+    let templates = "/api/v1/namespaces/default/podtemplates";
+    restored.push(post(&cluster, templates, &serde_json::from_str(&unappliable)?).await?);
     let [app, theirs, kept, password, pruned @ ..] = &restored[..] else {
         anyhow::bail!("the fixture is not whole")
     };
-    assert_eq!(pruned.len(), 5);
+    assert_eq!(pruned.len(), 6);
 
     tokio::spawn(operate(&cluster)?.run(std::future::pending::<()>()));
     let seen = cluster.wait_for(app, |app| app["status"]["seen"] == true).await?;

@@ -3,7 +3,8 @@
 apiVersion: released.test/v1
 kind: App
 metadata:
-  annotations: {clusters.released.dynwatch/apps: edge@the-clusters-uid~25ecd7d31bacf4fb=ServiceAccount, elsewhere.released.dynwatch/apps: 'true'}
+  annotations: {clusters.released.dynwatch/apps: edge@the-clusters-uid~25ecd7d31bacf4fb=ServiceAccount, elsewhere.released.dynwatch/apps: 'true',
+    kinds.released.dynwatch/apps: PodTemplate}
   finalizers: [released.test/cleanup]
   managedFields:
   - apiVersion: released.test/v1
@@ -21,6 +22,7 @@ metadata:
       f:metadata:
         f:annotations:
           f:clusters.released.dynwatch/apps: {}
+          f:kinds.released.dynwatch/apps: {}
     manager: released/apps
     operation: Update
     time: '2027-01-01T02:41:58Z'
@@ -262,3 +264,31 @@ metadata:
     time: '2027-01-01T02:41:58Z'
   name: abroad
   namespace: default
+---
+# From Kubernetes 1.25.3, which keeps no managedFields for it.
+apiVersion: v1
+kind: PodTemplate
+metadata:
+  annotations: {dynwatch/applied-by: released/apps, dynwatch/created-as: default/twice}
+  labels: {released.dynwatch/apps: eb7f9c9b-e6b8-45a4-a783-ea5c673dcac4}
+  name: twice
+  namespace: default
+  ownerReferences:
+  - {apiVersion: released.test/v1, blockOwnerDeletion: true, controller: true, kind: App, name: shop, uid: eb7f9c9b-e6b8-45a4-a783-ea5c673dcac4}
+template:
+  spec:
+    containers:
+    - env:
+      - {name: A, value: '1'}
+      - {name: A, value: '2'}
+      image: shop:1
+      imagePullPolicy: IfNotPresent
+      name: web
+      resources: {}
+      terminationMessagePath: /dev/termination-log
+      terminationMessagePolicy: File
+    dnsPolicy: ClusterFirst
+    restartPolicy: Always
+    schedulerName: default-scheduler
+    securityContext: {}
+    terminationGracePeriodSeconds: 30
