@@ -118,6 +118,29 @@ async fn with_rights_on_crds_a_removal_whose_events_were_missed_needs_no_delay()
 }
 
 #[tokio::test]
+async fn without_rights_on_crds_objects_that_are_only_out_of_reach_are_not_reported_as_deleted() -> Result<()>
+{
+    let scene = Scene::new().await?;
+    scene.install("Widget").await?;
+    tokio::try_join!(scene.create("Widget", "a"), scene.create("Widget", "b"))?;
+    let [_, without] = scene.with_and_without_crd_rights().await?;
+    let (_proxy, manager, widgets, _running) = follow(&scene, without, Duration::ZERO).await?;
+    let journal = Journal::of(&manager, Controller::new("widgets", &widgets));
+    tokio::try_join!(journal.reconciled("a"), journal.reconciled("b"))?;
+
+    let mut unserved = json!(scene.crd("Widget"));
+    unserved["spec"]["versions"][0]["served"] = false.into();
+    scene.cluster.install(&unserved).await?;
+    reach(&widgets, State::Absent).await?;
+    journal.again("a", scene.install("Widget")).await?;
+    assert_eq!(journal.deletions(), [""; 0]);
+    assert_eq!(metric(&manager.metrics(), "dynwatch_skipped_total", &["\"deletion\""]), Some(2.0));
+
+    scene.cluster.uninstall(&scene.crd("Widget")).await?;
+    tokio::try_join!(journal.saw(Hook::Deleted, "a"), journal.saw(Hook::Deleted, "b")).map(drop)
+}
+
+#[tokio::test]
 async fn a_403_counts_only_from_a_well_server_and_an_outage_does_not_lift_it() -> Result<()> {
     let scene = Scene::new().await?;
     scene.install("Widget").await?;

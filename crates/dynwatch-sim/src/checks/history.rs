@@ -22,8 +22,6 @@ pub struct History {
     pub crd_changed_at: BTreeMap<String, Tick>,
     /// By plural, for the kinds that are served in an accepted version.
     pub served_since: BTreeMap<&'static str, Tick>,
-    /// By plural, the end of the last spell in which its CRD served no version at all; `Tick::MAX` during one.
-    pub versionless_until: BTreeMap<&'static str, Tick>,
     /// By the owner's UID, the children that it wants whatever is installed.
     pub wanted_since: BTreeMap<String, BTreeMap<Key, Tick>>,
     /// By the App's name, when one was last deleted.
@@ -115,11 +113,6 @@ impl State {
                 history.served_since.entry(plural).or_insert(tick);
             } else {
                 history.served_since.remove(plural);
-            }
-            if kind.is_some_and(|kind| kind.versions.is_empty()) {
-                history.versionless_until.insert(plural, Tick::MAX);
-            } else if let Some(until) = history.versionless_until.get_mut(plural) {
-                *until = tick.min(*until);
             }
         }
     }

@@ -29,8 +29,6 @@ pub use webhooks::check_webhooks;
 /// The documented limits of the promises. A case that one covers is counted under its text, and is no failure.
 mod limits {
     pub const READYZ_IS_LATE: &str = "limit (states.md): without the word of its CRD, a server that seems well but is behind makes a kind without objects absent";
-    pub const SERVES_NO_VERSION: &str =
-        "limit (states.md): without rights on CRDs, a CRD that serves no version looks removed";
     pub const SCHEMA_SLIPS_BY: &str =
         "limit (states.md): a change of schema can slip between a list and the next watch";
     pub const VERSION_REPEATS: &str =

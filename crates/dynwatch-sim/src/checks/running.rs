@@ -55,8 +55,6 @@ pub struct Seen {
     pub first_crd_list: Option<Tick>,
     /// Whether its CRD watch is open.
     pub watches_crds: bool,
-    /// When a read of CRDs was last forbidden.
-    pub refused_crds: Tick,
     /// By plural, when a server that seemed well has last given it outdated discovery, and no CRD could be read.
     pub misled: BTreeMap<&'static str, Tick>,
     /// By plural, when the watch last began anew or became absent, and so let go of its objects.
@@ -229,10 +227,8 @@ impl State {
         let deleted = history.deleted_at.get(name).filter(|deleted| **deleted > seen.started);
         let is_taken_back = history.is_restored_since(deleted.map_or(since, |deleted| since.min(*deleted)));
         if was_there && !is_taken_back {
-            let lacked_rights = !self.setup.watches_crds || seen.refused_crds > since;
-            let limit = history.versionless_until.get(APPS).filter(|until| lacked_rights && **until > since);
             let what = format!("r{replica} is told that {name} was deleted, though it was there all along");
-            self.trace.broken(what, limit.map(|_| limits::SERVES_NO_VERSION));
+            self.trace.broken(what, None);
         }
     }
 

@@ -141,9 +141,6 @@ impl State {
                 request.plural == CRDS || (request.group == GROUP && !request.plural.is_empty())
             }
         };
-        if is_refused && request.plural == CRDS {
-            self.replicas[sent.replica].seen.refused_crds = self.trace.tick;
-        }
         if is_refused || !server.has_run_for(WITHOUT_ROLES) {
             return Answer::refusal(403, "Forbidden", "").into();
         }

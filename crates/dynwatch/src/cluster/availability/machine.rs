@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    CrdAnswer, Evidence, Gap, Input, Lookup, Order, Trouble,
+    CrdAnswer, Ending, Evidence, Gap, Input, Lookup, Order, Trouble,
     life::Life,
     proof::{Allegation, Doubt, Finding, Suspect, Weight, weigh_standing},
     schema::CRD_SETTLES,
@@ -237,7 +237,7 @@ impl Machine {
     }
 
     /// Ends the life, once it is proven that the kind has gone.
-    fn end_life(&mut self, lookup: &Lookup, mut lives_on: bool) -> Option<Order> {
+    fn end_life(&mut self, lookup: &Lookup, lives_on: bool) -> Option<Order> {
         let life = self.life()?;
         let (served, had_crd) = (life.served.clone(), life.schema.has_seen_crd());
         let suspect = Suspect {
@@ -250,6 +250,7 @@ impl Machine {
         let saw_deletion = had_crd
             && !life.outlived_crd
             && lookup.crds.as_ref().is_some_and(|crds| !crds.contains_key(&served.plural));
+        let mut ending = if lives_on { Ending::LivesOn } else { Ending::Deleted };
         if !saw_deletion || self.holds_objects {
             let evidence = lookup.evidence.as_ref().filter(|evidence| suspect.is_covered_by(evidence));
             if let (Some(doubt), Some(anothers), None) = (&mut self.doubt, &lookup.evidence, evidence) {
@@ -259,13 +260,16 @@ impl Machine {
                 return order;
             }
             let evidence = evidence?;
-            lives_on = match suspect.crd(evidence) {
-                Some(answer) => !matches!(answer, CrdAnswer::Gone),
-                None => lives_on || evidence.in_other_versions,
+            ending = match suspect.crd(evidence) {
+                Some(CrdAnswer::Gone) => Ending::Deleted,
+                Some(_) => Ending::LivesOn,
+                None if lives_on || evidence.in_other_versions => Ending::LivesOn,
+                None if self.holds_objects && !saw_deletion => Ending::Unexplained,
+                None => Ending::Deleted,
             };
         }
         self.become_absent(lookup);
-        Some(Order::Stop { deleted: !lives_on })
+        Some(Order::Stop(ending))
     }
 
     /// Until the claim is proven, gives what is to be done about it.

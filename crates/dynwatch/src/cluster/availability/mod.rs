@@ -14,7 +14,7 @@ mod signals;
 use std::{fmt, sync::Arc};
 
 pub(crate) use machine::{BETWEEN_MISSES, Machine};
-pub(crate) use signals::{CrdAnswer, CrdStamp, Crds, Evidence, Gap, Input, Lookup, Order, Trouble};
+pub(crate) use signals::{CrdAnswer, CrdStamp, Crds, Ending, Evidence, Gap, Input, Lookup, Order, Trouble};
 
 use crate::{Kind, State};
 

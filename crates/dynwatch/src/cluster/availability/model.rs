@@ -95,9 +95,14 @@ impl ModelCluster {
                 Order::Relist => self.watching = false,
                 Order::Confirm => self.confirm = true,
                 Order::Probe => self.probe = true,
-                Order::Stop { deleted } => {
+                Order::Stop(ending) => {
+                    let deleted = ending == Ending::Deleted;
                     assert!(self.listed.is_none() || self.saw_not_found, "stopped without a 404");
                     assert!(self.listed.is_none() || !deleted || self.removed_since_list, "a false delete");
+                    assert!(
+                        !(deleted && self.holds_objects) || self.sees_crds,
+                        "a delete that nothing has shown"
+                    );
                     (self.feed, self.switch, self.listed) = (None, None, None);
                 }
             }
@@ -318,7 +323,7 @@ fn a_deletion_that_the_crd_watch_has_shown_proves_nothing_once_a_list_has_succee
     let now = clock::now();
     let lookup = |is_served: bool, has_crd: bool| lookup_at(now, is_served, has_crd.then_some(1));
     for (between, expected) in [
-        (Input::Timer, Order::Stop { deleted: true }),
+        (Input::Timer, Order::Stop(Ending::Deleted)),
         (Input::Listed, Order::Inquire),
         (Input::Switched(widgets("v1").into()), Order::Inquire),
     ] {

@@ -108,12 +108,20 @@ pub(crate) enum Order {
     Retry,
     /// Ask the resource itself whether it is still there, and report a 404.
     Confirm,
-    /// Stop, and drop the objects. They are `deleted` unless they may live on in another version.
-    Stop {
-        deleted: bool,
-    },
+    /// Stop, and drop the objects.
+    Stop(Ending),
     /// Ask discovery again.
     Probe,
     /// Get [`Evidence`], also about the CRD of what is being watched.
     Inquire,
+}
+
+/// What has become of the objects of a kind that is no longer served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Deleted,
+    /// The kind has other versions, or still has its CRD.
+    LivesOn,
+    /// No event has told of their deletion, and no CRD does. An APIService may have gone, or a CRD serves no version.
+    Unexplained,
 }

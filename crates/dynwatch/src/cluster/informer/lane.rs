@@ -18,7 +18,7 @@ use crate::{
     State,
     base::{clock, clock::sleep_until, latest::Follower, skips::Skipped},
     cluster::{
-        availability::{Input, Machine, Order},
+        availability::{Ending, Input, Machine, Order},
         cache::{Difference, Store},
         discovery::{FollowedGroup, GroupView},
         server::{Fault, Feed, Query, Report, Witness},
@@ -286,7 +286,17 @@ impl Lane {
                 feed.relist();
                 feed.forgive();
             }
-            Order::Stop { deleted } => {
+            Order::Stop(ending) => {
+                if ending == Ending::Unexplained {
+                    let kind = &self.informer.identity.kind;
+                    let line = || {
+                        format!(
+                            "{kind} is no longer served, but nothing shows that its objects were deleted, so they are not reported as deleted"
+                        )
+                    };
+                    self.registry.tasks.skips.note(Skipped::Deletion, self.store.len(None), line);
+                }
+                let deleted = ending == Ending::Deleted;
                 self.lives_on = !deleted;
                 self.switch_to(None);
                 self.feed.as_mut()?.relist();
