@@ -159,18 +159,30 @@ async fn a_kind_that_is_dropped_while_it_has_no_served_version_is_pruned_when_it
 }
 
 #[tokio::test]
-async fn a_child_whose_version_is_not_served_is_spared() -> Result<()> {
-    let scene = scene().await?;
-    let (old, kept, dropped) =
-        (scene.object("Part", "old"), scene.object("Part", "kept"), scene.object("ConfigMap", "m"));
-    let _running = start(&scene, scene.config(), false)?;
-    want(&scene, &[&old, &kept, &dropped]).await?;
-    scene.until("ConfigMap", "m", exists).await?;
-    let misversioned = merged(old, json!({"apiVersion": format!("{}/v9", scene.group)}));
-    want(&scene, &[&misversioned, &kept]).await?;
-    has_record(&scene, format!("Part.{}", scene.group).into()).await?;
-    assert!(exists(&scene.get("Part", "old").await?));
-    Ok(())
+async fn a_child_whose_version_kind_or_group_is_mistyped_is_spared() -> Result<()> {
+    let play = async |field: &str, slip: &str, has_sibling: bool| {
+        let scene = scene().await?;
+        let (old, dropped) = (scene.object("Part", "old"), scene.object("ConfigMap", "m"));
+        let sibling = has_sibling.then(|| scene.object("Part", "kept"));
+        let _running = start(&scene, scene.config(), false)?;
+        want(&scene, &Vec::from_iter(sibling.iter().chain([&old, &dropped]))).await?;
+        scene.until("ConfigMap", "m", exists).await?;
+        let mistyped = merged(old, json!({field: slip.replace("GROUP", &scene.group)}));
+        want(&scene, &Vec::from_iter(sibling.iter().chain([&mistyped]))).await?;
+        has_record(&scene, format!("Part.{}", scene.group).into()).await?;
+        assert!(exists(&scene.get("Part", "old").await?), "{slip}");
+
+        let another = merged(mistyped, json!({"kind": "Unrelated"}));
+        want(&scene, &Vec::from_iter(sibling.iter().chain([&another]))).await?;
+        scene.until("Part", "old", Value::is_null).await
+    };
+    tokio::try_join!(
+        play("apiVersion", "GROUP/v9", true),
+        play("apiVersion", "GROUPs/v1", false),
+        play("apiVersion", "v1", false),
+        play("kind", "Prat", true),
+    )
+    .map(drop)
 }
 
 #[tokio::test]

@@ -56,10 +56,15 @@ impl ChildWriter<'_> {
         for handle in kinds.iter().flat_map(ErasedSource::members) {
             self.check_owned(&handle)?;
             let lack = self.passport_of(&handle).and_then(|passport| self.missed(&passport.uid));
-            if lack.is_some() || self.is_unanswered(&handle) {
-                if let Some(lack) = lack {
-                    let why =
-                        format!("some children are not pruned while the cluster {} is lacking", lack.name);
+            let lack = lack.map(|lack| {
+                format!("some children are not pruned while the cluster {} is lacking", lack.name)
+            });
+            let doubt = lack.or_else(|| {
+                let slip = self.slip_for(&handle)?;
+                Some(format!("no {} is pruned, since {slip} may be a slip for it", handle.kind()))
+            });
+            if doubt.is_some() || self.is_unanswered(&handle) {
+                if let Some(why) = doubt {
                     log.skip_object(owner, &why);
                     self.scope.skips().note(Skipped::Prune, 1, || format!("{owner}: {why}"));
                 }

@@ -7,6 +7,8 @@ mod recording;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use strsim::osa_distance;
+
 use super::{ChildWriter, kind_record::KindEntry};
 use crate::{
     Kind, State,
@@ -43,6 +45,17 @@ struct Named {
 
 fn name_of(cluster: &str, group: &str, name: &str) -> Name {
     [cluster.into(), group.into(), name.to_ascii_lowercase()]
+}
+
+/// Whether another name, in lower case, is one keystroke from this kind's. The right name in a group without a dot counts
+/// too: such a group can have no CRD, so that is no optional kind.
+fn is_slip_for(served: &Served, group: &str, name: &str) -> bool {
+    let kind = served.kind.to_ascii_lowercase();
+    match (group == served.group, name == kind) {
+        (true, false) => osa_distance(name, &kind) == 1,
+        (false, true) => !group.contains('.') || osa_distance(group, &served.group) == 1,
+        _ => false,
+    }
 }
 
 impl NamedKinds {
@@ -92,6 +105,16 @@ impl ChildWriter<'_> {
             self.state.lock().named.of(self.cluster_of(handle), served).any(|named| named.unanswered > 0)
         };
         handle.view().served().is_some_and(is_unanswered)
+    }
+
+    /// A name that the pass has asked for in vain, and that looks like a slip for the kind of this watch.
+    pub(super) fn slip_for(&self, handle: &ErasedHandle) -> Option<String> {
+        let (cluster, state) = (self.cluster_of(handle), self.state.lock());
+        let mut in_vain =
+            state.named.by_name.iter().filter(|(name, named)| name[0] == cluster && named.unanswered > 0);
+        let is_slip =
+            |group, name| handle.view().served().is_some_and(|served| is_slip_for(served, group, name));
+        in_vain.find_map(|([_, group, name], _)| is_slip(group, name).then(|| group_kind(group, name)))
     }
 
     /// Gives the watch of the owner's children of a kind, or `None` if the kind is not installed.
@@ -239,4 +262,30 @@ pub(super) async fn stored_in(
         stored.extend(query.all(handle.transport()).await?);
     }
     Ok(stored)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_is_told_from_another_kind() {
+        for (kind, asked, expected) in [
+            ("StatefulSet.apps", "statefulst.apps", true),
+            ("StatefulSet.apps", "statefluset.apps", true),
+            ("StatefulSet.apps", "statefulset.app", true),
+            ("StatefulSet.apps", "statefulset.", true),
+            ("Ingress.networking.k8s.io", "ingress.networking", true),
+            ("Certificate.cert-manager.io", "certificate.certmanager.io", true),
+            ("StatefulSet.apps", "statefulset.apps", false),
+            ("StatefulSet.apps", "daemonset.apps", false),
+            ("Service.", "service.serving.knative.dev", false),
+            ("TCPRoute.gateway.networking.k8s.io", "tlsroute.gateway.networking.k8s.io", false),
+        ] {
+            let [(served_kind, served_group), (name, group)] =
+                [kind, asked].map(|text| text.split_once('.').unwrap());
+            let served = Served { group: served_group.into(), kind: served_kind.into(), ..Served::default() };
+            assert_eq!(is_slip_for(&served, group, name), expected, "{asked} for {kind}");
+        }
+    }
 }
