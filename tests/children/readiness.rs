@@ -64,6 +64,24 @@ async fn a_child_is_not_ready_until_its_controller_says_so() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_new_custom_object_is_not_ready_until_it_has_a_status_or_has_had_time_to_get_one() -> Result<()> {
+    let play = async |is_answered: bool| {
+        let rig = Rig::new().await?;
+        rig.scene.install("Database").await?;
+        let kind = format!("{}/v1/Database", rig.scene.group);
+        let _running = report_on(&rig, &[&kind]);
+        until_ready_is(&rig, "True", "").await?;
+        let child = create(&rig, &rig.app, &kind, json!({})).await?;
+        until_ready_is(&rig, "False", "no status yet").await?;
+        if is_answered {
+            rig.scene.cluster.patch_status(&child, json!({"endpoint": "db:5432"})).await?;
+        }
+        until_ready_is(&rig, "True", "").await
+    };
+    tokio::try_join!(play(false), play(true)).map(drop)
+}
+
+#[tokio::test]
 async fn the_runs_of_a_cron_job_do_not_count() -> Result<()> {
     let rig = Rig::new().await?;
     let job = json!({"template": pod_template("Never")});

@@ -15,7 +15,7 @@ struct Family {
 impl Family {
     async fn new() -> Result<Self> {
         let mut rig = Rig::new().await?;
-        rig.scene.install("Part").await?;
+        install_with_a_status(&rig.scene, "Part").await?;
         rig.manager = builder(rig.proxy.config()).history(16, 100).build()?;
         rig.apps = rig.scene.watch(&rig.manager, "App");
         Ok(Self { parts: rig.scene.watch(&rig.manager, "Part"), rig })
@@ -60,6 +60,14 @@ impl Family {
     fn requests(&self, method: &str, ending: &str) -> usize {
         self.rig.proxy.count(|request| request.method() == method && request.path().ends_with(ending))
     }
+}
+
+/// Its objects have a status from the start, so their readiness does not go by the time.
+async fn install_with_a_status(scene: &Scene, kind: &str) -> Result<()> {
+    let mut crd = json!(scene.crd(kind));
+    let status = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "default": {}});
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] = json!({"status": status});
+    Ok(scene.cluster.install(&crd).await?)
 }
 
 fn part(name: &str) -> Partial {
@@ -113,7 +121,7 @@ async fn only_what_touches_our_fields_readiness_ownership_or_existence_causes_a_
 async fn a_descendant_counts_by_its_readiness_and_a_named_kind_like_a_declared_one() -> Result<()> {
     let family = Family::new().await?;
     let scene = &family.rig.scene;
-    scene.install("Widget").await?;
+    install_with_a_status(scene, "Widget").await?;
     let group = scene.clone();
     let controller = Controller::new("apps", &family.rig.apps).may_own_any().descendants(&family.parts);
     let (journal, _running) = family.start(controller, move |app, cx, _| {

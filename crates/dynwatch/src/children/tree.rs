@@ -134,7 +134,7 @@ impl Children {
                 (b.kind(), b.namespace(), b.name()).cmp(&(a.kind(), a.namespace(), a.name()))
             });
             let judge = |(position, (record, handle)): (usize, (Record, &ErasedHandle))| {
-                let Verdict { readiness, is_history, lasts } = handle.judge(&record);
+                let Verdict { readiness, is_history, lasts, .. } = handle.judge(&record);
                 lasts.into_iter().for_each(|time| scope.wakeups.wake_after(time));
                 let is_over = is_history || readiness == Readiness::Terminating;
                 let excused = is_scheduled_run || (parent_is_fine && is_over);

@@ -13,6 +13,8 @@ use crate::{
 
 /// The scheduler gets this long before an unschedulable Pod counts as failed.
 const SCHEDULING_GRACE: Duration = Duration::from_secs(15);
+/// A custom object's controller gets this long to write a first status. Some kinds that can have one never get any.
+const FIRST_STATUS_GRACE: Duration = Duration::from_secs(15);
 
 /// All that the rules read of an object besides its type and its status. The rest is not parsed for them.
 pub(super) const JUDGED_METADATA: [&str; 3] = ["creationTimestamp", "deletionTimestamp", "generation"];
@@ -304,9 +306,23 @@ fn replica_set(spec: &Value, status: &Value) -> Judged {
 fn unschedulable(pod: &Value) -> Option<(&Value, Duration)> {
     let condition = is(&pod["status"], "PodScheduled", "False")
         .filter(|condition| condition["reason"] == "Unschedulable")?;
-    let created: Timestamp = text(&pod["metadata"]["creationTimestamp"]).parse().ok()?;
-    let left = created.checked_add(SCHEDULING_GRACE).ok()?.duration_since(clock::timestamp());
-    Some((condition, left.try_into().unwrap_or_default()))
+    Some((condition, left_of(SCHEDULING_GRACE, pod)?))
+}
+
+/// What is left of a time that began when the object was created.
+fn left_of(grace: Duration, object: &Value) -> Option<Duration> {
+    let created: Timestamp = text(&object["metadata"]["creationTimestamp"]).parse().ok()?;
+    let left = created.checked_add(grace).ok()?.duration_since(clock::timestamp());
+    Some(left.try_into().unwrap_or_default())
+}
+
+/// For how long the lack of a status may still mean that no controller has seen the object yet. A built-in object that
+/// can have a status has one from the start.
+pub(crate) fn first_status_due(object: &Value) -> Option<Duration> {
+    let may_be_custom = group_of(text(&object["apiVersion"])).contains('.');
+    (may_be_custom && object["status"].is_null())
+        .then(|| left_of(FIRST_STATUS_GRACE, object))?
+        .filter(|left| !left.is_zero())
 }
 
 /// How long until [`judge`] says something else of the same object, if it ever does.

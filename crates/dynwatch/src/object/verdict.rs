@@ -19,11 +19,13 @@ pub(crate) struct Verdict {
     pub is_history: bool,
     /// After this time it may be judged otherwise, though it has not changed.
     pub lasts: Option<Duration>,
+    /// It is ready only if its kind has no status, which the object does not tell; see [`Self::in_kind`].
+    awaits_status: Option<Duration>,
 }
 
 impl From<Readiness> for Verdict {
     fn from(readiness: Readiness) -> Self {
-        Self { readiness, is_history: false, lasts: None }
+        Self { readiness, is_history: false, lasts: None, awaits_status: None }
     }
 }
 
@@ -38,27 +40,43 @@ enum Preserved {
     },
     Terminating,
     Unknown(String),
-    /// Enough of a Pod to judge it again, as its verdict goes by the time.
+    /// Enough of an object to judge it again, as its verdict goes by the time.
     Unsettled(Value),
 }
 
 impl Verdict {
     fn of(object: &Value) -> Self {
         // `lasts` comes first, or the time could run out between the two.
-        Self {
-            lasts: readiness::lasts(object),
-            readiness: readiness::judge(object),
-            is_history: readiness::is_history(object),
+        let (lasts, readiness) = (readiness::lasts(object), readiness::judge(object));
+        let awaits_status = readiness::first_status_due(object).filter(|_| readiness == Readiness::Ready);
+        Self { lasts, readiness, is_history: readiness::is_history(object), awaits_status }
+    }
+
+    /// `has_status` is asked whether the object's kind has a status subresource.
+    pub fn in_kind(mut self, has_status: impl FnOnce() -> bool) -> Self {
+        if let Some(left) = self.awaits_status.take().filter(|_| has_status()) {
+            (self.readiness, self.lasts) =
+                (Readiness::Progressing("it has no status yet".into()), Some(left));
         }
+        self
+    }
+
+    fn goes_by_time(&self) -> bool {
+        self.lasts.or(self.awaits_status).is_some()
     }
 
     /// For [`Record::verdict`], of an object that is about to be trimmed.
     pub(super) fn preserve(object: &Value) -> String {
-        let Self { readiness, is_history, lasts } = Self::of(object);
-        let preserved = match readiness {
-            _ if lasts.is_some() => {
-                let judged = ["apiVersion", "kind", "metadata", "status"];
-                Preserved::Unsettled(judged.into_iter().map(|field| (field, object[field].clone())).collect())
+        let verdict = Self::of(object);
+        let (goes_by_time, is_history) = (verdict.goes_by_time(), verdict.is_history);
+        let preserved = match verdict.readiness {
+            _ if goes_by_time => {
+                let pick = |from: &Value, fields: [&str; 3]| -> Value {
+                    fields.into_iter().map(|field| (field, from[field].clone())).collect()
+                };
+                let mut judged = pick(object, ["apiVersion", "kind", "status"]);
+                judged["metadata"] = pick(&object["metadata"], JUDGED_METADATA);
+                Preserved::Unsettled(judged)
             }
             Readiness::Ready => Preserved::Ready,
             Readiness::Progressing(why) => Preserved::Progressing(why),
@@ -78,7 +96,7 @@ impl From<Preserved> for Verdict {
             Preserved::Failed { why, is_history } => Self { is_history, ..Readiness::Failed(why).into() },
             Preserved::Terminating => Readiness::Terminating.into(),
             Preserved::Unknown(why) => Readiness::Unknown(why).into(),
-            Preserved::Unsettled(pod) => Self::of(&pod),
+            Preserved::Unsettled(object) => Self::of(&object),
         }
     }
 }
@@ -111,9 +129,35 @@ impl Record {
             }
         };
         let verdict = verdict.unwrap_or_else(|why| Readiness::Unknown(why).into());
-        if verdict.readiness == Readiness::Ready && verdict.lasts.is_none() {
+        if verdict.readiness == Readiness::Ready && !verdict.goes_by_time() {
             self.set(Flag::Ready);
         }
         verdict
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{base::clock, testing::record};
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_new_object_of_a_kind_with_a_status_waits_for_its_first_also_when_trimmed() {
+        let metadata = json!({"name": "a", "uid": "a", "creationTimestamp": clock::timestamp().to_string()});
+        let new = json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": metadata});
+        let mut answered = new.clone();
+        answered["status"] = json!({});
+        let [new, answered] = [new, answered].map(|object| (record(&object), Verdict::preserve(&object)));
+        let judge = |(record, preserved): &(Record, String), has_status: bool| {
+            let trimmed = Verdict::from(serde_json::from_str::<Preserved>(preserved).unwrap());
+            let [whole, trimmed] = [record.verdict(), trimmed].map(|verdict| verdict.in_kind(|| has_status));
+            assert_eq!(whole.readiness, trimmed.readiness);
+            (whole.readiness.word(), whole.lasts)
+        };
+        assert_eq!([judge(&answered, true), judge(&new, false)], [("ready", None); 2]);
+        let (word, lasts) = judge(&new, true);
+        assert_eq!(word, "progressing");
+        tokio::time::advance(lasts.unwrap() + Duration::from_secs(1)).await;
+        assert_eq!(judge(&new, true), ("ready", None));
     }
 }

@@ -16,13 +16,15 @@ impl ErasedHandle {
                 let judged = self.informer().panics.contain("a readiness rule", record, || rule(record));
                 let readiness =
                     judged.unwrap_or_else(|| Readiness::Unknown("its readiness rule panicked".into()));
-                Verdict { lasts, ..readiness.into() }
+                let mut verdict = Verdict::from(readiness);
+                verdict.lasts = lasts;
+                verdict
             }
             None if readiness::is_inert(record.group(), record.kind()) => Readiness::Ready.into(),
             None if self.informer().identity.selection.metadata_only => {
                 Readiness::Unknown("only its metadata is watched".into()).into()
             }
-            None => record.verdict(),
+            None => record.verdict().in_kind(|| self.view().served().is_some_and(|served| served.has_status)),
         }
     }
 }
