@@ -16,10 +16,12 @@ async fn each_chart_passes_lint_and_by_default_holds_the_deployment_of_the_manif
     for (binary, flags) in EXAMPLES {
         let chart = generate(binary, "chart", flags).await?;
         helm(None, chart.path(), "lint --strict CHART").await?;
-        let plain = [&["manifests", "--image", IMAGE, "--operator-namespace", "ops"], flags].concat();
+        let plain =
+            [&["manifests", "--image", IMAGE, "--operator-namespace", "ops", "--no-install-crd"], flags]
+                .concat();
         let plain = Process::yaml(binary, &plain).await?;
         let from_chart = rendered(chart.path(), "--set crds.enabled=false").await?;
-        assert_eq!(from_chart.len() + 1, plain.len(), "all but the CRD");
+        assert_eq!(from_chart.len(), plain.len());
         assert!(from_chart.iter().all(|manifest| plain.contains(manifest)), "{from_chart:#?}");
     }
     Ok(())

@@ -20,13 +20,8 @@ async fn each_example_becomes_ready_and_leads_from_its_manifests_at_the_restrict
         return Ok(());
     }
     let try_out = async |(binary, flags): (&str, &[&str])| {
-        let mut args = [&["manifests", "--image", IMAGE], flags].concat();
-        args.extend((binary == DATABASE_OPERATOR).then_some("--install-crd"));
-        let manifests = Process::yaml(binary, &args).await?;
-        assert_eq!(
-            manifests[1]["metadata"]["annotations"].to_string().contains("Prune=false"),
-            binary != DATABASE_OPERATOR
-        );
+        let manifests = Process::yaml(binary, &[&["manifests", "--image", IMAGE], flags].concat()).await?;
+        assert!(manifests.iter().all(|manifest| manifest["kind"] != "CustomResourceDefinition"));
         assert_eq!(manifests[0]["metadata"]["labels"]["pod-security.kubernetes.io/enforce"], "restricted");
         assert!(!json!(manifests).to_string().contains("runAsUser"));
         for manifest in &manifests {
@@ -42,15 +37,13 @@ async fn each_example_becomes_ready_and_leads_from_its_manifests_at_the_restrict
             (2, &json!(name))
         );
         assert!(replicas.iter().all(|replica| !replica.log().contains("orbidden")), "{}", replicas[0].log());
+        for crd in Process::yaml(binary, &[&["crd"], flags].concat()).await? {
+            let stored = cluster.get(&crd).await?.unwrap();
+            assert!(stored["metadata"]["annotations"].to_string().contains("Prune=false"));
+        }
         anyhow::Ok(())
     };
     futures::future::try_join_all(EXAMPLES.map(try_out)).await?;
-    assert!(
-        cluster
-            .get(&merged(webapp_crd(), json!({"metadata": {"name": "databases.demo.example.com"}})))
-            .await?
-            .is_some()
-    );
     Ok(())
 }
 

@@ -31,8 +31,8 @@ pub(crate) async fn execute(command: Command, program: &Program<'_>, elects: boo
             print_yaml(&program.offline(&operator_namespace, choices)?.crds)?;
         }
         Command::Rbac(flags) => print_roles(program, flags)?,
-        Command::Manifests { scope, operator_namespace, image, install_crd } => {
-            print_yaml(&ship::manifests(program, scope, operator_namespace, image, install_crd)?)?;
+        Command::Manifests { scope, operator_namespace, image, no_install_crd } => {
+            print_yaml(&ship::manifests(program, scope, operator_namespace, image, !no_install_crd)?)?;
         }
         Command::Chart(package) => ship::write(&package.folder, &ship::chart(program, &package.image)?)?,
         Command::Bundle { package, channel, install_crd } => {

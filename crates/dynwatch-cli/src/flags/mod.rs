@@ -33,7 +33,7 @@ pub(crate) enum Command {
     },
     /// Prints a service account and the least roles that `run` needs.
     Rbac(Rights),
-    /// Prints a whole install, for `kubectl apply`.
+    /// Prints an install for `kubectl apply`. The operator installs its CRDs itself.
     Manifests {
         #[command(flatten)]
         scope: Scope,
@@ -43,9 +43,9 @@ pub(crate) enum Command {
         /// The operator's image [default: a name under example.com, to be replaced].
         #[arg(long)]
         image: Option<String>,
-        /// Leaves the CRDs to the operator, which then also migrates their stored objects.
+        /// The operator gets no right to install its CRDs. Apply those of `crd` yourself.
         #[arg(long)]
-        install_crd: bool,
+        no_install_crd: bool,
     },
     /// Writes a Helm chart.
     Chart(Package),

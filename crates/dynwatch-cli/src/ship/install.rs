@@ -88,10 +88,6 @@ impl<'a> Install<'a> {
         without_namespace(self.object(api_version, kind, &name, fields))
     }
 
-    pub fn crds(&self) -> Vec<Value> {
-        self.assembly.crds.iter().map(|crd| json!(crd)).collect()
-    }
-
     /// The operator may not create its webhook configurations, which come as [`Self::shells`]. An uninstall deletes those
     /// first, and one that came back would refuse every write to its kind for good.
     pub fn roles(&self) -> Result<Vec<Value>> {

@@ -35,6 +35,7 @@ fn confined() -> Scope {
     Scope { namespace: None, watch_namespaces: Some(WATCHED.into()) }
 }
 
+/// They hold no CRD. Deleting them would delete every object of its kind, and applying older ones would drop fields.
 pub(crate) fn manifests(
     program: &Program<'_>,
     scope: Scope,
@@ -61,7 +62,6 @@ pub(crate) fn manifests(
     )?;
     Ok([
         Vec::from_iter(own_namespace),
-        if installs_crds { Vec::new() } else { install.crds() },
         vec![install.assembly.service_account()],
         install.roles()?,
         vec![install.metrics_reader(), install.service(), install.disruption_budget()],
