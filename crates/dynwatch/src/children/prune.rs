@@ -56,15 +56,10 @@ impl ChildWriter<'_> {
         for handle in kinds.iter().flat_map(ErasedSource::members) {
             self.check_owned(&handle)?;
             let lack = self.passport_of(&handle).and_then(|passport| self.missed(&passport.uid));
-            let lack = lack.map(|lack| {
-                format!("some children are not pruned while the cluster {} is lacking", lack.name)
-            });
-            let doubt = lack.or_else(|| {
-                let slip = self.slip_for(&handle)?;
-                Some(format!("no {} is pruned, since {slip} may be a slip for it", handle.kind()))
-            });
-            if doubt.is_some() || self.is_unanswered(&handle) {
-                if let Some(why) = doubt {
+            if lack.is_some() || self.is_unanswered(&handle) {
+                if let Some(lack) = lack {
+                    let why =
+                        format!("some children are not pruned while the cluster {} is lacking", lack.name);
                     log.skip_object(owner, &why);
                     self.scope.skips().note(Skipped::Prune, 1, || format!("{owner}: {why}"));
                 }
@@ -81,7 +76,15 @@ impl ChildWriter<'_> {
                 let fate = fate::when_pruning(&child, is_wanted, &self.scope.author);
                 let fate = fate.within(self.declared, &child);
                 self.note_if_spared(&child, fate);
-                if fate == Fate::Delete && seen.insert(child.uid().to_owned()) {
+                if fate != Fate::Delete {
+                    continue;
+                }
+                if let Some(slip) = self.slip_for(&handle) {
+                    let why = format!("{slip} may be a slip for its kind");
+                    log.skip_object(&child, &format!("it is not deleted, since {why}"));
+                    self.scope.skips().note(Skipped::Prune, 1, || format!("not deleting {child}: {why}"));
+                    self.guarding.note_not_pruning_in(&handle);
+                } else if seen.insert(child.uid().to_owned()) {
                     unwanted.push((handle.clone(), child));
                 }
             }

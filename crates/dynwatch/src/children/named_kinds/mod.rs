@@ -47,13 +47,13 @@ fn name_of(cluster: &str, group: &str, name: &str) -> Name {
     [cluster.into(), group.into(), name.to_ascii_lowercase()]
 }
 
-/// Whether another name, in lower case, is one keystroke from this kind's. The right name in a group without a dot counts
-/// too: such a group can have no CRD, so that is no optional kind.
+/// Whether another name, in lower case, is one keystroke from this kind's or its plural. The right name in a group without a
+/// dot counts too: such a group can have no CRD, so that is no optional kind.
 fn is_slip_for(served: &Served, group: &str, name: &str) -> bool {
-    let kind = served.kind.to_ascii_lowercase();
-    match (group == served.group, name == kind) {
-        (true, false) => osa_distance(name, &kind) == 1,
-        (false, true) => !group.contains('.') || osa_distance(group, &served.group) == 1,
+    let names = [&served.kind.to_ascii_lowercase(), &served.plural];
+    match (group == served.group, names.map(|right| osa_distance(name, right)).into_iter().min()) {
+        (true, Some(1)) => true,
+        (false, Some(0)) => !group.contains('.') || osa_distance(group, &served.group) == 1,
         _ => false,
     }
 }
@@ -277,14 +277,22 @@ mod tests {
             ("StatefulSet.apps", "statefulset.", true),
             ("Ingress.networking.k8s.io", "ingress.networking", true),
             ("Certificate.cert-manager.io", "certificate.certmanager.io", true),
+            ("StatefulSet.apps", "statefulsts.apps", true),
+            ("StatefulSet.apps", "statefulsets.app", true),
             ("StatefulSet.apps", "statefulset.apps", false),
+            ("StatefulSet.apps", "statefulsets.apps", false),
             ("StatefulSet.apps", "daemonset.apps", false),
             ("Service.", "service.serving.knative.dev", false),
             ("TCPRoute.gateway.networking.k8s.io", "tlsroute.gateway.networking.k8s.io", false),
         ] {
             let [(served_kind, served_group), (name, group)] =
                 [kind, asked].map(|text| text.split_once('.').unwrap());
-            let served = Served { group: served_group.into(), kind: served_kind.into(), ..Served::default() };
+            let served = Served {
+                group: served_group.into(),
+                kind: served_kind.into(),
+                plural: format!("{}s", served_kind.to_lowercase()),
+                ..Served::default()
+            };
             assert_eq!(is_slip_for(&served, group, name), expected, "{asked} for {kind}");
         }
     }
