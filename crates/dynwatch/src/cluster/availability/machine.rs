@@ -240,6 +240,8 @@ impl Machine {
     fn end_life(&mut self, lookup: &Lookup, lives_on: bool) -> Option<Order> {
         let life = self.life()?;
         let (served, had_crd) = (life.served.clone(), life.schema.has_seen_crd());
+        // Without a list, an empty cache says nothing.
+        let may_have_objects = self.holds_objects || !life.has_been_ready;
         let suspect = Suspect {
             plural: Some(&served.plural),
             had_crd,
@@ -264,7 +266,7 @@ impl Machine {
                 Some(CrdAnswer::Gone) => Ending::Deleted,
                 Some(_) => Ending::LivesOn,
                 None if lives_on || evidence.in_other_versions => Ending::LivesOn,
-                None if self.holds_objects && !saw_deletion => Ending::Unexplained,
+                None if may_have_objects && !saw_deletion => Ending::Unexplained,
                 None => Ending::Deleted,
             };
         }

@@ -334,3 +334,21 @@ fn a_deletion_that_the_crd_watch_has_shown_proves_nothing_once_a_list_has_succee
         assert_eq!(machine.step(lookup(false, false), false, now), [expected]);
     }
 }
+
+#[test]
+fn a_life_that_has_never_listed_does_not_show_that_the_objects_have_gone() {
+    let (start, mut machine) = (clock::now(), Machine::new(VERDICT_DELAY, clock::now()));
+    let lookup = |after: u32, is_served: bool| {
+        let now = start + BETWEEN_MISSES * after;
+        let Input::Lookup(mut lookup) = lookup_at(now, is_served, None) else { unreachable!() };
+        let crds = [("widgets".into(), CrdAnswer::Unknowable)].into();
+        let (standing, gap) = (Standing::Well, None);
+        lookup.evidence =
+            Some(Evidence { asked: now, standing, is_served, gap, in_other_versions: false, crds });
+        lookup.crds = None;
+        (Input::Lookup(lookup), now)
+    };
+    let inputs = [lookup(0, true), (Input::NotFound, start), lookup(1, false), lookup(2, false)];
+    let orders = Vec::from_iter(inputs.into_iter().flat_map(|(input, now)| machine.step(input, false, now)));
+    assert_eq!(orders.last(), Some(&Order::Stop(Ending::Unexplained)));
+}

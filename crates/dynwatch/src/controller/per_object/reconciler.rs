@@ -64,7 +64,8 @@ pub trait Reconciler<K>: Send + Sync + 'static {
 
     /// Called after an object has been deleted, unless a new one has its name by then; [`Context::key`]
     /// names it. It is not called for one that merely leaves a selector, a namespace set or the accepted
-    /// versions. By default it does nothing.
+    /// versions, or whose kind goes while neither an event nor its CRD shows that it was deleted. By default it does
+    /// nothing.
     ///
     /// Deletions while the operator is down are not seen; use a finalizer for what must happen.
     fn deleted(&self, cx: Context<K>) -> impl Future<Output = Result<Action, Failure>> + Send {
