@@ -408,6 +408,32 @@ async fn a_step_waits_for_the_crd_that_the_operator_installs<C: Reach>(
     Ok(())
 }
 
+async fn a_tier_that_waits_for_a_stand_in_without_a_controller_is_explored<C: Reach>(
+    (cluster, config): (Cluster, C),
+) -> Result<()> {
+    for kind in ["Widget", "Gadget"] {
+        cluster.install(&crd(GROUP, kind)).await?;
+    }
+    let operator = |config: C| async move {
+        let gadgets = Watch::dynamic(format!("{GROUP}/v1/Gadget").parse()?);
+        operate(config, gadgets, async |_, cx, gadgets| {
+            for tier in ["first", "second"] {
+                let gadget = Partial::new(json!({"metadata": {"name": tier}}));
+                if cx.apply(&gadgets, gadget).await?.readiness() != Readiness::Ready {
+                    break;
+                }
+            }
+            Ok(Action::done())
+        })
+        .await
+    };
+    let exploration =
+        cluster.explore(config, operator).step(async |cluster| cluster.apply(&widget(json!({}))).await);
+    let of_second = exploration.only("crash before PATCH gadgets.explore.test default/second");
+    assert_eq!(of_second.quiet(QUIET).run().await?.trials(), 1);
+    Ok(())
+}
+
 on_both_servers! {
     "multi_thread", cluster_with_operator, cluster_in_memory;
     a_password_that_is_made_again_after_a_crash_is_caught
@@ -417,4 +443,5 @@ on_both_servers! {
     a_report_shows_each_difference_and_the_cluster_is_put_back
     an_exploration_that_would_test_nothing_is_refused
     a_step_waits_for_the_crd_that_the_operator_installs
+    a_tier_that_waits_for_a_stand_in_without_a_controller_is_explored
 }

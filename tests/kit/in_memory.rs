@@ -174,6 +174,10 @@ fn set_up(manager: &Manager) -> Result<ControllerHandle> {
         if colour == "black" {
             Api::<ConfigMap>::default_namespaced(cx.client()).get_opt("secretly").await?;
         }
+        if colour == "green" {
+            cx.apply(&gadgets, Partial::new(json!({"metadata": {"name": "g"}}))).await?;
+            cx.set_condition(cx.children()?.ready_condition());
+        }
         cx.set_status(json!({"colour": colour, colour.as_str().unwrap(): true}));
         cx.publish_event("Painted", format!("it is {colour}")).await;
         Ok(Action::requeue_after(HOUR).prune())
@@ -197,6 +201,14 @@ async fn a_report_prints_as_a_diff_without_secrets() -> Result<()> {
         (&json!({"colour": "blue", "blue": true}), Some(HOUR))
     );
     assert_eq!(row(&cluster, "blue").run("widgets", "default/a").await?.writes(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_report_names_a_timer_that_goes_by_the_clock_without_its_delay() -> Result<()> {
+    let report = row(&Cluster::in_memory(), "green").run("widgets", "default/a").await?;
+    assert_eq!(report.next(), "after 3600s, or at a timer of dynwatch's own");
+    assert_eq!(report.requeue_after(), Some(HOUR));
     Ok(())
 }
 

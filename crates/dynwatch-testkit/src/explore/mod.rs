@@ -3,6 +3,7 @@
 //! `tap` records what goes through a proxy, and springs the fault of a `trial`. `run` plays the scenario once, and
 //! `outcome` compares what two runs have left.
 
+mod first_status;
 mod operator;
 mod outcome;
 mod reinstall;

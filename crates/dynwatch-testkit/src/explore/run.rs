@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Exploration,
+    first_status::give_first_status,
     outcome::{Objects, Recording, Reference, changes},
     reinstall::{read_crd, reinstall},
     tap::{Caller, Tap, Trap},
@@ -26,6 +27,8 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
 const BETWEEN_RESTARTS: Duration = Duration::from_millis(100);
 /// How long the operator may stay busy, beyond the silence that is waited for.
 const LONGEST_ACTIVITY: Duration = Duration::from_secs(60);
+/// How often it may make more children once the last ones have a status.
+const MOST_TIERS: usize = 64;
 
 /// The runs share their connections to the server, since TLS handshakes are slow in a debug build.
 pub(super) struct Clients {
@@ -169,6 +172,22 @@ impl<'a, 'b> Run<'a, 'b> {
         waited.map_err(|_| Error::TimedOut("the operator to start, and then to fall silent".into()))
     }
 
+    /// Waits for a silence that the wait for a child's first status will not end.
+    async fn rest(&self, time: Duration) -> Result<()> {
+        for _ in 0..MOST_TIERS {
+            self.silence(time).await?;
+            let may_be_custom =
+                |touched: &Touched| touched.original.is_none() && touched.target.id.resource.contains('.');
+            let all = self.touched(may_be_custom);
+            let given = all.iter().map(|touched| give_first_status(&self.tap.admin, &touched.target));
+            if !futures::future::try_join_all(given).await?.contains(&true) {
+                return Ok(());
+            }
+            self.tap.log.lock().stir();
+        }
+        Err(Error::TimedOut("the operator to stop making children that have no status".into()))
+    }
+
     async fn take_step(&self, step: usize) -> Result<()> {
         {
             let mut log = self.tap.log.lock();
@@ -197,7 +216,7 @@ impl<'a, 'b> Run<'a, 'b> {
     ) -> Result<Vec<String>> {
         let deadline = Instant::now() + self.options.patience;
         loop {
-            self.silence(quiet).await?;
+            self.rest(quiet).await?;
             let found = look().await?;
             if (found.is_empty() && self.tap.log.lock().is_silent_for(quiet)) || Instant::now() >= deadline {
                 return Ok(found);
@@ -211,7 +230,7 @@ impl<'a, 'b> Run<'a, 'b> {
         self.silence(quiet).await?;
         for step in 1..=self.options.steps.len() {
             self.take_step(step).await?;
-            self.silence(quiet).await?;
+            self.rest(quiet).await?;
             let objects = self.objects().await?;
             self.tap.log.lock().recording.states.push(objects);
             for name in optional.iter().map(|crd| text(&crd["metadata"]["name"])) {

@@ -137,16 +137,18 @@ impl PassReport {
         self.end.failure.as_deref()
     }
 
-    /// The delay after which it runs again.
+    /// The delay after which it has asked to run again.
     pub fn requeue_after(&self) -> Option<Duration> {
         self.end.requeue_after
     }
 
-    /// What leads to the next pass, in words: `a retry`, `after 60s`, `when Route is known`, or else `on a change`.
+    /// What leads to the next pass, in words: `a retry`, `after 60s`, `at a timer of dynwatch's own`,
+    /// `when Route is known`, or else `on a change`.
     pub fn next(&self) -> String {
-        let PassEnd { is_retried, requeue_after, waits_for, .. } = &self.end;
+        let PassEnd { is_retried, requeue_after, has_timer, waits_for, .. } = &self.end;
         let mut all = Vec::from_iter(is_retried.then(|| "a retry".to_owned()));
         all.extend(requeue_after.map(|delay| format!("after {delay:.0?}")));
+        all.extend(has_timer.then(|| "at a timer of dynwatch's own".to_owned()));
         all.extend(BTreeSet::from_iter(waits_for).iter().map(|kind| format!("when {kind} is known")));
         if all.is_empty() { "on a change".into() } else { all.join(", or ") }
     }

@@ -22,6 +22,8 @@ pub struct PassEnd {
     pub is_retried: bool,
     /// Whether it runs again after a delay.
     pub requeue_after: Option<Duration>,
+    /// Whether a timer of the runtime's comes before that. Its delay goes by the clock, so it differs from run to run.
+    pub has_timer: bool,
     /// The names of the kinds whose watches it waits for.
     pub waits_for: Vec<String>,
 }
@@ -53,10 +55,14 @@ pub(crate) async fn run_single(runtime: &Runtime, passes: &dyn Passes, work: &Wo
 fn end_of(report: &PassReport, waits_for: Vec<String>) -> PassEnd {
     let setback = report.worst_setback().filter(|setback| setback.ending != Ending::Requeue);
     let undecoded = report.undecoded.as_ref().map(ToString::to_string);
+    let delay = report.next.requeue_after;
+    let has_timer =
+        delay == report.requeue_after && delay != report.requested && delay != Some(Duration::ZERO);
     PassEnd {
         failure: undecoded.or(setback.map(|setback| setback.failure.to_string())),
         is_retried: report.next.retry,
-        requeue_after: report.next.requeue_after,
+        requeue_after: if has_timer { report.requested } else { delay },
+        has_timer,
         waits_for,
     }
 }

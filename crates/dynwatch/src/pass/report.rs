@@ -67,7 +67,10 @@ pub(crate) struct PassReport {
     pub undecoded: Option<Box<Error>>,
     pub is_cancelled: bool,
     pub is_standby: bool,
+    /// The shorter of [`Self::requested`] and the runtime's own timers.
     pub requeue_after: Option<Duration>,
+    /// The delay that the hook has returned.
+    pub requested: Option<Duration>,
     /// The watches for which some work was put off.
     pub waits: Vec<Wait>,
     /// A cluster whose children it could not see.

@@ -359,7 +359,8 @@ fn begin(start: &PassStart, loan: &Loan, object: Option<Record>) -> Pass {
 fn note_result(report: &mut PassReport, result: Result<Action, Halt>) {
     match result {
         Ok(action) => {
-            report.requeue_after = report.requeue_after.into_iter().chain(action.requeue_after).min()
+            report.requested = action.requeue_after;
+            report.requeue_after = report.requeue_after.into_iter().chain(action.requeue_after).min();
         }
         Err(Halt::Setback(setback)) => report.setbacks.push(setback),
         Err(Halt::Undecoded(error)) => report.undecoded = Some(error.into()),
