@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dynwatch::{Causes, Controller, Effect, Handle, History, Key, Manager};
+use dynwatch::{Causes, Controller, Effect, Handle, History, Key, Manager, PastWrite};
 use dynwatch_model::is_deleting;
 use futures::channel::mpsc;
 use kube::core::DynamicObject;
@@ -24,6 +24,11 @@ const PAUSES: [u64; 7] = [1, 10, 30, 100, 300, 1000, 3000];
 
 pub fn is_aside(causes: &Causes) -> bool {
     causes.to_string() == "trigger"
+}
+
+/// No child's event changes that condition, and a new reason why a kind is absent causes no pass.
+fn only_tells_of_kinds(write: &PastWrite) -> bool {
+    write.fields == ["status.conditions[DependenciesReady].message"]
 }
 
 #[derive(Clone)]
@@ -100,7 +105,7 @@ impl Auditor {
             && aside.ending == "succeeded"
         {
             state.trace.count("skipped passes that are run aside");
-            if aside.writes.iter().any(|write| write.effect != Effect::Skip) {
+            if aside.writes.iter().any(|write| write.effect != Effect::Skip && !only_tells_of_kinds(write)) {
                 state
                     .trace
                     .broken(format!("r{} has ignored {ignored}, and then: {aside}", self.replica), None);
