@@ -32,9 +32,10 @@ impl Schema {
     pub fn new(crd: Option<CrdStamp>, now: Instant) -> Self {
         Self {
             listed_blind: crd.is_none(),
+            // The last edit may have been just now, so that the first list still shows the schema before it.
+            edited: crd.as_ref().is_some_and(|crd| crd.generation > 1).then_some(now),
             crd,
             crd_changed: now,
-            edited: None,
             relist_at: None,
             interrupted: false,
         }
@@ -120,7 +121,7 @@ mod tests {
         {
             let mut now = clock::now();
             let mut schema = Schema::new(Some(stamp(7)), now);
-            now += CRD_SETTLES;
+            now += LAG_AFTER_EDIT;
             assert!(!(is_interrupted && schema.watch_ended_early(now)));
             let lists = revisions.map(|revision| {
                 assert!(!schema.is_replaced_by(&stamp(revision), now));
@@ -128,6 +129,24 @@ mod tests {
                 schema.take_relist(false, now)
             });
             assert_eq!(lists, expected, "interrupted: {is_interrupted}, revisions: {revisions:?}");
+        }
+    }
+
+    #[test]
+    fn a_first_list_that_may_have_met_an_edit_is_repeated_after_a_break() {
+        for (generation, pause, expected) in
+            [(2, CRD_SETTLES, true), (2, LAG_AFTER_EDIT, false), (1, Duration::ZERO, false)]
+        {
+            let (now, stamp) =
+                (clock::now(), CrdStamp { uid: "a".into(), generation, revision: 1, terminating: false });
+            let mut schema = Schema::new(Some(stamp), now);
+            assert_eq!(schema.deadline(), None);
+            schema.watch_broke(now + pause);
+            assert_eq!(
+                schema.take_relist(false, now + pause),
+                expected,
+                "generation {generation}, after {pause:?}"
+            );
         }
     }
 
