@@ -105,7 +105,9 @@ impl Auditor {
             && aside.ending == "succeeded"
         {
             state.trace.count("skipped passes that are run aside");
-            if aside.writes.iter().any(|write| write.effect != Effect::Skip && !only_tells_of_kinds(write)) {
+            if aside.writes.iter().any(|write| {
+                !matches!(write.effect, Effect::Skip | Effect::Fail) && !only_tells_of_kinds(write)
+            }) {
                 state
                     .trace
                     .broken(format!("r{} has ignored {ignored}, and then: {aside}", self.replica), None);
