@@ -42,6 +42,8 @@ pub struct History {
     pub frozen_since: BTreeMap<String, (u64, Tick)>,
     /// By the App's UID, when the garbage collector took the finalizer `orphan` off one whose tripwire was set.
     pub orphaned: BTreeMap<String, Tick>,
+    /// The UIDs of the children that have been marked for deletion. A restore of etcd can take that back.
+    pub once_deleting: BTreeSet<String>,
     /// Since when each Input has existed.
     pub inputs_since: BTreeMap<Key, Tick>,
     pub restored: Option<(Tick, Instant)>,
@@ -98,7 +100,10 @@ impl State {
                 }
                 INPUTS if new.is_none() => drop(self.history.inputs_since.remove(&key)),
                 INPUTS => drop(self.history.inputs_since.entry(key).or_insert(tick)),
-                _ => {}
+                _ => self
+                    .history
+                    .once_deleting
+                    .extend(new.filter(|new| is_deleting(new)).map(|new| uid(&new).into())),
             }
         }
     }

@@ -226,11 +226,17 @@ impl State {
             return Err(format!("{key} is not let go"));
         }
         let metrics = manager.metrics();
+        // Any object in a world can be an owner, so how one was deleted is remembered for as long as it exists.
+        let is_remembered =
+            |object: &Value| self.setup.is_world && self.history.once_deleting.contains(uid(object));
+        let revived = self.model.etcd.all().filter(|(_, object)| is_remembered(object)).count();
         for name in PER_KEY_METRICS {
+            let most = if name == "dynwatch_remembered_objects" { revived } else { 0 };
             let mut series = metrics.lines().filter(|line| line.starts_with(name)).peekable();
             ensure(series.peek().is_some(), || format!("there is no metric {name}"))?;
             series.try_for_each(|line| {
-                ensure(line.ends_with(" 0"), || format!("r{leader} is left with {line}"))
+                let is_few = (0..=most).any(|count| line.ends_with(&format!(" {count}")));
+                ensure(is_few, || format!("r{leader} is left with {line}"))
             })?;
         }
         Ok(())
