@@ -32,7 +32,8 @@ pub(super) struct LastApply {
     our_fields: Option<Digest>,
     /// A hash of what the object has held where the body is blank, if `our_fields` does not cover that.
     blanks: Option<u64>,
-    state: Receipt,
+    /// As the cache holds it, and as a read gives it.
+    states: [Receipt; 2],
 }
 
 /// Where an object was looked for, and so how much of it is at hand.
@@ -206,7 +207,7 @@ impl<'a> Wanted<'a> {
 
     /// Whether the object is just as our last write of this body has left it.
     pub fn is_untouched(&self, existing: &Record, last: Option<LastApply>) -> bool {
-        last.is_some_and(|last| last.body == self.digest && last.state == Receipt::of(existing))
+        last.is_some_and(|last| last.body == self.digest && last.has_left(existing))
     }
 
     /// Whether only the whole object can show that this body is still applied.
@@ -224,7 +225,11 @@ impl LastApply {
     pub fn new(wanted: &Wanted<'_>, cached: &Record, whole: &Record) -> Self {
         let our_fields = whole.appliers().digest(wanted.manager);
         let blanks = (our_fields != Some(wanted.digest)).then(|| wanted.blanks(whole)).flatten();
-        Self { body: wanted.digest, our_fields, blanks, state: Receipt::of(cached) }
+        Self { body: wanted.digest, our_fields, blanks, states: [cached, whole].map(Receipt::of) }
+    }
+
+    fn has_left(self, existing: &Record) -> bool {
+        self.states.contains(&Receipt::of(existing))
     }
 
     pub fn has_blanks(self) -> bool {
@@ -233,7 +238,7 @@ impl LastApply {
 
     /// `None` if someone else has changed our fields since.
     pub fn rewrite_of(self, existing: &Record, manager: &str) -> Option<Rewrite> {
-        if self.state == Receipt::of(existing) {
+        if self.has_left(existing) {
             return Some(Rewrite::Untouched);
         }
         (self.our_fields == existing.appliers().digest(manager)).then_some(Rewrite::Answered)

@@ -26,11 +26,6 @@ fn id(watch: u64, child: &Record) -> u64 {
     hash(&(watch, child.namespace(), child.name()))
 }
 
-/// A change of the schema can alter an object under one resourceVersion.
-fn state(child: &Record) -> Receipt {
-    Receipt::new(&child.appliers(), child)
-}
-
 /// All that an apply goes by, besides our fields.
 fn surroundings(child: &Record, reads_values: bool) -> u64 {
     let values = child.appliers().source().filter(|_| reads_values);
@@ -58,7 +53,7 @@ impl Settled {
         Self {
             child: id(finding.watch, child),
             request: finding.request,
-            state: state(child),
+            state: Receipt::ignoring_status(child),
             our_fields: child
                 .appliers()
                 .digest(finding.manager)
@@ -72,7 +67,7 @@ impl Settled {
 
     /// Whether this is the state that the apply has written.
     pub fn is_echo(&self, child: &Record) -> bool {
-        self.is_written && self.state == state(child)
+        self.is_written && self.state == Receipt::ignoring_status(child)
     }
 
     pub fn holds_for(&self, child: &Record) -> bool {
@@ -81,12 +76,12 @@ impl Settled {
                 && child.appliers().has(self.our_fields)
                 && self.surroundings == surroundings(child, self.reads_values)
         };
-        self.state == state(child) || is_alike()
+        self.state == Receipt::ignoring_status(child) || is_alike()
     }
 
     /// For an apply that has found it to hold.
     pub(super) fn found_again(self, child: &Record) -> Self {
-        Self { state: state(child), is_written: false, ..self }
+        Self { state: Receipt::ignoring_status(child), is_written: false, ..self }
     }
 }
 
@@ -147,6 +142,8 @@ mod tests {
         fn it_holds_until_something_changes_that_the_apply_goes_by(
             changes in prop::sample::subsequence(changes(), 0..4),
             is_once: bool,
+            // A restore of etcd can give another state the same.
+            version in "[12]",
         ) {
             let before = with(applied(json!({"size": 1}), 1), json!({"status": {}}));
             let manager = author().field_manager;
@@ -159,9 +156,9 @@ mod tests {
 
             let matters = changes.iter().any(|(_, to_apply, to_once)| if is_once { *to_once } else { *to_apply });
             let after = changes.into_iter().map(|(change, ..)| change).fold(before, with);
-            let after = record(&with(after, json!({"metadata": {"resourceVersion": "2"}})));
-            prop_assert_eq!(settled.holds_for(&after), !matters);
-            prop_assert!(settled.is_echo(&child) && !settled.is_echo(&after) && !settled.found_again(&child).is_echo(&child));
+            let at = |version: &str| record(&with(after.clone(), json!({"metadata": {"resourceVersion": version}})));
+            prop_assert_eq!(settled.holds_for(&at(&version)), !matters);
+            prop_assert!(settled.is_echo(&child) && !settled.is_echo(&at("2")) && !settled.found_again(&child).is_echo(&child));
         }
     }
 }

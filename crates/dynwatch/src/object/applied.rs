@@ -237,19 +237,28 @@ fn digests(object: &Scanned<'_>, entries: &[&str]) -> String {
     summaries
 }
 
-/// A hash of what was sent, and of the UID and resourceVersion that resulted. While it stays the same, sending again
-/// would change nothing.
+/// A hash of what was sent, and of the object that resulted. While it stays the same, sending again would change nothing.
+///
+/// The resourceVersion alone would not do: after a restore of etcd, another state can have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Receipt(u64);
 
 impl Receipt {
     pub fn new(sent: &impl Hash, result: &Record) -> Self {
-        Self(hash(&(sent, result.uid(), result.resource_version())))
+        Self(hash(&(sent, result.json(), result.appliers())))
     }
 
     /// Of the object alone.
     pub fn of(result: &Record) -> Self {
         Self::new(&(), result)
+    }
+
+    /// Reads no JSON if the object has an entry of ours, whose source covers all but the status.
+    pub fn ignoring_status(result: &Record) -> Self {
+        match result.appliers().source() {
+            Some(_) => Self(hash(&(result.appliers(), result.uid(), result.resource_version()))),
+            None => Self::of(result),
+        }
     }
 }
 

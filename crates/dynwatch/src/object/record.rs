@@ -236,6 +236,11 @@ impl Record {
         version_number(self.resource_version())
     }
 
+    /// Also if one of them is trimmed. After a restore of etcd, they may still be different states.
+    pub fn has_version_of(&self, other: &Self) -> bool {
+        (self.uid(), self.resource_version()) == (other.uid(), other.resource_version())
+    }
+
     /// The paths of the first few fields that differ.
     pub fn fields_unlike(&self, other: &Self) -> Vec<String> {
         raw::unlike_paths(&self.json(), &other.json())

@@ -62,7 +62,7 @@ impl StatusMemory {
 
     /// Whether the event for this state is, or may be, that of our own write.
     pub fn absorbs(&mut self, object: &Record) -> bool {
-        self.own_writes.absorbs(object.version_number())
+        self.own_writes.absorbs(object)
     }
 
     /// The next pass will not take a write for done because this process has sent it.

@@ -352,7 +352,7 @@ impl StatusWriter<'_> {
             self.scope.skips().note(Skipped::Status, 1, line);
             return Err(Error::outdated(place.doing(WRITING)));
         }
-        let has_held_event = self.memory.lock().own_writes.stored(written.version_number());
+        let has_held_event = self.memory.lock().own_writes.stored(&written);
         self.scope.primary()?.note_held_event(has_held_event);
         Ok((written, hash(&status_in(&answer))))
     }

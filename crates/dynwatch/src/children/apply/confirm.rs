@@ -4,7 +4,7 @@ use super::{Application, succession::Succession};
 use crate::{
     children::decide::Wanted,
     object::{
-        Receipt, Record,
+        Record,
         managed::{BODY_HASH, TEMPLATE_HASH},
     },
     values::error::Result,
@@ -21,7 +21,8 @@ impl Application<'_> {
         let Some(answer) = self.sender().get(self.place).await? else { return Ok(true) };
         let whole = self.place.whole_record(&answer)?;
         let is_ours_alone = Succession::of(&self.place.json(&answer)?, claim).is_none();
-        if is_ours_alone && Receipt::of(&whole) == Receipt::of(existing) {
+        let our_fields = |object: &Record| object.appliers().digest(wanted.manager);
+        if is_ours_alone && whole.has_version_of(existing) && our_fields(&whole) == our_fields(existing) {
             self.history.remember(wanted, existing, &whole);
         }
         Ok(is_ours_alone)

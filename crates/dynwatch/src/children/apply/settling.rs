@@ -9,7 +9,7 @@ use crate::{
         settled::{Finding, Settled},
     },
     cluster::ErasedHandle,
-    object::{OWNER_KEY, OWNER_KIND, Receipt, Record, hash},
+    object::{OWNER_KEY, OWNER_KIND, Record, hash},
     request::Place,
 };
 
@@ -90,8 +90,7 @@ impl Application<'_> {
         let is_written = *outcome != ApplyOutcome::Unchanged;
         let last = self.history.if_as_wanted().filter(|_| !self.options.once);
         // Events tell how the cache changes, so they say nothing of a state that only a read has shown.
-        let is_cached =
-            || self.place.cached().is_some_and(|cached| Receipt::of(&cached) == Receipt::of(child));
+        let is_cached = || self.place.cached().is_some_and(|cached| cached.has_version_of(child));
         if (last.is_some() || self.options.once) && (is_written || is_cached()) {
             let (manager, is_metadata_only) = (&self.tie.field_manager, self.place.selection().metadata_only);
             let settled = Settled::new(

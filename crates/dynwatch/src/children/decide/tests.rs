@@ -122,6 +122,18 @@ fn an_existing_object_is_skipped_read_patched_or_refused() {
 }
 
 #[test]
+fn another_state_under_the_version_of_our_write_is_patched() {
+    let left = applied(json!({"size": 1}), 1);
+    let case = Case { left: Some(left.clone()), ..case(json!({"size": 1})) };
+    assert_eq!(case.step(Some(&left), CachedWhole), Skip);
+    for restored in
+        [applied(json!({"size": 2}), 1), with(left, json!({"metadata": {"ownerReferences": null}}))]
+    {
+        assert_eq!(case.step(Some(&restored), CachedWhole), Patch, "{restored}");
+    }
+}
+
+#[test]
 fn after_a_restart_a_body_that_the_object_may_have_come_from_is_tried() {
     let stored = applied(json!({"list": [{"a": 1, "default": 1}]}), 1);
     for (spec, look, expected) in [
