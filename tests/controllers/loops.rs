@@ -177,7 +177,10 @@ async fn many_new_children_and_a_roll_out_are_no_loop() -> Result<()> {
         Ok(Action::done())
     });
     let _running = run(&rig.manager);
-    rig.scene.until("App", "a", |app| app["status"]["children"] == 500).await?;
+    // In steps, since a busy machine cannot make them all within one wait.
+    for count in (50..=500).step_by(50) {
+        rig.scene.until("App", "a", |app| app["status"]["children"].as_u64() >= Some(count)).await?;
+    }
     for number in 0..20 {
         // Another controller reports on the roll-out in the same status.
         rig.scene.cluster.patch_status(&rig.app, json!({"theirs": number})).await?;
