@@ -1,5 +1,7 @@
 //! The chart, as Helm reads it.
 
+use k8s_openapi::ByteString;
+
 use super::*;
 
 async fn rendered(chart: &Path, flags: &str) -> Result<Vec<Value>> {
@@ -220,15 +222,48 @@ async fn a_monitor_for_the_upstream_crds_can_scrape_and_one_install_converts() -
         .find(|port| port["name"] == endpoint["port"])
         .unwrap();
     let address = format!("{}:{}", service["spec"]["clusterIP"].as_str().unwrap(), port["port"]).parse()?;
-    let token =
-        cluster.wait_for(&secret, |secret| exists(&secret["data"]["token"])).await?["data"]["token"].take();
+    let decoded = |data: &Value| anyhow::Ok(serde_json::from_value::<ByteString>(data.clone())?.0);
+    let token = cluster.wait_for(&secret, |secret| exists(&secret["data"]["token"])).await?;
     let mut scraper = cluster.config();
-    scraper.auth_info.token =
-        Some(String::from_utf8(serde_json::from_value::<k8s_openapi::ByteString>(token)?.0)?.into());
-    eventually("a scrape", || async {
-        get_securely(address, None, &scraper, "/metrics").await.is_ok_and(|(code, _)| code == 200)
-    })
-    .await?;
-    assert_eq!(get_securely(address, None, &scraper, "/debug/watches").await?.0, 403);
+    scraper.auth_info.token = Some(String::from_utf8(decoded(&token["data"]["token"])?)?.into());
+
+    // The token is shown only to a certificate that has been checked.
+    let tls = &endpoint["tlsConfig"];
+    assert_eq!(tls["insecureSkipVerify"], Value::Null);
+    let [holder, key] = ["name", "key"].map(|field| tls["ca"]["secret"][field].as_str().unwrap());
+    let certificate = cluster.get(&child("v1", "Secret", "ops", holder)).await?.unwrap();
+    let ca = tempfile::NamedTempFile::new()?;
+    std::fs::write(&ca, decoded(&certificate["data"][key])?)?;
+    scraper.tls_server_name = Some(tls["serverName"].as_str().unwrap().into());
+    operator.rolled_out().await?;
+    let get = |path| get_securely(address, Some(ca.path()), &scraper, path);
+    eventually("a scrape", || async { get("/metrics").await.is_ok_and(|(code, _)| code == 200) }).await?;
+    assert_eq!(get("/debug/watches").await?.0, 403);
+
+    helm("upgrade db CHART -n ops --set replicaCount=1").await?;
+    let is_kept = cluster.get(&certificate).await?.unwrap()["data"] == certificate["data"];
+    assert!(is_kept, "an upgrade has replaced the certificate");
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs helm"]
+async fn a_certificate_is_made_only_for_a_monitor_that_is_given_none() -> Result<()> {
+    let chart = generate(OPERATOR, "chart", &[]).await?;
+    for (values, mounted, is_made) in [
+        ("", Some("webapp-operator-metrics-tls"), true),
+        ("--set-string metrics.certSecret=123", Some("123"), false),
+        ("--set serviceMonitor.enabled=false", None, false),
+    ] {
+        let flags = format!("--api-versions monitoring.coreos.com/v1/ServiceMonitor {values}");
+        let manifests = rendered(chart.path(), &flags).await?;
+        let pod = &of_kind(&manifests, "Deployment")[0]["spec"]["template"]["spec"];
+        assert_eq!(pod["volumes"][0]["secret"]["secretName"], json!(mounted), "{values}");
+        let trusted =
+            &json!(of_kind(&manifests, "ServiceMonitor"))[0]["spec"]["endpoints"][0]["tlsConfig"]["ca"];
+        assert_eq!(trusted["secret"]["name"], json!(mounted), "{values}");
+        let has_key = of_kind(&manifests, "Secret").iter().any(|secret| exists(&secret["data"]["tls.key"]));
+        assert_eq!(has_key, is_made, "{values}");
+    }
     Ok(())
 }

@@ -100,7 +100,7 @@ async fn until_validated(cluster: &Cluster, namespace: &str) -> Result<()> {
 async fn get_securely(
     address: SocketAddr,
     ca: Option<&Path>,
-    token: &Config,
+    caller: &Config,
     path: &str,
 ) -> Result<(u16, String)> {
     use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -109,7 +109,8 @@ async fn get_securely(
         Some(Vec::from_iter(ca.map(CertificateDer::from_pem_file).transpose()?.map(|der| der.to_vec())));
     config.accept_invalid_certs = ca.is_none();
     config.default_retry = false;
-    config.auth_info = token.auth_info.clone();
+    config.auth_info = caller.auth_info.clone();
+    config.tls_server_name = caller.tls_server_name.clone();
     let request = http::Request::get(path).body(kube::client::Body::empty())?;
     let (head, body) = kube::Client::try_from(config)?.send(request).await?.into_parts();
     Ok((head.status.as_u16(), String::from_utf8(body.collect_bytes().await?.into())?))

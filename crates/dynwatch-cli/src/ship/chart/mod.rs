@@ -102,7 +102,7 @@ fn crd_roles(install: &Install<'_>) -> Result<Vec<Value>> {
 }
 
 /// It has a token of its own, which may only get the path `/metrics`. So Prometheus needs no role, and never shows its own
-/// token to a certificate that it cannot check.
+/// token. The template fills in the certificate, and has Prometheus check it.
 fn monitor(install: &Install<'_>) -> Value {
     let name = format!("{}-metrics", install.program.name);
     let mut token =
@@ -115,12 +115,12 @@ fn monitor(install: &Install<'_>) -> Value {
     let endpoint = json!({
         "port": "metrics",
         "scheme": "https",
-        "tlsConfig": {"insecureSkipVerify": true},
         "authorization": {"credentials": {"name": name, "key": "token"}},
     });
     let spec = json!({"selector": {"matchLabels": install.selector()}, "endpoints": [endpoint]});
     json!({
         "serviceMonitor": install.object("monitoring.coreos.com/v1", "ServiceMonitor", install.program.name, json!({"spec": spec})),
+        "certificate": install.object("v1", "Secret", &format!("{name}-tls"), json!({"type": "kubernetes.io/tls"})),
         "access": [
             install.object("v1", "ServiceAccount", &name, json!({})),
             token,

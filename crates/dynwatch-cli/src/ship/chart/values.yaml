@@ -39,7 +39,8 @@ extraVolumes: []
 extraVolumeMounts: []
 
 metrics:
-  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc. Empty means a self-signed certificate.
+  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc. If it is empty, the chart
+  # makes one for the ServiceMonitor. Name your own under a tool that only renders the chart, such as Argo CD.
   certSecret: ""
 
 serviceMonitor:

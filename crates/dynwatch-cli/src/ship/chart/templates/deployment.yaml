@@ -25,7 +25,7 @@
 {{- $volumes := .Values.extraVolumes | default list }}
 {{- $mounts := .Values.extraVolumeMounts | default list }}
 {{- if and .Values.crds.enabled $data.crds }}{{ $args = append $args "--install-crd" }}{{ end }}
-{{- with .Values.metrics.certSecret }}
+{{- with include "dynwatch.certSecret" . }}
   {{- $args = append $args "--metrics-cert-dir=/var/run/secrets/metrics" }}
   {{- $volumes = append $volumes (dict "name" "metrics-cert" "secret" (dict "secretName" .)) }}
   {{- $mounts = append $mounts (dict "name" "metrics-cert" "mountPath" "/var/run/secrets/metrics" "readOnly" true) }}
