@@ -100,7 +100,8 @@ impl Upkeep {
             self.identity.shown().await;
             self.keep_up().await;
         };
-        tokio::join!(files.follow(&self.host, &self.identity, &self.metrics, on_change), keeping);
+        let name = self.endpoint.host();
+        tokio::join!(files.follow(&self.host, &name, &self.identity, &self.metrics, on_change), keeping);
     }
 
     async fn keep_up(&self) {
