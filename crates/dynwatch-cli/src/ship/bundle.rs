@@ -7,7 +7,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::{Map, Value, json};
 
 use super::{
-    HOME, WATCHED, confined,
+    HOME, OLDEST_KUBERNETES, WATCHED, confined,
     files::{Files, MARK, marked_yaml},
     image::Image,
     install::{Install, Registrar, without_namespace},
@@ -117,7 +117,7 @@ fn service_version(install: &Install<'_>, image: &Image) -> Result<Value> {
             "displayName": name,
             "description": about,
             "version": version,
-            "minKubeVersion": "1.27.0",
+            "minKubeVersion": OLDEST_KUBERNETES,
             "installModes": modes,
             "install": {"strategy": "deployment", "spec": strategy},
             "customresourcedefinitions": {"owned": Vec::from_iter(install.assembly.crds.iter().flat_map(owned_versions))},

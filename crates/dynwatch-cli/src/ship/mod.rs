@@ -30,6 +30,8 @@ use crate::{assembly::Program, flags::Scope};
 const HOME: &str = "dynwatch-release-namespace";
 /// Stands for each namespace that it is told to watch.
 const WATCHED: &str = "dynwatch-watched-namespace";
+/// An older server refuses the disruption budget's `unhealthyPodEvictionPolicy`.
+const OLDEST_KUBERNETES: &str = "1.27.0";
 
 fn confined() -> Scope {
     Scope { namespace: None, watch_namespaces: Some(WATCHED.into()) }

@@ -9,7 +9,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde_json::{Value, json};
 
 use super::{
-    HOME, WATCHED, confined,
+    HOME, OLDEST_KUBERNETES, WATCHED, confined,
     files::{Files, MARK, marked_yaml},
     image::Image,
     install::{Install, RBAC, Registrar},
@@ -31,6 +31,8 @@ pub(crate) fn chart(program: &Program<'_>, image: &str) -> Result<Files> {
     let data = data(program, &image)?;
     let about = json!({
         "apiVersion": "v2", "type": "application",
+        // Without `-0`, Helm would refuse a version with a suffix, as those of EKS and GKE have.
+        "kubeVersion": format!(">={OLDEST_KUBERNETES}-0"),
         "name": program.name, "description": program.about, "version": program.version, "appVersion": program.version,
     });
     let mut values = format!("# {MARK}\n{}", include_str!("values.yaml"));
