@@ -144,6 +144,9 @@ async fn a_bundle_follows_upstream_crds_as_they_come_and_go() -> Result<()> {
         "*.monitoring.coreos.com",
     ])
     .await?;
+    if !takes_upstream_crds(rig.scene.cluster).await? {
+        return Ok(());
+    }
     rig.user.grant(None, CRDS, READ).await?;
     let (cluster, _operator) = (rig.scene.cluster, rig.start()?);
     let object = |api_version, kind, spec| {

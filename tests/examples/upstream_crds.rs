@@ -8,6 +8,9 @@ use crate::support::*;
 #[tokio::test]
 #[ignore = "needs the upstream CRDs"]
 async fn the_demo_runs_on_the_real_route_and_certificate_crds() -> Result<()> {
+    if !takes_upstream_crds(Scene::new().await?.cluster).await? {
+        return Ok(());
+    }
     let mut demo =
         Process::start(env!("CARGO_BIN_EXE_demo"), None, &["--crds", &upstream_crds().to_string_lossy()])?;
     assert!(demo.exit().await?.success(), "{}", demo.err());
@@ -47,6 +50,9 @@ async fn an_optional_kind_may_share_its_group_and_version_with_the_primary() -> 
 #[ignore = "needs the upstream CRDs"]
 async fn gateway_policy_follows_both_apis_in_both_orders() -> Result<()> {
     let ((cluster, operator), folder) = (cluster_with_operator().await?, tempfile::tempdir()?);
+    if !takes_upstream_crds(&cluster).await? {
+        return Ok(());
+    }
     let dot = folder.path().join("topology.dot");
     let elect = |config, name| builder(config).leader_election(LeaderElection::new().identity(name)).build();
     let leader = elect(operator.clone(), "leader")?;

@@ -66,6 +66,9 @@ async fn write_steadily(cluster: &Cluster, name: &str, is_done: &AtomicBool) -> 
 #[ignore = "needs helm"]
 async fn an_operator_lives_its_whole_life_from_its_chart() -> Result<()> {
     let (cluster, chart) = (Cluster::start().await?, generate(OPERATOR, "chart", &[]).await?);
+    if !takes_installs(&cluster).await? {
+        return Ok(());
+    }
     let helm = |line| helm(Some(&cluster), chart.path(), line);
     restricted_namespace(&cluster, "ops").await?;
     cluster.create_namespace("shop").await?;
@@ -158,6 +161,9 @@ async fn an_operator_lives_its_whole_life_from_its_chart() -> Result<()> {
 async fn the_image_runs_read_only_as_any_user_on_its_in_cluster_configuration() -> Result<()> {
     let (cluster, chart, work) =
         (Cluster::start().await?, generate(OPERATOR, "chart", &[]).await?, tempfile::tempdir()?);
+    if !takes_installs(&cluster).await? {
+        return Ok(());
+    }
     let script = r#""$0" "$1" image.tar && mkdir layout && tar -xf image.tar -C layout && umoci unpack --rootless --image layout:latest unpacked"#;
     let packer = concat!(env!("CARGO_MANIFEST_DIR"), "/tools/oci-image");
     output(tokio::process::Command::new("/bin/sh").args(["-c", script, packer, OPERATOR]).current_dir(&work))

@@ -16,7 +16,7 @@ async fn the_manifests_to_copy_are_current() -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn each_example_becomes_ready_and_leads_from_its_manifests_at_the_restricted_level() -> Result<()> {
     let cluster = Cluster::start().await?;
-    if !is_at_least(&cluster, 27, "generated installs").await? {
+    if !takes_installs(&cluster).await? {
         return Ok(());
     }
     let try_out = async |(binary, flags): (&str, &[&str])| {

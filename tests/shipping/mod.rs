@@ -62,6 +62,10 @@ pub async fn helm(cluster: Option<&Cluster>, chart: &Path, line: &str) -> Result
     .await
 }
 
+async fn takes_installs(cluster: &Cluster) -> Result<bool> {
+    is_at_least(cluster, 27, "generated installs").await
+}
+
 async fn restricted_namespace(cluster: &Cluster, name: &str) -> Result<()> {
     let metadata = json!({"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
     cluster.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})).await?;

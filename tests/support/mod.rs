@@ -99,6 +99,11 @@ pub async fn is_at_least(cluster: &Cluster, minor: u32, what: &str) -> Result<bo
     Ok(found >= minor)
 }
 
+/// An older server refuses those of cert-manager and of OLM.
+pub async fn takes_upstream_crds(cluster: &Cluster) -> Result<bool> {
+    is_at_least(cluster, 30, "the CRDs of cert-manager and OLM").await
+}
+
 /// A printed webhook configuration, as this server takes it.
 pub async fn fitted(cluster: &Cluster, mut configuration: Value) -> Result<Value> {
     if !is_at_least(cluster, 27, "the conditions of printed hooks").await? {

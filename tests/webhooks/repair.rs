@@ -96,6 +96,9 @@ async fn the_garbage_collector_and_the_deletion_of_a_namespace_get_past_a_hook_t
         child("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", "", "test.default");
     let hooks = cluster.wait_for(&configuration, |now| exists(ca_bundle(now))).await?["webhooks"].take();
     for namespace in namespaces {
+        if namespace == "stopped" && !is_at_least(&cluster, 28, "collecting while no replica runs").await? {
+            continue;
+        }
         // Servers before 1.28, and OLM, have no conditions.
         let mut hooks = hooks.clone();
         if namespace == "unconditional" {
