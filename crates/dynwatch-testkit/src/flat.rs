@@ -1,6 +1,9 @@
 //! An object as a flat list of fields, and how a report shows them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
@@ -34,7 +37,7 @@ enum Detail {
 
 struct Flattener<'a> {
     detail: Detail,
-    generation: &'a Value,
+    object: &'a Value,
     all: Fields,
 }
 
@@ -51,9 +54,7 @@ impl Flattener<'_> {
                 return;
             }
             Value::Array(items) => return self.add_items(&path, items),
-            _ if path.ends_with(".observedGeneration") => {
-                if value == self.generation { "the latest" } else { "an earlier one" }.into()
-            }
+            _ if path.ends_with(".observedGeneration") => self.which_generation(value).into(),
             Value::String(text) if path == BODY_HASH => text.split(',').take(1).collect(),
             Value::String(text) if (is_outcome || path.starts_with("status.")) && is_time(text) => {
                 A_TIME.into()
@@ -61,6 +62,17 @@ impl Flattener<'_> {
             _ => value.to_string(),
         };
         self.all.insert(path, text);
+    }
+
+    fn which_generation(&self, observed: &Value) -> &'static str {
+        // Their controllers leave one that a replaced namesake had, so dynwatch's readiness accepts it.
+        let may_stay_ahead = self.object["apiVersion"] == "apps/v1"
+            && matches!(self.object["kind"].as_str(), Some("StatefulSet" | "DaemonSet"));
+        match observed.as_i64().cmp(&self.object["metadata"]["generation"].as_i64()) {
+            Ordering::Less => "an earlier one",
+            Ordering::Greater if !may_stay_ahead => "a later one",
+            _ => "the latest",
+        }
     }
 
     fn add_items(&mut self, path: &str, items: &[Value]) {
@@ -94,8 +106,7 @@ pub(crate) fn written_fields(object: &Value) -> Fields {
 }
 
 fn flatten(object: &Value, detail: Detail) -> Fields {
-    let mut flattener =
-        Flattener { detail, generation: &object["metadata"]["generation"], all: Fields::new() };
+    let mut flattener = Flattener { detail, object, all: Fields::new() };
     flattener.add(String::new(), object);
     flattener.all
 }
@@ -126,4 +137,27 @@ pub(crate) fn without_secrets(mut object: Value) -> Value {
         copy.into_iter().for_each(|copy| *copy = HIDDEN.into());
     }
     object
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_later_observed_generation_is_the_latest_only_where_no_controller_mends_it() {
+        for (kind, observed, expected) in [
+            ("StatefulSet", 1, "an earlier one"),
+            ("StatefulSet", 3, "the latest"),
+            ("DaemonSet", 3, "the latest"),
+            ("Deployment", 2, "the latest"),
+            ("Deployment", 3, "a later one"),
+        ] {
+            let (metadata, status) = (json!({"generation": 2}), json!({"observedGeneration": observed}));
+            let object =
+                json!({"apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "status": status});
+            assert_eq!(fields(&object)["status.observedGeneration"], expected, "{object}");
+        }
+    }
 }

@@ -205,11 +205,16 @@ fn why(condition: &Value) -> String {
     said.map_or_else(|| format!("{} is {}", text(&condition["type"]), text(&condition["status"])), Into::into)
 }
 
-fn is_outdated(observer: &Value, metadata: &Value) -> bool {
+/// Their controllers can put the `observedGeneration` of a replaced namesake on the new object, and then leave it there.
+fn may_stay_ahead(object: &Value) -> bool {
+    object["apiVersion"] == "apps/v1" && matches!(text(&object["kind"]), "StatefulSet" | "DaemonSet")
+}
+
+fn is_outdated(observer: &Value, object: &Value) -> bool {
     observer["observedGeneration"]
         .as_i64()
-        .zip(metadata["generation"].as_i64())
-        .is_some_and(|(seen, latest)| seen != latest)
+        .zip(object["metadata"]["generation"].as_i64())
+        .is_some_and(|(seen, latest)| seen < latest || (seen > latest && !may_stay_ahead(object)))
 }
 
 /// Whether the status speaks of the object as it is.
@@ -217,13 +222,13 @@ fn is_current(object: &Value) -> Judged {
     if !object["metadata"]["deletionTimestamp"].is_null() {
         return Err(Readiness::Terminating);
     }
-    expect(!is_outdated(&object["status"], &object["metadata"]), UNSEEN_CHANGE)
+    expect(!is_outdated(&object["status"], object), UNSEEN_CHANGE)
 }
 
 fn by_condition(object: &Value, type_: &str) -> Option<Judged> {
     let is_it = |condition: &&Value| text(&condition["type"]).eq_ignore_ascii_case(type_);
     let condition = items(&object["status"]["conditions"]).find(is_it)?;
-    let current = expect(!is_outdated(condition, &object["metadata"]), UNSEEN_CHANGE);
+    let current = expect(!is_outdated(condition, object), UNSEEN_CHANGE);
     Some(current.and(expect(condition["status"] == "True", &why(condition))))
 }
 
@@ -239,7 +244,7 @@ fn by_parents(object: &Value) -> Judged {
         .filter(|condition| matches!(text(&condition["type"]), "Accepted" | "ResolvedRefs" | "Programmed"));
     // The entry of a former parent stays for as long as its controller leaves it, so outdated ones count only alone.
     let (outdated, current): (Vec<_>, Vec<_>) =
-        verdicts.partition(|condition| is_outdated(condition, &object["metadata"]));
+        verdicts.partition(|condition| is_outdated(condition, object));
     expect(outdated.is_empty() || !current.is_empty(), UNSEEN_CHANGE)?;
     current.into_iter().try_for_each(|condition| expect(condition["status"] == "True", &why(condition)))
 }

@@ -14,6 +14,8 @@ fn each_kind_follows_its_rule() {
         status[field] = value;
         status
     };
+    let seen =
+        |status: &Value, generation: i64| with(status.clone(), "observedGeneration", json!(generation));
     let up = json!({
         "observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "availableReplicas": 1, "readyReplicas": 1,
         "currentReplicas": 1, "fullyLabeledReplicas": 1, "conditions": [condition("Available", "True", "")],
@@ -53,7 +55,11 @@ fn each_kind_follows_its_rule() {
             "progressing: the rollout",
         ),
         ("apps/v1/Deployment", &none, only("Progressing", "False", "ProgressDeadlineExceeded"), "failed"),
+        ("apps/v1/Deployment", &none, seen(&up, 3), "progressing: its controller"),
         ("apps/v1/StatefulSet", &none, up.clone(), "ready"),
+        ("apps/v1/StatefulSet", &none, seen(&up, 1), "progressing: its controller"),
+        ("apps/v1/StatefulSet", &none, seen(&up, 3), "ready"),
+        ("example.com/v1/StatefulSet", &none, seen(&up, 3), "progressing: its controller"),
         (
             "apps/v1/StatefulSet",
             &none,
@@ -65,6 +71,8 @@ fn each_kind_follows_its_rule() {
         ("apps/v1/StatefulSet", &on_delete, none.clone(), "progressing: replicas is 0 of 1"),
         ("apps/v1/StatefulSet", &on_delete, with(up.clone(), "updateRevision", json!("b")), "ready"),
         ("apps/v1/DaemonSet", &none, nodes.clone(), "ready"),
+        ("apps/v1/DaemonSet", &none, seen(&nodes, 1), "progressing: its controller"),
+        ("apps/v1/DaemonSet", &none, seen(&nodes, 3), "ready"),
         (
             "apps/v1/DaemonSet",
             &none,
