@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use dynwatch::__private::may_stay_ahead;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
@@ -65,12 +66,9 @@ impl Flattener<'_> {
     }
 
     fn which_generation(&self, observed: &Value) -> &'static str {
-        // Their controllers leave one that a replaced namesake had, so dynwatch's readiness accepts it.
-        let may_stay_ahead = self.object["apiVersion"] == "apps/v1"
-            && matches!(self.object["kind"].as_str(), Some("StatefulSet" | "DaemonSet"));
         match observed.as_i64().cmp(&self.object["metadata"]["generation"].as_i64()) {
             Ordering::Less => "an earlier one",
-            Ordering::Greater if !may_stay_ahead => "a later one",
+            Ordering::Greater if !may_stay_ahead(self.object) => "a later one",
             _ => "the latest",
         }
     }

@@ -36,6 +36,7 @@ pub use crate::{
     },
     cluster::is_cluster_scoped,
     explain::PassEnd,
+    object::readiness::may_stay_ahead,
     request::{Remote, metadata_patch_of},
 };
 

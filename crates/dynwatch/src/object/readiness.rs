@@ -206,7 +206,7 @@ fn why(condition: &Value) -> String {
 }
 
 /// Their controllers can put the `observedGeneration` of a replaced namesake on the new object, and then leave it there.
-fn may_stay_ahead(object: &Value) -> bool {
+pub fn may_stay_ahead(object: &Value) -> bool {
     object["apiVersion"] == "apps/v1" && matches!(text(&object["kind"]), "StatefulSet" | "DaemonSet")
 }
 
