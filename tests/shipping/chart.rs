@@ -1,7 +1,5 @@
 //! The chart, as Helm reads it.
 
-use k8s_openapi::ByteString;
-
 use super::*;
 
 async fn rendered(chart: &Path, flags: &str) -> Result<Vec<Value>> {
@@ -241,10 +239,9 @@ async fn a_monitor_for_the_upstream_crds_can_scrape_and_one_install_converts() -
         .find(|port| port["name"] == endpoint["port"])
         .unwrap();
     let address = format!("{}:{}", service["spec"]["clusterIP"].as_str().unwrap(), port["port"]).parse()?;
-    let decoded = |data: &Value| anyhow::Ok(serde_json::from_value::<ByteString>(data.clone())?.0);
     let token = cluster.wait_for(&secret, |secret| exists(&secret["data"]["token"])).await?;
     let mut scraper = cluster.config();
-    scraper.auth_info.token = Some(String::from_utf8(decoded(&token["data"]["token"])?)?.into());
+    scraper.auth_info.token = Some(base64_decoded(&token["data"]["token"]).into());
 
     // The token is shown only to a certificate that has been checked.
     let tls = &endpoint["tlsConfig"];
@@ -252,7 +249,7 @@ async fn a_monitor_for_the_upstream_crds_can_scrape_and_one_install_converts() -
     let [holder, key] = ["name", "key"].map(|field| tls["ca"]["secret"][field].as_str().unwrap());
     let certificate = cluster.get(&child("v1", "Secret", "ops", holder)).await?.unwrap();
     let ca = tempfile::NamedTempFile::new()?;
-    std::fs::write(&ca, decoded(&certificate["data"][key])?)?;
+    std::fs::write(&ca, base64_decoded(&certificate["data"][key]))?;
     scraper.tls_server_name = Some(tls["serverName"].as_str().unwrap().into());
     operator.rolled_out().await?;
     let get = |path| get_securely(address, Some(ca.path()), &scraper, path);

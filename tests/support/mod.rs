@@ -88,6 +88,10 @@ pub async fn events(scene: &Scene) -> Result<Vec<k8s_openapi::api::events::v1::E
     Ok(kube::Api::namespaced(scene.cluster.client()?, &scene.ns).list(&Default::default()).await?.items)
 }
 
+pub fn base64_decoded(value: &Value) -> String {
+    String::from_utf8(serde_json::from_value::<k8s_openapi::ByteString>(value.clone()).unwrap().0).unwrap()
+}
+
 /// Whether the server is of Kubernetes 1.`minor` or later. If not, it says that `what` is left out.
 pub async fn is_at_least(cluster: &Cluster, minor: u32, what: &str) -> Result<bool> {
     use std::io::Write;

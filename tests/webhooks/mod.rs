@@ -135,10 +135,6 @@ fn ca_bundle(configuration: &Value) -> &Value {
     &configuration["webhooks"][0]["clientConfig"]["caBundle"]
 }
 
-fn base64_decoded(value: &Value) -> String {
-    String::from_utf8(serde_json::from_value::<k8s_openapi::ByteString>(value.clone()).unwrap().0).unwrap()
-}
-
 fn refusal<T: std::fmt::Debug, E: std::fmt::Display>(answer: Result<T, E>) -> String {
     answer.map_err(|error| error.to_string()).unwrap_err()
 }
